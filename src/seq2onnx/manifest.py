@@ -1,0 +1,98 @@
+"""`seq2onnx.json`: what an exported folder holds. The build side writes it and the run side reads it."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from seq2onnx.errors import FolderError
+
+MANIFEST_NAME = "seq2onnx.json"
+FORMAT_VERSION = 1
+TUNED_VERSION = 1
+
+# The suffixes are the ones that transformers.js looks for.
+SUFFIXES = {"fp32": "", "fp16": "_fp16", "int8": "_quantized", "int4": "_q4"}
+PRECISIONS = tuple(SUFFIXES)
+
+
+@dataclass(frozen=True)
+class Shapes:
+    width: int
+    layers: int  # this and the next two describe the decoder
+    heads: int
+    head_size: int
+    source_vocabulary: int
+    target_vocabulary: int
+    source_length: int | None
+    target_length: int | None
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    size: int
+    sha256: str
+
+    @classmethod
+    def of(cls, path: Path) -> FileRecord:
+        digest = hashlib.sha256()
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+        return cls(path.stat().st_size, digest.hexdigest())
+
+
+@dataclass(frozen=True)
+class Graphs:
+    """One precision's files, as paths inside the folder."""
+
+    encoder: str  # this and `decoder` are the portable pair; each has its weights in `<name>_data`
+    decoder: str
+    tuned: dict[str, str]  # by role
+    derived_tables: list[str]  # stored tensors that repeat a weight in another form
+    single_file: str | None = None
+
+
+@dataclass(frozen=True)
+class Manifest:
+    source: str  # a Hub id, or a local folder's name without its path
+    revision: str | None
+    family: str
+    shapes: Shapes
+    precisions: dict[str, Graphs]  # the first is the default
+    files: dict[str, FileRecord]
+    checks: dict[str, dict[str, float]]  # by precision; empty when the check was skipped
+    format_version: int = FORMAT_VERSION
+    tuned_version: int = TUNED_VERSION
+
+    def write(self, folder: Path) -> None:
+        (folder / MANIFEST_NAME).write_text(json.dumps(asdict(self), indent=2) + "\n", encoding="utf-8")
+
+    @classmethod
+    def read(cls, folder: Path) -> Manifest:
+        path = folder / MANIFEST_NAME
+        try:
+            fields = json.loads(path.read_text(encoding="utf-8-sig"))
+            if fields["format_version"] > FORMAT_VERSION:
+                raise FolderError(
+                    f"{folder} has format version {fields['format_version']}, and this seq2onnx reads up to "
+                    f"{FORMAT_VERSION}. Upgrade seq2onnx, or export the model again."
+                )
+            return cls._parse(fields)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise FolderError(f"{path} cannot be read ({error!r}). Export the model again.") from error
+
+    @classmethod
+    def _parse(cls, fields: dict[str, Any]) -> Manifest:
+        precisions = {name: Graphs(**graphs) for name, graphs in fields["precisions"].items()}
+        files = {name: FileRecord(**record) for name, record in fields["files"].items()}
+        if not precisions:
+            raise ValueError("it lists no precision")
+        for name in files:
+            if Path(name).is_absolute() or ".." in Path(name).parts:
+                raise ValueError(f"{name} is outside the folder")
+        parsed = {"shapes": Shapes(**fields["shapes"]), "precisions": precisions, "files": files}
+        return cls(**{**fields, **parsed})

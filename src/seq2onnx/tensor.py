@@ -1,0 +1,71 @@
+"""A weight that is read only when needed, so that models larger than memory can stream through."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+
+_BLOCK_ELEMENTS = 1 << 22
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """`read_rows(start, stop)` gives float32 rows of the first axis, possibly as a read-only view.
+
+    Tensors compare by identity: a tied weight is one object used in two places.
+    """
+
+    shape: tuple[int, ...]
+    read_rows: Callable[[int, int], Floats]
+
+    @classmethod
+    def of(cls, array: NDArray[np.floating]) -> Tensor:
+        values = np.asarray(array, np.float32)
+        return cls(values.shape, lambda start, stop: values[start:stop])
+
+    def read(self) -> Floats:
+        return self.read_rows(0, self.shape[0])
+
+    def blocks(self) -> Iterator[Floats]:
+        """All the rows, a few megabytes at a time."""
+        step = max(1, _BLOCK_ELEMENTS // max(1, prod(self.shape[1:])))
+        for start in range(0, self.shape[0], step):
+            yield self.read_rows(start, min(start + step, self.shape[0]))
+
+    def take(self, rows: NDArray[np.integer]) -> Floats:
+        """The rows with these indices, without reading the others."""
+        unique, inverse = np.unique(rows, return_inverse=True)
+        found = np.concatenate([self.read_rows(row, row + 1) for row in unique.tolist()])
+        return found[inverse.reshape(rows.shape)]
+
+    def skip(self, rows: int) -> Tensor:
+        """This tensor without its first rows."""
+        shape = (self.shape[0] - rows, *self.shape[1:])
+        return Tensor(shape, lambda start, stop: self.read_rows(start + rows, stop + rows))
+
+    def times(self, factor: float | Floats) -> Tensor:
+        """This tensor multiplied by a factor that broadcasts to its shape."""
+        factors = np.broadcast_to(np.asarray(factor, np.float32), self.shape)
+        return Tensor(self.shape, lambda start, stop: self.read_rows(start, stop) * factors[start:stop])
+
+
+def stack_rows(parts: list[Tensor]) -> Tensor:
+    """The parts joined along the first axis."""
+    if len(parts) == 1:
+        return parts[0]
+
+    def read_rows(start: int, stop: int) -> Floats:
+        pieces = []
+        for part in parts:
+            if start < part.shape[0] and stop > 0:
+                pieces.append(part.read_rows(max(start, 0), min(stop, part.shape[0])))
+            start, stop = start - part.shape[0], stop - part.shape[0]
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+    return Tensor((sum(part.shape[0] for part in parts), *parts[0].shape[1:]), read_rows)
