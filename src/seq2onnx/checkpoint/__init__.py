@@ -1,0 +1,28 @@
+"""A Transformers checkpoint as a config and lazy tensors, read without PyTorch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from seq2onnx.checkpoint.config import read_config
+from seq2onnx.checkpoint.weight_files import read_weights
+from seq2onnx.hub import Source
+from seq2onnx.tensor import Tensor
+
+__all__ = ["Checkpoint", "open_checkpoint"]
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    source: Source
+    base: Source  # has the config and tokenizer: the base model for an adapter, otherwise `source`
+    config: dict[str, Any]
+    tensors: dict[str, Tensor]
+    unusable: dict[str, str] = field(default_factory=dict)  # tensors that cannot be read, and why
+
+
+def open_checkpoint(source: Source) -> Checkpoint:
+    config = read_config(source)
+    stored = read_weights(source)
+    return Checkpoint(source, source, config, stored.tensors, stored.unusable)
