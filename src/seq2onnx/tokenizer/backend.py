@@ -1,0 +1,95 @@
+"""Everything that touches the `tokenizers` library."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+
+import tokenizers
+
+from seq2onnx.errors import TokenizerError
+from seq2onnx.tokenizer.conversion import convert
+from seq2onnx.tokenizer.settings import Files, Json, Settings, damaged
+
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+# Language tags are user-defined symbols, which come first. Listing a whole vocabulary would slow loading.
+_RESERVED_IDS = 1024
+
+
+class JsonCodec:
+    """Text to ids and back as a tokenizer.json describes it. Nothing changes after construction."""
+
+    def __init__(self, text: str, settings: Settings) -> None:
+        self._backend = tokenizers.Tokenizer.from_str(text)
+        self._backend.no_padding()
+        self._backend.no_truncation()
+        self._declare(settings)
+        added = self._backend.get_added_tokens_decoder()
+        self._special = frozenset(index for index, token in added.items() if token.special)
+
+    @classmethod
+    def open(cls, files: Files, settings: Settings) -> JsonCodec:
+        if "tokenizer.json" not in files:
+            return cls.of(convert(files, settings), settings)
+        try:
+            return cls(files["tokenizer.json"].read_text(encoding="utf-8-sig"), settings)
+        except Exception as error:  # the library raises nothing narrower
+            raise damaged(files["tokenizer.json"], error) from error
+
+    @classmethod
+    def of(cls, description: Json, settings: Settings) -> JsonCodec:
+        try:
+            return cls(json.dumps(description), settings)
+        except Exception as error:
+            raise TokenizerError(
+                f"The tokenizer's files do not make a tokenizer ({error}). "
+                "Fetch them again, or name another tokenizer with --tokenizer."
+            ) from error
+
+    def _declare(self, settings: Settings) -> None:
+        """Like Transformers, add the tokens that only the configuration names."""
+        present = {token.content: token for token in self._backend.get_added_tokens_decoder().values()}
+        missing = [
+            tokenizers.AddedToken(token.content, **{flag: getattr(token, flag) for flag in _FLAGS})
+            for token in settings.added
+            if token.content not in present or (token.special and not present[token.content].special)
+        ]
+        if missing:
+            self._backend.add_tokens(missing)
+
+    def added_tokens(self) -> list[Json]:
+        """As tokenizer.json lists them."""
+        return [
+            {"id": index, "content": token.content, **{flag: getattr(token, flag) for flag in _FLAGS}}
+            for index, token in sorted(self._backend.get_added_tokens_decoder().items())
+        ]
+
+    def split(self, texts: Sequence[str], target: bool) -> list[list[int]]:
+        if len(texts) == 1:  # a batch would start the library's thread pool
+            return [self._backend.encode(texts[0], add_special_tokens=False).ids]
+        return [item.ids for item in self._backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+    def join(self, ids: Sequence[int]) -> str:
+        known = [index for index in ids if 0 <= index < 1 << 32]
+        return str(self._backend.decode(known, skip_special_tokens=True))
+
+    def frame(self) -> tuple[list[int], list[int]]:
+        probe = self._backend.encode("a")
+        start = probe.sequence_ids.index(0) if 0 in probe.sequence_ids else 0
+        return probe.ids[:start], probe.ids[start + probe.sequence_ids.count(0) :]
+
+    def token_id(self, token: str) -> int | None:
+        index: int | None = self._backend.token_to_id(token)
+        return index
+
+    def markers(self) -> list[str]:
+        first = (self._backend.id_to_token(index) for index in range(_RESERVED_IDS))
+        added = (token.content for token in self._backend.get_added_tokens_decoder().values())
+        return [token for token in (*first, *added) if token]
+
+    def settles(self, index: int) -> bool:
+        # One stray byte turns the whole run of byte tokens before it into replacement characters.
+        token = self._backend.id_to_token(index) if 0 <= index < 1 << 32 else None
+        return token is not None and index not in self._special and not _BYTE.fullmatch(token)

@@ -1,0 +1,185 @@
+"""Build the contents of a tokenizer.json from a family's older tokenizer files."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from seq2onnx.errors import TokenizerError
+from seq2onnx.tokenizer import vocabulary
+from seq2onnx.tokenizer.settings import PIECE_FILES, Files, Json, Settings, content, damaged
+from seq2onnx.tokenizer.vocabulary import required
+
+_SPACE = "▁"
+_PIECE_KINDS = ("T5", "Pegasus", "MBart", "MBart50", "Nllb", "XLMRoberta")
+_UNIGRAM, _BPE = 1, 2  # SentencePiece's model types
+_NORMAL, _CONTROL, _USER_DEFINED = 1, 3, 4  # and its piece types
+# For a token that has an id but that the SentencePiece model would never choose, per character.
+_FOREIGN_SCORE = -100.0
+
+
+def convert(files: Files, settings: Settings) -> Json:
+    """The description lacks most added tokens, which `backend` declares for every tokenizer alike."""
+    if settings.kind == "ByT5":
+        ids = vocabulary.from_bytes(settings)
+        parts = _byte_parts(ids)
+    elif settings.kind in ("Marian", "M2M100"):
+        model = _read_model(required(files, settings, piece_file(settings)))
+        ids = vocabulary.from_file(required(files, settings, "vocab.json"), settings)
+        parts = _piece_parts(model, ids, settings)
+    elif settings.kind in _PIECE_KINDS:
+        model = _read_model(required(files, settings, *PIECE_FILES, "tokenizer.json"))
+        ids = vocabulary.from_pieces([piece.piece for piece in model.pieces], settings)
+        parts = _piece_parts(model, ids, settings)
+    elif settings.kind in ("Bart", "Roberta"):
+        ids = vocabulary.from_file(required(files, settings, "vocab.json", "tokenizer.json"), settings)
+        parts = _byte_level_parts(ids, required(files, settings, "merges.txt"), settings)
+    else:
+        raise TokenizerError(
+            f"A {settings.values['tokenizer_class']} can only be read from a tokenizer.json, and there is none. "
+            "Save the tokenizer with Transformers' fast class, or name another with --tokenizer."
+        )
+    starts = settings.kind in ("Bart", "Roberta", "XLMRoberta")
+    before = [content(settings.values["bos_token"])] if starts else []
+    ending = template(before, [content(settings.values["eos_token"])], ids)
+    empty: Json = {"truncation": None, "padding": None, "added_tokens": [], "normalizer": None}
+    return {"version": "1.0", **empty, "post_processor": ending, **parts}
+
+
+def piece_file(settings: Settings) -> str:
+    return "source.spm" if settings.kind == "Marian" else "sentencepiece.bpe.model"
+
+
+def template(before: Sequence[str], after: Sequence[str], ids: dict[str, int]) -> Json:
+    """A post-processor that puts special tokens around the text."""
+
+    def around(*texts: str) -> list[Json]:
+        items = [("SpecialToken", name) for name in before] + [("Sequence", text) for text in texts]
+        items += [("SpecialToken", name) for name in after]
+        return [{kind: {"id": name, "type_id": 0}} for kind, name in items]
+
+    special = {name: {"id": name, "ids": [ids[name]], "tokens": [name]} for name in (*before, *after)}
+    return {
+        "type": "TemplateProcessing",
+        "single": around("A"),
+        "pair": around("A", "B"),
+        "special_tokens": special,
+    }
+
+
+def _read_model(path: Path) -> Any:
+    from google.protobuf.message import DecodeError
+    from sentencepiece import sentencepiece_model_pb2
+
+    model = sentencepiece_model_pb2.ModelProto()
+    try:
+        model.ParseFromString(path.read_bytes())
+    except (OSError, DecodeError) as error:
+        raise damaged(path, error) from error
+    # A file cut between two pieces still parses, but has lost the settings that follow them.
+    if not model.pieces or not model.HasField("normalizer_spec"):
+        raise damaged(path, "it is not a whole SentencePiece model")
+    if model.trainer_spec.model_type not in (_UNIGRAM, _BPE) or model.trainer_spec.treat_whitespace_as_suffix:
+        raise TokenizerError(
+            f"{path} is not a unigram or BPE model with spaces before words. "
+            "Name a tokenizer that has a tokenizer.json with --tokenizer."
+        )
+    return model
+
+
+def _piece_parts(model: Any, ids: dict[str, int], settings: Settings) -> Json:
+    unknown = content(settings.values["unk_token"])
+    bytes_too = model.trainer_spec.byte_fallback
+    scores = {piece.piece: piece.score for piece in model.pieces}
+    whole = [(piece.piece, piece.type) for piece in model.pieces if piece.type in (_CONTROL, _USER_DEFINED)]
+    if model.trainer_spec.model_type == _UNIGRAM:
+        # User-defined symbols score 0, so they win without being split off beforehand.
+        whole = [(name, kind) for name, kind in whole if kind == _CONTROL]
+        pieces = [[token, scores.get(token, _FOREIGN_SCORE * len(token))] for token in _in_order(ids)]
+        splitter = {"type": "Unigram", "unk_id": ids[unknown], "vocab": pieces, "byte_fallback": bytes_too}
+    else:
+        splitter = _bpe(ids, _merges(model, ids), unk_token=unknown, fuse_unk=True, byte_fallback=bytes_too)
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    added = [
+        {"id": ids[name], "content": name, **flags, "special": kind == _CONTROL}
+        for name, kind in whole
+        if name in ids
+    ]
+    spans_words = any(_SPACE in piece[1:] for piece in scores)
+    return {"added_tokens": added, **_spacing(model, settings, spans_words), "model": splitter}
+
+
+def _spacing(model: Any, settings: Settings, spans_words: bool) -> Json:
+    """The normalizer, pre-tokenizer and decoder that treat spaces as SentencePiece does."""
+    rules = model.normalizer_spec
+    prefixed = rules.add_dummy_prefix and settings.values.get("add_prefix_space") is not False
+    scheme = "never" if not prefixed else "first" if settings.values.get("legacy") is False else "always"
+    steps: list[Json] = []
+    if rules.precompiled_charsmap:
+        table = base64.b64encode(rules.precompiled_charsmap).decode()
+        steps.append({"type": "Precompiled", "precompiled_charsmap": table})
+    if rules.remove_extra_whitespaces:
+        steps.append({"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "})
+        steps.append({"type": "Strip", "strip_left": not prefixed, "strip_right": True})
+    elif scheme == "always":  # Metaspace adds no marker to a text that starts with a space
+        steps.append({"type": "Prepend", "prepend": _SPACE})
+    marker = {"type": "Metaspace", "replacement": _SPACE, "add_prefix_space": prefixed}
+    marker |= {"prepend_scheme": scheme, "split": not spans_words}
+    decoder = marker
+    if model.trainer_spec.byte_fallback:
+        spaces = {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "}
+        strip = {"type": "Strip", "content": " ", "start": int(prefixed), "stop": 0}
+        decoder = {
+            "type": "Sequence",
+            "decoders": [spaces, {"type": "ByteFallback"}, {"type": "Fuse"}, strip],
+        }
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": steps},
+        "pre_tokenizer": marker,
+        "decoder": decoder,
+    }
+
+
+def _in_order(ids: dict[str, int]) -> list[str]:
+    tokens = {index: token for token, index in ids.items()}
+    return [tokens.get(index, f"<unused_{index}>") for index in range(max(tokens) + 1)]
+
+
+def _merges(model: Any, ids: dict[str, int]) -> list[list[str]]:
+    """SentencePiece joins whichever neighbours make the best piece, so every split of a piece is a merge."""
+    pieces = sorted(
+        (piece for piece in model.pieces if piece.type == _NORMAL), key=lambda piece: -piece.score
+    )
+    usable = dict.fromkeys(piece.piece for piece in pieces if piece.piece in ids)
+    return [
+        [piece[:cut], piece[cut:]]
+        for piece in usable
+        for cut in range(1, len(piece))
+        if piece[:cut] in usable and piece[cut:] in usable
+    ]
+
+
+def _bpe(ids: dict[str, int], merges: list[list[str]], **options: Any) -> Json:
+    dense = {token: index for index, token in enumerate(_in_order(ids))}
+    return {"type": "BPE", "unk_token": None, **options, "vocab": dense, "merges": merges}
+
+
+def _byte_parts(ids: dict[str, int]) -> Json:
+    # No character is in the vocabulary, so all of them fall back to their bytes.
+    decoder = {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]}
+    return {"pre_tokenizer": None, "decoder": decoder, "model": _bpe(ids, [], byte_fallback=True)}
+
+
+def _byte_level_parts(ids: dict[str, int], path: Path, settings: Settings) -> Json:
+    try:
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    except (OSError, ValueError) as error:
+        raise damaged(path, error) from error
+    merges = [line.split(" ") for line in lines if line and not line.startswith("#version")]
+    if any(len(pair) != 2 for pair in merges):
+        raise damaged(path, "a line is not a pair of tokens")
+    prefixed = bool(settings.values.get("add_prefix_space"))
+    level = {"type": "ByteLevel", "add_prefix_space": prefixed, "trim_offsets": True, "use_regex": True}
+    return {"pre_tokenizer": level, "decoder": level, "model": _bpe(ids, merges)}

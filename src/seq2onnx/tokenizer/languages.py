@@ -1,0 +1,192 @@
+"""How a model is told its source and target language."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Collection
+
+from seq2onnx.errors import InputError, OptionError
+from seq2onnx.tokenizer.codec import Codec
+from seq2onnx.tokenizer.settings import Json, Settings, content
+
+Frame = tuple[list[int], list[int]]  # the ids before and after a text
+
+_CODE_PATTERNS = {
+    "MBart": r"([a-z]{2,3}_[A-Z]{2})",
+    "MBart50": r"([a-z]{2,3}_[A-Z]{2})",
+    "Nllb": r"([a-z]{3}_[A-Z][a-z]{3})",
+    "M2M100": r"__(\w+)__",
+}
+_TAG_BRACKETS = {"Marian": (">>", "<<"), "T5": ("<2", ">"), "PreTrained": ("<2", ">")}
+_TAG_CODE = r"[A-Za-z][\w-]*"
+
+
+def read_languages(codec: Codec, settings: Settings, generation: Json) -> Languages:
+    if settings.kind in _CODE_PATTERNS:
+        return CodeLanguages(codec, settings, generation)
+    if settings.kind in _TAG_BRACKETS:
+        opening, closing = _TAG_BRACKETS[settings.kind]
+        pattern = re.compile(f"{opening}({_TAG_CODE}){closing}")
+        if tags := {found[1]: found[0] for found in map(pattern.fullmatch, codec.markers()) if found}:
+            return TagLanguages(codec, settings, tags, pattern)
+    return Languages(codec, settings)
+
+
+class Languages:
+    """A model without a choice of language. A Marian model accepts the pair that it was trained on."""
+
+    def __init__(self, codec: Codec, settings: Settings) -> None:
+        self._frame = codec.frame()
+        self._settings = settings.values
+
+    def tagged(self, text: str, tgt_lang: str | None) -> str:
+        return text
+
+    def source_frame(self, src_lang: str | None) -> Frame:
+        self._refuse("src_lang", src_lang, self._settings.get("source_lang"))
+        return self._frame
+
+    def target_frame(self, tgt_lang: str | None) -> Frame:
+        self.check_target(tgt_lang)
+        return self._frame
+
+    def check_target(self, tgt_lang: str | None) -> None:
+        self._refuse("tgt_lang", tgt_lang, self._settings.get("target_lang"))
+
+    def target_start(self, tgt_lang: str | None, start: int, forced: int | None) -> tuple[int, int | None]:
+        self.check_target(tgt_lang)
+        return start, forced
+
+    @staticmethod
+    def _refuse(option: str, code: str | None, fixed: str | None) -> None:
+        if code is not None and code != fixed:
+            side = "source" if option == "src_lang" else "target"
+            cause = f"'s {side} language is always {fixed!r}" if fixed else f" has no {side} language codes"
+            raise OptionError(f"{option} is {code!r}, but this model{cause}. Leave {option} out.")
+
+
+class TagLanguages(Languages):
+    """The target language is a tag before the source text: Marian's >>fra<< and MADLAD's <2fr>."""
+
+    def __init__(
+        self, codec: Codec, settings: Settings, tags: dict[str, str], pattern: re.Pattern[str]
+    ) -> None:
+        super().__init__(codec, settings)
+        self._tags = tags
+        self._pattern = pattern
+        self._default: str | None = settings.values.get("tgt_lang")
+        # Some Marian models have one target language, and tags only for its varieties.
+        self._needs_tag = len(tags) > 1 and settings.values.get("target_lang") not in tags
+
+    def tagged(self, text: str, tgt_lang: str | None) -> str:
+        if found := self._pattern.match(text.lstrip()):
+            tag = self._tag(found[1], "The text's language tag")
+            if tgt_lang is not None and tag != self._tag(tgt_lang):
+                raise InputError(f"The text starts with {tag}, but tgt_lang is {tgt_lang!r}. Give only one.")
+            return text.lstrip()
+        if code := tgt_lang or self._default:
+            return f"{self._tag(code)} {text}"
+        if self._needs_tag:
+            raise _missing_target(
+                self._tags, f", or start the text with a tag like {min(self._tags.values())}"
+            )
+        return text
+
+    def check_target(self, tgt_lang: str | None) -> None:
+        if tgt_lang is not None:
+            self._tag(tgt_lang)
+
+    def _tag(self, code: str, subject: str = "tgt_lang") -> str:
+        if found := self._pattern.fullmatch(code):
+            code = found[1]
+        if code not in self._tags:
+            raise _unknown(subject, code, self._tags)
+        return self._tags[code]
+
+
+class CodeLanguages(Languages):
+    """Each side carries a token for its language: mBART, M2M100 and NLLB."""
+
+    def __init__(self, codec: Codec, settings: Settings, generation: Json) -> None:
+        super().__init__(codec, settings)
+        pattern = re.compile(_CODE_PATTERNS[settings.kind])
+        matches = filter(None, map(pattern.fullmatch, codec.markers()))
+        self._ids = {found[1]: index for found in matches if (index := codec.token_id(found[0])) is not None}
+        end = codec.token_id(content(settings.values["eos_token"]))
+        self._end = [] if end is None else [end]
+        self._code_last = settings.kind == "MBart" or bool(settings.values.get("legacy_behaviour"))
+        self._code_starts = settings.kind == "MBart"
+        chosen = (generation.get("forced_bos_token_id"), generation.get("decoder_start_token_id"))
+        self._trained_target = next((index for index in chosen if index in self._ids.values()), None)
+
+    def source_frame(self, src_lang: str | None) -> Frame:
+        return self._framed(
+            self._id("src_lang", self._settings["src_lang"] if src_lang is None else src_lang)
+        )
+
+    def target_frame(self, tgt_lang: str | None) -> Frame:
+        if tgt_lang is None and self._trained_target is not None:
+            return self._framed(self._trained_target)
+        return self._framed(self._target(tgt_lang))
+
+    def check_target(self, tgt_lang: str | None) -> None:
+        if tgt_lang is not None:
+            self._id("tgt_lang", tgt_lang)
+
+    def target_start(self, tgt_lang: str | None, start: int, forced: int | None) -> tuple[int, int | None]:
+        start_is_code, forced_is_code = (index in self._ids.values() for index in (start, forced))
+        if tgt_lang is None and (start_is_code or forced_is_code):
+            return start, forced
+        target = self._target(tgt_lang)
+        if (self._code_starts or start_is_code) and not forced_is_code:
+            return target, forced
+        return start, target
+
+    def _target(self, tgt_lang: str | None) -> int:
+        code = self._settings.get("tgt_lang") if tgt_lang is None else tgt_lang
+        if code is None:
+            raise _missing_target(self._ids)
+        return self._id("tgt_lang", code)
+
+    def _framed(self, code: int) -> Frame:
+        return ([], [*self._end, code]) if self._code_last else ([code], self._end)
+
+    def _id(self, option: str, code: str) -> int:
+        if code not in self._ids:
+            raise _unknown(option, code, self._ids)
+        return self._ids[code]
+
+
+def _missing_target(codes: Collection[str], alternative: str = "") -> OptionError:
+    return OptionError(
+        f"This model needs a target language. Set tgt_lang (--tgt-lang) to one of its {len(codes)} codes, "
+        f"such as {_examples(codes)}{alternative}."
+    )
+
+
+def _unknown(subject: str, code: str, codes: Collection[str]) -> OptionError:
+    nearest = _nearest(code, codes)
+    advice = (
+        f"The nearest codes are {', '.join(nearest)}" if nearest else f"Codes look like {_examples(codes)}"
+    )
+    return OptionError(f"{subject} {code!r} is not one of this model's {len(codes)} languages. {advice}.")
+
+
+def _examples(codes: Collection[str]) -> str:
+    familiar = [code for code in sorted(codes) if re.match(r"(deu?|eng?|fra?)(_|$)", code)]
+    return ", ".join((familiar or sorted(codes))[:3])
+
+
+def _nearest(code: str, codes: Collection[str]) -> list[str]:
+    """Codes of the same language in another spelling come first: 'de' and 'de-DE' find 'deu_Latn'."""
+    wanted = code.lower().replace("-", "_")
+
+    def likeness(candidate: str) -> float:
+        ours, theirs = wanted.split("_")[0], candidate.lower().split("_")[0]
+        language = difflib.SequenceMatcher(None, ours, theirs).ratio()
+        whole = difflib.SequenceMatcher(None, wanted, candidate.lower()).ratio()
+        return language + whole / 2 + (ours[:1] == theirs[:1]) / 2 + theirs.startswith(ours) / 2
+
+    ranked = sorted(sorted(codes), key=likeness, reverse=True)
+    return [candidate for candidate in ranked[:5] if likeness(candidate) > 1]

@@ -1,0 +1,201 @@
+"""A tokenizer's configuration, gathered from the several files and formats that hold it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from seq2onnx.errors import TokenizerError
+from seq2onnx.tokenizer import codes
+
+Json = dict[str, Any]
+Files = Mapping[str, Path]
+
+PIECE_FILES = ("spiece.model", "sentencepiece.bpe.model")
+VOCABULARY_FILES = (*PIECE_FILES, "source.spm", "target.spm", "vocab.json", "target_vocab.json", "merges.txt")
+CONFIG_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+FILE_NAMES = ("tokenizer.json", *VOCABULARY_FILES, *CONFIG_FILES)
+
+_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_BASIC = {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
+_FAIRSEQ = {**_BASIC, "bos_token": "<s>", "sep_token": "</s>"}
+_ROBERTA = {**_FAIRSEQ, "cls_token": "<s>", "mask_token": "<mask>"}
+# By kind: the name of Transformers' class without "Tokenizer". The values are that class's own defaults.
+_DEFAULTS: dict[str, Json] = {
+    "T5": {**_BASIC, "extra_ids": 100},
+    "ByT5": {**_BASIC, "extra_ids": 125},
+    "Bart": _ROBERTA,
+    "Roberta": _ROBERTA,
+    "XLMRoberta": _ROBERTA,
+    "MBart": {**_ROBERTA, "src_lang": "en_XX"},
+    "MBart50": {**_ROBERTA, "src_lang": "en_XX"},
+    "Nllb": {**_ROBERTA, "src_lang": "eng_Latn"},
+    "M2M100": {**_FAIRSEQ, "src_lang": "en"},
+    "Marian": _BASIC,
+    "Pegasus": {**_BASIC, "mask_token": "<mask_2>", "mask_token_sent": "<mask_1>", "offset": 103},
+}
+_KINDS_BY_MODEL = {
+    **dict.fromkeys(("t5", "mt5", "umt5", "longt5"), "T5"),
+    "bart": "Bart", "mbart": "MBart", "marian": "Marian", "m2m_100": "M2M100", "pegasus": "Pegasus",
+    "xlm-roberta": "XLMRoberta",
+}
+# Paths on the machine that saved the tokenizer, and keys that only Transformers 5 understands.
+_DROPPED = ("name_or_path", "backend", "is_local", "model_specific_special_tokens")
+
+
+@dataclass(frozen=True)
+class AddedToken:
+    """A token that is matched in the text before the rest is split."""
+
+    content: str
+    id: int | None = None
+    special: bool = True
+    lstrip: bool = False
+    rstrip: bool = False
+    single_word: bool = False
+    normalized: bool = False
+
+
+@dataclass(frozen=True)
+class Settings:
+    kind: str
+    values: Json  # a tokenizer_config.json that Transformers 4 reads, with its defaults spelled out
+    added: tuple[AddedToken, ...]  # those with an id first, in order
+
+
+def read_object(path: Path) -> Json:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise damaged(path, error) from error
+    if not isinstance(value, dict):
+        raise damaged(path, "it is not a JSON object")
+    return value
+
+
+def damaged(path: Path, cause: object) -> TokenizerError:
+    return TokenizerError(
+        f"{path} cannot be read ({cause}). Fetch it again (with `git lfs pull` in a clone), "
+        "or name another tokenizer with --tokenizer."
+    )
+
+
+def read_settings(files: Files, config: Json) -> Settings:
+    """`config` is the model's config.json, which decides the kind when the tokenizer's files do not."""
+    try:
+        saved = _saved_values(files)
+        kind = _kind(saved.get("tokenizer_class") or config.get("tokenizer_class"), config, files)
+        values = _complete(kind, saved)
+        return Settings(kind, values, _added_tokens(kind, values, files))
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise TokenizerError(
+            f"The tokenizer's configuration has a value that cannot be used ({error!r}). Correct "
+            "tokenizer_config.json, or name another tokenizer with --tokenizer."
+        ) from error
+
+
+def content(token: str | Json) -> str:
+    return token if isinstance(token, str) else str(token["content"])
+
+
+def language_tokens(kind: str, values: Json) -> tuple[str, ...]:
+    """The language tokens that every tokenizer of this kind has."""
+    if kind == "M2M100":
+        names = codes.WMT21 if values.get("language_codes") == "wmt21" else codes.M2M100
+        return tuple(f"__{name}__" for name in names)
+    return {"MBart": codes.MBART, "MBart50": codes.MBART50, "Nllb": codes.NLLB}.get(kind, ())
+
+
+def _saved_values(files: Files) -> Json:
+    values = read_object(files["tokenizer_config.json"]) if "tokenizer_config.json" in files else {}
+    extra = values.pop("extra_special_tokens", None)
+    if "special_tokens_map.json" in files and "added_tokens_decoder" not in values:
+        older = read_object(files["special_tokens_map.json"])
+        values = {**older, **{key: value for key, value in values.items() if value is not None}}
+        extra = values.pop("extra_special_tokens", None) or extra
+    if isinstance(extra, list):  # Transformers 5's name for the additional special tokens
+        known = values.get("additional_special_tokens") or []
+        values["additional_special_tokens"] = known + [token for token in extra if token not in known]
+    elif extra:
+        values["extra_special_tokens"] = extra
+    return {key: value for key, value in values.items() if key not in _DROPPED and not key.endswith("_file")}
+
+
+def _kind(class_name: str | None, config: Json, files: Files) -> str:
+    if class_name:
+        name = class_name.removesuffix("Fast").removesuffix("Tokenizer")
+        return {"MT5": "T5", "TokenizersBackend": "PreTrained"}.get(name, name)
+    kind = _KINDS_BY_MODEL.get(config.get("model_type", ""), "PreTrained")
+    if kind == "M2M100" and "vocab.json" not in files:
+        return "Nllb"
+    return (
+        "T5" if kind == "PreTrained" and "spiece.model" in files and "tokenizer.json" not in files else kind
+    )
+
+
+def _complete(kind: str, saved: Json) -> Json:
+    # transformers.js cleans up spaces unless it is told not to; Transformers does the opposite.
+    values = {"clean_up_tokenization_spaces": False, **_DEFAULTS.get(kind, {}), **saved}
+    values["clean_up_tokenization_spaces"] = bool(values["clean_up_tokenization_spaces"])
+    values["tokenizer_class"] = "PreTrainedTokenizerFast" if kind == "PreTrained" else f"{kind}Tokenizer"
+    if kind == "PreTrained":
+        values.setdefault("model_input_names", ["input_ids", "attention_mask"])
+    if "src_lang" in _DEFAULTS.get(kind, {}):
+        values["src_lang"] = values["src_lang"] or _DEFAULTS[kind]["src_lang"]
+    if kind == "T5" and values.get("add_prefix_space") is not False:
+        # With this key Transformers converts spiece.model again, and with null it drops the first "▁".
+        values.pop("add_prefix_space", None)
+    for role in _ROLES:
+        if isinstance(values.get(role), dict):
+            values[role] = {**values[role], "__type": "AddedToken"}
+    if special := _additional_tokens(kind, values):
+        values["additional_special_tokens"] = special
+    return values
+
+
+def _additional_tokens(kind: str, values: Json) -> list[str]:
+    listed = [content(token) for token in values.get("additional_special_tokens") or ()]
+    implied: list[str] = []
+    if kind in ("T5", "ByT5") and not any("<extra_id_" in token for token in listed):
+        implied = [f"<extra_id_{index}>" for index in range(values["extra_ids"])]
+    elif kind == "Pegasus" and not listed:
+        implied = [values["mask_token_sent"]] if values["mask_token_sent"] else []
+        implied += [f"<unk_{index}>" for index in range(2, values["offset"])]
+    elif kind != "Nllb" or not listed:
+        implied = list(language_tokens(kind, values))
+    return list(dict.fromkeys(listed + implied))
+
+
+def _added_tokens(kind: str, values: Json, files: Files) -> tuple[AddedToken, ...]:
+    special: dict[str, AddedToken] = {}
+    for role in _ROLES:
+        if saved := values.get(role):
+            strips = kind == "ByT5"
+            takes_space = role == "mask_token" and kind != "Pegasus"
+            plain = AddedToken(content(saved), lstrip=strips or takes_space, rstrip=strips)
+            special.setdefault(content(saved), plain if isinstance(saved, str) else _parse(saved, None, True))
+    for name in values.get("additional_special_tokens") or ():
+        special.setdefault(name, AddedToken(name))
+
+    numbered = []
+    if "added_tokens_decoder" in values:
+        for index, saved in values["added_tokens_decoder"].items():
+            numbered.append(_parse(saved, int(index), saved["content"] in special))
+    elif "added_tokens.json" in files:
+        for name, index in read_object(files["added_tokens.json"]).items():
+            saved = vars(special[name]) if name in special else {"content": name}
+            numbered.append(_parse(saved, int(index), name in special))
+    numbered.sort(key=lambda token: token.id or 0)
+    names = {token.content for token in numbered}
+    return (*numbered, *(token for name, token in special.items() if name not in names))
+
+
+def _parse(saved: Json, index: int | None, special: bool) -> AddedToken:
+    special = special or bool(saved.get("special"))
+    flags = {name: bool(saved.get(name)) for name in ("lstrip", "rstrip", "single_word")}
+    return AddedToken(
+        saved["content"], index, special, normalized=saved.get("normalized", not special), **flags
+    )

@@ -1,0 +1,46 @@
+"""Decoded text, whole or piece by piece."""
+
+from __future__ import annotations
+
+from seq2onnx.tokenizer.codec import Codec
+
+# Each loses its spaces, in this order, under Transformers' clean_up_tokenization_spaces.
+_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+_UNFINISHED = "".join(pattern[:-1] for pattern in _SPACED)
+
+
+def clean_up(text: str) -> str:
+    for pattern in _SPACED:
+        text = text.replace(pattern, pattern.strip())
+    return text
+
+
+class Streamer:
+    """Turns ids into text as they arrive. The pieces join to exactly what `decode` gives for all of them."""
+
+    def __init__(self, codec: Codec, cleans_up: bool) -> None:
+        self._codec = codec
+        self._cleans_up = cleans_up
+        self._ids: list[int] = []
+        self._sent = 0
+
+    def push(self, token_id: int) -> str:
+        """The text that no later id can change, which may be none."""
+        self._ids.append(int(token_id))
+        if not self._codec.settles(self._ids[-1]):
+            return ""
+        # A replacement character at the end may be the first bytes of a real one.
+        text = self._codec.join(self._ids).rstrip("\ufffd")
+        if self._cleans_up:
+            removable = text.find(" ", len(text.rstrip(_UNFINISHED)))
+            text = text if removable < 0 else text[:removable]
+        return self._send(text)
+
+    def finish(self) -> str:
+        """The text that was held back."""
+        return self._send(self._codec.join(self._ids))
+
+    def _send(self, text: str) -> str:
+        piece = (clean_up(text) if self._cleans_up else text)[self._sent :]
+        self._sent += len(piece)
+        return piece

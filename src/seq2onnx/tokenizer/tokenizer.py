@@ -1,0 +1,103 @@
+"""A checkpoint's tokenizer, giving the ids and the text that Transformers gives."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from seq2onnx.errors import InputError, OptionError, TokenizerError
+from seq2onnx.tokenizer.codec import open_codec
+from seq2onnx.tokenizer.languages import Frame, read_languages
+from seq2onnx.tokenizer.settings import FILE_NAMES, Files, Json, read_object, read_settings
+from seq2onnx.tokenizer.streaming import Streamer, clean_up
+
+
+class Tokenizer:
+    """Languages are arguments and never state, so several threads can share one tokenizer."""
+
+    def __init__(self, files: Files, config: Json, generation: Json) -> None:
+        settings = read_settings(files, config)
+        self._codec = open_codec(files, settings)
+        self._languages = read_languages(self._codec, settings, generation)
+        self._cleans_up: bool = settings.values["clean_up_tokenization_spaces"]
+        self._cuts_start = settings.values.get("truncation_side") == "left"
+
+    @classmethod
+    def load(cls, folder: Path) -> Tokenizer:
+        """Read the tokenizer in an exported folder or a checkpoint folder."""
+        files = {name: folder / name for name in FILE_NAMES if (folder / name).is_file()}
+        config, generation = (
+            read_object(path) if path.is_file() else {}
+            for path in (folder / "config.json", folder / "generation_config.json")
+        )
+        if not files and not config.get("tokenizer_class"):
+            raise TokenizerError(f"{folder} holds no tokenizer. Export the model again, with --tokenizer.")
+        return cls(files, config, generation or config)
+
+    def encode(
+        self, texts: Sequence[str], src_lang: str | None = None, tgt_lang: str | None = None
+    ) -> list[list[int]]:
+        """The encoder's input for each text."""
+        frame = self._languages.source_frame(src_lang)
+        self._languages.check_target(tgt_lang)
+        tagged = [self._languages.tagged(text, tgt_lang) for text in _checked(texts)]
+        return _framed(self._codec.split(tagged, target=False), frame)
+
+    def encode_targets(self, texts: Sequence[str], tgt_lang: str | None = None) -> list[list[int]]:
+        """The labels for each text, as `tokenizer(text_target=texts)` gives them in Transformers."""
+        frame = self._languages.target_frame(tgt_lang)
+        return _framed(self._codec.split(_checked(texts), target=True), frame)
+
+    def encode_prefix(self, text: str) -> list[int]:
+        """The start of an output, without special tokens."""
+        return self._codec.split(_checked([text]), target=True)[0]
+
+    def truncate(self, ids: Sequence[int], limit: int) -> list[int]:
+        """At most `limit` of the ids from `encode`. The special tokens around the text are kept."""
+        ids = list(ids)
+        if len(ids) <= limit:
+            return ids
+        before, after = map(len, self._languages.source_frame(None))
+        room = limit - before - after
+        if room < 0:
+            raise OptionError(
+                f"A limit of {limit} tokens is less than the {before + after} special tokens of every input. "
+                "Raise max_input_tokens."
+            )
+        end = len(ids) - after
+        start = end - room if self._cuts_start else before
+        return ids[:before] + ids[start : start + room] + ids[end:]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text, without special tokens and without ids that have no token."""
+        text = self._codec.join([int(index) for index in ids])
+        return clean_up(text) if self._cleans_up else text
+
+    def streamer(self) -> Streamer:
+        return Streamer(self._codec, self._cleans_up)
+
+    def target_start(
+        self, tgt_lang: str | None, decoder_start_token_id: int, forced_bos_token_id: int | None
+    ) -> tuple[int, int | None]:
+        """The decoder's start id and the id forced after it, once the target language is applied."""
+        return self._languages.target_start(tgt_lang, decoder_start_token_id, forced_bos_token_id)
+
+
+def _framed(rows: list[list[int]], frame: Frame) -> list[list[int]]:
+    return [frame[0] + row + frame[1] for row in rows]
+
+
+def _checked(texts: Sequence[str]) -> list[str]:
+    if isinstance(texts, str):
+        raise InputError("Expected a list of texts, not one string. Put it in a list.")
+    for text in texts:
+        if not isinstance(text, str):
+            raise InputError(f"A text must be a string, not {type(text).__name__}.")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(
+                f"The text has a lone surrogate ({text[error.start]!a}) at character {error.start}, so it is "
+                "not valid Unicode. Decode it from the encoding that it was saved in."
+            ) from error
+    return list(texts)
