@@ -1,0 +1,58 @@
+"""The list of commands, and how their failures reach the user."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from seq2onnx.cli import export, generate
+from seq2onnx.cli.terminal import say, use_plain_output
+from seq2onnx.errors import OptionError, Seq2OnnxError
+from seq2onnx.version import __version__
+
+FAILURE = 1
+WRONG_USAGE = 2
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("export")(export.export)
+app.command("generate")(generate.generate)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"seq2onnx {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Export encoder-decoder text models to ONNX without PyTorch, and run them fast."""
+
+
+def run(arguments: list[str] | None = None) -> None:
+    """Always ends in SystemExit."""
+    try:
+        with use_plain_output():
+            app(arguments, prog_name="seq2onnx")
+    except Seq2OnnxError as error:
+        say(f"Error: {error}")
+        sys.exit(WRONG_USAGE if isinstance(error, OptionError) else FAILURE)
+    except MemoryError:
+        say("Error: Out of memory. Try a smaller precision, fewer beams or shorter inputs.")
+        sys.exit(FAILURE)
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError):
+            say(f"Error: {error}")
+        # Python flushes standard output as it exits, which would fail again with a traceback.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(FAILURE)

@@ -1,0 +1,126 @@
+"""`seq2onnx export`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from seq2onnx.cli.flags import Revision, TokenizerName, with_generation_flags
+from seq2onnx.cli.terminal import ProgressBars, say
+from seq2onnx.errors import OptionError
+from seq2onnx.manifest import Manifest
+
+_OPTIMUM = "Accepted for optimum-cli scripts"
+_TASKS = ("auto", "text2text-generation", "seq2seq-lm", "translation", "summarization")
+
+
+def _optimum(*names: str, help: str) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel=_OPTIMUM, show_default=False)
+
+
+@with_generation_flags(without=["prefix"])
+def export(
+    paths: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="MODEL OUT",
+            help="A Hub id or checkpoint folder, then a new or empty folder or an export to replace.",
+        ),
+    ],
+    precision: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="fp32 (the default), fp16, int8 or int4. Repeat it for several: the first is the default.",
+        ),
+    ] = None,
+    revision: Revision = None,
+    tokenizer: TokenizerName = None,
+    single_file: Annotated[
+        bool, typer.Option("--single-file", help="Add model.onnx, with the whole decoding loop in one graph.")
+    ] = False,
+    required_inputs: Annotated[
+        bool,
+        typer.Option(
+            "--required-inputs",
+            help="Make model.onnx's optional inputs required, so JavaScript can set them.",
+        ),
+    ] = False,
+    calibration: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Typical inputs, one per line, to tune quantization on."),
+    ] = None,
+    no_check: Annotated[
+        bool, typer.Option("--no-check", help="Skip comparing the graphs with the checkpoint.")
+    ] = False,
+    model: Annotated[str | None, _optimum("--model", "-m", help="The same as MODEL.")] = None,
+    task: Annotated[str | None, _optimum(help="Not needed: every export generates text.")] = None,
+    optimize: Annotated[str | None, _optimum(help="Not needed. O4 means --precision fp16.")] = None,
+    dtype: Annotated[str | None, _optimum(help="The same as --precision.")] = None,
+    device: Annotated[str | None, _optimum(help="Not needed: one export serves every device.")] = None,
+    monolith: Annotated[bool, _optimum("--monolith", help="The same as --single-file.")] = False,
+    **generation: Any,
+) -> None:
+    """Export a checkpoint to a folder for seq2onnx, Optimum, transformers.js and ONNX Runtime.
+
+    The generation flags set the defaults that the folder stores.
+
+    Example: seq2onnx export google-t5/t5-small t5 --precision int8 --precision fp32
+    """
+    if len(paths := [model, *paths] if model else paths) != 2:
+        raise OptionError("Name one model and one output folder: seq2onnx export MODEL OUT")
+    named = [name for names in [*(precision or []), *([dtype] if dtype else [])] for name in names.split(",")]
+    _explain_optimum_flags(task, device, monolith)
+    precisions = _precisions_for(optimize, named)
+
+    from seq2onnx.exporting.api import export as export_folder
+
+    with ProgressBars() as progress:
+        folder = export_folder(
+            paths[0],
+            paths[1],
+            precisions,
+            revision=revision,
+            tokenizer=tokenizer,
+            single_file=single_file or monolith,
+            required_inputs=required_inputs,
+            calibration=calibration,
+            check=not no_check,
+            progress=progress,
+            **generation,
+        )
+    _report(Manifest.read(folder), folder)
+
+
+def _explain_optimum_flags(task: str | None, device: str | None, monolith: bool) -> None:
+    if task is not None:
+        if task.removesuffix("-with-past") not in _TASKS:
+            raise OptionError(f"seq2onnx exports models to generate text, not for {task}. Leave out --task.")
+        say("Note: --task is not needed: every export generates text, with a cache.")
+    if device is not None:
+        say("Note: --device is not needed: one export serves every device, and you choose when you run it.")
+    if monolith:
+        say(
+            "Note: --monolith is --single-file here: model.onnx holds the whole loop and returns `sequences`."
+        )
+
+
+def _precisions_for(optimize: str | None, named: list[str]) -> list[str]:
+    if optimize is None:
+        return named or ["fp32"]
+    if optimize.upper() not in ("O1", "O2", "O3", "O4"):
+        raise OptionError(f"--optimize takes O1, O2, O3 or O4, not {optimize!r}. You can leave it out.")
+    if optimize.upper() == "O4" and not named:
+        say("Note: --optimize O4 is --precision fp16 here: the graphs are always fused.")
+        return ["fp16"]
+    say("Note: --optimize is not needed: the graphs are always fused.")
+    return named or ["fp32"]
+
+
+def _report(manifest: Manifest, folder: Path) -> None:
+    for precision in manifest.precisions:
+        checks = manifest.checks.get(precision, {})
+        figures = ", ".join(f"{name.replace('_', ' ')} {value:.3g}" for name, value in checks.items())
+        print(f"{precision}: {figures or 'not checked'}")
+    megabytes = sum(record.size for record in manifest.files.values()) / 1e6
+    print(f"Exported {manifest.source} to {folder} ({megabytes:,.1f} MB)", flush=True)

@@ -1,0 +1,98 @@
+"""`seq2onnx generate`."""
+
+import json
+import sys
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from seq2onnx.cli.flags import (
+    Device,
+    ModelName,
+    Precision,
+    Revision,
+    Threads,
+    TokenizerName,
+    with_generation_flags,
+)
+from seq2onnx.cli.terminal import ProgressBars, warn
+from seq2onnx.errors import InputError, OptionError
+from seq2onnx.textfiles import decode_text, split_lines
+
+if TYPE_CHECKING:
+    from seq2onnx.results import Result
+    from seq2onnx.runner import Runner
+
+
+@with_generation_flags()
+def generate(
+    model: ModelName,
+    texts: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[TEXT]...", help="The inputs. Default: each line of standard input."),
+    ] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print one JSON object per input, with token ids and scores.")
+    ] = False,
+    encoding: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The input's encoding. Default: detect it.")
+    ] = None,
+    precision: Precision = None,
+    device: Device = "cpu",
+    threads: Threads = None,
+    revision: Revision = None,
+    tokenizer: TokenizerName = None,
+    **options: Any,
+) -> None:
+    """Generate text. A checkpoint is exported into the cache on first use.
+
+    Example: seq2onnx generate google-t5/t5-small "translate English to German: How old are you?"
+    """
+    inputs = texts or _read_standard_input(encoding)
+
+    from seq2onnx.loading.api import load
+
+    with ProgressBars() as progress:
+        loaded = load(
+            model,
+            precision,
+            device=device,
+            threads=threads,
+            revision=revision,
+            tokenizer=tokenizer,
+            progress=progress,
+        )
+        results = _generate(loaded.runner, inputs, options, progress)
+    for result in results:
+        print(_format(result, as_json, one_line=not texts))
+    sys.stdout.flush()
+    if cut := sum(result.finish_reason == "length" for result in results):
+        subject = "The output was" if len(results) == 1 else f"{cut} of {len(results)} outputs were"
+        warn(f"{subject} cut at the length limit. Raise --max-new-tokens to get the rest.")
+
+
+def _read_standard_input(encoding: str | None) -> list[str]:
+    if sys.stdin is None or sys.stdin.isatty():
+        raise OptionError("There is no text. Give it after MODEL, or pipe lines to standard input.")
+    return split_lines(decode_text(sys.stdin.buffer.read(), "Standard input", encoding))
+
+
+def _generate(
+    runner: "Runner", inputs: list[str], options: dict[str, Any], progress: ProgressBars
+) -> list["Result"]:
+    jobs = []
+    for number, job in enumerate(runner.jobs(inputs, runner.settings(options)), 1):
+        if isinstance(job, InputError):
+            raise job if len(inputs) == 1 else InputError(f"Input {number}: {job}")
+        jobs.append(job)
+    runner.run(jobs, lambda done, total: progress("Generating", done, total))
+    return [runner.result(job) for job in jobs]
+
+
+def _format(result: "Result", as_json: bool, one_line: bool) -> str:
+    if as_json:
+        return json.dumps(asdict(result), ensure_ascii=False)
+    texts = [hypothesis.text for hypothesis in result.hypotheses]
+    # Lines in must match lines out, whatever a model writes.
+    return "\n".join(" ".join(split_lines(text)) if one_line else text for text in texts)

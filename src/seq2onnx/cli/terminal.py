@@ -1,0 +1,72 @@
+"""Messages and progress bars. They go to standard error, which leaves standard output to results."""
+
+from __future__ import annotations
+
+import io
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from seq2onnx.errors import Seq2OnnxWarning
+
+if TYPE_CHECKING:
+    from rich.progress import Progress, TaskID
+
+_QUIET_SECONDS = 0.5
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def warn(message: object, *_: object, **__: object) -> None:
+    say("Warning: " + " ".join(str(message).split()))
+
+
+@contextmanager
+def use_plain_output() -> Iterator[None]:
+    """Warnings as one line each, and results in UTF-8 whatever the locale."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", Seq2OnnxWarning)
+        warnings.showwarning = warn
+        yield
+
+
+class ProgressBars:
+    """A progress callback with a bar for each label. It draws only on a terminal, and only for slow work."""
+
+    def __init__(self) -> None:
+        self._started = time.monotonic()
+        self._display: Progress | None = None
+        self._tasks: dict[str, TaskID] = {}
+
+    def __enter__(self) -> ProgressBars:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._display:
+            self._display.stop()
+
+    def __call__(self, label: str, done: int, total: int) -> None:
+        if self._display is None:
+            if not sys.stderr.isatty() or time.monotonic() - self._started < _QUIET_SECONDS:
+                return
+            self._display = _start_display()
+        if label not in self._tasks:
+            self._tasks[label] = self._display.add_task(label)
+        # Work of one step has no fraction to show, so its bar pulses until it ends.
+        self._display.update(self._tasks[label], completed=done, total=total if total > 1 or done else None)
+
+
+def _start_display() -> Progress:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    display = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
+    display.start()
+    return display

@@ -1,0 +1,121 @@
+"""`seq2onnx.export`."""
+
+from __future__ import annotations
+
+import json
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from seq2onnx.checkpoint import open_checkpoint
+from seq2onnx.errors import ExportError, InputError, OptionError, Seq2OnnxWarning
+from seq2onnx.exporting.build import Progress, Recipe, build
+from seq2onnx.exporting.publish import check_replaceable, publish, staging
+from seq2onnx.families import build_spec
+from seq2onnx.hub import Source, locate
+from seq2onnx.manifest import MANIFEST_NAME
+from seq2onnx.options.generation import convert as convert_option
+from seq2onnx.precisions import parse_precisions
+from seq2onnx.textfiles import read_lines
+
+_OUR_OPTIONS = (
+    "seed",
+    "max_input_tokens",
+    "truncation",
+    "target_prefix",
+    "src_lang",
+    "tgt_lang",
+    "split_sentences",
+)
+
+
+def export(
+    model: str | Path,
+    output: str | Path,
+    precision: str | Sequence[str] = "fp32",
+    *,
+    revision: str | None = None,
+    tokenizer: str | Path | None = None,
+    single_file: bool = False,
+    required_inputs: bool = False,
+    calibration: str | Path | None = None,
+    check: bool = True,
+    progress: Progress | None = None,
+    **generation: Any,
+) -> Path:
+    """Export a checkpoint to the folder `output`, and return that folder's absolute path.
+
+    Args:
+        model: A Hub id or a checkpoint folder.
+        output: A new or empty folder, or an earlier export, which is replaced. Files added to it are kept.
+        precision: "fp32", "fp16", "int8" or "int4", or a list of them whose first is the default.
+        revision: A branch, tag or commit on the Hub.
+        tokenizer: A Hub id or folder to take the tokenizer from, when the checkpoint has none.
+        single_file: Also write `model.onnx`, with the whole decoding loop in one graph.
+        required_inputs: Make that graph's optional inputs required, so that JavaScript can set them.
+        calibration: A text file of typical inputs, one per line, to tune quantization on.
+        check: Compare the graphs with the checkpoint before publishing them.
+        progress: Called with a label, the work done and the total.
+        generation: `GenerationOptions` fields, which become the folder's defaults.
+    """
+    folder = Path(output).expanduser().resolve()
+    precisions = parse_precisions(precision)
+    if required_inputs and not single_file:
+        raise OptionError("required_inputs applies to model.onnx only. Add single_file (--single-file).")
+    defaults = _stored_defaults(generation)
+    if Path(model).expanduser().resolve() == folder and folder.exists():
+        raise ExportError(f"{folder} is the model being exported. Name another folder for the output.")
+    check_replaceable(folder)
+    recipe = Recipe(
+        precisions=precisions,
+        single_file=single_file,
+        required_inputs=required_inputs,
+        calibration=None if calibration is None else _read_calibration(Path(calibration), precisions),
+        tokenizer=None if tokenizer is None else locate(tokenizer),
+        check=check,
+        generation=defaults,
+    )
+    export_source(locate(model, revision), folder, recipe, progress)
+    return folder
+
+
+def export_source(
+    source: Source, folder: Path, recipe: Recipe, progress: Progress | None, *, reuse: bool = False
+) -> None:
+    """With `reuse`, an export that another process has finished in the meantime is left as it is."""
+    if MANIFEST_NAME in source.files():
+        raise ExportError(f"{source.name} is already an export. Name the checkpoint that it was made from.")
+    checkpoint = open_checkpoint(source)
+    spec = build_spec(checkpoint)
+    with staging(folder) as new:
+        if not (reuse and (folder / MANIFEST_NAME).exists()):
+            build(new, checkpoint, spec, recipe, progress)
+            publish(new, folder)
+
+
+def _stored_defaults(generation: dict[str, Any]) -> dict[str, Any]:
+    """The options as generation_config.json holds them, where None removes one of the checkpoint's."""
+    if "prefix" in generation:
+        raise OptionError("A folder cannot store prefix. Pass it when you generate.")
+    stored = {}
+    for name, given in generation.items():
+        value = convert_option(name, given)
+        if name.endswith("_token_id") and isinstance(value, tuple) and len(value) == 1:
+            value = value[0]
+        stored[name] = None if given is None or value == () else json.loads(json.dumps(value))
+    if private := [name for name in _OUR_OPTIONS if stored.get(name) is not None]:
+        message = f"Runtimes other than seq2onnx will not apply these defaults: {', '.join(private)}."
+        warnings.warn(message, Seq2OnnxWarning, stacklevel=3)
+    return stored
+
+
+def _read_calibration(path: Path, precisions: list[str]) -> list[str]:
+    texts = [line for line in read_lines(path.expanduser()) if line.strip()]
+    if not texts:
+        raise InputError(f"{path} has no text to calibrate on. Give it typical inputs, one per line.")
+    if not {"int8", "int4"} & set(precisions):
+        warnings.warn(
+            f"{path} is not used: only int8 and int4 are calibrated.", Seq2OnnxWarning, stacklevel=3
+        )
+    return texts

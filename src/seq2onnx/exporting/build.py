@@ -1,0 +1,76 @@
+"""Fill an empty folder with a checked export."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from seq2onnx.check import check_export
+from seq2onnx.checkpoint import Checkpoint
+from seq2onnx.convert import convert, shapes_of
+from seq2onnx.exporting.card import write_card
+from seq2onnx.hub import Source
+from seq2onnx.manifest import FileRecord, Manifest
+from seq2onnx.options import read_defaults
+from seq2onnx.sidecars import write_sidecars
+from seq2onnx.spec import Spec
+
+Progress = Callable[[str, int, int], None]  # label, done, total
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Everything besides the checkpoint that decides an export's bytes."""
+
+    precisions: list[str]
+    tokenizer: Source | None = None
+    single_file: bool = False
+    required_inputs: bool = False
+    calibration: list[str] | None = None
+    check: bool = True
+    generation: dict[str, Any] = field(default_factory=dict)
+
+
+def build(
+    folder: Path, checkpoint: Checkpoint, spec: Spec, recipe: Recipe, progress: Progress | None
+) -> None:
+    write_sidecars(folder, checkpoint, spec, recipe.precisions, recipe.tokenizer, recipe.generation)
+    if recipe.generation:
+        # Some combinations are impossible only together with the checkpoint's own settings.
+        read_defaults(folder).merge(recipe.generation)
+    graphs = convert(
+        spec,
+        folder,
+        recipe.precisions,
+        single_file=recipe.single_file,
+        required_inputs=recipe.required_inputs,
+        calibration=recipe.calibration,
+        progress=progress,
+    )
+    source = checkpoint.source
+    manifest = Manifest(
+        source=Path(source.name).name if source.is_local else source.name,
+        revision=source.revision,
+        family=spec.family,
+        shapes=shapes_of(spec),
+        precisions=graphs,
+        files={},
+        checks={},
+    )
+    write_card(folder, manifest)
+    _finish(folder, spec, manifest, recipe.check, progress or (lambda *_: None)).write(folder)
+
+
+def _finish(folder: Path, spec: Spec, manifest: Manifest, check: bool, progress: Progress) -> Manifest:
+    """Hash the files on threads while the check runs."""
+    label = "Checking" if check else "Hashing"
+    progress(label, 0, 1)
+    paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
+    with ThreadPoolExecutor(4) as pool:
+        records = {name: pool.submit(FileRecord.of, paths[name]) for name in sorted(paths)}
+        checks = check_export(spec, folder, manifest) if check else {}
+    progress(label, 1, 1)
+    return replace(manifest, files={name: record.result() for name, record in records.items()}, checks=checks)

@@ -1,0 +1,163 @@
+"""Build a folder beside its destination, then put it in place whole or not at all."""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+import shutil
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from seq2onnx.errors import ExportError, Seq2OnnxWarning
+from seq2onnx.exporting.swap import restore, swap
+from seq2onnx.manifest import MANIFEST_NAME
+
+
+def check_replaceable(output: Path) -> None:
+    """Refuse a destination that is not absent, empty or an earlier export."""
+    with _explained(output):
+        if not output.exists():
+            return
+        if not output.is_dir():
+            raise ExportError(f"{output} is a file, and an export is a folder. Name a new or empty folder.")
+        if os.path.ismount(output):
+            raise ExportError(
+                f"{output} is a mount point, which cannot be replaced in one step. "
+                f"Name a folder inside it, such as {output / 'model'}."
+            )
+        names = sorted(path.name for path in output.iterdir())
+    if names and MANIFEST_NAME not in names:
+        shown = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
+        raise ExportError(
+            f"{output} holds files that are not a seq2onnx export ({shown}). Name a new or empty folder."
+        )
+
+
+@contextmanager
+def staging(output: Path) -> Iterator[Path]:
+    """An empty folder to fill and `publish`. One process at a time gets it; the others wait.
+
+    `output` is a resolved path. Whatever a killed process left behind is cleared first.
+    """
+    work = output.with_name(f".{output.name}.seq2onnx-partial")
+    with _explained(output), _locked(output):
+        _clear(work, output)
+        try:
+            check_replaceable(output)
+            (work / "new").mkdir(parents=True)
+            yield work / "new"
+        finally:
+            _clear(work, output)
+
+
+def publish(new: Path, output: Path) -> None:
+    """Replace `output` with the staged folder, keeping the files that the user added."""
+    check_replaceable(output)
+    if not output.exists():
+        new.rename(output)
+        return
+    written = list(_entries(new))
+    earlier = _earlier_files(output, written)
+    added = [name for name in _entries(output) if name not in earlier]
+    clashes = [str(name) for name in added if (new / name).is_file()]
+    if clashes:
+        raise ExportError(
+            f"This export would overwrite files that were added to {output}: {', '.join(clashes)}. "
+            "Move them away, or name another folder."
+        )
+    # Linked, not moved, so that the earlier export stays whole until the swap.
+    _mirror(added, output, new)
+    shutil.copymode(output, new)
+    is_working_folder = _is_working_folder(output)
+    swap(new, output, _spare(new.parent))
+    if is_working_folder:
+        # A shell that stands in the old folder would be left in a deleted one: refill that and swap back.
+        for name in earlier:
+            (new / name).unlink(missing_ok=True)
+        _mirror(written, output, new)
+        swap(new, output, _spare(new.parent))
+
+
+def _is_working_folder(output: Path) -> bool:
+    try:
+        return Path.cwd().is_relative_to(output)
+    except FileNotFoundError:
+        return False
+
+
+def _earlier_files(output: Path, written: list[Path]) -> set[Path]:
+    # Read loosely: exporting again is the remedy for a damaged or newer manifest.
+    try:
+        listed = json.loads((output / MANIFEST_NAME).read_text(encoding="utf-8-sig"))["files"]
+        names = {Path(MANIFEST_NAME), *map(Path, listed)}
+    except (ValueError, KeyError, TypeError):
+        names = set(written)
+    return {name for name in _entries(output) if name in names and not (output / name).is_dir()}
+
+
+def _entries(folder: Path) -> Iterator[Path]:
+    """Every file, link and folder inside, parents first, without following links."""
+    for parent, folders, files in os.walk(folder):
+        for name in folders + files:
+            yield Path(parent, name).relative_to(folder)
+
+
+def _mirror(names: Iterable[Path], origin: Path, destination: Path) -> None:
+    for name in names:
+        source, target = origin / name, destination / name
+        if source.is_symlink():
+            if not target.exists():
+                target.symlink_to(source.readlink())
+        elif source.is_dir():
+            target.mkdir(exist_ok=True)
+            shutil.copymode(source, target)
+        else:
+            try:
+                os.link(source, target)
+            except OSError:
+                shutil.copy2(source, target)
+
+
+def _spare(work: Path) -> Path:
+    return work / "previous"
+
+
+def _clear(work: Path, output: Path) -> None:
+    restore(output, _spare(work))
+    shutil.rmtree(work, ignore_errors=True)
+
+
+@contextmanager
+def _locked(output: Path) -> Iterator[None]:
+    output.parent.mkdir(parents=True, exist_ok=True)
+    path = output.with_name(f".{output.name}.seq2onnx-lock")
+    lock = FileLock(path)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        warnings.warn(f"Waiting for another export to {output} to finish.", Seq2OnnxWarning, stacklevel=2)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        # Safe while held: filelock tries again when the file that it locked has been deleted.
+        with suppress(OSError):
+            path.unlink()
+        lock.release()
+
+
+@contextmanager
+def _explained(output: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            remedy = "The disk is full: free some space, or choose a folder on another disk."
+        else:
+            remedy = f"Check that {output.parent} is a folder that you may write to, with space to spare."
+        raise ExportError(f"{output} could not be written ({error}). {remedy}") from error

@@ -1,0 +1,83 @@
+"""Exports made on first use, at `<cache>/exports/<model>/<state>-<precision>`."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import shutil
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+from seq2onnx import manifest
+from seq2onnx.errors import ExportError, FolderError, Seq2OnnxWarning
+from seq2onnx.hub import Source, cache_folder
+from seq2onnx.loading.exported import check_files
+from seq2onnx.version import __version__
+
+
+def cached_export(
+    source: Source,
+    revision: str | None,
+    tokenizer: Source | None,
+    precision: str,
+    progress: Callable[[str, int, int], None] | None,
+) -> Path:
+    """The export of the checkpoint as it is now, made if need be. `revision` is as the user named it."""
+    readable = re.sub(r"[^\w.-]", "_", Path(source.name).name)[:48]
+    identity = _digest(source.name, revision, tokenizer and tokenizer.name)
+    versions = (__version__, manifest.FORMAT_VERSION, manifest.TUNED_VERSION)
+    state = _digest(versions, _fingerprints(source, tokenizer))
+    entry = cache_folder() / "exports" / f"{readable}-{identity}" / f"{state}-{precision}"
+    if not _is_sound(entry, source):
+        _export(source, tokenizer, precision, entry, progress)
+        for other in entry.parent.iterdir():
+            if state not in other.name:
+                shutil.rmtree(other, ignore_errors=True)
+    return entry
+
+
+def _is_sound(entry: Path, source: Source) -> bool:
+    if not os.path.exists(entry):  # noqa: PTH110 (Path.exists raises when the cache is unreadable)
+        return False
+    try:
+        check_files(entry, None)
+    except FolderError:
+        message = f"The cached export of {source.name} is damaged, so it is being made again."
+        warnings.warn(message, Seq2OnnxWarning, stacklevel=4)
+        shutil.rmtree(entry, ignore_errors=True)
+        return False
+    return True
+
+
+def _export(
+    source: Source,
+    tokenizer: Source | None,
+    precision: str,
+    entry: Path,
+    progress: Callable[[str, int, int], None] | None,
+) -> None:
+    # The build side takes over a second to import, which a cached start must not pay.
+    from seq2onnx.exporting.api import export_source
+    from seq2onnx.exporting.build import Recipe
+
+    try:
+        export_source(source, entry.resolve(), Recipe([precision], tokenizer), progress, reuse=True)
+    except ExportError as error:
+        if isinstance(error.__cause__, OSError):
+            raise ExportError(f"{error} Set SEQ2ONNX_CACHE to move the cache.") from error
+        raise
+
+
+def _fingerprints(source: Source, tokenizer: Source | None) -> list[str]:
+    sources = [source] if tokenizer is None else [source, tokenizer]
+    if "adapter_config.json" in source.files():
+        from seq2onnx.checkpoint import open_checkpoint
+
+        sources.append(open_checkpoint(source).base)
+    return [each.fingerprint() for each in sources]
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]

@@ -1,0 +1,70 @@
+"""Open a folder that seq2onnx exported."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from seq2onnx.engine.folder import open_engine
+from seq2onnx.errors import FolderError
+from seq2onnx.hub import Source
+from seq2onnx.manifest import MANIFEST_NAME, Manifest
+from seq2onnx.model import Model
+from seq2onnx.options import read_defaults
+from seq2onnx.tokenizer import Tokenizer
+
+
+def fetch_export(source: Source, precision: str | None) -> Path:
+    """A local folder with one precision's graphs and the files beside them, downloaded if need be."""
+    manifest = Manifest.read(source.fetch(MANIFEST_NAME).parent)
+    names = [MANIFEST_NAME, *_needed_files(source.name, manifest, precision)]
+    if source.is_local:
+        # Missing files are left for check_files to list.
+        names = [name for name in names if Path(source.name, name).is_file()]
+    else:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(source.fetch, names))
+    return source.fetch_folder(names)
+
+
+def check_files(folder: Path, precision: str | None) -> Manifest:
+    """Catch missing and cut files. Hashing them would take longer than the rest of start-up."""
+    manifest = Manifest.read(folder)
+    faults = []
+    for name in _needed_files(str(folder), manifest, precision):
+        path, record = folder / name, manifest.files.get(name)
+        if record is None or not path.is_file():
+            faults.append(f"{name} is missing")
+        # Settings may be edited and Git may change line endings, so only graphs have a fixed size.
+        elif _is_graph(name) and path.stat().st_size != record.size:
+            faults.append(f"{name} has {path.stat().st_size:,} bytes instead of {record.size:,}")
+    if faults:
+        raise FolderError(
+            f"{folder} is damaged: {'; '.join(faults)}. Export or download the model again "
+            "(in a Git clone, run `git lfs pull`)."
+        )
+    return manifest
+
+
+def open_export(folder: Path, precision: str | None, device: str, threads: int | None) -> Model:
+    manifest = check_files(folder, precision)
+    tokenizer, defaults = Tokenizer.load(folder), read_defaults(folder)
+    return Model(open_engine(folder, manifest, precision, device, threads), tokenizer, defaults)
+
+
+def _needed_files(label: str, manifest: Manifest, precision: str | None) -> list[str]:
+    graphs = manifest.precisions.get(precision or next(iter(manifest.precisions)))
+    if graphs is None:
+        raise FolderError(
+            f"{label} holds {', '.join(manifest.precisions)}, not {precision}. Choose one of those, "
+            f"or export the checkpoint again with --precision {precision}."
+        )
+    names = [graphs.encoder, graphs.decoder, *graphs.tuned.values()]
+    data = [name for name in manifest.files if name.rpartition("_data")[0] in names]
+    tables = [name for name in graphs.derived_tables if name in manifest.files]
+    settings = [name for name in manifest.files if not _is_graph(name) and name != "README.md"]
+    return list(dict.fromkeys([*names, *data, *tables, *settings]))
+
+
+def _is_graph(name: str) -> bool:
+    return name.startswith("onnx/") or ".onnx" in name
