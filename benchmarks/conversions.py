@@ -1,0 +1,111 @@
+"""Each engine's copy of each model, made once and kept in a work folder."""
+
+import argparse
+import hashlib
+import json
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import seq2onnx
+from benchmarks.random_checkpoint import MT5_SMALL, write_checkpoint
+from benchmarks.workloads import HUB_IDS, RANDOM_MODEL
+from seq2onnx.hub import cache_folder
+
+OPTIMUM_CLI = [sys.executable, "-m", "optimum.commands.optimum_cli"]
+OPTIMUM_EXPORT = [*OPTIMUM_CLI, "export", "onnx", "--task", "text2text-generation-with-past", "--model"]
+CTRANSLATE2_TYPES = {"fp32": "float32", "int8": "int8"}
+_RUN_SIDE = {"cli", "decoding", "engine", "inputs", "loading", "model", "results", "runner"}
+_RUN_SIDE |= {"doctor", "foreign", "jobs", "server", "verify"}
+
+
+def add_work_argument(parser: argparse.ArgumentParser) -> None:
+    default = cache_folder() / "benchmarks"
+    parser.add_argument("--work", type=Path, default=default, help="where conversions are kept")
+
+
+def log(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def checkpoint(work: Path, model: str) -> str:
+    """A Hub id or a folder. Names that are not ours pass through."""
+    if model == RANDOM_MODEL:
+        return str(_kept(work / model / "checkpoint", lambda folder: write_checkpoint(folder, MT5_SMALL)))
+    return HUB_IDS.get(model, model)
+
+
+def ours(work: Path, model: str, precision: str, **options: Any) -> Path:
+    """Made again whenever the exporter's source changes, so that a run measures the code as it is."""
+    kind = f"seq2onnx-{precision}-{hashlib.sha256(repr(options).encode()).hexdigest()[:4]}"
+    folder = _home(work, model) / f"{kind}-{_exporter_digest()}"
+    if not folder.exists():
+        log(f"Making {folder}")
+        for stale in folder.parent.glob(f"{kind}-*"):
+            shutil.rmtree(stale)
+        seq2onnx.export(checkpoint(work, model), folder, precision, **options)
+    return folder
+
+
+def ctranslate2(work: Path, model: str, precision: str) -> Path:
+    def convert(folder: Path) -> None:
+        from ctranslate2.converters import TransformersConverter
+        from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+        source = checkpoint(work, model)
+        TransformersConverter(source).convert(str(folder), quantization=CTRANSLATE2_TYPES[precision])
+        # Its process has no Transformers, so it gets the tokenizer and the settings as plain files.
+        AutoTokenizer.from_pretrained(source).backend_tokenizer.save(str(folder / "tokenizer.json"))
+        try:
+            settings = GenerationConfig.from_pretrained(source)
+        except OSError:
+            settings = GenerationConfig.from_model_config(AutoConfig.from_pretrained(source))
+        (folder / "generation.json").write_text(json.dumps(settings.to_dict()))
+
+    return _kept(_home(work, model) / f"ctranslate2-{precision}", convert)
+
+
+def optimum(work: Path, model: str, precision: str) -> Path:
+    def export(folder: Path) -> None:
+        subprocess.run([*OPTIMUM_EXPORT, checkpoint(work, model), folder], check=True, stdout=sys.stderr)
+
+    def quantize(folder: Path) -> None:
+        command = ["onnxruntime", "quantize", "--avx2", "--onnx_model", plain, "--output", folder]
+        subprocess.run([*OPTIMUM_CLI, *command], check=True, stdout=sys.stderr)
+        for settings in plain.glob("generation_config.json"):
+            shutil.copy(settings, folder)
+
+    plain = _kept(_home(work, model) / "optimum-fp32", export)
+    return plain if precision == "fp32" else _kept(_home(work, model) / "optimum-int8", quantize)
+
+
+def megabytes(folder: Path) -> float:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) / 1e6
+
+
+def _home(work: Path, model: str) -> Path:
+    return work / model.strip("/").replace("/", "--")
+
+
+def _kept(folder: Path, make: Callable[[Path], None]) -> Path:
+    if not folder.exists():
+        log(f"Making {folder}")
+        partial = folder.with_name(folder.name + ".partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        make(partial)
+        partial.rename(folder)
+    return folder
+
+
+def _exporter_digest() -> str:
+    root = Path(seq2onnx.__file__).parent
+    digest = hashlib.sha256()
+    for path in sorted(root.rglob("*")):
+        top = path.relative_to(root).parts[0].removesuffix(".py")
+        if path.is_file() and path.suffix != ".pyc" and top not in _RUN_SIDE:
+            digest.update(path.read_bytes())
+    return digest.hexdigest()[:10]

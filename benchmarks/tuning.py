@@ -1,0 +1,78 @@
+"""A short search for CTranslate2's best settings, remembered in the work folder."""
+
+import json
+import platform
+from dataclasses import asdict, dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks.conversions import log
+from benchmarks.hardware import core_count, cpu_name
+from benchmarks.worker import Worker
+from benchmarks.workloads import Workload
+
+# The first of each is where the search starts. 0 is all the inputs at once.
+_BATCH_SIZES = {"latency": [0], "throughput": [32, 64, 16], "beam": [8, 16, 4], "summary": [1, 2]}
+_FULL_BATCH_SIZES = {"throughput": [128, 256], "beam": [32, 48], "summary": [4]}
+_SAMPLE_SIZES = {"latency": 2, "throughput": 128, "beam": 32, "summary": 2}
+
+
+@dataclass(frozen=True)
+class Tuning:
+    inter_threads: int
+    intra_threads: int
+    batch_size: int
+    mkl: bool | None  # None where there is no MKL
+
+    def start(self, path: Path, precision: str) -> Worker:
+        environment = {} if self.mkl is None else {"CT2_USE_MKL": str(int(self.mkl))}
+        threads = {"inter_threads": self.inter_threads, "intra_threads": self.intra_threads}
+        return Worker("ctranslate2", path, precision, environment, **threads)
+
+    def __str__(self) -> str:
+        batch = f", batch {self.batch_size}" if self.batch_size else ""
+        return f"{self.inter_threads}x{self.intra_threads} threads{batch}{', MKL' if self.mkl else ''}"
+
+
+def best_tuning(path: Path, precision: str, workload: Workload, texts: list[str], full: bool) -> Tuning:
+    """With `full`, every trial runs the whole workload. Otherwise trials use short inputs and outputs."""
+    memory = path.parent / "ctranslate2-tuning.json"
+    known = json.loads(memory.read_text()) if memory.exists() else {}
+    machine = f"{core_count()} cores of {cpu_name()}, {version('ctranslate2')}"
+    key = f"{workload.name} of {len(texts)}, {precision}, {'full' if full else 'short'} search, {machine}"
+    if key not in known:
+        trial = (workload, texts) if full else _shortened(workload, texts)
+        known[key] = asdict(_search(path, precision, *trial, full))
+        memory.write_text(json.dumps(known, indent=2))
+    return Tuning(**known[key])
+
+
+def _shortened(workload: Workload, texts: list[str]) -> tuple[Workload, list[str]]:
+    words = 100 if workload.name == "summary" else 7
+    settings = workload.settings | {"max_new_tokens": 10, "min_new_tokens": 10}
+    sample = [" ".join(text.split()[:words]) for text in texts[: _SAMPLE_SIZES[workload.name]]]
+    return replace(workload, settings=settings), sample
+
+
+def _search(path: Path, precision: str, workload: Workload, texts: list[str], full: bool) -> Tuning:
+    """One setting at a time: the matrix library, then the thread layout, then the batch size."""
+    rates: dict[Tuning, float] = {}
+
+    def attempt(tuning: Tuning, batch_sizes: list[int]) -> Tuning:
+        with tuning.start(path, precision) as worker:
+            worker.warm_up(texts, workload.settings | {"batch_size": 1})
+            for size in batch_sizes:
+                run = worker.run(texts, workload.settings | {"batch_size": size}, workload.one_per_call)
+                rates[tried := replace(tuning, batch_size=size)] = run.rate
+                log(f"  CTranslate2 with {tried}: {run.rate:.0f} tokens/s")
+        return max(rates, key=rates.__getitem__)
+
+    first, *other_sizes = _BATCH_SIZES[workload.name]
+    other_sizes += _FULL_BATCH_SIZES.get(workload.name, []) if full else []
+    cores = core_count()
+    counts = [1] if workload.one_per_call else sorted({cores, max(cores // 4, 1), 1}, reverse=True)
+    for mkl in (False, True) if platform.machine().lower() in ("x86_64", "amd64") else (None,):
+        best = attempt(Tuning(counts[0], cores // counts[0], first, mkl), [first])
+    for count in counts[1:]:
+        best = attempt(replace(best, inter_threads=count, intra_threads=cores // count), [first])
+    return attempt(best, other_sizes) if other_sizes else best
