@@ -86,45 +86,77 @@ def _randomize(model):
     """Transformers' own initial weights leave norms and biases trivial, and repeat one token for ever."""
     config = model.config
     is_t5 = hasattr(config, "d_kv")
+    gains = [name for name, _ in model.named_parameters() if "decoder" in name and "norm.weight" in name]
+    last_gain = next((name for name in gains if "decoder.layer_norm" in name), None) or next(
+        name for name in reversed(gains) if "final_layer_norm" in name
+    )
     for name, weight in model.named_parameters():
         if not weight.requires_grad:  # sinusoids
             continue
         if "relative_attention_bias" in name:
             weight.normal_(0, 1)
         elif name.endswith("bias"):
-            weight.normal_(0, 0.1)
+            weight.normal_(0, 0.05)
         elif weight.ndim == 1:
             weight.uniform_(0.6, 1.4)
-            # Mixed signs keep a tied head from favouring the token that was just read.
-            weight[torch.rand(len(weight)) < 0.5] *= -1
+            if name == last_gain:  # Mixed signs keep a tied head from repeating the token just read.
+                weight[torch.randperm(len(weight))[: len(weight) * 2 // 3]] *= -1
+                weight *= 2
         elif "embed_positions" in name:
-            weight.normal_(0, 0.5)
+            weight.normal_(0, 0.7 if config.scale_embedding else 0.2)
         elif "lm_head" in name:
-            weight.normal_(0, 2.5 * config.d_model**-0.5)
+            weight.normal_(0, 1.25 * config.d_model**-0.5)
         elif "shared" in name or "embed_tokens" in name:
-            weight.normal_(0, 2.0 if is_t5 else 2.0 * config.d_model**-0.5)
+            weight.normal_(0, 1.0 if is_t5 else config.d_model**-0.5)
         else:
             weight.normal_(0, weight.shape[1] ** -0.5)
+            if name.endswith(("wo.weight", "fc2.weight")):  # A constant output would favour a few tokens.
+                weight -= weight.mean(1, keepdim=True)
+            if name.endswith(("q_proj.weight", "k_proj.weight")):
+                weight *= 1.4
             if name.endswith(".q.weight"):  # T5 does not scale its attention scores.
                 weight *= 1.5 * config.d_kv**-0.5
     if hasattr(model, "final_logits_bias"):
         model.final_logits_bias.normal_(0, 0.3)
 
 
-def _encourage_endings(model, share=0.1):
-    """Point the end token's row so that it wins about this share of steps, whatever the vocabulary."""
+def _encourage_endings(model, attempts=10):
+    """Choose the end token's row so that greedy outputs end at many different lengths."""
     config, head = model.config, model.get_output_embeddings()
     end = config.eos_token_id if isinstance(config.eos_token_id, int) else config.eos_token_id[0]
-    length = min(10, getattr(config, "max_position_embeddings", 10))
-    states = []
-    hook = head.register_forward_hook(lambda _, inputs, __: states.append(inputs[0]))
-    sources = torch.randint(config.vocab_size, (24, length))
-    targets = torch.randint(head.out_features, (24, length))
-    logits = model(input_ids=sources, decoder_input_ids=targets, use_cache=False).logits
+    steps = min(14, getattr(config, "max_position_embeddings", 14))
+    sources = torch.randint(config.vocab_size, (24, steps))
+    sources[:, -1] = end
+    states, best = _decode_without_ending(model, sources, end)
+    tried = []
+    for _ in range(attempts):
+        # A direction in which the state varies from step to step, and which avoids ending at once.
+        constant = torch.linalg.qr(torch.stack([states.mean((0, 1)), *states[:, :2].mean(0)], 1)).Q
+        direction = states[torch.randint(24, ()), torch.randint(steps, ())]
+        direction = direction - constant @ (constant.T @ direction)
+        head.weight[end] = direction / torch.quantile(states @ direction / best, 0.88)
+        states, best = _decode_without_ending(model, sources, end)  # A tied row changes the states too.
+        lengths = (states @ head.weight[end] < best).cumprod(1).sum(1)
+        extremes = int(((lengths == 0) | (lengths == steps)).sum())
+        tried.append((len(lengths.unique()) - extremes / 3, head.weight[end].clone()))
+        if tried[-1][0] >= 8:
+            break
+    head.weight[end] = max(tried, key=lambda attempt: attempt[0])[1]
+
+
+def _decode_without_ending(model, sources, end):
+    """The head's input and the winning logit at each greedy step."""
+    states, best = [], []
+    hook = model.get_output_embeddings().register_forward_hook(lambda _, x, __: states.append(x[0][:, -1]))
+    encoded = model.get_encoder()(input_ids=sources, attention_mask=torch.ones_like(sources))
+    tokens = torch.full((len(sources), 1), model.config.decoder_start_token_id or 0)
+    cache = transformers.EncoderDecoderCache(transformers.DynamicCache(), transformers.DynamicCache())
+    for _ in range(sources.shape[1]):
+        output = model(
+            encoder_outputs=encoded, decoder_input_ids=tokens, past_key_values=cache, use_cache=True
+        )
+        output.logits[..., end] = -torch.inf
+        logit, tokens = output.logits.max(-1)
+        best.append(logit[:, 0])
     hook.remove()
-    state, best = states[0].flatten(0, 1), logits.flatten(0, 1).max(-1).values
-    # A direction in which the state varies from step to step, with no constant part.
-    mean = state.mean(0)
-    direction = state[-1] - mean
-    direction -= mean * (direction @ mean) / (mean @ mean)
-    head.weight[end] = direction / torch.quantile(state @ direction / best, 1 - share)
+    return torch.stack(states, 1), torch.stack(best, 1)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from seq2onnx.checkpoint.adapter import Adapter, is_adapter
 from seq2onnx.checkpoint.config import read_config
 from seq2onnx.checkpoint.weight_files import read_weights
 from seq2onnx.hub import Source
@@ -23,6 +24,10 @@ class Checkpoint:
 
 
 def open_checkpoint(source: Source) -> Checkpoint:
-    config = read_config(source)
-    stored = read_weights(source)
-    return Checkpoint(source, source, config, stored.tensors, stored.unusable)
+    adapter = Adapter(source) if is_adapter(source) else None
+    base = adapter.locate_base() if adapter else source
+    config = read_config(base)
+    stored = read_weights(base)
+    if adapter:
+        config, stored = adapter.merge(config, stored)
+    return Checkpoint(source, base, config, stored.tensors, stored.unusable)

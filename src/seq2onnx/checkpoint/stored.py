@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,8 @@ FLOAT_TYPES: dict[str, np.dtype[Any]] = {
     "F16": np.dtype("<f2"),
     "BF16": np.dtype(ml_dtypes.bfloat16),
 }
+# Left on names by torch.compile, by DistributedDataParallel, and by models that wrap a base model.
+_WRAPPERS = re.compile(r"^(_orig_mod\.|module\.|model\.)+")
 
 
 @dataclass
@@ -27,6 +30,10 @@ class Stored:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     # Name to reason. Kept rather than raised, so that one message can list every fault.
     unusable: dict[str, str] = field(default_factory=dict)
+
+
+def plain_name(name: str) -> str:
+    return _WRAPPERS.sub("", name)
 
 
 def map_file(path: Path) -> mmap.mmap:

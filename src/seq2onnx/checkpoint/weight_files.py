@@ -6,6 +6,7 @@ import re
 
 from seq2onnx.checkpoint.safetensors_file import read_safetensors
 from seq2onnx.checkpoint.stored import Stored
+from seq2onnx.checkpoint.torch_file import read_torch_file
 from seq2onnx.errors import CheckpointError
 from seq2onnx.hub import Source, read_json
 
@@ -73,4 +74,5 @@ def _shards(source: Source, index: str) -> dict[str, set[str]]:
 
 
 def _read_file(source: Source, name: str) -> Stored:
-    return read_safetensors(source.fetch(name))
+    read = read_safetensors if name.endswith(".safetensors") else read_torch_file
+    return read(source.fetch(name))

@@ -60,7 +60,9 @@ class T5:
         return Spec(self.settings.get("model_type"), encoder, decoder, Linear(head), scale)
 
     def scales_output(self, head_is_embedding: bool) -> bool:
-        return self.settings.flag("scale_decoder_outputs", self.tied)
+        # Transformers 5 writes tie_word_embeddings: true for every model, so there it says nothing.
+        implied = self.tied and (head_is_embedding or not self.weights.from_transformers_5)
+        return self.settings.flag("scale_decoder_outputs", implied)
 
     def stack(self, side: str, embedding: Tensor, depth: int) -> Stack:
         layers = tuple(self.layer(side, index) for index in range(depth))
@@ -134,6 +136,9 @@ class MT5(T5):
         "feed_forward_proj": "gated-gelu",
         "tie_word_embeddings": False,
     }
+
+    def scales_output(self, head_is_embedding: bool) -> bool:
+        return self.tied and not self.weights.from_transformers_5
 
 
 class UMT5(T5):

@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-import re
 import warnings
 
 import numpy as np
 
 from seq2onnx.checkpoint import Checkpoint
+from seq2onnx.checkpoint.stored import plain_name
 from seq2onnx.errors import CheckpointError, Seq2OnnxWarning
 from seq2onnx.spec import Linear
 from seq2onnx.tensor import Tensor
-
-# Left on names by torch.compile, by DistributedDataParallel, and by models that wrap a base model.
-_WRAPPERS = re.compile(r"^(_orig_mod\.|module\.|model\.)+")
 
 
 class Weights:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self._saved_names = {
-            _WRAPPERS.sub("", name): name for name in [*checkpoint.tensors, *checkpoint.unusable]
-        }
+        self._saved_names = {plain_name(name): name for name in [*checkpoint.tensors, *checkpoint.unusable]}
         self._explained: set[str] = set()
         self._faults: dict[str, str] = {}
 
@@ -76,11 +71,12 @@ class Weights:
         if tied and "lm_head.weight" not in self:
             return embedding
         weight = self.tie(self.get("lm_head.weight", *embedding.shape), embedding)
-        # Transformers 5 writes tie_word_embeddings: true for untied models too.
-        if tied and weight is not embedding and not self._faults and not self.from_transformers_5:
+        # An adapter may change the head alone, and Transformers 5 calls untied models tied too.
+        expected = self._checkpoint.base != self._checkpoint.source or self.from_transformers_5
+        if tied and weight is not embedding and not self._faults and not expected:
             warnings.warn(
-                f"{self._checkpoint.source.name} sets tie_word_embeddings, but its lm_head.weight differs from "
-                "its embedding. Using the saved lm_head.weight; Transformers 4 would tie the two.",
+                f"{self._checkpoint.source.name} sets tie_word_embeddings, but its lm_head.weight differs "
+                "from its embedding. Using the saved lm_head.weight; Transformers 4 would tie the two.",
                 Seq2OnnxWarning,
                 stacklevel=2,
             )
