@@ -158,6 +158,17 @@ def _fairseq(folder, class_name, **options):
     return _save_fast(folder, class_name, "sentencepiece.bpe.model", train_pieces(size=200, **options))
 
 
+def _nllb(folder):
+    import transformers
+
+    (folder / "sentencepiece.bpe.model").write_bytes(train_pieces(size=200, model_type="bpe"))
+    # The published model has <mask> after the language codes, and Transformers would put it before them.
+    tokenizer = transformers.NllbTokenizerFast(str(folder / "sentencepiece.bpe.model"), mask_token=None)
+    tokenizer.add_special_tokens({"mask_token": tokenizers.AddedToken("<mask>", lstrip=True, special=True)})
+    tokenizer.save_pretrained(folder)
+    return len(tokenizer)
+
+
 def _pegasus(folder):
     model = train_pieces(size=200, user_defined_symbols=("<n>",), **T5_IDS)
     return _save_fast(folder, "PegasusTokenizerFast", "spiece.model", model)
@@ -214,7 +225,7 @@ WRITERS = {
     "mbart50": functools.partial(_fairseq, class_name="MBart50TokenizerFast"),
     "marian": write_marian,
     "m2m100": _m2m100,
-    "nllb": functools.partial(_fairseq, class_name="NllbTokenizerFast", model_type="bpe"),
+    "nllb": _nllb,
     "pegasus": _pegasus,
 }
 FAMILIES = tuple(WRITERS)

@@ -49,10 +49,16 @@ def _t5_shapes(saved: Json, spec: Spec) -> Json:
 
 
 def _bart_shapes(spec: Spec) -> Json:
-    return {
+    shapes: Json = {
         "d_model": spec.decoder.width,
         "encoder_layers": len(spec.encoder.layers),
         "decoder_layers": len(spec.decoder.layers),
         "encoder_attention_heads": spec.encoder.layers[0].attention.heads,
         "decoder_attention_heads": spec.decoder.layers[0].attention.heads,
     }
+    # Optimum shapes the decoder's cache and logits from keys that describe the encoder.
+    if shapes["encoder_attention_heads"] != shapes["decoder_attention_heads"]:
+        shapes["num_attention_heads"] = shapes["decoder_attention_heads"]
+    if spec.head.weight.shape[0] != spec.encoder.embedding.shape[0]:
+        shapes["vocab_size"] = spec.head.weight.shape[0]
+    return shapes

@@ -86,8 +86,9 @@ class _TableCodec(ABC):
     def join(self, ids: Sequence[int]) -> str:
         kept = (index for index in ids if index in self._tokens)
         parts: list[str] = []
-        for is_added, run in itertools.groupby(kept, lambda index: self._tokens[index] in self._added):
-            parts += [self._tokens[index] for index in run] if is_added else [self._join_plain(list(run))]
+        for is_added, group in itertools.groupby(kept, lambda index: self._tokens[index] in self._added):
+            run = list(group)
+            parts += [self._tokens[index] for index in run] if is_added else [self._join_plain(run)]
         return " ".join(filter(None, parts))
 
     def frame(self) -> tuple[list[int], list[int]]:

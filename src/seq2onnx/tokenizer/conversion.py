@@ -38,7 +38,7 @@ def convert(files: Files, settings: Settings) -> Json:
         parts = _byte_level_parts(ids, required(files, settings, "merges.txt"), settings)
     else:
         raise TokenizerError(
-            f"A {settings.values['tokenizer_class']} can only be read from a tokenizer.json, and there is none. "
+            f"A {settings.values['tokenizer_class']} needs a tokenizer.json, and there is none. "
             "Save the tokenizer with Transformers' fast class, or name another with --tokenizer."
         )
     starts = settings.kind in ("Bart", "Roberta", "XLMRoberta")

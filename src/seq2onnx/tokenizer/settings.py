@@ -39,7 +39,11 @@ _DEFAULTS: dict[str, Json] = {
 }
 _KINDS_BY_MODEL = {
     **dict.fromkeys(("t5", "mt5", "umt5", "longt5"), "T5"),
-    "bart": "Bart", "mbart": "MBart", "marian": "Marian", "m2m_100": "M2M100", "pegasus": "Pegasus",
+    "bart": "Bart",
+    "mbart": "MBart",
+    "marian": "Marian",
+    "m2m_100": "M2M100",
+    "pegasus": "Pegasus",
     "xlm-roberta": "XLMRoberta",
 }
 # Paths on the machine that saved the tokenizer, and keys that only Transformers 5 understands.
