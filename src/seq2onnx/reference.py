@@ -96,6 +96,8 @@ class Forward:
         return self.linear(block.down, hidden)
 
     def linear(self, linear: Linear, x: Floats) -> Floats:
+        if linear.input_scale:
+            x = x * linear.input_scale.read()
         y: Floats = np.concatenate([x @ rows.T for rows in linear.weight.blocks()], axis=-1)
         if linear.bias:
             y += linear.bias.read()

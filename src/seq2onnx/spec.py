@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Literal
 
 import numpy as np
@@ -18,6 +19,7 @@ Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
 class Linear:
     weight: Tensor  # [outputs, inputs]
     bias: Tensor | None = None
+    input_scale: Tensor | None = None  # multiplies the input first: smoothing that had nowhere to fold
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,3 +144,15 @@ class Spec:
     decoder: Stack
     head: Linear  # when tied, its weight is the decoder's embedding object
     output_scale: float = 1.0  # multiplies the decoder's output before the head
+
+
+def named_tensors(part: object, path: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Every tensor under a spec or a part of one, with its dotted path. A shared one comes once per use."""
+    if isinstance(part, Tensor):
+        yield path.lstrip("."), part
+    elif isinstance(part, tuple):
+        for index, item in enumerate(part):
+            yield from named_tensors(item, f"{path}.{index}")
+    elif is_dataclass(part):
+        for field in fields(part):
+            yield from named_tensors(getattr(part, field.name), f"{path}.{field.name}")

@@ -1,0 +1,27 @@
+"""How many cores this process may really use."""
+
+from __future__ import annotations
+
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+
+
+def usable_cores(system: Path = Path("/sys")) -> int:
+    """Physical cores within the affinity mask, and within a container's quota."""
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+    cores = len(cpus)
+    with suppress(OSError):
+        topology = [system / f"devices/system/cpu/cpu{cpu}/topology/thread_siblings_list" for cpu in cpus]
+        cores = len({path.read_text() for path in topology})
+    return max(1, min(cores, _quota(system / "fs/cgroup") or cores))
+
+
+def _quota(cgroup: Path) -> int | None:
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):  # no limit is written as "max" or -1
+            quota, period = map(int, " ".join((cgroup / name).read_text() for name in names).split())
+            if quota > 0:
+                return math.ceil(quota / period)
+    return None

@@ -1,0 +1,73 @@
+"""Opening graphs in ONNX Runtime."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import onnxruntime as ort
+
+from seq2onnx.errors import DeviceError, FolderError, OptionError
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: str = "cpu"
+    index: int = 0
+
+    @classmethod
+    def named(cls, name: str) -> Device:
+        kind, _, index = str(name).lower().partition(":")
+        if kind not in ("cpu", "cuda") or (index and (kind == "cpu" or not index.isdecimal())):
+            raise OptionError(f'Unknown device {name!r}. Use "cpu", "cuda" or "cuda:N".')
+        device = cls(kind, int(index or 0))
+        if device.provider not in ort.get_available_providers():
+            raise DeviceError(
+                "This ONNX Runtime has no CUDA support. Run `pip uninstall onnxruntime`, then "
+                '`pip install onnxruntime-gpu`, or use the device "cpu".'
+            )
+        return device
+
+    @property
+    def provider(self) -> str:
+        return f"{self.kind.upper()}ExecutionProvider"
+
+
+@dataclass(frozen=True)
+class SessionSettings:
+    threads: int
+    device: Device = field(default_factory=Device)
+    # Packing speeds products up, but copies the weights. Without it they stay mapped from their file.
+    pack_weights: bool = True
+    # Our own graphs are fused already, and the search for fusions takes longer than the rest of loading.
+    fuse: bool = False
+
+    def open(self, graph: Path | bytes, entries: Mapping[str, str] | None = None) -> ort.InferenceSession:
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = self.threads
+        options.log_severity_level = 4  # failures are raised, and need not be printed too
+        # Shapes change at every step, so remembered memory plans would only pile up.
+        options.enable_mem_pattern = False
+        if not self.fuse:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.add_session_config_entry("session.disable_prepacking", "0" if self.pack_weights else "1")
+        for key, value in (entries or {}).items():
+            options.add_session_config_entry(key, value)
+        device = self.device
+        provider = device.provider if device.kind == "cpu" else (device.provider, {"device_id": device.index})
+        try:
+            source = graph if isinstance(graph, bytes) else str(graph)
+            session = ort.InferenceSession(source, options, [provider], enable_fallback=False)
+        except Exception as error:  # ONNX Runtime's errors have no common base
+            name = "a graph" if isinstance(graph, bytes) else graph
+            raise FolderError(
+                f"ONNX Runtime {ort.__version__} cannot load {name} on {device.kind}: {error}\n"
+                "If the file is damaged, export or download the model again."
+            ) from error
+        if device.provider not in session.get_providers():
+            raise DeviceError(
+                f"CUDA device {device.index} could not be started. Check the driver and the CUDA and cuDNN "
+                'libraries that onnxruntime-gpu needs, or use the device "cpu".'
+            )
+        return session

@@ -1,0 +1,134 @@
+"""A thin layer over onnx-ir, so that a graph reads like the arithmetic it does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import DTypeLike, NDArray
+
+Value = ir.Value
+# Python integers become int64 constants, and Python floats take the builder's float type.
+Operand = Value | ir.TensorProtocol | NDArray[Any] | np.generic | int | float | Sequence[int] | None
+Shape = Sequence[int | str | None]
+
+# The newest that every JavaScript runtime loads.
+IR_VERSION = 10
+OPSET = 21
+
+_CONTRIB_DOMAIN = "com.microsoft"
+_CONTRIB_OPERATORS = {
+    "DecoderMaskedMultiHeadAttention",
+    "FastGelu",
+    "Gelu",
+    "GroupQueryAttention",
+    "MatMulIntegerToFloat",
+    "MatMulNBits",
+    "MultiHeadAttention",
+    "SkipLayerNormalization",
+    "SkipSimplifiedLayerNormalization",
+}
+
+
+def onnx_type(dtype: DTypeLike) -> ir.DataType:
+    return ir.DataType.from_numpy(np.dtype(dtype))
+
+
+class Builder:
+    """One graph. `b("Add", x, 1)` appends a node and returns its output."""
+
+    def __init__(self, name: str, float_type: DTypeLike = np.float32, parent: Builder | None = None) -> None:
+        self.float_type = np.dtype(float_type)
+        self.graph = ir.Graph([], [], nodes=[], name=name)
+        self._root: Builder = parent._root if parent else self
+        # Names must be unique across a graph and its subgraphs.
+        self._numbers: count[int] = parent._numbers if parent else count()
+        self._constants: dict[object, Value] = {}
+
+    def subgraph(self, name: str) -> Builder:
+        """A body for If or Loop. It can use this graph's values."""
+        return Builder(f"{name}_{next(self._numbers)}", self.float_type, self)
+
+    def __call__(self, operator: str, *operands: Operand, **attributes: Any) -> Value:
+        return self.multiple(operator, 1, *operands, **attributes)[0]
+
+    def multiple(self, operator: str, outputs: int, *operands: Operand, **attributes: Any) -> Sequence[Value]:
+        name = f"{operator}_{next(self._numbers)}"
+        node = ir.node(
+            operator,
+            [None if operand is None else self.value(operand) for operand in operands],
+            attributes,
+            domain=_CONTRIB_DOMAIN if operator in _CONTRIB_OPERATORS else "",
+            num_outputs=outputs,
+            name=name,
+        )
+        for index, output in enumerate(node.outputs):
+            output.name = f"{name}:{index}"
+        self.graph.append(node)
+        return node.outputs
+
+    def value(self, operand: Operand) -> Value:
+        """The operand as a value. Constants live once, in the outermost graph."""
+        if isinstance(operand, Value):
+            return operand
+        key: object
+        if isinstance(operand, ir.TensorProtocol):
+            key, tensor = operand.name, operand
+        else:
+            array = np.asarray(operand)
+            if not isinstance(operand, np.ndarray | np.generic):
+                array = array.astype(self.float_type if isinstance(operand, float) else np.int64)
+            key = (array.dtype.str, array.shape, array.tobytes())
+            tensor = ir.Tensor(array, name=f"constant_{len(self._root._constants)}")
+        if key not in self._root._constants:
+            self._root._constants[key] = Value(name=tensor.name, const_value=tensor)
+            self._root.graph.register_initializer(self._root._constants[key])
+        return self._root._constants[key]
+
+    def input(self, name: str, dtype: DTypeLike, shape: Shape) -> Value:
+        value = Value(name=name, type=ir.TensorType(onnx_type(dtype)), shape=ir.Shape(shape))
+        self.graph.inputs.append(value)
+        return value
+
+    def output(self, value: Value, dtype: DTypeLike, shape: Shape | None = None, name: str = "") -> None:
+        if value.producer() is None or value.graph is not self.graph or value.is_graph_output():
+            value = self("Identity", value)
+        value.name = name or value.name
+        value.type = ir.TensorType(onnx_type(dtype))
+        value.shape = None if shape is None else ir.Shape(shape)
+        self.graph.outputs.append(value)
+
+    def choose(self, condition: Value, then: Builder, otherwise: Builder) -> Sequence[Value]:
+        outputs = len(then.graph.outputs)
+        return self.multiple("If", outputs, condition, then_branch=then.graph, else_branch=otherwise.graph)
+
+    def cast(self, x: Operand, dtype: DTypeLike) -> Value:
+        return self("Cast", x, to=onnx_type(dtype))
+
+    def from_float32(self, x: Value) -> Value:
+        return x if self.float_type == np.float32 else self.cast(x, self.float_type)
+
+    def to_float32(self, x: Value) -> Value:
+        return x if self.float_type == np.float32 else self.cast(x, np.float32)
+
+    def size(self, x: Value, axis: int) -> Value:
+        """The length of one axis, with shape [1]."""
+        return self("Shape", x, start=axis, end=axis + 1)
+
+    def join(self, *sizes: Value | int) -> Value:
+        """A shape, from numbers and from values of one axis."""
+        return self("Concat", *([size] if isinstance(size, int) else size for size in sizes), axis=0)
+
+    def count_to(self, size: Value) -> Value:
+        return self("Range", 0, self("Squeeze", size), 1)
+
+    def model(self) -> ir.Model:
+        self.graph.opset_imports.update({"": OPSET, _CONTRIB_DOMAIN: 1})
+        return ir.Model(self.graph, ir_version=IR_VERSION, producer_name="seq2onnx")
+
+    def save(self, path: Path) -> None:
+        path.write_bytes(ir.to_proto(self.model()).SerializeToString(deterministic=True))

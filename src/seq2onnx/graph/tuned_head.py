@@ -1,0 +1,51 @@
+"""The end of a tuned step: logits, screened when that pays, and their normalizer when it is wanted."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from seq2onnx.graph.builder import Builder, Value
+from seq2onnx.graph.products import Products
+from seq2onnx.spec import Linear
+
+# How many of the sketch's best tokens get their exact logits.
+_RESCORED = 64
+# Below this vocabulary, the head is too small a share of a step for screening to pay.
+_SCREENED_VOCABULARY = 8192
+
+
+def write_scores(p: Products, head: Linear, x: Value) -> None:
+    b, vocabulary = p.b, head.weight.shape[0]
+    if p.weights.precision == "int8" and vocabulary >= _SCREENED_VOCABULARY:
+        screened, full = b.subgraph("screened"), b.subgraph("full")
+        screened.output(_screened_logits(Products(screened, p.weights), head, x), np.float32)
+        full.output(Products(full, p.weights).head(x, head), np.float32)
+        (logits,) = b.choose(b.input("screen", bool, [1]), screened, full)
+    else:
+        logits = p.head(x, head)
+    log_norm = _log_norm(b, logits)
+    b.output(logits, np.float32, ["rows", "count", vocabulary], "logits")
+    b.output(log_norm, np.float32, ["rows", "count", 1], "log_norm")
+
+
+def _screened_logits(p: Products, head: Linear, x: Value) -> Value:
+    """For one row: the sketch's logits, with the best of them replaced by exactly the full head's."""
+    b = p.b
+    rough = p.sketch(x, head)
+    _, best = b.multiple("TopK", 2, rough, [_RESCORED], sorted=0)
+    tokens = b("Reshape", best, [-1])
+    columns = b("Transpose", b("Gather", p.weights.int8_matrix_rows(head.weight), tokens), perm=[1, 0])
+    scales = b("Gather", p.weights.int8_matrix(head.weight)[1], tokens)
+    exact = p.int8_product(p.quantize(p.scale_input(x, head)), columns, scales)
+    if head.bias:
+        exact = b("Add", exact, b("Gather", p.floats(head.bias), tokens))
+    return b("ScatterElements", rough, best, exact, axis=2)
+
+
+def _log_norm(b: Builder, logits: Value) -> Value:
+    wanted, skipped = b.subgraph("normalize"), b.subgraph("skip")
+    # LogSoftmax has a vectorized kernel, and ReduceLogSumExp does not.
+    best = wanted("ReduceMax", wanted("LogSoftmax", logits, axis=-1), [-1])
+    wanted.output(wanted("Sub", wanted("ReduceMax", logits, [-1]), best), np.float32)
+    skipped.output(skipped("Slice", logits, [0], [1], [2]), np.float32)
+    return b.choose(b.input("normalize", bool, [1]), wanted, skipped)[0]

@@ -1,0 +1,1 @@
+"""Lower precisions: arrays and specs in, arrays and specs out."""

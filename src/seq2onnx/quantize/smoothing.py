@@ -1,0 +1,123 @@
+"""Moving range from activations into weights, channel by channel, without changing what the model computes.
+
+A few channels of a product's input are far larger than the rest, and would set the rounding step for all of
+them. Each channel is divided by a factor where it is made, and the weights that read it are multiplied.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from seq2onnx.quantize.calibration import Statistics
+from seq2onnx.spec import Attention, FeedForward, Layer, Linear, Norm, Spec, Stack
+from seq2onnx.tensor import Floats, Tensor
+
+
+def smooth(spec: Spec, statistics: Statistics) -> tuple[Spec, dict[Tensor, Floats]]:
+    """The smoothed spec, and the mean square of the inputs that each of its weights sees."""
+    smoother = _Smoother(statistics)
+    return smoother.model(spec), smoother.importance
+
+
+def scale_outputs(linear: Linear, factors: Floats | float) -> Linear:
+    column = np.asarray(factors, np.float32).reshape(-1, 1)
+    return replace(
+        linear, weight=linear.weight.times(column), bias=linear.bias and linear.bias.times(factors)
+    )
+
+
+class _Smoother:
+    def __init__(self, statistics: Statistics) -> None:
+        self.statistics = statistics
+        self.importance: dict[Tensor, Floats] = {}
+
+    def model(self, spec: Spec) -> Spec:
+        # The encoder's output is public, so one scale on the decoder's side serves every layer that reads it.
+        blocks = [layer.cross_attention for layer in spec.decoder.layers if layer.cross_attention]
+        memory = self.factors(*(part for block in blocks for part in (block.key, block.value)))
+        self.memory = memory, Tensor.of(1 / memory)
+        encoder, decoder = self.stack(spec.encoder), self.stack(spec.decoder)
+        factors = self.factors(spec.head)
+        scale = np.float32(spec.output_scale) / factors
+        if decoder.final_norm:
+            decoder = replace(decoder, final_norm=_scale_norm(decoder.final_norm, scale))
+        head = self.absorb(spec.head, factors, None if decoder.final_norm else Tensor.of(scale))
+        return replace(spec, encoder=encoder, decoder=decoder, head=head, output_scale=1.0)
+
+    def stack(self, stack: Stack) -> Stack:
+        layers = tuple(
+            Layer(
+                self.attention(layer.attention, stack.norm_first),
+                self.feed_forward(layer.feed_forward, stack.norm_first),
+                layer.cross_attention and self.attention(layer.cross_attention, stack.norm_first, cross=True),
+            )
+            for layer in stack.layers
+        )
+        return replace(stack, layers=layers)
+
+    def attention(self, block: Attention, norm_first: bool, cross: bool = False) -> Attention:
+        own = self.factors(block.query) if cross else self.factors(block.query, block.key, block.value)
+        # LongT5's global tokens normalize sums of the norm's output, which therefore must not change.
+        norm, scale = _fold(block.norm, own, norm_first and not (block.window and block.window.global_blocks))
+        seen = self.memory if cross else (own, scale)
+        mixed = self.factors(block.output)
+        return replace(
+            block,
+            norm=norm,
+            query=self.absorb(block.query, own, scale),
+            key=self.absorb(block.key, *seen),
+            value=self.absorb(block.value, *seen, outputs=1 / mixed),
+            output=self.absorb(block.output, mixed),
+        )
+
+    def feed_forward(self, block: FeedForward, norm_first: bool) -> FeedForward:
+        factors = self.factors(block.up, *([block.gate] if block.gate else []))
+        norm, scale = _fold(block.norm, factors, norm_first)
+        hidden = self.factors(block.down)
+        passes_scale = block.gate is not None or block.activation == "relu"
+        return replace(
+            block,
+            norm=norm,
+            gate=block.gate and self.absorb(block.gate, factors, scale),
+            up=self.absorb(block.up, factors, scale, outputs=1 / hidden if passes_scale else None),
+            down=self.absorb(block.down, hidden, None if passes_scale else Tensor.of(1 / hidden)),
+        )
+
+    def factors(self, *readers: Linear) -> Floats:
+        """Balances each channel between the activations and the weights of the products that read it."""
+        ranges = self.statistics[readers[0]]
+        inputs = _floored(ranges.largest)
+        squares = np.zeros_like(inputs)
+        for reader in readers:
+            for rows in reader.weight.blocks():
+                squares += np.einsum("oi,oi->i", rows, rows)
+        factors = np.sqrt(inputs / _floored(np.sqrt(squares)))
+        return np.asarray(factors / np.median(factors), np.float32)
+
+    def absorb(
+        self,
+        linear: Linear,
+        factors: Floats,
+        input_scale: Tensor | None = None,
+        outputs: Floats | None = None,
+    ) -> Linear:
+        result = Linear(linear.weight.times(factors), linear.bias, input_scale)
+        if outputs is not None:
+            result = scale_outputs(result, outputs)
+        self.importance[result.weight] = _floored(self.statistics[linear].mean_square / np.square(factors))
+        return result
+
+
+def _floored(sizes: Floats) -> Floats:
+    """A channel that was quiet on the calibration text may not be on other text."""
+    return np.maximum(sizes, max(float(np.median(sizes)) / 2, float(sizes.mean()) / 100, 1e-12))
+
+
+def _fold(norm: Norm, factors: Floats, feeds_only_the_block: bool) -> tuple[Norm, Tensor | None]:
+    return (_scale_norm(norm, 1 / factors), None) if feeds_only_the_block else (norm, Tensor.of(1 / factors))
+
+
+def _scale_norm(norm: Norm, factors: Floats) -> Norm:
+    return replace(norm, gain=norm.gain.times(factors), bias=norm.bias and norm.bias.times(factors))
