@@ -24,6 +24,7 @@ FP32_TOLERANCE = 1e-3
 # Otherwise, the mean KL divergence above which an export warns, and above which it fails.
 KL_LIMITS = {"fp16": (0.002, 0.02), "int8": (0.02, 0.1), "int4": (0.15, 1.5)}
 
+_LOSSY_REMEDY = "Try --calibration with your own texts, or a higher precision."
 _TOKENS = 48
 _CACHED_STEPS = 4
 
@@ -61,7 +62,7 @@ def check_export(spec: Spec, folder: Path, manifest: Manifest) -> dict[str, dict
         if precision != "fp32" and result.kl > KL_LIMITS[precision][0]:
             warnings.warn(
                 f"{precision} follows fp32 poorly (KL divergence {result.kl:.3f}, the same best token at "
-                f"{result.top1:.0%} of positions). Try --calibration with your own texts, or a higher precision.",
+                f"{result.top1:.0%} of positions). {_LOSSY_REMEDY}",
                 Seq2OnnxWarning,
                 stacklevel=2,
             )
@@ -109,7 +110,7 @@ def _require(precision: str, failure: str, expected: Floats, found: Floats) -> C
         remedy = "This is a fault in seq2onnx: please report it with the model's config.json."
     else:
         measure, value, limit = "KL divergence", result.kl, KL_LIMITS[precision][1]
-        remedy = "Try --calibration with your own texts, or a higher precision."
+        remedy = _LOSSY_REMEDY
     if not value <= limit:  # NaN fails too
         raise CheckError(
             f"{failure}: {measure} {value:.3g}, limit {limit:g}. {remedy} --no-check skips this check."

@@ -13,11 +13,11 @@ Pairs = Sequence[tuple[str, str]]
 
 CALIBRATION: Pairs = (
     (
-        "translate English to German: The ferry to the island was cancelled on Friday because of strong winds.",
+        "translate English to German: The ferry to the island was cancelled on Friday due to strong winds.",
         "Die Fähre zur Insel wurde am Freitag wegen starken Windes abgesagt.",
     ),
     (
-        'translate English to French: "We never expected 4,500 visitors," said Maria Okafor, who runs the museum.',
+        'translate English to French: "We never expected 4,500 visitors," said museum chief Maria Okafor.',
         "« Nous n'attendions pas 4 500 visiteurs », a déclaré Maria Okafor, qui dirige le musée.",
     ),
     (

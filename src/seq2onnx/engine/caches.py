@@ -65,7 +65,7 @@ class OwnCache:
 
 
 class SourceCache:
-    """Cross-attention: `array` is [layers * 2, sources, heads, length, size], padded to the longest source."""
+    """Cross-attention: `array` is [layers * 2, sources, heads, length, size], padded to the longest."""
 
     def __init__(self, shapes: Shapes) -> None:
         self.array = lazy_zeros((2 * shapes.layers, 0, shapes.heads, 0, shapes.head_size))

@@ -46,7 +46,7 @@ def relative_bias(p: Products, bias: RelativeBias, offsets: Value) -> Value:
 
 
 def key_offsets(b: Builder, queries: Value, keys: Value, start: Operand = 0) -> Value:
-    """Key position minus query position, [batch or 1, queries, keys]. `start` is the first query's position."""
+    """Key position minus query position, [batch or 1, queries, keys]. Queries begin at `start`."""
     positions = b("Add", b("Unsqueeze", b.count_to(queries), [0]), start)
     return b("Sub", b.count_to(keys), b("Unsqueeze", positions, [-1]))
 

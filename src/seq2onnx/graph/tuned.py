@@ -15,7 +15,7 @@ from seq2onnx.spec import Attention, RelativeBias, Stack
 
 
 def build_read(model: StoredModel) -> Builder:
-    """Right-padded sources to each layer's cross-attention keys and values, [1, real tokens, heads * size]."""
+    """Right-padded sources to each layer's cross-attention keys and values, [1, tokens, heads * size]."""
     b, spec = Builder("read"), model.spec
     ids = b.input("input_ids", np.int64, ["sources", "length"])
     mask = b.input("attention_mask", np.int64, ["sources", "length"])
