@@ -1,0 +1,1 @@
+"""Search, sampling and scheduling, in token ids, over any engine."""

@@ -1,0 +1,119 @@
+"""A loaded model: text in, text out."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from seq2onnx.decoding.scoring import score_targets
+from seq2onnx.engine.protocol import Engine
+from seq2onnx.errors import InputError, OptionError, Seq2OnnxWarning
+from seq2onnx.inputs import Input, Reader, as_batch
+from seq2onnx.options import GenerationOptions
+from seq2onnx.results import Result, TargetScore
+from seq2onnx.runner import Job, Runner, TextStream
+
+if TYPE_CHECKING:
+    from seq2onnx.tokenizer import Tokenizer
+
+T = TypeVar("T")
+
+_SCORE_OPTIONS = ("prefix", "src_lang", "tgt_lang", "max_input_tokens", "truncation")
+
+
+class Model:
+    """Made by `seq2onnx.load`. One model can be called from several threads.
+
+    Keyword options are the fields of `GenerationOptions`, and override the checkpoint's `defaults`.
+    """
+
+    def __init__(self, engine: Engine, tokenizer: Tokenizer, defaults: GenerationOptions) -> None:
+        self.runner = Runner(engine, tokenizer, defaults)  # internal: for file jobs and the server
+
+    @property
+    def defaults(self) -> GenerationOptions:
+        """The checkpoint's own generation settings."""
+        return self.runner.defaults
+
+    # A string is also a sequence of strings, so the single input comes first.
+    @overload
+    def generate(self, inputs: Input, **options: Any) -> Result: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def generate(self, inputs: Sequence[Input], **options: Any) -> list[Result]: ...
+
+    def generate(self, inputs: Input | Sequence[Input], **options: Any) -> Result | list[Result]:
+        """The result for a string or a list of token ids. A list of inputs gives a list, in order."""
+        settings = self.runner.settings(options)
+        items, single = as_batch(inputs)
+        jobs = _all_usable(self.runner.jobs(items, settings), single)
+        self.runner.run(jobs)
+        results = [self.runner.result(job) for job in jobs]
+        return results[0] if single else results
+
+    def stream(self, text: Input, **options: Any) -> Iterator[str]:
+        """Pieces that join to `generate`'s text. With beams, a piece comes once every beam agrees on it."""
+        settings = self.runner.settings(options)
+        if settings.options.num_return_sequences > 1:
+            raise OptionError("stream gives one output. Set num_return_sequences to 1, or call generate.")
+        items, single = as_batch(text)
+        if not single:
+            raise InputError("stream takes one string or one list of token ids. For several, call generate.")
+        return self._pieces(self.runner.job(items[0], settings), settings.width)
+
+    def score(
+        self, sources: Input | Sequence[Input], targets: Input | Sequence[Input], **options: Any
+    ) -> list[TargetScore]:
+        """The log-probability of each target's tokens, end token included, given its source."""
+        chosen = self.defaults.merge(options)
+        if unused := sorted(options.keys() - set(_SCORE_OPTIONS)):
+            raise OptionError(
+                f"score does not use {', '.join(unused)}. It takes {', '.join(_SCORE_OPTIONS)}."
+            )
+        (source_items, single), (target_items, _) = as_batch(sources), as_batch(targets)
+        if len(source_items) != len(target_items):
+            raise InputError(
+                f"There are {len(source_items)} sources and {len(target_items)} targets. Pass them in pairs."
+            )
+        start = self.runner.settings(chosen).prompt[0]
+        source_ids = _all_usable(self.runner.sources(chosen).read(source_items), single)
+        target_ids = _all_usable(self._targets(chosen).read(target_items), single)
+        rows = score_targets(self.runner.engine, source_ids, target_ids, start)
+        return [TargetScore(ids, row, sum(row)) for ids, row in zip(target_ids, rows, strict=True)]
+
+    def _pieces(self, job: Job, width: int) -> Iterator[str]:
+        stream, scheduler = TextStream(self.runner, job), self.runner.scheduler(width)
+        for request in job.requests:
+            scheduler.add(request)
+        while True:
+            scheduler.step()
+            if piece := stream.read():
+                yield piece
+            if not len(scheduler):
+                break
+        # A stream has no finish_reason to say so.
+        if any(output.finish_reason == "length" for r in job.requests for output in r.outputs or ()):
+            message = "The output was cut at the length limit. Raise max_new_tokens to get the rest."
+            warnings.warn(message, Seq2OnnxWarning, stacklevel=2)
+
+    def _targets(self, options: GenerationOptions) -> Reader:
+        limits, tokenizer = self.runner.engine.limits, self.runner.tokenizer
+        return Reader(
+            "target",
+            lambda texts: tokenizer.encode_targets(texts, options.tgt_lang),
+            tokenizer.truncate,
+            limits.target_vocabulary,
+            limits.target_length,
+            options,
+        )
+
+
+def _all_usable(items: Iterable[T | InputError], single: bool) -> list[T]:
+    """Raises the first error before any decoding is done."""
+    usable: list[T] = []
+    for index, item in enumerate(items):
+        if isinstance(item, InputError):
+            raise item if single else InputError(f"At index {index}: {item}")
+        usable.append(item)
+    return usable

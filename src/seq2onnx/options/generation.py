@@ -1,0 +1,225 @@
+"""The options themselves, and how a caller's values override a checkpoint's."""
+
+from __future__ import annotations
+
+import difflib
+import reprlib
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal
+
+from seq2onnx.errors import OptionError, Seq2OnnxWarning
+from seq2onnx.options.kinds import FLAG, PHRASES, STOPPING, TEXT, TOKEN, TOKENS, Kind, integer, number
+
+DEFAULT_NEW_TOKENS = 256
+DEFAULT_INPUT_TOKENS = 4096
+
+# Transformers' options that would change the output and that we lack, with the value that turns each off.
+UNSUPPORTED: Mapping[str, object] = {
+    "constraints": None,
+    "diversity_penalty": 0.0,
+    "dola_layers": None,
+    "encoder_repetition_penalty": 1.0,
+    "epsilon_cutoff": 0.0,
+    "eta_cutoff": 0.0,
+    "exponential_decay_length_penalty": None,
+    "force_words_ids": None,
+    "guidance_scale": 1.0,
+    "max_time": None,
+    "num_beam_groups": 1,
+    "penalty_alpha": 0.0,
+    "remove_invalid_values": False,
+    "sequence_bias": None,
+    "stop_strings": None,
+    "token_healing": False,
+    "typical_p": 1.0,
+    "watermarking_config": None,
+}
+_MAXIMUM = ("max_new_tokens", "max_length")
+_MINIMUM = ("min_new_tokens", "min_length")
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+
+
+def _option(default: object, kind: Kind, group: str, text: str) -> Any:
+    return field(default=default, metadata={"kind": kind, "group": group, "help": text})
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationOptions:
+    """How to generate. Names and meanings are those of Transformers' `GenerationConfig`, plus our own.
+
+    Each field's metadata holds its `help` text, its `group` and its `kind`.
+    """
+
+    max_new_tokens: int | None = _option(
+        None, integer(1), "Length", "Most tokens to generate: 256 unless the checkpoint sets a length."
+    )
+    max_length: int | None = _option(
+        None, integer(2), "Length", "Most tokens in the output, counting the start token and target_prefix."
+    )
+    min_new_tokens: int | None = _option(None, integer(0), "Length", "Fewest tokens before the end token.")
+    min_length: int | None = _option(
+        None, integer(0), "Length", "The same, counting the start token and target_prefix."
+    )
+
+    num_beams: int = _option(1, integer(1, 256), "Search", "Width of the beam search; 1 is greedy.")
+    num_return_sequences: int = _option(
+        1, integer(1, 256), "Search", "Hypotheses per input. Needs as many beams, or do_sample."
+    )
+    length_penalty: float = _option(
+        1.0, number(-32, 32), "Search", "A beam's score is divided by its length to this power."
+    )
+    early_stopping: bool | Literal["never"] = _option(
+        False,
+        STOPPING,
+        "Search",
+        "Stop once num_beams hypotheses are finished (true), once a better one is unlikely (false), "
+        "or once a better one is impossible (never).",
+    )
+    renormalize_logits: bool = _option(
+        False, FLAG, "Search", "Make beam probabilities sum to 1 again after penalties and bans."
+    )
+    output_scores: bool = _option(
+        False, FLAG, "Search", "Report the summed log-probability of greedy and sampled output."
+    )
+    prompt_lookup_num_tokens: int = _option(
+        0, integer(0, 64), "Search", "Speed up a lone greedy input by drafting this many tokens from it."
+    )
+
+    do_sample: bool = _option(False, FLAG, "Sampling", "Sample instead of taking the likeliest token.")
+    temperature: float = _option(1.0, number(0, 1e6), "Sampling", "Divide the logits by this.")
+    top_k: int = _option(50, integer(0), "Sampling", "Sample among this many tokens; 0 for all.")
+    top_p: float = _option(
+        1.0, number(0, 1), "Sampling", "Sample among the fewest tokens that hold this much probability."
+    )
+    min_p: float = _option(
+        0.0, number(0, 1), "Sampling", "Drop tokens below this fraction of the likeliest one's probability."
+    )
+    seed: int | None = _option(None, integer(0), "Sampling", "Make sampling repeatable.")
+
+    repetition_penalty: float = _option(
+        1.0, number(0.001, 1000), "Tokens", "Above 1, discourage tokens that are already in the output."
+    )
+    no_repeat_ngram_size: int = _option(0, integer(0), "Tokens", "Never repeat a run of this many tokens.")
+    encoder_no_repeat_ngram_size: int = _option(
+        0, integer(0), "Tokens", "Never copy a run of this many tokens from the input."
+    )
+    bad_words_ids: tuple[tuple[int, ...], ...] = _option(
+        (), PHRASES, "Tokens", "Sequences of token ids that are never generated."
+    )
+    suppress_tokens: tuple[int, ...] = _option((), TOKENS, "Tokens", "Token ids that are never generated.")
+    begin_suppress_tokens: tuple[int, ...] = _option(
+        (), TOKENS, "Tokens", "Token ids that cannot be the first freely chosen token."
+    )
+    target_prefix: str = _option("", TEXT, "Tokens", "Text that the output must start with.")
+    forced_bos_token_id: int | None = _option(None, TOKEN, "Tokens", "Token id that starts every output.")
+    forced_eos_token_id: tuple[int, ...] = _option(
+        (), TOKENS, "Tokens", "Token id that ends an output cut at the length limit."
+    )
+    eos_token_id: tuple[int, ...] = _option((), TOKENS, "Tokens", "Token ids that end the output.")
+    decoder_start_token_id: int | None = _option(None, TOKEN, "Tokens", "Token id that starts the decoder.")
+
+    prefix: str = _option(
+        "", TEXT, "Input", "Text to put before each input, or before each of its sentences."
+    )
+    src_lang: str | None = _option(None, TEXT, "Input", "The input's language code, for multilingual models.")
+    tgt_lang: str | None = _option(
+        None, TEXT, "Input", "The output's language code, for multilingual models."
+    )
+    split_sentences: bool = _option(
+        False, FLAG, "Input", "Work sentence by sentence, keeping the input's paragraphs."
+    )
+    max_input_tokens: int | None = _option(
+        None, integer(1), "Input", "Refuse longer inputs: the model's own limit if it has one, or else 4,096."
+    )
+    truncation: bool = _option(False, FLAG, "Input", "Cut an input that is too long instead of refusing it.")
+
+    def __post_init__(self) -> None:
+        for name in OPTIONS:
+            object.__setattr__(self, name, convert(name, getattr(self, name)))
+        self._check_combination()
+
+    def merge(self, overrides: Mapping[str, Any]) -> GenerationOptions:
+        """These options as defaults, under a caller's. `None` switches an option off, as in Transformers."""
+        if not overrides:
+            return self
+        given = {name: convert(name, value) for name, value in overrides.items()}
+        # Each limit has two spellings, and the caller's replaces the default in both.
+        cleared: dict[str, Any] = {
+            name: None for pair in (_MAXIMUM, _MINIMUM) if not given.keys().isdisjoint(pair) for name in pair
+        }
+        merged = replace(self, **(cleared | given))
+        # A default minimum simply gives way to the maximum. A caller's own must be reachable.
+        if not given.keys().isdisjoint(_MINIMUM):
+            merged._check_minimum()
+        merged._warn_if_unused(given)
+        return merged
+
+    def length_limits(self, prompt_length: int = 1) -> tuple[int, int]:
+        """The least and most decoder tokens, counting the `prompt_length` that it starts with."""
+        least = self.min_length or 0 if self.min_new_tokens is None else prompt_length + self.min_new_tokens
+        if self.max_new_tokens is None and self.max_length is not None:
+            return least, self.max_length
+        return least, prompt_length + (self.max_new_tokens or DEFAULT_NEW_TOKENS)
+
+    def _check_combination(self) -> None:
+        independent_samples = self.do_sample and self.num_beams == 1
+        if self.num_return_sequences > self.num_beams and not independent_samples:
+            raise OptionError(
+                f"num_return_sequences is {self.num_return_sequences} but num_beams is {self.num_beams}. "
+                "Raise num_beams, or sample with do_sample and one beam."
+            )
+        if self.do_sample and self.temperature < 1e-6:
+            raise OptionError(
+                "Sampling needs a temperature of at least 1e-6. For greedy, turn off do_sample."
+            )
+        if self.split_sentences and (self.target_prefix or self.num_return_sequences > 1):
+            raise OptionError(
+                "split_sentences gives one output per sentence, so it cannot be used with target_prefix or "
+                "num_return_sequences. Drop one of them."
+            )
+
+    def _check_minimum(self) -> None:
+        least, most = self.length_limits()
+        if least > most:
+            raise OptionError(
+                f"The minimum length ({least - 1} new tokens) is above the maximum ({most - 1}). "
+                "Lower the minimum or raise max_new_tokens."
+            )
+
+    def _warn_if_unused(self, given: Mapping[str, Any]) -> None:
+        unused = [name for name in _SAMPLING if given.get(name) and given[name] != OPTIONS[name].default]
+        if unused and not self.do_sample:
+            _warn(f"Without do_sample there is no sampling, so these have no effect: {', '.join(unused)}.")
+        if given.get("prompt_lookup_num_tokens") and (self.do_sample or self.num_beams > 1):
+            _warn("prompt_lookup_num_tokens has no effect with beams or sampling. Set num_beams to 1.")
+
+
+OPTIONS = {option.name: option for option in fields(GenerationOptions)}
+
+
+def convert(name: str, value: object) -> Any:
+    """The canonical form of one option's value."""
+    if name not in OPTIONS:
+        raise OptionError(_unknown(name))
+    option = OPTIONS[name]
+    if value is None:
+        return 0 if name == "top_k" else option.default  # the only option whose default is not "off"
+    kind: Kind = option.metadata["kind"]
+    try:
+        return kind.convert(value)
+    except ValueError:
+        raise OptionError(f"{name} must be {kind.expected}, not {reprlib.repr(value)}.") from None
+
+
+def _unknown(name: str) -> str:
+    if name in UNSUPPORTED:
+        return f"Transformers' option {name!r} is not supported. Leave it out."
+    nearest = difflib.get_close_matches(name[:100].lower(), OPTIONS, n=1, cutoff=0.5)
+    remedy = f"Did you mean {nearest[0]!r}?" if nearest else f"The options are: {', '.join(OPTIONS)}."
+    return f"Unknown option {name[:100]!r}. {remedy}"
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, Seq2OnnxWarning, stacklevel=4)

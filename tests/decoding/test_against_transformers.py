@@ -1,0 +1,105 @@
+"""Every deterministic option, in random combinations, against `generate` on the same tiny model."""
+
+import random
+
+import pytest
+import torch
+from transformers import T5Config, T5ForConditionalGeneration
+
+from tests.support.engines import decode, transformers_engine
+
+VOCABULARY = 48
+# Favouring a few tokens makes repeats, bad words and early endings common.
+COMMON = range(1, 7)
+
+
+@pytest.fixture(scope="module")
+def reference():
+    torch.manual_seed(0)
+    config = T5Config(
+        vocab_size=VOCABULARY,
+        d_model=16,
+        d_kv=8,
+        d_ff=16,
+        num_layers=1,
+        num_heads=2,
+        tie_word_embeddings=False,
+        decoder_start_token_id=0,
+    )
+    model = T5ForConditionalGeneration(config).eval()
+    model.lm_head = torch.nn.Linear(16, VOCABULARY)
+    with torch.no_grad():
+        model.lm_head.weight *= 2
+        model.lm_head.bias[list(COMMON)] += 2.5
+    return model
+
+
+@pytest.fixture(scope="module")
+def engine(reference):
+    return transformers_engine(reference, capacity=2)
+
+
+def random_options(rng, beams):
+    def common(count):
+        return [rng.choice(COMMON) for _ in range(count)]
+
+    choices = {
+        rng.choice(["min_length", "min_new_tokens"]): rng.randint(1, 7),
+        "repetition_penalty": rng.choice([0.7, 1.3, 2.5]),
+        "no_repeat_ngram_size": rng.randint(1, 3),
+        "encoder_no_repeat_ngram_size": rng.randint(1, 3),
+        "bad_words_ids": [common(rng.randint(1, 3)) for _ in range(3)] + [[0, rng.choice(COMMON)]],
+        # Transformers bans every token when a forced one is also suppressed, so 1, 2 and 7 never are.
+        "suppress_tokens": rng.sample([*range(3, 7), *range(8, VOCABULARY)], rng.choice([2, 12, 33])),
+        "begin_suppress_tokens": rng.sample(range(3, 7), 2),
+        "forced_bos_token_id": 7,
+        "forced_eos_token_id": 1,
+        "eos_token_id": [1, 2],
+        "renormalize_logits": True,
+    }
+    options = {name: value for name, value in choices.items() if rng.random() < 0.3}
+    if len(options.get("suppress_tokens", ())) > 30:  # few tokens are left, so these could ban them all
+        options.pop("no_repeat_ngram_size", None)
+        options.pop("encoder_no_repeat_ngram_size", None)
+    options |= rng.choice([{"max_new_tokens": rng.randint(3, 10)}, {"max_length": rng.randint(6, 12)}])
+    if beams:
+        options["num_beams"] = width = rng.randint(2, 4)
+        options["num_return_sequences"] = rng.randint(1, width)
+        options["length_penalty"] = rng.choice([1.0, 0.0, 2.0, -0.5, 0.6])
+        options["early_stopping"] = rng.choice([True, False, "never"])
+    return options
+
+
+def expected_outputs(reference, source, prefix, options):
+    prompt = [0, options["forced_bos_token_id"]] if prefix and "forced_bos_token_id" in options else [0]
+    prompt += prefix
+    output = reference.generate(
+        torch.tensor([source]),
+        decoder_input_ids=torch.tensor([prompt]),
+        output_scores=True,
+        return_dict_in_generate=True,
+        **options,
+    )
+    ends = options.get("eos_token_id", [1])
+    sequences = []
+    for row in output.sequences.tolist():
+        end = next((at for at in range(len(prompt), len(row)) if row[at] in ends), len(row))
+        sequences.append(row[1 : end + 1])
+    return sequences, output.sequences_scores.tolist() if "num_beams" in options else [None]
+
+
+@pytest.mark.filterwarnings("ignore:Unfeasible length constraints")
+@pytest.mark.parametrize("beams", [False, True], ids=["greedy", "beams"])
+@pytest.mark.parametrize("seed", range(60))
+def test_random_options_give_the_same_tokens_and_scores(reference, engine, seed, beams):
+    rng = random.Random(2 * seed + beams)
+    options = random_options(rng, beams)
+    sources = [[rng.randrange(1, 12) for _ in range(rng.randint(1, 9))] for _ in range(3)]
+    prefix = [rng.choice(COMMON) for _ in range(rng.randint(1, 2))] if rng.random() < 0.25 else []
+    lookup = 0 if beams else rng.choice([0, 4])
+    results = decode(engine, sources, prefix, prompt_lookup_num_tokens=lookup, **options)
+    for source, outputs in zip(sources, results, strict=True):
+        sequences, scores = expected_outputs(reference, source, prefix, options)
+        assert [output.token_ids for output in outputs] == sequences, options
+        expected = pytest.approx(scores, rel=1e-4, abs=1e-4) if beams else scores
+        assert [output.score for output in outputs] == expected, options

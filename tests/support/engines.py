@@ -1,0 +1,121 @@
+"""Engines for testing decoding on its own. They keep no cache, and they check the protocol's rules."""
+
+import zlib
+
+import numpy as np
+
+from seq2onnx.decoding.request import Request, Settings
+from seq2onnx.decoding.workers import run_requests
+from seq2onnx.engine.protocol import Limits, Need, Scores
+from seq2onnx.options import GenerationOptions
+
+EXACT_WHEN_SCREENED = 12
+
+
+class ScriptedEngine:
+    """`script(source, fed)` gives the logits that follow the tokens fed to a row."""
+
+    def __init__(self, script, limits, capacity=3, workers=1, continuous=True):
+        self.script, self.limits = script, limits
+        self.capacity, self.worker_count, self.continuous = capacity, workers, continuous
+        self.batches = []
+
+    def workers(self, lengths, width):
+        return self.worker_count
+
+    def open(self, width, workers=1):
+        self.batches.append(batch := ScriptedBatch(self, width))
+        return batch
+
+
+class ScriptedBatch:
+    def __init__(self, engine, width):
+        self.engine, self.width = engine, width
+        self.sources, self.rows = [], []
+        self.steps, self.forks, self.added = [], [], []
+
+    def room(self, lengths):
+        if self.sources and not self.engine.continuous:
+            return 0
+        return min(len(lengths), self.engine.capacity - len(self.sources))
+
+    def add(self, sources):
+        assert 0 < len(sources) <= self.room(sources)
+        self.sources += [tuple(source) for source in sources]
+        self.added += [tuple(source) for source in sources]
+        self.rows += [[] for _ in range(len(sources) * self.width)]
+
+    def step(self, tokens, need):
+        assert tokens.dtype == np.int64 and len(tokens) == len(self.rows)
+        assert tokens.shape[1] == 1 or self.width == 1
+        self.steps.append((tokens.shape, need))
+        rows = []
+        for index, (fed, new) in enumerate(zip(self.rows, tokens.tolist(), strict=True)):
+            for token in new:
+                fed.append(token)
+                assert len(fed) <= (self.engine.limits.target_length or len(fed))
+                rows.append(self.engine.script(self.sources[index // self.width], tuple(fed)))
+        logits = np.array(rows, np.float32)
+        if need == Need.BEST and logits.shape[1] > EXACT_WHEN_SCREENED:
+            # As a screened head may: all but the highest logits are wrong.
+            floor = np.sort(logits)[:, -EXACT_WHEN_SCREENED, None]
+            logits = np.where(logits < floor, floor - 1, logits)
+        log_norm = np.logaddexp.reduce(logits.astype(np.float64), axis=1).astype(np.float32)
+        return Scores(logits, log_norm if need == Need.NORMALIZED else None)
+
+    def fork(self, rows, parents, shared):
+        assert not set(rows) & set(parents) and len(set(rows)) == len(rows)
+        for row, parent, length in zip(rows, parents, shared, strict=True):
+            assert row // self.width == parent // self.width
+            assert self.rows[row][:length] == self.rows[parent][:length]
+            assert self.rows[row][length] != self.rows[parent][length], "the shared length is not the longest"
+            self.rows[row] = list(self.rows[parent])
+            self.forks.append((row, parent, length))
+
+    def keep(self, sources):
+        self.rows = [
+            self.rows[source * self.width + beam] for source in sources for beam in range(self.width)
+        ]
+        self.sources = [self.sources[source] for source in sources]
+
+    def rewind(self, count):
+        assert count > 0
+        self.rows = [fed[:-count] for fed in self.rows]
+
+
+def random_engine(vocabulary=30, target_length=None, **keywords):
+    """Logits that depend on the source and on every token fed. Token 1, the end, grows likelier."""
+
+    def script(source, fed):
+        logits = np.random.default_rng(zlib.crc32(repr((source, fed)).encode())).normal(0, 2, vocabulary)
+        logits[1] += 0.4 * len(fed)
+        return logits
+
+    return ScriptedEngine(script, Limits(vocabulary, vocabulary, None, target_length), **keywords)
+
+
+def transformers_engine(model, **keywords):
+    """Runs a Transformers model on each row's whole history."""
+    import functools
+
+    import torch
+
+    @functools.lru_cache(maxsize=20_000)
+    def script(source, fed):
+        with torch.no_grad():
+            output = model(torch.tensor([source]), decoder_input_ids=torch.tensor([fed]), use_cache=False)
+        return output.logits[0, -1].numpy()
+
+    return ScriptedEngine(script, Limits(model.config.vocab_size, model.config.vocab_size), **keywords)
+
+
+def make_request(engine, source, prefix_ids=(), **options):
+    options = GenerationOptions(**{"decoder_start_token_id": 0, "eos_token_id": 1} | options)
+    return Request(list(source), Settings(options, engine.limits, prefix_ids))
+
+
+def decode(engine, sources, prefix_ids=(), **options):
+    """Each source's outputs."""
+    requests = [make_request(engine, source, prefix_ids, **options) for source in sources]
+    run_requests(engine, requests, lambda request: None)
+    return [request.outputs for request in requests]
