@@ -69,17 +69,25 @@ def make_checkpoint(folder, family="t5", seed=0, **config_overrides):
         _randomize(model)
         _encourage_endings(model)
     model.save_pretrained(folder)
-    if family == "madlad":
-        tensors = load_file(folder / "model.safetensors")
-        tensors["decoder.embed_tokens.weight"] = tensors.pop("shared.weight")
-        save_file(
-            {name: x.clone() for name, x in tensors.items()}, folder / "model.safetensors", {"format": "pt"}
-        )
+    _name_embeddings(folder / "model.safetensors", family, config.tie_word_embeddings)
     return folder
 
 
 def load_reference(folder):
     return transformers.AutoModelForSeq2SeqLM.from_pretrained(folder).eval()
+
+
+def _name_embeddings(path, family, tied):
+    tensors = load_file(path)
+    if family == "madlad":
+        tensors["decoder.embed_tokens.weight"] = tensors.pop("shared.weight")
+    elif not tied and "model.shared.weight" in tensors:
+        # Transformers 4.57 leaves these two out of an untied BART, then loads them as random.
+        for side in ("encoder", "decoder"):
+            tensors[f"model.{side}.embed_tokens.weight"] = tensors["model.shared.weight"]
+    else:
+        return
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, path, {"format": "pt"})
 
 
 def _randomize(model):

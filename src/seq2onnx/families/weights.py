@@ -100,7 +100,7 @@ class Weights:
                 )
         leftovers = sorted({*checkpoint.tensors, *checkpoint.unusable} - self._explained)
         unused = "left over: the model that config.json describes has no place for it"
-        if faults := self._faults | dict.fromkeys(leftovers, unused):
+        if faults := self._faults | {name: checkpoint.unusable.get(name, unused) for name in leftovers}:
             lines = "".join(f"\n  {name}: {fault}" for name, fault in faults.items())
             raise CheckpointError(
                 f"{checkpoint.source.name} cannot be exported because of these tensors:{lines}\n"
