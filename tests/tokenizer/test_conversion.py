@@ -66,7 +66,7 @@ def test_streaming_with_byte_fallback_survives_stray_bytes(tmp_path):
     parts = [tokenizer.encode_prefix(text) for text in ("☃", "😀", "house")] + [[0], [200], [9999]]
     generator = random.Random(0)
     for _ in range(300):
-        ids = [index for part in generator.choices(parts, k=6) for index in part if generator.random() < 0.9]
+        ids = [index for part in generator.choices(parts, k=20) for index in part if generator.random() < 0.9]
         streamer = tokenizer.streamer()
         assert "".join(map(streamer.push, ids)) + streamer.finish() == tokenizer.decode(ids)
 

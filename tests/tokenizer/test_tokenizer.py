@@ -36,7 +36,7 @@ def pair(request, family, tmp_path_factory):
 
 def random_rows(size, count=60):
     generator = random.Random(0)
-    return [[generator.randrange(size) for _ in range(generator.randrange(25))] for _ in range(count)]
+    return [[generator.randrange(size) for _ in range(generator.randrange(80))] for _ in range(count)]
 
 
 def streamed(tokenizer, ids):
@@ -94,8 +94,8 @@ def test_streaming_holds_back_spaces_that_clean_up_may_remove(tmp_path):
     folder = checkpoint_folder(tmp_path, "byt5", clean_up_tokenization_spaces=True)
     ours, theirs = Tokenizer.load(folder), AutoTokenizer.from_pretrained(folder)
     generator = random.Random(0)
-    for _ in range(2000):
-        ids = ours.encode_prefix("".join(generator.choices("    ''nvretsm.,a", k=12)))
+    for _ in range(600):
+        ids = ours.encode_prefix("".join(generator.choices("    ''nvretsm.,a", k=50)))
         assert "".join(streamed(ours, ids)) == theirs.decode(ids, skip_special_tokens=True)
 
 

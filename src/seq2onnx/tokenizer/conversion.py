@@ -73,7 +73,7 @@ def _read_model(path: Path) -> Any:
     from google.protobuf.message import DecodeError
     from sentencepiece import sentencepiece_model_pb2
 
-    model = sentencepiece_model_pb2.ModelProto()
+    model = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined, unused-ignore]
     try:
         model.ParseFromString(path.read_bytes())
     except (OSError, DecodeError) as error:

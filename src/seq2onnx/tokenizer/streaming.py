@@ -7,6 +7,8 @@ from seq2onnx.tokenizer.codec import Codec
 # Each loses its spaces, in this order, under Transformers' clean_up_tokenization_spaces.
 _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 _UNFINISHED = "".join(pattern[:-1] for pattern in _SPACED)
+_CONTEXT_IDS = 8
+_CONTEXT_CHARACTERS = 4
 
 
 def clean_up(text: str) -> str:
@@ -30,17 +32,32 @@ class Streamer:
         if not self._codec.settles(self._ids[-1]):
             return ""
         # A replacement character at the end may be the first bytes of a real one.
-        text = self._codec.join(self._ids).rstrip("\ufffd")
+        whole = self._codec.join(self._ids)
+        text = whole.rstrip("\ufffd")
         if self._cleans_up:
             removable = text.find(" ", len(text.rstrip(_UNFINISHED)))
             text = text if removable < 0 else text[:removable]
-        return self._send(text)
+        piece = self._send(text)
+        if text == whole and len(self._ids) >= 2 * _CONTEXT_IDS:
+            self._forget(whole)
+        return piece
 
     def finish(self) -> str:
         """The text that was held back."""
         return self._send(self._codec.join(self._ids))
 
+    def _forget(self, whole: str) -> None:
+        """Keep only the last ids when they end in the same text, so that a step's cost does not grow."""
+        context = self._codec.join(self._ids[-_CONTEXT_IDS:])
+        ending = whole[-_CONTEXT_CHARACTERS:]
+        if len(context) > _CONTEXT_CHARACTERS and context.endswith(ending) and not ending.isspace():
+            del self._ids[:-_CONTEXT_IDS]
+            self._sent = len(self._cleaned(context))
+
+    def _cleaned(self, text: str) -> str:
+        return clean_up(text) if self._cleans_up else text
+
     def _send(self, text: str) -> str:
-        piece = (clean_up(text) if self._cleans_up else text)[self._sent :]
+        piece = self._cleaned(text)[self._sent :]
         self._sent += len(piece)
         return piece
