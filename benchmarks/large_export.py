@@ -1,6 +1,6 @@
 """Export a random checkpoint of MADLAD-400 3B's shape (11.8 GB), self-check included, and generate from it.
 
-Needs about 26 GB of disk, which it frees at the end. Exits with 1 when an export needs 4 GB of private memory.
+Needs 26 GB of disk, freed at the end. Exits with 1 when an export needs 4 GB of private memory.
 """
 
 import argparse

@@ -30,7 +30,7 @@ def generate(
     model: ModelName,
     texts: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[TEXT]...", help="The inputs. Default: each line of standard input."),
+        typer.Argument(metavar="TEXT", help="The inputs. Default: each line of standard input."),
     ] = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print one JSON object per input, with token ids and scores.")

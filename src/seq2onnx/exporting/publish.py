@@ -95,7 +95,7 @@ def _earlier_files(output: Path, written: list[Path]) -> set[Path]:
     try:
         listed = json.loads((output / MANIFEST_NAME).read_text(encoding="utf-8-sig"))["files"]
         names = {Path(MANIFEST_NAME), *map(Path, listed)}
-    except (ValueError, KeyError, TypeError):
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
         names = set(written)
     return {name for name in _entries(output) if name in names and not (output / name).is_dir()}
 

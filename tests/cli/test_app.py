@@ -1,0 +1,65 @@
+import os
+import signal
+import subprocess
+import sys
+from importlib.metadata import version
+
+import pytest
+
+from seq2onnx.cli import terminal
+
+COMMAND = [sys.executable, "-m", "seq2onnx"]
+
+
+def test_version():
+    assert subprocess.check_output([*COMMAND, "--version"], text=True) == f"seq2onnx {version('seq2onnx')}\n"
+
+
+@pytest.mark.parametrize("command", ["export", "generate"])
+def test_help_has_an_example(cli, command):
+    done = cli(command, "--help")
+    assert (done.status, "Example:" in done.out) == (0, True)
+
+
+def test_a_failure_is_one_line(cli, tmp_path):
+    done = cli("generate", tmp_path / "missing", "text")
+    assert (done.status, done.out, done.err.count("\n")) == (1, "", 1)
+    assert done.err.startswith("Error: ")
+
+
+def test_an_unknown_flag_suggests_the_nearest(cli):
+    done = cli("generate", "model", "text", "--num-beam", 2)
+    assert (done.status, "--num-beams" in done.err) == (2, True)
+
+
+def test_a_closed_pipe_is_quiet(checkpoint):
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([*COMMAND, "generate", checkpoint, "a"], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (1, b"")
+
+
+def test_ctrl_c_is_quiet(checkpoint):
+    process = subprocess.Popen(
+        [*COMMAND, "generate", checkpoint],
+        stdin=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    # More than a pipe holds, so the write returns only once the command is reading.
+    process.stdin.write(b"a\n" * 1_000_000)
+    process.stdin.flush()
+    process.send_signal(signal.SIGINT)
+    assert (process.communicate()[1], process.returncode) == (b"", 130)
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_progress_is_drawn_only_on_a_terminal(capsys, monkeypatch, is_terminal):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    monkeypatch.setattr(terminal, "_QUIET_SECONDS", 0)
+    with terminal.ProgressBars() as progress:
+        progress("Writing", 1, 4)
+    out, err = capsys.readouterr()
+    assert (out, "Writing" in err) == ("", is_terminal)

@@ -1,0 +1,66 @@
+import json
+
+import pytest
+
+from seq2onnx.manifest import Manifest
+
+
+def test_each_precision_reports_its_check(cli, checkpoint, tmp_path):
+    done = cli("export", checkpoint, tmp_path, "--precision", "int8", "--precision", "fp32", "--num-beams", 2)
+    assert done.status == 0
+    checks = Manifest.read(tmp_path).checks
+    for line, precision in zip(done.out.splitlines(), ["int8", "fp32"], strict=False):
+        assert line.startswith(f"{precision}: ")
+        assert checks[precision]
+        assert all(f"{value:.3g}" in line for value in checks[precision].values())
+    assert json.loads((tmp_path / "generation_config.json").read_text())["num_beams"] == 2
+
+
+def test_an_optimum_command_line_works_with_a_note_for_each_needless_flag(cli, checkpoint, tmp_path):
+    flags = [
+        "--task",
+        "text2text-generation-with-past",
+        "--optimize",
+        "O3",
+        "--device",
+        "cuda",
+        "--dtype",
+        "fp32",
+    ]
+    done = cli("export", "-m", checkpoint, *flags, tmp_path, "--no-check")
+    assert done.status == 0
+    assert [line.split()[1] for line in done.err.splitlines()] == ["--task", "--device", "--optimize"]
+    assert done.out.startswith("fp32: not checked")
+
+
+def test_monolith_writes_the_single_file(cli, checkpoint, tmp_path):
+    assert cli("export", "--model", checkpoint, "--monolith", tmp_path).status == 0
+    assert Manifest.read(tmp_path).precisions["fp32"].single_file == "model.onnx"
+
+
+def test_the_calibration_file_decides_the_quantized_weights(cli, checkpoint, tmp_path):
+    (tmp_path / "texts").write_text("the house\n\nis very small\n", encoding="utf-16")
+    arguments = ["export", checkpoint, tmp_path / "out", "--precision", "int8", "--no-check"]
+    assert cli(*arguments).status == 0
+    built_in = Manifest.read(tmp_path / "out").files
+    assert cli(*arguments, "--calibration", tmp_path / "texts").status == 0
+    assert Manifest.read(tmp_path / "out").files != built_in
+
+
+def test_a_tokenizer_can_be_borrowed(cli, checkpoint, tmp_path):
+    (bare := tmp_path / "bare").mkdir()
+    for name in ("config.json", "model.safetensors"):
+        (bare / name).symlink_to(checkpoint / name)
+    refused = cli("export", bare, tmp_path / "out")
+    assert (refused.status, "--tokenizer" in refused.err) == (1, True)
+    assert cli("export", bare, tmp_path / "out", "--tokenizer", checkpoint).status == 0
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [["extra"], ["--task", "fill-mask"], ["--optimize", "O9"], ["--dtype", "bf16"], ["--required-inputs"]],
+)
+def test_wrong_usage_exits_with_2(cli, checkpoint, tmp_path, flags):
+    done = cli("export", checkpoint, tmp_path / "out", *flags)
+    assert (done.status, done.out, done.err.count("\n")) == (2, "", 1)
+    assert not (tmp_path / "out").exists()

@@ -1,0 +1,48 @@
+import json
+from dataclasses import asdict
+
+import pytest
+
+import seq2onnx
+
+TEXTS = ["the small häuser", "", "is red"]
+
+
+def test_t5_small_translates(cli, exported):
+    done = cli("generate", exported("google-t5/t5-small"), "translate English to German: How old are you?")
+    assert done == (0, "Wie alt sind Sie?\n", "")
+
+
+def test_json_holds_what_python_returns(cli, checkpoint):
+    flags = ["--prefix", "say: ", "--num-beams", 3, "--num-return-sequences", 2, "--max-new-tokens", 6]
+    done = cli("generate", checkpoint, *TEXTS, "--json", *flags)
+    options = {"num_beams": 3, "num_return_sequences": 2, "max_new_tokens": 6}
+    expected = seq2onnx.load(checkpoint).generate(["say: " + text for text in TEXTS], **options)
+    assert [json.loads(line) for line in done.out.splitlines()] == [asdict(result) for result in expected]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_standard_input_gives_a_line_for_each_line(cli, checkpoint, encoding):
+    arguments = ["generate", checkpoint, "--max-new-tokens", 6]
+    done = cli(*arguments, stdin="\r\n".join(TEXTS).encode(encoding))
+    assert done.out == cli(*arguments, *TEXTS).out
+    assert done.out.count("\n") == len(TEXTS)
+
+
+def test_empty_standard_input_gives_no_output(cli, checkpoint):
+    assert cli("generate", checkpoint) == (0, "", "")
+
+
+def test_cut_output_is_one_warning(cli, checkpoint):
+    done = cli("generate", checkpoint, *TEXTS, "--min-new-tokens", 3, "--max-new-tokens", 3)
+    assert done.status == 0
+    assert (
+        done.err
+        == "Warning: 3 of 3 outputs were cut at the length limit. Raise --max-new-tokens to get the rest.\n"
+    )
+
+
+def test_an_overlong_input_is_named(cli, checkpoint):
+    done = cli("generate", checkpoint, "a", "a " * 50, "--max-input-tokens", 10)
+    assert (done.status, done.out) == (1, "")
+    assert done.err.startswith("Error: Input 2: ")

@@ -1,0 +1,118 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import seq2onnx
+from seq2onnx import manifest
+from seq2onnx.errors import FolderError, OptionError, Seq2OnnxWarning
+from tests.support.checkpoints import make_checkpoint
+
+TEXT = "the house is small"
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return make_checkpoint(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture
+def folder(checkpoint, exported, tmp_path):
+    return shutil.copytree(exported(checkpoint, ["fp32", "int8"]), tmp_path / "export")
+
+
+@pytest.fixture
+def entries(tmp_path, monkeypatch):
+    """Lists the exports in a new cache."""
+    monkeypatch.setenv("SEQ2ONNX_CACHE", str(tmp_path / "cache"))
+    return lambda: sorted(tmp_path.glob("cache/exports/*/*"))
+
+
+def score(model):
+    return model.score([TEXT], [TEXT])[0].score
+
+
+def test_a_checkpoint_is_exported_once_for_each_precision(checkpoint, folder, entries):
+    assert score(seq2onnx.load(checkpoint)) == score(seq2onnx.load(folder))
+    (entry,) = entries()
+    made = entry.stat().st_ino
+    assert score(seq2onnx.load(checkpoint, "INT8")) == score(seq2onnx.load(folder, "int8"))
+    seq2onnx.load(checkpoint, "fp32", progress=lambda *_: pytest.fail("exported again"))
+    assert len(entries()) == 2
+    assert entry.stat().st_ino == made
+
+
+def test_a_changed_checkpoint_replaces_its_entry(tmp_path, entries):
+    before = score(seq2onnx.load(make_checkpoint(tmp_path / "model", seed=0)))
+    assert score(seq2onnx.load(make_checkpoint(tmp_path / "model", seed=1))) != before
+    assert len(entries()) == 1
+
+
+@pytest.mark.parametrize("version", ["FORMAT_VERSION", "TUNED_VERSION"])
+def test_a_new_version_replaces_the_entry(checkpoint, entries, monkeypatch, version):
+    with monkeypatch.context() as patch:
+        patch.setattr(manifest, version, getattr(manifest, version) + 1)
+        seq2onnx.load(checkpoint)
+    (stale,) = entries()
+    seq2onnx.load(checkpoint)
+    (fresh,) = entries()
+    assert fresh != stale
+
+
+def test_a_damaged_entry_is_made_again(checkpoint, entries):
+    expected = score(seq2onnx.load(checkpoint))
+    (entries()[0] / "onnx/encoder_model.onnx_data").write_bytes(b"")
+    with pytest.warns(Seq2OnnxWarning, match="damaged"):
+        assert score(seq2onnx.load(checkpoint)) == expected
+
+
+def test_two_processes_fill_the_cache_at_once_and_a_third_starts_without_the_exporter(checkpoint, entries):
+    script = (
+        "import sys, seq2onnx; print(seq2onnx.load(sys.argv[1]).generate('a', max_new_tokens=5).token_ids);"
+        "print(sorted({'onnx', 'onnx_ir', 'torch', 'transformers', 'huggingface_hub'} & set(sys.modules)))"
+    )
+    command = [sys.executable, "-c", script, checkpoint]
+    racers = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(2)]
+    answers = [racer.communicate()[0].splitlines() for racer in racers]
+    assert [racer.returncode for racer in racers] == [0, 0]
+    assert len(entries()) == 1
+    ids, imported = subprocess.check_output(command, text=True).splitlines()
+    assert answers[0][0] == answers[1][0] == ids
+    assert imported == "[]"
+
+
+def test_damage_is_listed_for_the_chosen_precision_only(folder):
+    (folder / "onnx/encoder_model.onnx_data").write_bytes(b"cut")
+    (folder / "onnx/decoder_model_merged.onnx").unlink()
+    with pytest.raises(FolderError, match=r"merged\.onnx is missing.*onnx_data has 3 bytes"):
+        seq2onnx.load(folder)
+    assert score(seq2onnx.load(folder, "int8")) < 0
+
+
+def test_settings_and_the_card_may_be_edited(folder):
+    path = folder / "generation_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"num_beams": 2}))
+    (folder / "README.md").unlink()
+    assert seq2onnx.load(folder).defaults.num_beams == 2
+
+
+def test_a_newer_format_asks_for_an_upgrade(folder):
+    (folder / "seq2onnx.json").write_text('{"format_version": 999}')
+    with pytest.raises(FolderError, match="Upgrade"):
+        seq2onnx.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"precision": "int4"}, FolderError, "holds fp32, int8, not int4"),
+        ({"precision": "half"}, OptionError, "fp16"),
+        ({"threads": 0}, OptionError, "at least 1"),
+        ({"tokenizer": "other"}, OptionError, "own tokenizer"),
+    ],
+)
+def test_impossible_requests(folder, arguments, error, message):
+    with pytest.raises(error, match=message):
+        seq2onnx.load(folder, **arguments)
