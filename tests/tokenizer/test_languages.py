@@ -87,6 +87,7 @@ def test_a_tag_names_the_target_language(tmp_path, family, code, tag):
     expected = AutoTokenizer.from_pretrained(folder)([f"{tag} {TEXT}"]).input_ids
     assert ours.encode([TEXT], tgt_lang=code) == expected
     assert ours.encode([TEXT], tgt_lang=tag) == expected
+    assert ours.encode_samples([TEXT]) == AutoTokenizer.from_pretrained(folder)([TEXT]).input_ids
     assert ours.encode([f"{tag} {TEXT}"]) == expected
     assert ours.encode([f"{tag} {TEXT}"], tgt_lang=code) == expected
     assert ours.target_start(code, 0, None) == ours.target_start(None, 0, None) == (0, None)

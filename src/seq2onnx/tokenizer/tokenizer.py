@@ -43,6 +43,11 @@ class Tokenizer:
         tagged = [self._languages.tagged(text, tgt_lang) for text in _checked(texts)]
         return _framed(self._codec.split(tagged, target=False), frame)
 
+    def encode_samples(self, texts: Sequence[str]) -> list[list[int]]:
+        """Like `encode`, but asks for no language tag: for texts whose translation nobody reads."""
+        frame = self._languages.source_frame(None)
+        return _framed(self._codec.split(_checked(texts), target=False), frame)
+
     def encode_targets(self, texts: Sequence[str], tgt_lang: str | None = None) -> list[list[int]]:
         """The labels for each text, as `tokenizer(text_target=texts)` gives them in Transformers."""
         frame = self._languages.target_frame(tgt_lang)
