@@ -93,7 +93,7 @@ def encode_pairs(
         # A tokenizer may have more tokens than the model has rows.
         return [token for token in ids if token < vocabulary][:limit] or [0]
 
-    sources = tokenizer.encode([source for source, _ in pairs])
+    sources = tokenizer.encode_samples([source for source, _ in pairs])
     answers = [[start, *tokenizer.encode_prefix(answer)] for _, answer in pairs]
     return (
         [usable(ids, shapes.source_vocabulary) for ids in sources],
