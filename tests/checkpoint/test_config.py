@@ -69,3 +69,10 @@ def test_folders_without_a_config(tmp_path):
     (tmp_path / "t5.gguf").write_bytes(b"GGUF")
     with pytest.raises(CheckpointError, match="GGUF"):
         spec_of(tmp_path)
+
+
+def test_a_ctranslate2_folder(tmp_path):
+    (tmp_path / "config.json").write_text('{"add_source_bos": false}')
+    (tmp_path / "model.bin").write_bytes(b"x")
+    with pytest.raises(CheckpointError, match="CTranslate2"):
+        spec_of(tmp_path)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from seq2onnx.checkpoint.weight_files import MODEL_FILES, refuse_other_formats
+from seq2onnx.checkpoint.weight_files import refuse_other_formats
 from seq2onnx.errors import CheckpointError
 from seq2onnx.hub import Source, read_json
 
@@ -37,6 +37,8 @@ def read_config(source: Source) -> dict[str, Any]:
     saved = config.get("architectures")
     classes = [str(name) for name in saved] if isinstance(saved, list) else []
     config["model_type"] = config.get("model_type") or _model_type_of(classes)
+    if config["model_type"] is None:
+        refuse_other_formats(source)
     _refuse_other_models(source, config["model_type"], classes)
     if quantization := config.get("quantization_config"):
         method = quantization.get("quant_method") if isinstance(quantization, dict) else None
@@ -78,6 +80,5 @@ def _refuse_missing_config(source: Source) -> None:
             f"{source.name} holds no model itself, but these subfolders do: {', '.join(folders)}. "
             f"{action} one of them, such as {source.name}/{folders[-1]}."
         )
-    if not any(name in files for name in MODEL_FILES):
-        refuse_other_formats(source)
+    refuse_other_formats(source)
     raise CheckpointError(f"{source.name} has no config.json. Pass the folder that save_pretrained wrote.")

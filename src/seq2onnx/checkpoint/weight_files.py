@@ -52,7 +52,10 @@ def read_weights(source: Source, choices: tuple[str, ...] = MODEL_FILES) -> Stor
 
 
 def refuse_other_formats(source: Source) -> None:
+    """Explain a folder whose only weights are in a format that cannot be read."""
     files = source.files()
+    if any(name in files for name in MODEL_FILES):
+        return
     for pattern, advice in _OTHER_FORMATS.items():
         for name in files:
             if re.fullmatch(pattern, name, re.IGNORECASE):
