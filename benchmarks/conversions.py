@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -101,6 +102,7 @@ def _kept(folder: Path, make: Callable[[Path], None]) -> Path:
     return folder
 
 
+@cache
 def _exporter_digest() -> str:
     root = Path(seq2onnx.__file__).parent
     digest = hashlib.sha256()

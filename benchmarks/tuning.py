@@ -57,11 +57,14 @@ def _shortened(workload: Workload, texts: list[str]) -> tuple[Workload, list[str
 def _search(path: Path, precision: str, workload: Workload, texts: list[str], full: bool) -> Tuning:
     """One setting at a time: the matrix library, then the thread layout, then the batch size."""
     rates: dict[Tuning, float] = {}
+    warm_up_rates: list[float] = []
 
     def attempt(tuning: Tuning, batch_sizes: list[int]) -> Tuning:
         with tuning.start(path, precision) as worker:
-            worker.warm_up(texts, workload.settings | {"batch_size": 1})
-            for size in batch_sizes:
+            warm_up_rates.append(worker.warm_up(texts, workload.settings | {"batch_size": 1}).rate)
+            # MKL can be several times slower on AMD, where its trials would take most of the search.
+            hopeless = not full and tuning.mkl and warm_up_rates[-1] < warm_up_rates[0] / 3
+            for size in [] if hopeless else batch_sizes:
                 run = worker.run(texts, workload.settings | {"batch_size": size}, workload.one_per_call)
                 rates[tried := replace(tuning, batch_size=size)] = run.rate
                 log(f"  CTranslate2 with {tried}: {run.rate:.0f} tokens/s")

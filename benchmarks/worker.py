@@ -57,9 +57,11 @@ class Worker:
             raise EngineError(answer["error"])
         return Run(**answer)
 
-    def warm_up(self, texts: list[str], settings: dict[str, Any]) -> None:
+    def warm_up(self, texts: list[str], settings: dict[str, Any]) -> Run:
         """Waits for the model to load, and gets every thread through its first call."""
-        self.run([text[:80] for text in texts[:4]], settings | {"max_new_tokens": 4, "min_new_tokens": 4})
+        return self.run(
+            [text[:80] for text in texts[:4]], settings | {"max_new_tokens": 4, "min_new_tokens": 4}
+        )
 
     def __enter__(self) -> "Worker":
         return self
