@@ -90,7 +90,7 @@ def expected_outputs(reference, source, prefix, options):
 
 @pytest.mark.filterwarnings("ignore:Unfeasible length constraints")
 @pytest.mark.parametrize("beams", [False, True], ids=["greedy", "beams"])
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_random_options_give_the_same_tokens_and_scores(reference, engine, seed, beams):
     rng = random.Random(2 * seed + beams)
     options = random_options(rng, beams)

@@ -100,10 +100,14 @@ def transformers_engine(model, **keywords):
 
     import torch
 
-    @functools.lru_cache(maxsize=20_000)
+    @functools.cache
+    def encode(source):
+        return model.get_encoder()(torch.tensor([source]))
+
+    @functools.cache
+    @torch.inference_mode()
     def script(source, fed):
-        with torch.no_grad():
-            output = model(torch.tensor([source]), decoder_input_ids=torch.tensor([fed]), use_cache=False)
+        output = model(encoder_outputs=encode(source), decoder_input_ids=torch.tensor([fed]), use_cache=False)
         return output.logits[0, -1].numpy()
 
     return ScriptedEngine(script, Limits(model.config.vocab_size, model.config.vocab_size), **keywords)

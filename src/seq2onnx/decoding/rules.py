@@ -22,6 +22,7 @@ class Repeats:
     def __init__(self, size: int) -> None:
         self._context = size - 1
         self._positions: dict[tuple[int, ...], set[int]] = {}
+        self.visit([])  # the start token is a 1-gram too
 
     def visit(self, tokens: list[int]) -> list[int]:
         """The tokens banned after `tokens`. Every shorter prefix must have been visited."""

@@ -1,0 +1,43 @@
+import json
+
+import pytest
+from transformers import BartConfig, GenerationConfig
+
+from seq2onnx.errors import FolderError, Seq2OnnxWarning
+from seq2onnx.options import GenerationOptions, read_defaults
+
+pytestmark = pytest.mark.filterwarnings("error::seq2onnx.errors.Seq2OnnxWarning")
+
+
+def write(folder, **files):
+    for name, content in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(content), encoding="utf-8-sig")
+    return folder
+
+
+def test_the_generation_config_replaces_the_config_but_for_missing_token_ids(tmp_path):
+    config = {"num_beams": 8, "min_length": 4, "decoder_start_token_id": 0, "prefix": " "}
+    expected = GenerationOptions(num_beams=8, min_length=4, decoder_start_token_id=0)
+    assert read_defaults(write(tmp_path, config=config)) == expected
+    write(tmp_path, generation_config={"num_beams": 2})
+    assert read_defaults(tmp_path) == GenerationOptions(num_beams=2, decoder_start_token_id=0)
+
+
+@pytest.mark.parametrize("config", [BartConfig(), GenerationConfig()])
+def test_defaults_that_transformers_writes_out_change_nothing(tmp_path, config):
+    options = read_defaults(write(tmp_path, config=config.to_dict()))
+    assert (options.length_limits(), options.top_k) == ((0, 257), 50)
+
+
+@pytest.mark.parametrize("setting", [{"num_beam_groups": 2}, {"top_p": 7}, {"num_return_sequences": 3}])
+def test_settings_that_cannot_be_honoured_warn(tmp_path, setting):
+    with pytest.warns(Seq2OnnxWarning, match=next(iter(setting))):
+        options = read_defaults(write(tmp_path, generation_config={"num_beams": 2, **setting}))
+    assert options == GenerationOptions(num_beams=2)
+
+
+@pytest.mark.parametrize("content", ["{", "[]"])
+def test_a_broken_file_is_named(tmp_path, content):
+    (tmp_path / "generation_config.json").write_text(content)
+    with pytest.raises(FolderError, match="generation_config"):
+        read_defaults(tmp_path)

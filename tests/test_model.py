@@ -1,0 +1,136 @@
+"""The model's interface, over a real tokenizer and an engine that copies its input."""
+
+import json
+
+import numpy as np
+import pytest
+
+from seq2onnx.engine.protocol import Limits
+from seq2onnx.errors import InputError, OptionError, Seq2OnnxWarning
+from seq2onnx.model import Model
+from seq2onnx.options import GenerationOptions
+from seq2onnx.tokenizer import Tokenizer
+from tests.support.engines import ScriptedEngine
+from tests.support.vocabularies import write_tokenizer
+
+TEXTS = ["the cat", "", "the old house is near the river", "a house"]
+
+
+def make_model(folder, family="t5", source_length=None):
+    size = write_tokenizer(folder, family)
+    (folder / "config.json").write_text(json.dumps({"model_type": "t5", "vocab_size": size}))
+
+    def script(source, fed):
+        logits = -np.arange(size) / size
+        logits[source[min(len(fed), len(source)) - 1]] = 20
+        return logits
+
+    engine = ScriptedEngine(script, Limits(size, size, source_length))
+    return Model(engine, Tokenizer.load(folder), GenerationOptions(decoder_start_token_id=0, eos_token_id=1))
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("model"), "byt5")
+
+
+def ids_of(model, text):
+    return model.runner.tokenizer.encode([text])[0]
+
+
+def test_one_input_gives_one_result_and_a_list_gives_a_list_in_order(model):
+    result = model.generate("the cat")
+    assert (result.text, result.score, result.finish_reason) == ("the cat", None, "stop")
+    assert result.token_ids == ids_of(model, "the cat") == result.hypotheses[0].token_ids
+    assert model.generate(result.token_ids) == model.generate(np.array(result.token_ids)) == result
+    assert [r.text for r in model.generate([*TEXTS, result.token_ids])] == [*TEXTS, "the cat"]
+    assert model.generate([]) == []
+
+
+def test_prefixes(model):
+    assert model.generate("cat", prefix="a ").text == "a cat"
+    assert model.generate("the cat", target_prefix="one").text == "one cat"
+    assert model.generate("the cat", target_prefix="one", max_new_tokens=2, num_beams=2).text == "one c"
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"num_beams": 3, "length_penalty": 0}, {"prompt_lookup_num_tokens": 3}]
+)
+def test_a_stream_joins_to_the_same_text(model, options):
+    pieces = list(model.stream("Grüße aus 東京", **options))
+    assert len(pieces) > 1 and "".join(pieces) == "Grüße aus 東京"
+
+
+def test_a_stream_refuses_at_once_and_warns_when_cut(model):
+    with pytest.raises(InputError, match="call generate"):
+        model.stream(TEXTS)
+    with pytest.warns(Seq2OnnxWarning, match="length limit"):
+        assert "".join(model.stream("the cat", max_new_tokens=3)) == "the"
+
+
+def test_score_covers_the_labels(model):
+    same, other = model.score(["cat", "cat"], ["cat", "cot"])
+    assert same.token_ids == ids_of(model, "cat") and same.score == pytest.approx(0, abs=1e-3)
+    assert [value < -10 for value in other.token_logprobs] == [False, True, False, False]
+    assert model.score("cat", "cot") == [other] and model.score([], []) == []
+    with pytest.raises(InputError, match="2 sources and 1 targets"):
+        model.score(["a", "b"], ["a"])
+    with pytest.raises(OptionError, match="does not use num_beams"):
+        model.score("a", "b", num_beams=2)
+
+
+def test_split_sentences_keeps_paragraphs_and_prefixes_each_sentence(model):
+    text = "It rains. We stay in.\n\nIt stops."
+    options = {"split_sentences": True, "prefix": "~", "max_input_tokens": 16}
+    document, blank = model.generate([text, " \n"], **options)
+    assert (document.text, blank.text) == ("~It rains. ~We stay in.\n\n~It stops.", " \n")
+    assert "".join(model.stream(text, **options)) == document.text
+    assert model.generate(text, max_new_tokens=11, **options).finish_reason == "length"
+    with pytest.raises(InputError, match="Sentence 2"):
+        model.generate(text, split_sentences=True, max_input_tokens=11)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ([5, 10**6], "token id 1000000"),
+        ([-1], "token id -1"),
+        ([5, 2.5], "must be integers"),
+        (["fine", []], "At index 1: The input has no tokens"),
+        (["fine", None], "At index 1: The input is a NoneType"),
+        (["fine", "\ud800"], "At index 1.*surrogate"),
+        (b"bytes", "Cannot read a bytes"),
+        (None, "Cannot read a NoneType"),
+        ([5] * 4097, "4,097 tokens.*Raise max_input_tokens"),
+    ],
+)
+def test_unusable_input_is_refused(model, inputs, message):
+    with pytest.raises(InputError, match=message):
+        model.generate(inputs)
+
+
+def test_a_huge_text_is_refused_or_cut_from_its_head_alone(model, monkeypatch):
+    tokenizer, seen = model.runner.tokenizer, []
+    encode = tokenizer.encode
+    monkeypatch.setattr(
+        tokenizer, "encode", lambda texts, *rest: seen.extend(map(len, texts)) or encode(texts)
+    )
+    text = "word " * 20_000_000
+    with pytest.raises(InputError, match="100,000,000 characters"):
+        model.generate(text)
+    assert model.generate(text, truncation=True, max_input_tokens=7).text == "word w"
+    assert sum(seen) < 100_000
+
+
+def test_the_position_table_limits_the_input(tmp_path):
+    model = make_model(tmp_path, "byt5", source_length=5)
+    with pytest.raises(InputError, match="the model takes at most 5 tokens"):
+        model.generate("the cat", max_input_tokens=100)
+    assert model.generate("the cat", truncation=True).token_ids == ids_of(model, "the ")
+
+
+def test_the_runner_reports_each_bad_input_and_progress(model):
+    runner, calls = model.runner, []
+    results = runner.generate_each(["a", [-1], "b"], runner.settings({}), lambda *call: calls.append(call))
+    assert (results[0].text, type(results[1]), results[2].text) == ("a", InputError, "b")
+    assert calls == [(1, 2), (2, 2)]
