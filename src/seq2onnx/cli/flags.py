@@ -14,7 +14,7 @@ from seq2onnx.options import GenerationOptions
 from seq2onnx.options.generation import convert
 
 ModelName = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A Hub id, a checkpoint folder or an exported folder.")
+    str, typer.Argument(metavar="MODEL", help="A Hub id, a checkpoint, an export or an ONNX file.")
 ]
 Precision = Annotated[
     str | None,

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from seq2onnx.errors import OptionError
+from seq2onnx.foreign.place import find_place
 from seq2onnx.hub import locate
 from seq2onnx.loading.cache import cached_export
 from seq2onnx.loading.exported import fetch_export, open_export
@@ -24,23 +25,29 @@ def load(
     tokenizer: str | Path | None = None,
     progress: Callable[[str, int, int], None] | None = None,
 ) -> Model:
-    """Load an exported folder, or a checkpoint, which is exported into the cache on first use.
+    """Load an export, ours or another tool's, or a checkpoint, which is exported into the cache on first use.
 
     Args:
-        model: A Hub id or a folder.
+        model: A Hub id, a folder or an ONNX file.
         precision: "fp32", "fp16", "int8" or "int4". The default is an export's first, or else fp32.
         device: "cpu" or "cuda".
         threads: How many cores to use. The default is all that the process may use.
         revision: A branch, tag or commit on the Hub.
-        tokenizer: A Hub id or folder to take the tokenizer from, when the checkpoint has none.
+        tokenizer: A Hub id or folder to take the tokenizer from, when the model has none. For
+            another tool's export, it also supplies a missing config.
         progress: Called with a label, the work done and the total while a checkpoint is exported.
     """
     precision = None if precision is None else parse_precision(precision)
     if threads is not None and (type(threads) is not int or threads < 1):
         raise OptionError(f"threads must be a whole number of at least 1, not {threads!r}.")
-    source = locate(model, revision)
+    place = find_place(model, revision)
+    source = place.source
 
     # One branch for each kind of folder. Whatever nothing else claims is taken for a checkpoint.
+    if place.is_foreign():
+        from seq2onnx.foreign.opening import open_foreign
+
+        return Model(*open_foreign(place, precision, device=device, threads=threads, tokenizer=tokenizer))
     if MANIFEST_NAME in source.files():
         if tokenizer is not None:
             raise OptionError(f"{model} is an export, which has its own tokenizer. Leave out the tokenizer.")

@@ -1,0 +1,1 @@
+"""Running ONNX files that other tools exported."""

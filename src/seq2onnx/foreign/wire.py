@@ -1,0 +1,107 @@
+"""Protobuf's wire format. A protobuf library would copy every weight into memory; this steps over them."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Iterator
+from typing import NamedTuple
+
+Buffer = mmap.mmap | bytes
+
+VARINT, SIZED = 0, 2
+_FIXED_SIZES = {1: 8, 5: 4}
+
+
+class WireError(ValueError):
+    """The bytes are not a protobuf message."""
+
+
+class CutShortError(WireError):
+    def __init__(self, needed: int) -> None:
+        super().__init__(f"a field ends at byte {needed}")
+        self.needed = needed
+
+
+class Field(NamedTuple):
+    number: int
+    kind: int
+    value: int  # of a varint
+    start: int  # `start:end` is the payload, and `tag:end` the whole field
+    end: int
+    tag: int
+
+
+def fields(data: Buffer, message: Field | None = None) -> Iterator[Field]:
+    """The fields of a nested message, or of the outermost one."""
+    position, end = (message.start, message.end) if message else (0, len(data))
+    if message and message.kind != SIZED:
+        raise WireError(f"field {message.number} is not a message")
+    while position < end:
+        tag = position
+        key, start = _varint(data, position, end)
+        number, kind, value = key >> 3, key & 7, 0
+        if kind == VARINT:
+            value, position = _varint(data, start, end)
+        elif kind == SIZED:
+            size, start = _varint(data, start, end)
+            position = start + size
+        elif kind in _FIXED_SIZES:
+            position = start + _FIXED_SIZES[kind]
+        if number == 0 or position == tag:
+            raise WireError(f"byte {tag} starts no field")
+        if position > end:
+            raise CutShortError(position)
+        yield Field(number, kind, value, start, position, tag)
+
+
+def by_number(data: Buffer, message: Field | None) -> dict[int, Field]:
+    """For messages with no repeated field of interest. An absent message has no fields."""
+    return {field.number: field for field in fields(data, message)} if message else {}
+
+
+def text(data: Buffer, field: Field | None) -> str:
+    return data[field.start : field.end].decode(errors="replace") if field else ""
+
+
+def integers(data: Buffer, field: Field) -> list[int]:
+    """A repeated integer field may be packed or not."""
+    if field.kind == VARINT:
+        return [field.value]
+    values, position = [], field.start
+    while position < field.end:
+        value, position = _varint(data, position, field.end)
+        values.append(value)
+    return values
+
+
+def encode(number: int, value: int | str | bytes) -> bytes:
+    if isinstance(value, int):
+        return _encode_varint(number << 3) + _encode_varint(value)
+    payload = value.encode() if isinstance(value, str) else value
+    return encode_header(number, len(payload)) + payload
+
+
+def encode_header(number: int, size: int) -> bytes:
+    return _encode_varint(number << 3 | SIZED) + _encode_varint(size)
+
+
+def _varint(data: Buffer, position: int, end: int) -> tuple[int, int]:
+    value = shift = 0
+    while position < end:
+        byte = data[position]
+        position += 1
+        value |= (byte & 127) << shift
+        if byte < 128:
+            return value, position
+        shift += 7
+        if shift > 63:
+            raise WireError(f"the number at byte {position} is too long")
+    raise CutShortError(position + 1)
+
+
+def _encode_varint(value: int) -> bytes:
+    parts = bytearray()
+    while value > 127:
+        parts.append(value & 127 | 128)
+        value >>= 7
+    return bytes([*parts, value])
