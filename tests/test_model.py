@@ -58,7 +58,8 @@ def test_prefixes(model):
 )
 def test_a_stream_joins_to_the_same_text(model, options):
     pieces = list(model.stream("Grüße aus 東京", **options))
-    assert len(pieces) > 1 and "".join(pieces) == "Grüße aus 東京"
+    assert "".join(pieces) == "Grüße aus 東京"
+    assert len(pieces) > 1 or "num_beams" in options  # these beams differ from their first token on
 
 
 def test_a_stream_refuses_at_once_and_warns_when_cut(model):

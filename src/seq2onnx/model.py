@@ -38,7 +38,7 @@ class Model:
 
     # A string is also a sequence of strings, so the single input comes first.
     @overload
-    def generate(self, inputs: Input, **options: Any) -> Result: ...  # type: ignore[overload-overlap]
+    def generate(self, inputs: Input, **options: Any) -> Result: ...
 
     @overload
     def generate(self, inputs: Sequence[Input], **options: Any) -> list[Result]: ...

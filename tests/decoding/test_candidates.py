@@ -4,14 +4,14 @@ import pytest
 from seq2onnx.decoding.candidates import best_candidates
 
 
-@pytest.mark.parametrize("vocabulary", [3, 255, 256, 257, 700, 4096, 32_100])
+@pytest.mark.parametrize("vocabulary", [3, 700, 1024, 1025, 2500, 4096, 32_100])
 @pytest.mark.parametrize("clustered", [False, True])
 def test_candidates_are_those_of_a_full_sort(vocabulary, clustered):
     rng = np.random.default_rng(vocabulary)
     sources, width, count = 5, 3, 6
     logits = rng.normal(size=(sources * width, vocabulary)).astype(np.float32)
     if clustered:  # where the last two blocks overlap
-        logits[:, -300:] += 10
+        logits[:, -1100:] += 10
     logits[rng.random(logits.shape) < 0.2] = -np.inf
     log_norm = rng.normal(size=sources * width).astype(np.float32)
     beam_scores = rng.normal(size=(sources, width)).astype(np.float32)
@@ -22,4 +22,4 @@ def test_candidates_are_those_of_a_full_sort(vocabulary, clustered):
         expected = [
             (row[at], *divmod(at, vocabulary)) for at in np.argsort(-row)[:count] if row[at] > -np.inf
         ]
-        assert [candidate for candidate in zip(*found, strict=True) if candidate[0] > -np.inf] == expected
+        assert list(zip(*found, strict=True)) == expected

@@ -70,8 +70,6 @@ class Beams:
         length, finish_reason = len(self._rows[0]) + 1, self._settings.finish_reason
         children = []
         for rank, score, beam, token in zip(range(self.candidate_count), *candidates, strict=False):
-            if not score > -inf:
-                break
             reason = finish_reason(token, length)
             if reason is None:
                 children.append((score, beam, token))

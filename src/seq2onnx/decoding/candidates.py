@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from seq2onnx.decoding.step import Floats
 from seq2onnx.engine.protocol import Ids
 
-_BLOCK = 256
+# NumPy pays about as much to start a block as to read 1,000 logits, so smaller blocks are slower.
+_BLOCK = 1024
+_LOWEST = np.finfo(np.float32).min
 
 
 class Candidates(NamedTuple):
-    """One source's continuations. A score of -inf marks one that does not exist."""
+    """One source's continuations."""
 
     scores: list[float]
     beams: list[int]
@@ -22,41 +24,48 @@ class Candidates(NamedTuple):
 
 
 def best_candidates(logits: Floats, log_norm: Floats, beam_scores: Floats, count: int) -> list[Candidates]:
-    """The `count` highest of log-probability plus beam score [sources, width] per source, best first.
+    """Per source, up to `count` highest of log-probability plus beam score [sources, width], best first.
 
-    They lie within the `count` blocks of the vocabulary that have the highest maxima, so only those are read
-    a second time.
+    They lie within the `count` blocks of the vocabulary that have the highest maxima, and none is below the
+    lowest of those maxima. So only those blocks are read again, and only a few scores are sorted.
     """
     sources, width = beam_scores.shape
     vocabulary = logits.shape[1]
     size = min(_BLOCK, vocabulary)
     norms, totals = log_norm.reshape(-1, 1), beam_scores.reshape(-1, 1)
     maxima = np.maximum.reduceat(logits, np.arange(0, vocabulary, size), axis=1) - norms + totals
-    beams, blocks = np.divmod(_highest(maxima.reshape(sources, -1), count), maxima.shape[1])
+    chosen, floors = _best_blocks(maxima.reshape(sources, -1), count)
+    rows, blocks = np.divmod(chosen, maxima.shape[1])
 
-    each = np.arange(sources)[:, None]
-    rows = each * width + beams
     starts = np.minimum(blocks * size, vocabulary - size)
-    scores = _windows(logits, size)[rows, starts]  # [sources, count, size]
+    scores = _windows(logits, size)[rows, starts]
     # The last block was moved back to fit, so it overlaps the one before.
     scores[starts < blocks * size, : -vocabulary % size] = -np.inf
     scores -= norms[rows]
     scores += totals[rows]
 
-    scores = scores.reshape(sources, -1)
-    best = _highest(scores, count)
-    best = best[each, np.argsort(-scores[each, best], axis=1, kind="stable")]
-    picks, offsets = np.divmod(best, size)
-    tokens = starts[each, picks] + offsets
-    return list(map(Candidates, scores[each, best].tolist(), beams[each, picks].tolist(), tokens.tolist()))
+    picks, offsets = np.divmod((scores.reshape(sources, -1) >= floors).ravel().nonzero()[0], size)
+    owners, beams = np.divmod(rows[picks], width)
+    found = scores[picks, offsets]
+    order = np.lexsort((-found, owners))
+    columns = found[order], beams[order], (starts[picks] + offsets)[order]
+    return [
+        Candidates(*[column[start : min(end, start + count)].tolist() for column in columns])
+        for start, end in pairwise(owners.searchsorted(np.arange(sources + 1)).tolist())
+    ]
 
 
-def _highest(values: Floats, count: int) -> Ids:
-    count = min(count, values.shape[1])
-    return np.argpartition(values, -count, axis=1)[:, -count:]
+def _best_blocks(maxima: Floats, count: int) -> tuple[Ids, Floats]:
+    """Flat indices of each source's best blocks, and the score [sources, 1] that a candidate needs."""
+    sources, blocks = maxima.shape
+    if count > blocks:
+        return np.arange(maxima.size), np.full((sources, 1), _LOWEST)
+    best = maxima.argpartition(-count, axis=1)[:, -count:] + np.arange(0, maxima.size, blocks)[:, None]
+    return best.ravel(), np.maximum(maxima.ravel()[best[:, :1]], _LOWEST)
 
 
 def _windows(logits: Floats, size: int) -> Floats:
     """A view [rows, start, size] of every run of `size` logits."""
     rows, vocabulary = logits.shape
-    return as_strided(logits, (rows, vocabulary - size + 1, size), (*logits.strides, logits.strides[1]))
+    shape, strides = (rows, vocabulary - size + 1, size), (*logits.strides, logits.itemsize)
+    return np.ndarray(shape, logits.dtype, logits.data, strides=strides)

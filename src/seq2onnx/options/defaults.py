@@ -25,7 +25,8 @@ def read_defaults(folder: Path) -> GenerationOptions:
         return GenerationOptions(**values)
     except OptionError as error:
         _warn(f"The checkpoint's sampling and num_return_sequences settings are ignored: {error}")
-        return GenerationOptions(**values | {"do_sample": False, "num_return_sequences": 1})
+        values.update(do_sample=False, num_return_sequences=1)
+        return GenerationOptions(**values)
 
 
 def _read_settings(folder: Path) -> dict[str, Any]:
