@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from seq2onnx.engine.folder import open_portable, open_tuned
 from seq2onnx.engine.protocol import Engine, Need
 from seq2onnx.engine.sessions import SessionSettings
 from seq2onnx.errors import CheckError, Seq2OnnxWarning
+from seq2onnx.loop_check import LOOP_TOLERANCES, Generated, LoopRunner, replay
 from seq2onnx.manifest import Manifest
 from seq2onnx.reference import Forward, log_softmax
 from seq2onnx.spec import Spec
@@ -27,6 +29,7 @@ KL_LIMITS = {"fp16": (0.002, 0.02), "int8": (0.02, 0.1), "int4": (0.15, 1.5)}
 _LOSSY_REMEDY = "Try --calibration with your own texts, or a higher precision."
 _TOKENS = 48
 _CACHED_STEPS = 4
+_LOOP_STEPS = 6
 
 
 @dataclass(frozen=True)
@@ -54,9 +57,12 @@ def check_export(spec: Spec, folder: Path, manifest: Manifest) -> dict[str, dict
     settings = SessionSettings(usable_cores(), pack_weights=False)
     figures = {}
     for precision in manifest.precisions:
+        generated = _run_loop(folder, manifest, precision, settings, sources)
         for name, open_engine in (("portable", open_portable), ("tuned", open_tuned)):
             engine = open_engine(folder, manifest, precision, settings)
             result = _check_engine(engine, precision, f"{precision} {name} graphs", sources, fed, expected)
+            if name == "tuned":
+                _check_loop(generated, engine, precision)
             del engine  # before the next one loads
         figures[precision] = {"kl": round(result.kl, 5), "top1_agreement": round(result.top1, 3)}
         if precision != "fp32" and result.kl > KL_LIMITS[precision][0]:
@@ -86,6 +92,27 @@ def _check_engine(
     each_alone = np.concatenate([logits[:steps] for logits in alone])
     _require(precision, f"The {name} change their output with padding", each_alone, np.concatenate(together))
     return result
+
+
+def _run_loop(
+    folder: Path, manifest: Manifest, precision: str, settings: SessionSettings, sources: list[list[int]]
+) -> list[Generated]:
+    if not manifest.precisions[precision].single_file:
+        return []
+    runner = LoopRunner(folder, manifest, precision, settings)
+    cases = ((sources[-1:], 1), (sources, 1), (sources, 2))
+    return [output for batch, beams in cases for output in runner.generate(batch, beams, _LOOP_STEPS)]
+
+
+def _check_loop(generated: list[Generated], engine: Engine, precision: str) -> None:
+    for output in generated:
+        error, limit = replay(output, partial(run_uncached, engine)).error, LOOP_TOLERANCES[precision]
+        if not error <= limit:
+            raise CheckError(
+                f"The {precision} single file differs from the other graphs: log-probability error "
+                f"{error:.3g}, limit {limit:g}. This is a fault in seq2onnx: please report it with the "
+                "model's config.json. --no-check skips this check."
+            )
 
 
 def run_uncached(engine: Engine, source: list[int], fed: list[int]) -> Floats:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from seq2onnx import samples
 from seq2onnx.graph import portable, tuned
+from seq2onnx.graph.loop import LoopSettings, build_loop, save_with_weights
 from seq2onnx.graph.weights import StoredModel
 from seq2onnx.manifest import SUFFIXES, Graphs, Shapes
 from seq2onnx.quantize.calibration import Statistics, calibrate
@@ -46,6 +48,7 @@ def convert(
 ) -> dict[str, Graphs]:
     """`folder` must already hold the tokenizer and the generation settings."""
     report = progress or (lambda label, done, total: None)
+    loop = LoopSettings.read(folder, shapes_of(spec), required_inputs) if single_file else None
     (folder / "onnx").mkdir(exist_ok=True)
     tuned.build_take_rows().save(folder / "onnx/take_rows.onnx")
     statistics: Statistics = {}
@@ -55,7 +58,11 @@ def convert(
         report("Calibrating", 1, 1)
     written = {}
     for precision in precisions:
-        _, written[precision] = _write(spec, folder, precision, statistics, report)
+        model, written[precision] = _write(spec, folder, precision, statistics, report)
+        if loop:
+            name = "model.onnx" if precision == precisions[0] else f"model_{precision}.onnx"
+            save_with_weights(build_loop(model, loop), folder / name)
+            written[precision] = replace(written[precision], single_file=name)
     return written
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from seq2onnx.graph.builder import Builder, Value
@@ -16,16 +18,20 @@ _SCREENED_VOCABULARY = 8192
 
 def write_scores(p: Products, head: Linear, x: Value) -> None:
     b, vocabulary = p.b, head.weight.shape[0]
-    if p.weights.precision == "int8" and vocabulary >= _SCREENED_VOCABULARY:
-        screened, full = b.subgraph("screened"), b.subgraph("full")
-        screened.output(_screened_logits(Products(screened, p.weights), head, x), np.float32)
-        full.output(Products(full, p.weights).head(x, head), np.float32)
-        (logits,) = b.choose(b.input("screen", bool, [1]), screened, full)
-    else:
-        logits = p.head(x, head)
+    logits = screened_head(p, head, x, lambda: b.input("screen", bool, [1]))
     log_norm = _log_norm(b, logits)
     b.output(logits, np.float32, ["rows", "count", vocabulary], "logits")
     b.output(log_norm, np.float32, ["rows", "count", 1], "log_norm")
+
+
+def screened_head(p: Products, head: Linear, x: Value, screen: Callable[[], Value]) -> Value:
+    """Logits. Where screening pays, `screen` says when: for one row, whose best token is all we need."""
+    if p.weights.precision != "int8" or head.weight.shape[0] < _SCREENED_VOCABULARY:
+        return p.head(x, head)
+    screened, full = p.b.subgraph("screened"), p.b.subgraph("full")
+    screened.output(_screened_logits(Products(screened, p.weights), head, x), np.float32)
+    full.output(Products(full, p.weights).head(x, head), np.float32)
+    return p.b.choose(screen(), screened, full)[0]
 
 
 def _screened_logits(p: Products, head: Linear, x: Value) -> Value:

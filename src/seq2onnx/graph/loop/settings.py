@@ -1,0 +1,81 @@
+"""The generation settings that are built into model.onnx."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from seq2onnx.errors import OptionError
+from seq2onnx.manifest import Shapes
+from seq2onnx.options import GenerationOptions, read_defaults
+from seq2onnx.options.generation import OPTIONS, UNSUPPORTED
+from seq2onnx.tokenizer import Tokenizer
+
+_HONOURED = {
+    *("max_new_tokens", "max_length", "min_new_tokens", "min_length"),
+    *("num_beams", "length_penalty", "early_stopping", "renormalize_logits", "output_scores"),
+    *("no_repeat_ngram_size", "bad_words_ids", "forced_bos_token_id", "forced_eos_token_id"),
+    *("eos_token_id", "decoder_start_token_id", "src_lang", "tgt_lang"),
+}
+# These do nothing without do_sample, which is refused.
+_SAMPLING = {"temperature", "top_k", "top_p", "min_p", "seed", "typical_p", "epsilon_cutoff", "eta_cutoff"}
+
+
+@dataclass(frozen=True)
+class LoopSettings:
+    options: GenerationOptions  # with the target language applied
+    start: int
+    pad: int
+    required_inputs: bool = False
+
+    @classmethod
+    def read(cls, folder: Path, shapes: Shapes, required_inputs: bool = False) -> LoopSettings:
+        """A folder's settings. One that the graph cannot honour is an error."""
+        saved = json.loads((folder / "generation_config.json").read_bytes())
+        _refuse_others(saved)
+        options = read_defaults(folder)
+        start, forced = Tokenizer.load(folder).target_start(
+            options.tgt_lang, options.decoder_start_token_id or 0, options.forced_bos_token_id
+        )
+        options = replace(options, decoder_start_token_id=start, forced_bos_token_id=forced)
+        settings = cls(options, start, saved.get("pad_token_id") or 0, required_inputs)
+        settings._check_tokens(shapes.target_vocabulary)
+        return settings
+
+    @property
+    def beam_fill(self) -> int:
+        """Transformers' beam search pads with the end token when the padding token's id is 0."""
+        return self.pad or next(iter(self.options.eos_token_id), 0)
+
+    def _check_tokens(self, vocabulary: int) -> None:
+        options = self.options
+        named = {
+            "decoder_start_token_id": [self.start],
+            "pad_token_id": [self.pad],
+            "eos_token_id": options.eos_token_id,
+            "forced_bos_token_id": [options.forced_bos_token_id or 0],
+            "forced_eos_token_id": options.forced_eos_token_id,
+            "bad_words_ids": [token for phrase in options.bad_words_ids for token in phrase],
+        }
+        for name, tokens in named.items():
+            if outside := [token for token in tokens if not 0 <= token < vocabulary]:
+                raise OptionError(
+                    f"{name} holds {outside[0]}, but the model's token ids end at {vocabulary - 1}. "
+                    "Correct that setting."
+                )
+
+
+def _refuse_others(saved: dict[str, Any]) -> None:
+    off = {**UNSUPPORTED, **{name: option.default for name, option in OPTIONS.items()}}
+    refused = [
+        f"{name}={value!r}"
+        for name, value in saved.items()
+        if name in off and name not in _HONOURED | _SAMPLING and value not in (None, [], off[name])
+    ]
+    if refused:
+        raise OptionError(
+            f"model.onnx cannot honour {', '.join(refused)}. Switch that off with its export flag or in the "
+            "checkpoint's generation_config.json, or export without --single-file."
+        )
