@@ -1,0 +1,28 @@
+import numpy as np
+import pytest
+
+from seq2onnx import reference
+from seq2onnx.check import Comparison, run_uncached
+from seq2onnx.engine.folder import open_portable, open_tuned
+from seq2onnx.engine.sessions import SessionSettings
+from seq2onnx.manifest import Manifest
+from tests.support import tiny
+from tests.support.checkpoints import FAMILIES
+from tests.support.specs import spec_of
+
+# Random weights have no redundancy to absorb rounding, so they lose far more than trained ones.
+CEILINGS = {"fp16": 1e-4, "int8": 0.01, "int4": 0.6}
+
+
+@pytest.mark.filterwarnings("ignore:int4 follows fp32 poorly")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_lower_precision_follows_the_checkpoint(family):
+    folder = tiny.export(family, precisions=tuple(CEILINGS))
+    source, fed = tiny.random_ids(0, 25, 40)
+    expected = reference.logits(spec_of(tiny.checkpoint(family)), source, fed)
+    unrelated = Comparison.of(expected, np.roll(expected, 1, axis=0)).kl
+    for precision, ceiling in CEILINGS.items():
+        for opener in (open_portable, open_tuned):
+            engine = opener(folder, Manifest.read(folder), precision, SessionSettings(1))
+            kl = Comparison.of(expected, run_uncached(engine, source, fed)).kl
+            assert 0 < kl < min(ceiling, unrelated / 2), precision
