@@ -47,13 +47,20 @@ def decode_text(data: bytes, name: str, encoding: str | None = None) -> str:
     return text.removeprefix("\ufeff")
 
 
-def guess_encoding(data: bytes, name: str) -> str:
+def marked_encoding(data: bytes) -> str | None:
+    """The encoding that the first bytes give away, if they do."""
     for mark, encoding in _MARKS:
         if data.startswith(mark):
             return encoding
-    if b"\0" in data and len(data) % 2 == 0:
+    if data.count(0) > len(data) // 200 and len(data) % 2 == 0:
         # UTF-16 with no mark: spaces, line ends and Latin letters put zeros on one side.
         return "utf-16-le" if data[1::2].count(0) >= data[::2].count(0) else "utf-16-be"
+    return None
+
+
+def guess_encoding(data: bytes, name: str) -> str:
+    if encoding := marked_encoding(data):
+        return encoding
     try:
         data.decode("utf-8")
     except UnicodeDecodeError:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from seq2onnx.cli import files
 from seq2onnx.cli.flags import (
     Device,
     ModelName,
@@ -38,6 +39,14 @@ def generate(
     encoding: Annotated[
         str | None, typer.Option(metavar="NAME", help="The input's encoding. Default: detect it.")
     ] = None,
+    input_path: files.InputPath = None,
+    output_path: files.OutputPath = None,
+    column: files.Column = None,
+    output_column: files.OutputColumn = None,
+    resume: files.Resume = False,
+    overwrite: files.Overwrite = False,
+    ray: files.RayAddress = None,
+    ray_workers: files.RayWorkers = None,
     precision: Precision = None,
     device: Device = "cpu",
     threads: Threads = None,
@@ -49,6 +58,26 @@ def generate(
 
     Example: seq2onnx generate google-t5/t5-small "translate English to German: How old are you?"
     """
+    if input_path and output_path:
+        from seq2onnx.jobs.generating import ModelChoice
+        from seq2onnx.jobs.run import FileJob
+
+        files.refuse_flags("cannot be used with --input. Leave it out", TEXT=texts, json=as_json)
+        job = FileJob(input_path, output_path, column, output_column, encoding, options, resume, overwrite)
+        choice = ModelChoice(model, precision, device, threads, revision, tokenizer)
+        files.generate_file(job, choice, ray, ray_workers)
+        return
+    files.refuse_flags(
+        "belongs to a file job. Pass both --input and --output",
+        input=input_path,
+        output=output_path,
+        column=column,
+        output_column=output_column,
+        resume=resume,
+        overwrite=overwrite,
+        ray=ray,
+        ray_workers=ray_workers,
+    )
     inputs = texts or _read_standard_input(encoding)
 
     from seq2onnx.loading.api import load

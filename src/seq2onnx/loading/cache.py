@@ -28,7 +28,7 @@ def cached_export(
     readable = re.sub(r"[^\w.-]", "_", Path(source.name).name)[:48]
     identity = _digest(source.name, revision, tokenizer and tokenizer.name)
     versions = (__version__, manifest.FORMAT_VERSION, manifest.TUNED_VERSION)
-    state = _digest(versions, _fingerprints(source, tokenizer))
+    state = _digest(versions, fingerprints(source, tokenizer))
     entry = cache_folder() / "exports" / f"{readable}-{identity}" / f"{state}-{precision}"
     if not _is_sound(entry, source):
         _export(source, tokenizer, precision, entry, progress)
@@ -70,7 +70,7 @@ def _export(
         raise
 
 
-def _fingerprints(source: Source, tokenizer: Source | None) -> list[str]:
+def fingerprints(source: Source, tokenizer: Source | None) -> list[str]:
     sources = [source] if tokenizer is None else [source, tokenizer]
     if "adapter_config.json" in source.files():
         from seq2onnx.checkpoint import open_checkpoint

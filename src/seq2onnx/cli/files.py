@@ -1,0 +1,87 @@
+"""`seq2onnx generate --input FILE --output FILE`: its flags, its messages and its summary."""
+
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from seq2onnx.cli.terminal import ProgressBars, say, warn
+from seq2onnx.errors import InputError, OptionError
+
+if TYPE_CHECKING:
+    from seq2onnx.jobs.generating import Backend, ModelChoice
+    from seq2onnx.jobs.run import FileJob, Summary
+
+
+def _flag(name: str, metavar: str | None, text: str, **more: Any) -> Any:
+    return typer.Option(name, metavar=metavar, help=text, rich_help_panel="Files", show_default=False, **more)
+
+
+InputPath = Annotated[Path | None, _flag("--input", "FILE", "A .csv, .tsv, .jsonl or text file of inputs.")]
+OutputPath = Annotated[
+    Path | None, _flag("--output", "FILE", "The results, in the format of this extension.")
+]
+Column = Annotated[str | None, _flag("--column", "NAME", "The column that holds the inputs.")]
+OutputColumn = Annotated[str | None, _flag("--output-column", "NAME", "The new column. Default: output.")]
+Resume = Annotated[bool, _flag("--resume", None, "Continue a job that was stopped.")]
+Overwrite = Annotated[bool, _flag("--overwrite", None, "Replace an existing output.")]
+RayAddress = Annotated[str | None, _flag("--ray", "ADDRESS", "Run on this Ray cluster: HOST:PORT or auto.")]
+RayWorkers = Annotated[
+    int | None, _flag("--ray-workers", "N", "Copies of the model. Default: as many as fit.", min=1)
+]
+
+
+def refuse_flags(reason: str, **flags: object) -> None:
+    for name, value in flags.items():
+        if value:
+            raise OptionError(f"{name if name.isupper() else '--' + name.replace('_', '-')} {reason}.")
+
+
+def generate_file(job: "FileJob", model: "ModelChoice", ray: str | None, ray_workers: int | None) -> None:
+    from seq2onnx.jobs.generating import Generator
+    from seq2onnx.jobs.run import run_job
+
+    if ray is None:
+        refuse_flags("needs a cluster. Pass --ray ADDRESS too", ray_workers=ray_workers)
+
+    def open_backend() -> AbstractContextManager["Backend"]:
+        if ray is None:
+            return nullcontext(Generator(model.load(progress), job.options))
+        from seq2onnx.jobs.cluster import open_cluster
+
+        return open_cluster(ray, ray_workers, model, job.options)
+
+    try:
+        with ProgressBars() as progress:
+            summary = run_job(
+                job,
+                model.fingerprint,
+                open_backend,
+                lambda done, total: progress("Generating", done, total),
+                lambda line, problem: say(f"{job.input}, line {line}: {problem}"),
+            )
+    except KeyboardInterrupt:
+        say("Stopped. To go on, run the command again with --resume.")
+        raise
+    _summarize(summary, job)
+
+
+def _summarize(summary: "Summary", job: "FileJob") -> None:
+    done = summary.done
+    rows = f"{done.rows:,} row{'' if done.rows == 1 else 's'}"
+    if summary.seconds:
+        earlier = f" ({summary.resumed_rows:,} from an earlier run)" if summary.resumed_rows else ""
+        speed = f"in {summary.seconds:.1f} s, {summary.tokens / summary.seconds:,.0f} tokens per second"
+        say(f"Wrote {rows}{earlier} to {job.output} {speed}, {done.cut_rows:,} cut at the length limit.")
+    else:
+        say(f"{job.output} is already finished: {rows}, {done.cut_rows:,} cut at the length limit.")
+    if done.cut_rows:
+        warn("Raise --max-new-tokens to get the rest of the outputs that were cut.")
+    if done.failed_rows:
+        lines = ", ".join(map(str, done.first_failed_lines))
+        lines += ", ..." if done.failed_rows > len(done.first_failed_lines) else ""
+        raise InputError(
+            f"{done.failed_rows:,} of {rows} failed and got no result (line {lines} of {job.input}). "
+            "The others are done."
+        )

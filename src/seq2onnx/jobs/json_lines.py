@@ -1,0 +1,89 @@
+"""JSON Lines. Values are never converted, so 1.10 and a 30-digit id come out as they were typed."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+
+from seq2onnx.errors import InputError
+from seq2onnx.jobs.lines import InputFile, Line
+from seq2onnx.jobs.rows import Row, Sheet, find_column, fold
+
+_MAX_NAMES = 16_384  # a spreadsheet's columns
+_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
+_BETWEEN = re.compile(r"[\s,:]*")
+
+
+def read_json_lines(file: InputFile, column: str | None) -> Sheet:
+    """Reads the whole file for its field names, since any row may bring a new one."""
+    found: dict[str, None] = {}
+    first_problem = None
+    for line in _filled_lines(file):
+        fields = _parse(line)
+        if isinstance(fields, str):
+            first_problem = first_problem or f"Line {line.number}: {fields}"
+        else:
+            found.update(dict.fromkeys(fields))
+        if len(found) > _MAX_NAMES:
+            raise InputError(f"{file.path} has over {_MAX_NAMES:,} field names. Nest the ones that vary.")
+    if first_problem and not found:
+        raise InputError(f"{file.path} is not JSON Lines. {first_problem}")
+    names = list(found)
+    if names:
+        # Rows may spell the name differently, and each row is searched for it.
+        spellings = {fold(name): name for name in reversed(names)} | (
+            {fold(column): column} if column in found else {}
+        )
+        distinct = [name for name in names if spellings[fold(name)] == name]
+        column = distinct[find_column(distinct, column, file.path)]
+    chosen = column or ""
+    return Sheet(names, chosen, lambda: (_row(line, chosen) for line in _filled_lines(file)))
+
+
+def cells_of(typed: str) -> dict[str, str]:
+    """A valid object's fields as table cells: a string's text, nothing for null, and the rest as typed."""
+    cells, position = {}, _skip(typed, 1)
+    while typed[position] != "}":
+        name, position = _DECODER.raw_decode(typed, position)
+        start = _skip(typed, position)
+        value, end = _DECODER.raw_decode(typed, start)
+        cells[name] = value if isinstance(value, str) else "" if value is None else typed[start:end]
+        position = _skip(typed, end)
+    return cells
+
+
+def _skip(typed: str, position: int) -> int:
+    match = _BETWEEN.match(typed, position)
+    return match.end() if match else position
+
+
+def _filled_lines(file: InputFile) -> Iterator[Line]:
+    return (line for line in file.lines() if line.problem or line.text.strip())
+
+
+def _parse(line: Line) -> dict[str, object] | str:
+    """The line's fields, or what is wrong with it."""
+    try:
+        fields = _DECODER.decode(line.text.strip())
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
+        return line.problem or f"It is not valid JSON ({cause}). Write one object on each line."
+    except RecursionError:
+        return "It is nested too deeply. Flatten it."
+    return fields if isinstance(fields, dict) else 'It is not an object. Write it like {"text": "..."}.'
+
+
+def _row(line: Line, column: str) -> Row:
+    fields = _parse(line)
+    if isinstance(fields, str):
+        return Row(line.number, [], problem=fields, json="{}")
+    row = Row(line.number, [], problem=line.problem, json=line.text.strip())
+    name = column if column in fields else next((name for name in fields if fold(name) == fold(column)), None)
+    if name is None:
+        row.problem = row.problem or f"It has no field {column!r}. Add one."
+    elif isinstance(value := fields[name], str):
+        row.text = value
+    elif value is not None:
+        row.problem = row.problem or f"Its field {name!r} is not text. Make it a string."
+    return row

@@ -1,0 +1,83 @@
+"""The resume record: which job an output belongs to, and how far it has come. See docs/files.md."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from seq2onnx.errors import InputError
+
+FORMAT_VERSION = 1
+START_AGAIN = "Pass --overwrite instead of --resume to start again."
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Everything that decides the output. Options hold only what was given, so new ones break no record."""
+
+    input_sha256: str
+    model: str
+    options: dict[str, Any]
+
+    def differences(self, earlier: Identity) -> list[str]:
+        changed = ["the input"] if self.input_sha256 != earlier.input_sha256 else []
+        changed += ["the model or its precision"] if self.model != earlier.model else []
+        ours, theirs = json.loads(json.dumps(self.options)), earlier.options
+        for name in sorted(ours.keys() | theirs.keys()):
+            if ours.get(name) != theirs.get(name):
+                before = json.dumps(theirs[name], ensure_ascii=False) if name in theirs else "not given"
+                changed.append(f"--{name.replace('_', '-')} (it was {before})")
+        return changed
+
+
+@dataclass
+class Tally:
+    rows: int = 0
+    cut_rows: int = 0
+    failed_rows: int = 0
+    first_failed_lines: list[int] = field(default_factory=list)
+    output_bytes: int = 0
+    output_sha256: str = hashlib.sha256().hexdigest()
+    finished: bool = False
+
+
+@dataclass(frozen=True)
+class Record:
+    job: Identity
+    done: Tally
+
+    def write(self, path: Path) -> None:
+        """A kill leaves the earlier record or this one, never a part."""
+        temporary = path.with_name(path.name + ".new")
+        with temporary.open("w", encoding="utf-8") as file:
+            file.write(json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+
+    @classmethod
+    def read(cls, path: Path) -> Record:
+        try:
+            saved = json.loads(path.read_text(encoding="utf-8-sig"))
+            version = saved["format_version"]
+            if version <= FORMAT_VERSION:
+                return cls._parse(saved)
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"The resume record {path} is damaged ({error!r}). {START_AGAIN}") from error
+        raise InputError(
+            f"{path} has format version {version}, and this seq2onnx reads up to {FORMAT_VERSION}. "
+            "Upgrade seq2onnx to resume this job."
+        )
+
+    @classmethod
+    def _parse(cls, saved: dict[str, Any]) -> Record:
+        job, blank = saved["job"], Tally()
+        done = {each.name: saved["done"][each.name] for each in fields(Tally)}
+        for name, value in done.items():
+            if type(value) is not type(getattr(blank, name)) or (isinstance(value, int) and value < 0):
+                raise ValueError(f"{name} is {value!r}")
+        return cls(Identity(job["input_sha256"], job["model"], dict(job["options"])), Tally(**done))

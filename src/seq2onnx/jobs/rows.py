@@ -1,0 +1,79 @@
+"""What every input format is read into."""
+
+from __future__ import annotations
+
+import difflib
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from seq2onnx.errors import OptionError
+
+Format = Literal["text", "csv", "tsv", "jsonl"]
+
+_FORMATS: dict[str, Format] = {
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".tab": "tsv",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+}
+# Any other extension means text, because corpora are named like news.en and news.de.
+_NOT_TEXT = {".xlsx", ".xls", ".ods", ".docx", ".pdf", ".parquet", ".gz", ".bz2", ".xz", ".zip", ".json"}
+_NAMES_LISTED = 20
+
+
+@dataclass(slots=True)
+class Row:
+    line: int  # where it starts in the file, from 1
+    cells: list[str]  # as typed, one for each of the sheet's names
+    text: str = ""
+    problem: str | None = None
+    json: str | None = None  # a JSON Lines row as typed, which stands in for `cells`
+
+
+@dataclass(frozen=True)
+class Sheet:
+    names: list[str]
+    column: str
+    rows: Callable[[], Iterator[Row]]
+    delimiter: str | None = None
+
+
+def format_of(path: Path) -> Format:
+    suffix = path.suffix.lower()
+    if suffix in _NOT_TEXT:
+        raise OptionError(
+            f"{path} is a {suffix} file. File jobs read and write .csv, .tsv, .jsonl (a JSON object on each "
+            "line) and plain text, so use one of those."
+        )
+    return _FORMATS.get(suffix, "text")
+
+
+def fold(name: str) -> str:
+    """A column's name without its letter case and stray spaces."""
+    visible = unicodedata.normalize("NFKC", name).replace("\u200b", "").replace("\ufeff", "")
+    return " ".join(visible.split()).casefold()
+
+
+def find_column(names: Sequence[str], wanted: str | None, path: Path) -> int:
+    listing = ", ".join(repr(name[:40]) for name in names[:_NAMES_LISTED])
+    listing += ", ..." if len(names) > _NAMES_LISTED else ""
+    if wanted is None:
+        named = [index for index, name in enumerate(names) if name.strip()]
+        if len(named) != 1:
+            raise OptionError(f"{path} has several columns: {listing}. Pick one with --column.")
+        return named[0]
+    found = [index for index, name in enumerate(names) if fold(name) == fold(wanted)]
+    if len(found) > 1:
+        exact = [index for index in found if names[index] == wanted]
+        if len(exact) != 1:
+            raise OptionError(f"{path} has {len(found)} columns named {wanted!r}. Rename all but one.")
+        return exact[0]
+    if not found:
+        nearest = difflib.get_close_matches(fold(wanted), [fold(name) for name in names], n=1)
+        remedy = f"Did you mean {nearest[0]!r}?" if nearest else "Pick one of them with --column."
+        raise OptionError(f"{path} has no column {wanted!r}. Its columns are {listing}. {remedy}")
+    return found[0]

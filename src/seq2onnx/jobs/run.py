@@ -1,0 +1,134 @@
+"""A job from start to finish: read a chunk of rows, generate, commit, and again."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from seq2onnx.errors import OptionError
+from seq2onnx.jobs.generating import Backend, Outcome
+from seq2onnx.jobs.lines import open_input
+from seq2onnx.jobs.output import Output, exclusive
+from seq2onnx.jobs.reading import read_sheet
+from seq2onnx.jobs.record import Identity, Tally
+from seq2onnx.jobs.rows import Row, format_of
+from seq2onnx.jobs.writing import Writer, choose_writer
+from seq2onnx.runner import Progress
+
+# A chunk is what a kill can lose. It is several batches, so that few steps run half empty.
+CHUNK_ROWS = 512
+_CHUNK_TEXT = 100_000  # characters to generate from
+_CHUNK_SIZE = 4_000_000  # characters in all fields
+_FAILED_LINES_KEPT = 20
+
+
+@dataclass(frozen=True)
+class FileJob:
+    input: Path
+    output: Path
+    column: str | None = None
+    output_column: str | None = None
+    encoding: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    resume: bool = False
+    overwrite: bool = False
+
+    def check(self) -> None:
+        format_of(self.input), format_of(self.output)
+        if self.resume and self.overwrite:
+            raise OptionError("--resume continues a job and --overwrite starts it again. Pass only one.")
+        if self.input.exists() and self.output.exists() and self.input.samefile(self.output):
+            raise OptionError(f"{self.output} is the input. Choose another --output.")
+
+
+@dataclass(frozen=True)
+class Summary:
+    done: Tally  # the whole job; the rest describe this run
+    resumed_rows: int
+    tokens: int = 0
+    seconds: float = 0.0
+
+
+def run_job(
+    job: FileJob,
+    model_fingerprint: Callable[[], str],
+    open_backend: Callable[[], AbstractContextManager[Backend]],
+    progress: Progress,
+    report: Callable[[int, str], None],
+) -> Summary:
+    """`report` gets each failed row's line and cause. Every refusal comes before the output is touched."""
+    job.check()
+    file = open_input(job.input, job.encoding)
+    sheet = read_sheet(file, job.column)
+    result_name = job.output_column or "output"
+    writer = choose_writer(format_of(job.output), file, sheet, result_name)
+    reading = {"column": sheet.column, "output_column": result_name, "encoding": file.encoding}
+    with exclusive(job.output):
+        identity = Identity(file.sha256, model_fingerprint(), {**reading, **job.options})
+        output = Output(job.output, identity, resume=job.resume, overwrite=job.overwrite)
+        resumed_rows, tokens = output.done.rows, 0
+        if output.done.finished:
+            return Summary(output.done, resumed_rows)
+        with open_backend() as backend:
+            output.begin(writer.header)
+            started, chunks = time.perf_counter(), _chunks(islice(sheet.rows(), resumed_rows, None))
+            for rows, outcomes in _generate(backend, chunks, lambda line: progress(line, file.line_count)):
+                output.commit(_write(rows, outcomes, writer, output.done, report))
+                tokens += sum(outcome.tokens for outcome in outcomes)
+            output.finish()
+            return Summary(output.done, resumed_rows, tokens, time.perf_counter() - started)
+
+
+def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    """The cuts depend on the rows alone, so a resumed or distributed job forms the same batches."""
+    chunk: list[Row] = []
+    text = size = 0
+    for row in rows:
+        chunk.append(row)
+        text += len(row.text)
+        size += len(row.json or "") + sum(map(len, row.cells))
+        if len(chunk) == CHUNK_ROWS or text >= _CHUNK_TEXT or size >= _CHUNK_SIZE:
+            yield chunk
+            chunk, text, size = [], 0, 0
+    if chunk:
+        yield chunk
+
+
+def _generate(
+    backend: Backend, chunks: Iterator[list[Row]], reach_line: Callable[[int], None]
+) -> Iterator[tuple[list[Row], list[Outcome]]]:
+    sent: deque[list[Row]] = deque()
+
+    def texts() -> Iterator[list[str]]:
+        for chunk in chunks:
+            sent.append(chunk)
+            yield ["" if row.problem else row.text for row in chunk]
+
+    def within_chunk(done: int, total: int) -> None:
+        reach_line(sent[0][(len(sent[0]) - 1) * done // total].line)
+
+    for outcomes in backend(texts(), within_chunk):
+        within_chunk(1, 1)
+        yield sent.popleft(), outcomes
+
+
+def _write(
+    rows: list[Row], outcomes: list[Outcome], writer: Writer, done: Tally, report: Callable[[int, str], None]
+) -> str:
+    lines = []
+    for row, outcome in zip(rows, outcomes, strict=True):
+        if problem := row.problem or outcome.error:
+            report(row.line, problem)
+            done.failed_rows += 1
+            if len(done.first_failed_lines) < _FAILED_LINES_KEPT:
+                done.first_failed_lines.append(row.line)
+        done.cut_rows += outcome.finish_reason == "length"
+        lines.append(writer.row(row, None if problem else outcome.text))
+    done.rows += len(rows)
+    return "".join(lines)

@@ -1,0 +1,104 @@
+"""Rows and their results as text in the output's format."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Protocol
+
+from seq2onnx.errors import OptionError
+from seq2onnx.jobs.json_lines import cells_of
+from seq2onnx.jobs.lines import InputFile
+from seq2onnx.jobs.rows import Format, Row, Sheet, fold
+
+# Everything that some reader takes for the end of a line.
+_BREAKS = re.compile("[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]+")
+_BREAKS_IN_JSON = re.compile("[\x85\u2028\u2029]")
+_FORMULA = re.compile("[\t\r]|[\\s\0-\x1f]*[-=+@\uff0d\uff1d\uff0b\uff20]")
+_NUMBER = re.compile(r"[-+]\d+([.,]\d+)*")
+_NEEDS_QUOTES = {"csv": re.compile('[",;\t\r\n]'), "tsv": re.compile('^"|[\t\r\n]')}
+
+
+class Writer(Protocol):
+    header: str
+
+    def row(self, row: Row, result: str | None) -> str:
+        """`result` is None for a row that failed."""
+
+
+def choose_writer(kind: Format, file: InputFile, sheet: Sheet, result_name: str) -> Writer:
+    if kind == "text":
+        return _TextWriter()
+    if not result_name.strip():
+        raise OptionError("--output-column is empty. Give the new column a name.")
+    if fold(result_name) in map(fold, sheet.names):
+        raise OptionError(
+            f"{file.path} already has a column {result_name!r}. Name the new one with --output-column."
+        )
+    return (
+        _JsonWriter(sheet, result_name) if kind == "jsonl" else _TableWriter(kind, file, sheet, result_name)
+    )
+
+
+class _TextWriter:
+    header = ""
+
+    def row(self, row: Row, result: str | None) -> str:
+        return _BREAKS.sub(" ", result or "") + "\n"
+
+
+class _JsonWriter:
+    header = ""
+
+    def __init__(self, sheet: Sheet, result_name: str) -> None:
+        self._result_key, *self._keys = _distinct([result_name, *sheet.names])
+
+    def row(self, row: Row, result: str | None) -> str:
+        typed = row.json or _to_json(dict(zip(self._keys, row.cells, strict=True)))
+        start = typed[:-1].rstrip()
+        return start + ("" if start == "{" else ", ") + _to_json({self._result_key: result})[1:] + "\n"
+
+
+class _TableWriter:
+    def __init__(self, kind: Format, file: InputFile, sheet: Sheet, result_name: str) -> None:
+        self._names, self._is_tsv, self._needs_quotes = sheet.names, kind == "tsv", _NEEDS_QUOTES[kind]
+        self._delimiter = "\t" if self._is_tsv else ";" if sheet.delimiter == ";" else ","
+        self._ending = "\r\n" if file.has_crlf else "\n"
+        # Such an input probably came from Excel, which reads UTF-8 only after a byte order mark.
+        self.header = ("" if file.is_plain_utf8 else "\ufeff") + self._line([*sheet.names, result_name])
+
+    def row(self, row: Row, result: str | None) -> str:
+        cells, text = row.cells, result or ""
+        if row.json is not None:
+            fields = cells_of(row.json)
+            cells = [fields.get(name, "") for name in self._names]
+        if self._is_tsv:  # `cut` and `awk` know nothing of quotes
+            text = _BREAKS.sub(" ", text).replace("\t", " ")
+        if _FORMULA.match(text) and not _NUMBER.fullmatch(text):
+            text = "'" + text
+        return self._line([*cells, text])
+
+    def _line(self, cells: list[str]) -> str:
+        # csv.writer would leave a semicolon unquoted, and half the world's spreadsheets split there.
+        quoted = (
+            '"' + cell.replace('"', '""') + '"' if self._needs_quotes.search(cell) else cell for cell in cells
+        )
+        return self._delimiter.join(quoted) + self._ending
+
+
+def _to_json(fields: object) -> str:
+    return _BREAKS_IN_JSON.sub(
+        lambda found: f"\\u{ord(found[0]):04x}", json.dumps(fields, ensure_ascii=False)
+    )
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """A table may repeat a name, and an object cannot."""
+    keys: dict[str, None] = {}
+    for name in names:
+        key, copy = name, 1
+        while key in keys:
+            copy += 1
+            key = f"{name}_{copy}"
+        keys[key] = None
+    return list(keys)
