@@ -60,7 +60,7 @@ def build(
         files={},
         checks={},
     )
-    write_card(folder, manifest)
+    write_card(folder, manifest, recipe.required_inputs)
     _finish(folder, spec, manifest, recipe.check, progress or (lambda *_: None)).write(folder)
 
 

@@ -1,31 +1,159 @@
-"""The exported folder's README.md."""
+"""The exported folder's README.md, with a snippet for each runtime that can run this folder."""
 
 from __future__ import annotations
 
+import json
+import re
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from seq2onnx.errors import OptionError
 from seq2onnx.manifest import Manifest
+from seq2onnx.tokenizer import Tokenizer
+from seq2onnx.tokenizer.settings import read_object
 
 CARD_NAME = "README.md"
 
+# With the leading dot, transformers.js cannot take the path for a Hub id.
+_FOLDER = '"./path/to/this/folder"'
+_TEXT = "How old are you?"
+_START_KEYS = ("decoder_start_token_id", "forced_bos_token_id")
 
-def write_card(folder: Path, manifest: Manifest) -> None:
+
+@dataclass(frozen=True)
+class _Example:
+    """An input that this model accepts."""
+
+    text: str  # as a string literal of both Python and JavaScript
+    tgt_lang: str | None  # when the folder has no default and the text does not name one
+    start: dict[str, int]  # how other runtimes are told that language
+
+
+def write_card(folder: Path, manifest: Manifest, required_inputs: bool = False) -> None:
     """The card is itself listed in the manifest, so `manifest.files` is still empty here."""
-    text = f"""\
+    example = _example(folder)
+    sections = [_heading(manifest), _seq2onnx(example), _optimum(example, manifest)]
+    # tokenizer.json can hold only the source's vocabulary.
+    if not read_object(folder / "tokenizer_config.json").get("separate_vocabs"):
+        sections.append(_transformers_js(example))
+    single_file = next(iter(manifest.precisions.values())).single_file
+    if single_file and not example.start:
+        sections.append(_onnx_runtime(example, single_file, required_inputs))
+    (folder / CARD_NAME).write_text("\n".join(sections), encoding="utf-8", newline="\n")
+
+
+def _example(folder: Path) -> _Example:
+    tokenizer, settings = Tokenizer.load(folder), read_object(folder / "generation_config.json")
+    stored = settings["decoder_start_token_id"], settings.get("forced_bos_token_id")
+    text, language = _task_prefix(read_object(folder / "config.json")) + _TEXT, None
+    try:
+        tagged, start = tokenizer.tagged(text), tokenizer.target_start(None, *stored)
+    except OptionError:  # The model needs a target language.
+        codes = tokenizer.target_languages()
+        language = next((code for code in codes if re.match(r"deu?(_|$)", code)), codes[0])
+        tagged, start = tokenizer.tagged(text, language), tokenizer.target_start(language, *stored)
+    changed = {
+        key: new for key, old, new in zip(_START_KEYS, stored, start, strict=True) if new and new != old
+    }
+    return _Example(json.dumps(tagged, ensure_ascii=False), language if tagged == text else None, changed)
+
+
+def _task_prefix(config: dict[str, Any]) -> str:
+    task = (config.get("task_specific_params") or {}).get("translation_en_to_de") or {}
+    return str(task.get("prefix") or "")
+
+
+def _heading(manifest: Manifest) -> str:
+    default, *others = manifest.precisions
+    precisions = f"{default} (the default), {', '.join(others)}" if others else default
+    # Only a Hub id has a revision.
+    base = f"base_model: {json.dumps(manifest.source)}\n" if manifest.revision else ""
+    return f"""\
 ---
-tags:
+{base}tags:
 - onnx
 - seq2onnx
+- text2text-generation
 ---
 
 # {manifest.source} in ONNX
 
-Exported by seq2onnx in {", ".join(manifest.precisions)}.
+Exported by seq2onnx in {precisions}. The original model's licence and limits apply.
+"""
+
+
+def _seq2onnx(example: _Example) -> str:
+    language = f', tgt_lang="{example.tgt_lang}"' if example.tgt_lang else ""
+    return f"""\
+## seq2onnx
 
 ```python
 import seq2onnx
 
-print(seq2onnx.load("path/to/this/folder").generate("Your text").text)
+model = seq2onnx.load({_FOLDER})
+print(model.generate({example.text}{language}).text)
 ```
 """
-    (folder / CARD_NAME).write_text(text, encoding="utf-8", newline="\n")
+
+
+def _optimum(example: _Example, manifest: Manifest) -> str:
+    start = "".join(f", {key}={token}" for key, token in example.start.items())
+    chosen = "fp32" if "fp32" in manifest.precisions else "the first files that it finds"
+    note = f"Of the folder's precisions, Optimum loads {chosen}.\n\n" if len(manifest.precisions) > 1 else ""
+    return f"""\
+## Optimum
+
+{note}```python
+from optimum.onnxruntime import ORTModelForSeq2SeqLM
+from transformers import AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained({_FOLDER})
+model = ORTModelForSeq2SeqLM.from_pretrained({_FOLDER})
+ids = model.generate(**tokenizer({example.text}, return_tensors="pt"){start})
+print(tokenizer.decode(ids[0], skip_special_tokens=True))
+```
+"""
+
+
+def _transformers_js(example: _Example) -> str:
+    options = "".join(f", {{ {key}: {token} }}" for key, token in example.start.items())
+    return f"""\
+## transformers.js
+
+It has no beam search, and decodes greedily whatever `num_beams` says.
+
+```js
+import {{ pipeline }} from "@huggingface/transformers";
+
+const generate = await pipeline("text2text-generation", {_FOLDER});
+const [output] = await generate({example.text}{options});
+console.log(output.generated_text);
+```
+"""
+
+
+def _onnx_runtime(example: _Example, file: str, required_inputs: bool) -> str:
+    defaults = (
+        "# These inputs are required, and an empty one means the default.\n"
+        "empty = np.zeros(0, np.int64)\n"
+        "feed.update(max_new_tokens=empty, num_beams=empty)\n"
+        "feed.update(decoder_input_ids=empty[None], decoder_attention_mask=empty[None])\n"
+    )
+    imports = "import numpy as np\n" if required_inputs else ""
+    return f"""\
+## ONNX Runtime
+
+`{file}` holds the whole decoding loop.
+
+```python
+{imports}from onnxruntime import InferenceSession
+from transformers import AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained({_FOLDER})
+feed = dict(tokenizer([{example.text}], padding=True, return_tensors="np"))
+{defaults if required_inputs else ""}session = InferenceSession({_FOLDER[:-1]}/{file}")
+(sequences,) = session.run(["sequences"], feed)
+print(tokenizer.decode(sequences[0], skip_special_tokens=True))
+```
+"""

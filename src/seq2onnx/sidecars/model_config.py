@@ -9,6 +9,8 @@ from seq2onnx.tokenizer.settings import Json
 
 _JS_DTYPES = {"fp32": "fp32", "fp16": "fp16", "int8": "q8", "int4": "q4"}
 _T5_FAMILIES = ("t5", "mt5", "umt5", "longt5")
+# transformers.js refuses these model types. A consumer reads only shapes from the type, so a relative serves.
+_ALIASES = {"umt5": "mt5", "pegasus": "mbart"}
 
 
 def model_config(saved: Json, spec: Spec, precisions: list[str], generation: Json) -> Json:
@@ -16,7 +18,8 @@ def model_config(saved: Json, spec: Spec, precisions: list[str], generation: Jso
     config = {key: value for key, value in saved.items() if key not in (*CONFIG_KEYS, "_name_or_path")}
     config.pop("force_bos_token_to_be_generated", None)
     config |= {key: generation[key] for key in TOKEN_KEYS if isinstance(generation.get(key), int)}
-    config |= {"model_type": spec.family, "is_encoder_decoder": True, "use_cache": True}
+    model_type = _ALIASES.get(spec.family, spec.family)
+    config |= {"model_type": model_type, "is_encoder_decoder": True, "use_cache": True}
     config.setdefault("vocab_size", spec.encoder.embedding.shape[0])
     config |= _t5_shapes(saved, spec) if spec.family in _T5_FAMILIES else _bart_shapes(spec)
     graphs = [
@@ -53,12 +56,10 @@ def _bart_shapes(spec: Spec) -> Json:
         "d_model": spec.decoder.width,
         "encoder_layers": len(spec.encoder.layers),
         "decoder_layers": len(spec.decoder.layers),
-        "encoder_attention_heads": spec.encoder.layers[0].attention.heads,
         "decoder_attention_heads": spec.decoder.layers[0].attention.heads,
     }
-    # Optimum shapes the decoder's cache and logits from keys that describe the encoder.
-    if shapes["encoder_attention_heads"] != shapes["decoder_attention_heads"]:
-        shapes["num_attention_heads"] = shapes["decoder_attention_heads"]
+    # Optimum and transformers.js 3 shape the decoder's cache and logits from keys that describe the encoder.
+    shapes["encoder_attention_heads"] = shapes["decoder_attention_heads"]
     if spec.head.weight.shape[0] != spec.encoder.embedding.shape[0]:
         shapes["vocab_size"] = spec.head.weight.shape[0]
     return shapes

@@ -40,6 +40,9 @@ class Languages:
         self._frame = codec.frame()
         self._settings = settings.values
 
+    def targets(self) -> list[str]:
+        return []
+
     def tagged(self, text: str, tgt_lang: str | None) -> str:
         return text
 
@@ -78,6 +81,9 @@ class TagLanguages(Languages):
         self._default: str | None = settings.values.get("tgt_lang")
         # Some Marian models have one target language, and tags only for its varieties.
         self._needs_tag = len(tags) > 1 and settings.values.get("target_lang") not in tags
+
+    def targets(self) -> list[str]:
+        return sorted(self._tags)
 
     def tagged(self, text: str, tgt_lang: str | None) -> str:
         if found := self._pattern.match(text.lstrip()):
@@ -119,6 +125,9 @@ class CodeLanguages(Languages):
         self._code_starts = settings.kind == "MBart"
         chosen = (generation.get("forced_bos_token_id"), generation.get("decoder_start_token_id"))
         self._trained_target = next((index for index in chosen if index in self._ids.values()), None)
+
+    def targets(self) -> list[str]:
+        return sorted(self._ids)
 
     def source_frame(self, src_lang: str | None) -> Frame:
         return self._framed(

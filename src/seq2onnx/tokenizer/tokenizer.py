@@ -81,6 +81,14 @@ class Tokenizer:
     def streamer(self) -> Streamer:
         return Streamer(self._codec, self._cleans_up)
 
+    def target_languages(self) -> list[str]:
+        """The codes that `tgt_lang` chooses between."""
+        return self._languages.targets()
+
+    def tagged(self, text: str, tgt_lang: str | None = None) -> str:
+        """The text after its target language's tag, for a model that reads one."""
+        return self._languages.tagged(text, tgt_lang)
+
     def target_start(
         self, tgt_lang: str | None, decoder_start_token_id: int, forced_bos_token_id: int | None
     ) -> tuple[int, int | None]:
