@@ -176,7 +176,8 @@ def _measure(arguments: argparse.Namespace, results: dict[str, Any], path: Path)
     machine = describe_machine()
     if results.get("machine", machine)["cpu"] != machine["cpu"]:
         raise SystemExit(f"{path} was measured on {results['machine']['cpu']}. Name another --results file.")
-    results["machine"] = machine
+    # Merged rows must share one set of limits, so the file's first ones stay.
+    machine = results["machine"] = results.get("machine", machine) | {"versions": machine["versions"]}
     for precision in arguments.precisions:
         for workload in arguments.chosen:
             log(f"{workload.model}, {workload.name}, {precision}")
