@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from seq2onnx import reference
-from seq2onnx.check import Comparison, run_uncached
+from seq2onnx.check import KL_LIMITS, Comparison, run_uncached
 from seq2onnx.engine.folder import open_portable, open_tuned
 from seq2onnx.engine.sessions import SessionSettings
 from seq2onnx.manifest import Manifest
@@ -11,7 +11,7 @@ from tests.support.checkpoints import FAMILIES
 from tests.support.specs import spec_of
 
 # Random weights have no redundancy to absorb rounding, so they lose far more than trained ones.
-CEILINGS = {"fp16": 1e-4, "int8": 0.01, "int4": 0.6}
+CEILINGS = {"fp16": 1e-4, "int8": KL_LIMITS["int8"][0], "int4": 0.6}
 
 
 @pytest.mark.filterwarnings("ignore:int4 follows fp32 poorly")
