@@ -106,7 +106,7 @@ def _run_loop(
 
 def _check_loop(generated: list[Generated], engine: Engine, precision: str) -> None:
     for output in generated:
-        error, limit = replay(output, partial(run_uncached, engine)).error, LOOP_TOLERANCES[precision]
+        error, limit = replay(output, partial(run_stepwise, engine)).error, LOOP_TOLERANCES[precision]
         if not error <= limit:
             raise CheckError(
                 f"The {precision} single file differs from the other graphs: log-probability error "
@@ -128,6 +128,10 @@ def run_cached(engine: Engine, sources: list[list[int]], fed: list[list[int]]) -
     batch.add(sources)
     steps = [batch.step(tokens[:, [i]], Need.LOGITS).logits.copy() for i in range(tokens.shape[1])]
     return list(np.stack(steps, axis=1))
+
+
+def run_stepwise(engine: Engine, source: list[int], fed: list[int]) -> Floats:
+    return run_cached(engine, [source], [fed])[0]
 
 
 def _require(precision: str, failure: str, expected: Floats, found: Floats) -> Comparison:

@@ -85,7 +85,7 @@ class LoopRunner:
 def replay(generated: Generated, scorer: Scorer) -> Replay:
     options, chosen = generated.settings.options, generated.tokens[1:]
     log_probs = log_softmax(scorer(generated.source, generated.tokens[:-1]))
-    allowed = _apply_rules(generated, log_probs)
+    allowed = apply_rules(generated, log_probs)
     taken = np.arange(len(chosen)), chosen
     if options.num_beams == 1:
         expected, found = float(log_probs[taken].sum()), generated.score
@@ -97,7 +97,7 @@ def replay(generated: Generated, scorer: Scorer) -> Replay:
     return Replay(abs(expected - found) / scale, regret / scale)
 
 
-def _apply_rules(generated: Generated, log_probs: Floats) -> Floats:
+def apply_rules(generated: Generated, log_probs: Floats) -> Floats:
     """By our runtime's rules, which share no code with the graph's."""
     rules, step = Rules(Request(generated.source, generated.settings)), Step()
     for row in range(len(log_probs)):

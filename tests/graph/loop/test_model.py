@@ -113,7 +113,7 @@ def test_export_flags_set_the_defaults_for_a_tokenizers_feed(length, tiny, expor
 
 def test_output_stops_at_the_last_position(tiny, exported):
     checkpoint = tiny("bart", max_position_embeddings=12)
-    session = open_loop(exported(checkpoint, single_file=True, min_length=40) / "model.onnx")
+    session = open_loop(exported(checkpoint, single_file=True, min_length=40, max_length=50) / "model.onnx")
     model, feed = load_reference(checkpoint), {"input_ids": [[5] * 12], "attention_mask": [[1] * 12]}
     for beams in (1, 3):
         sequences, _ = run_loop(session, **feed, num_beams=beams, max_new_tokens=2**62)

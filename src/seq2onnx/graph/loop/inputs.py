@@ -47,6 +47,7 @@ def read_request(b: Builder, spec: Spec, settings: LoopSettings) -> Request:
     prefix_mask = optional("decoder_attention_mask", ["prefix_mask_rows", "prefix_mask_length"])
 
     ids = _checked_source(b, ids, mask, spec.encoder.max_length)
+    mask = b("Reshape", mask, b("Shape", ids))  # so that nothing reads it before those checks
     batch = b.size(ids, 0)
     beams = _given_or(b, beams, [settings.options.num_beams], "num_beams")
     in_range = b("And", b("Greater", beams, 0), b("LessOrEqual", beams, _MOST_BEAMS))
@@ -95,8 +96,8 @@ def _prompt(b: Builder, prefix: Value, mask: Value, batch: Value, start: int) ->
     bare.output(ones, np.int64)
     rows, shape = given.size(prefix, 0), given.join(batch, given.size(prefix, 1))
     fits = given("Or", given("Equal", rows, batch), given("Equal", rows, 1))
-    ids = _require(given, prefix, fits, "decoder_input_ids must have one row, or one for each input")
-    ids = given("Expand", ids, shape)
+    shape = _require(given, shape, fits, "decoder_input_ids must have one row, or one for each input")
+    ids = given("Expand", prefix, shape)
     # An absent mask has no values, so the ones behind it take its place.
     flat = given("Concat", given("Reshape", mask, [-1]), given("Expand", [1], _count(given, prefix)), axis=0)
     visible = given("Reshape", given("Slice", flat, [0], _count(given, prefix)), given("Shape", prefix))
