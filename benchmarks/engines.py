@@ -70,12 +70,10 @@ def open_transformers(path: str, precision: str) -> Generate:
 def open_optimum(path: str, precision: str) -> Generate:
     from optimum.onnxruntime import ORTModelForSeq2SeqLM
 
-    suffix = "" if precision == "fp32" else "_quantized"
-    model = ORTModelForSeq2SeqLM.from_pretrained(
-        path,
-        encoder_file_name=f"encoder_model{suffix}.onnx",
-        decoder_file_name=f"decoder_model_merged{suffix}.onnx",
-    )
+    # Its int8 runs on the split decoders: the quantizer leaves the weights inside a merged one's If in fp32.
+    parts = [] if precision == "fp32" else ["encoder", "decoder", "decoder_with_past"]
+    names = {f"{part}_file_name": f"{part}_model_quantized.onnx" for part in parts}
+    model = ORTModelForSeq2SeqLM.from_pretrained(path, use_merged=not parts, **names)
     return _through_generate(model, path)
 
 
