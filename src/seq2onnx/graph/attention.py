@@ -25,7 +25,8 @@ def cached_self_attention(
 ) -> Sequence[Value]:
     """The mixed heads, then the key and value caches grown by this step."""
     b = p.b
-    parts = b.multiple("Split", 3, p.linear(x, block.query, block.key, block.value), axis=-1, num_outputs=3)
+    sizes = [block.heads * block.head_size] * 3  # WebGPU in transformers.js 3 cannot work them out
+    parts = b.multiple("Split", 3, p.linear(x, block.query, block.key, block.value), sizes, axis=-1)
     return b.multiple("MultiHeadAttention", 3, *parts, None, None, bias, *past, **head_settings(block))
 
 
@@ -41,7 +42,7 @@ def split_heads(b: Builder, block: Attention, x: Value) -> Value:
 def relative_bias(p: Products, bias: RelativeBias, offsets: Value) -> Value:
     """From key minus query, [batch, queries, keys], to [batch, heads, queries, keys]."""
     b, limit = p.b, bias.max_distance
-    index = b("Add", b("Clip", b.cast(offsets, np.int32), np.int32(-limit), np.int32(limit)), np.int32(limit))
+    index = b("Add", b("Clip", offsets, -limit, limit), limit)
     return b("Transpose", b("Gather", p.widen(p.weights.bias_by_offset(bias)), index), perm=[0, 3, 1, 2])
 
 
