@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from seq2onnx.cli import export, generate
+from seq2onnx.cli import doctor, export, generate, serve, verify
 from seq2onnx.cli.terminal import say, use_plain_output
 from seq2onnx.errors import OptionError, Seq2OnnxError
 from seq2onnx.version import __version__
@@ -22,6 +22,9 @@ app = typer.Typer(
 )
 app.command("export")(export.export)
 app.command("generate")(generate.generate)
+app.command("serve")(serve.serve)
+app.command("verify")(verify.verify)
+app.command("doctor")(doctor.doctor)
 
 
 def _show_version(wanted: bool) -> None:

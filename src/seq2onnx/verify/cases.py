@@ -1,0 +1,86 @@
+"""The inputs that every graph is run on."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
+
+from seq2onnx import samples
+from seq2onnx.errors import InputError, OptionError
+from seq2onnx.inputs import Reader
+from seq2onnx.verify.subjects import Subject
+
+_T5_MAX_DISTANCE = 128
+_PAST_THE_EDGE = 12
+# A position table is run to its last row, unless it is longer than this.
+_LONGEST_SOURCE = 1024
+
+
+@dataclass(frozen=True)
+class Cases:
+    texts: list[list[int]]  # sources, which each graph answers greedily
+    prompt: list[int]  # the start token, and a forced first token
+    stops: frozenset[int]
+    max_length: int  # the most tokens fed for one answer
+    lengths: list[tuple[list[int], list[int]]]  # sources and fed tokens, from very short to long
+
+
+def make_cases(subject: Subject, texts: list[str] | None, new_tokens: int) -> Cases:
+    options = subject.defaults
+    start, forced = options.decoder_start_token_id or 0, options.forced_bos_token_id
+    # Without a target language the output is useless, but it is as good a test of the graphs.
+    with suppress(OptionError):
+        start, forced = subject.tokenizer.target_start(options.tgt_lang, start, forced)
+    prompt = [start] if forced is None else [start, forced]
+    # M2M100 numbers the positions after a padding token differently with a cache, in Transformers too.
+    pad = subject.config.get("pad_token_id")
+    stops = frozenset([*options.eos_token_id, *([] if pad is None else [pad])])
+    most = len(prompt) + new_tokens - 1
+    own = _encode(subject, [source for source, _ in samples.CHECK], cut=True)
+    sources = own if texts is None else _encode(subject, texts, cut=False)
+    max_length = min(most, subject.limits.target_length or most)
+    return Cases(sources, prompt, stops, max_length, _lengths(subject, prompt, stops))
+
+
+def _encode(subject: Subject, texts: list[str], cut: bool) -> list[list[int]]:
+    tokenizer, limits = subject.tokenizer, subject.limits
+    options = replace(subject.defaults, truncation=cut or subject.defaults.truncation)
+
+    def encode(batch: list[str]) -> list[list[int]]:
+        return tokenizer.encode(batch, options.src_lang, options.tgt_lang)
+
+    reader = Reader(
+        "text", encode, tokenizer.truncate, limits.source_vocabulary, limits.source_length, options
+    )
+    sources = []
+    for number, ids in enumerate(reader.read(texts), 1):
+        if isinstance(ids, InputError):
+            raise InputError(f"Text {number}: {ids}")
+        sources.append(ids)
+    return sources
+
+
+def _lengths(subject: Subject, prompt: list[int], stops: frozenset[int]) -> list[tuple[list[int], list[int]]]:
+    config, limits = subject.config, subject.limits
+    distance = config.get("relative_attention_max_distance") or _T5_MAX_DISTANCE
+    longest = max(distance, 2 * config.get("local_radius", 0)) + _PAST_THE_EDGE
+    if limits.source_length and limits.source_length <= _LONGEST_SOURCE:
+        longest = limits.source_length
+    sources, answers = zip(*samples.CALIBRATION, strict=True)
+    words = [
+        token for ids in _encode(subject, list(sources), cut=True) for token in ids if token not in stops
+    ]
+    answer = [
+        token
+        for token in subject.tokenizer.encode_prefix(" ".join(answers))
+        if token < limits.target_vocabulary and token not in stops
+    ]
+    sizes = [(1, 1), (2, 9), (33, 2), (longest, distance + _PAST_THE_EDGE)]
+    return [
+        (
+            list(islice(cycle(words), source))[: limits.source_length],
+            [*prompt, *islice(cycle(answer), fed)][:fed][: limits.target_length],
+        )
+        for source, fed in sizes
+    ]

@@ -1,0 +1,38 @@
+"""A folder's files against its manifest."""
+
+from __future__ import annotations
+
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from seq2onnx.manifest import FileRecord, Manifest
+from seq2onnx.verify.report import Finding
+
+# Nothing runs the model card, and its owner is expected to edit it.
+_CARD = "README.md"
+
+
+def check_hashes(folder: Path, manifest: Manifest) -> Finding:
+    records = {name: record for name, record in manifest.files.items() if name != _CARD}
+    with ThreadPoolExecutor(4) as pool:
+        faults = list(pool.map(lambda name: _fault(folder / name, records[name]), records))
+    named = [f"{name} {fault}" for name, fault in zip(records, faults, strict=True) if fault]
+    summary = f"all {len(records)} files match the manifest"
+    if named:
+        summary = f"{'; '.join(named)}. Export or download the model again."
+    return Finding("files", "hashes", not named, summary, {"files": len(records), "faulty": len(named)})
+
+
+def _fault(path: Path, record: FileRecord) -> str | None:
+    if not path.is_file():
+        return "is missing"
+    found = FileRecord.of(path)
+    if found == record or (path.suffix in (".json", ".txt") and _unix_digest(path) == record.sha256):
+        return None
+    return "has changed" if found.size == record.size else f"has {found.size:,} bytes, not {record.size:,}"
+
+
+def _unix_digest(path: Path) -> str:
+    """Git changes line endings on Windows."""
+    return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()

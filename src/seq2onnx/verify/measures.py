@@ -1,0 +1,76 @@
+"""Adding up comparisons, and judging them by the limits that suit a precision."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from seq2onnx.check import FP32_TOLERANCE, Comparison
+from seq2onnx.tensor import Floats
+from seq2onnx.tokenizer import Tokenizer
+from seq2onnx.verify.report import Difference, Finding
+
+# The margin, in log-probability, within which a precision's rounding can swap two tokens.
+NEAR_TIES = {"fp32": 2 * FP32_TOLERANCE, "fp16": 0.05, "int8": 0.5, "int4": 2.0}
+
+
+@dataclass
+class Tally:
+    """`kl_limit` bounds the mean KL divergence. Without one, fp32's bound on every log-probability holds."""
+
+    check: str
+    kl_limit: float | None
+    _parts: list[tuple[Comparison, int]] = field(default_factory=list)
+
+    def add(self, expected: Floats, found: Floats) -> None:
+        with np.errstate(invalid="ignore"):  # a NaN fails the finding
+            self._parts.append((Comparison.of(expected, found), len(found)))
+
+    def finding(self, subject: str) -> Finding:
+        parts, positions = zip(*self._parts, strict=True)
+        kl = float(np.average([part.kl for part in parts], weights=positions))
+        top1 = float(np.average([part.top1 for part in parts], weights=positions))
+        error = float(np.max([part.largest_error for part in parts]))
+        figures = {"positions": sum(positions), "top1_agreement": top1, "kl": kl, "largest_error": error}
+        summary = f"top-1 {top1:.1%}, KL {kl:.2g}"
+        if self.kl_limit is None:
+            summary += f", largest error {error:.2g} (limit {FP32_TOLERANCE:g})"
+            passed, figures["error_limit"] = error <= FP32_TOLERANCE, FP32_TOLERANCE
+        else:
+            summary += f" (limit {self.kl_limit:g})"
+            passed, figures["kl_limit"] = kl <= self.kl_limit, self.kl_limit
+        return Finding(subject, self.check, passed, summary, figures)
+
+
+@dataclass
+class Matches:
+    """A greedy output is the reference's own exactly when the reference would pick each of its tokens."""
+
+    tokenizer: Tokenizer
+    precision: str
+    texts: int = 0
+    differences: list[Difference] = field(default_factory=list)
+
+    def add(self, chosen: list[int], expected: Floats) -> None:
+        """`expected` holds the reference's scores at each position of `chosen`."""
+        self.texts += 1
+        for position, (token, scores) in enumerate(zip(chosen, expected, strict=True), 1):
+            best = int(scores.argmax())
+            if best != token:
+                margin = float(scores[best] - scores[token])
+                pieces = self.tokenizer.decode([best]), self.tokenizer.decode([token])
+                near_tie = margin <= NEAR_TIES[self.precision]
+                self.differences.append(
+                    Difference(self.texts, position, best, token, *pieces, margin, near_tie)
+                )
+                return
+
+    def added_to(self, finding: Finding) -> Finding:
+        exact = self.texts - len(self.differences)
+        return replace(
+            finding,
+            summary=f"{exact} of {self.texts} exact, {finding.summary}",
+            figures={"texts": self.texts, "exact_matches": exact, **finding.figures},
+            differences=self.differences,
+        )

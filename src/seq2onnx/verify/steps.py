@@ -1,0 +1,107 @@
+"""Checks on graphs that score one step at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from seq2onnx.check import KL_LIMITS, run_cached, run_uncached
+from seq2onnx.engine.protocol import Engine, Need
+from seq2onnx.tensor import Floats
+from seq2onnx.tokenizer import Tokenizer
+from seq2onnx.verify.cases import Cases
+from seq2onnx.verify.measures import Matches, Tally
+from seq2onnx.verify.references import Reference
+from seq2onnx.verify.report import Finding
+from seq2onnx.verify.subjects import StepGraphs
+
+T = TypeVar("T")
+
+# The mean KL divergence allowed between two runs of one of our graphs. Their weights are the same, so only
+# the rounding of activations differs, and int4 rounds those to 8 bits.
+_OWN_KL_LIMITS = {"fp16": 0.002, "int8": 0.02, "int4": 0.02}
+_BATCH = 4
+_PADDED_STEPS = 16
+
+
+class StepChecks:
+    def __init__(
+        self,
+        graphs: StepGraphs,
+        engine: Engine,
+        cases: Cases,
+        reference: Reference | None,
+        tokenizer: Tokenizer,
+    ) -> None:
+        self._name, self._engine, self._cases, self._reference = graphs.name, engine, cases, reference
+        limit = None if graphs.precision == "fp32" else KL_LIMITS[graphs.precision][1]
+        # Other tools give a whole batch one scale, so a row depends on its neighbours as much as on rounding.
+        own_limit = _OWN_KL_LIMITS.get(graphs.precision) if graphs.is_ours else limit
+        self._cache = Tally("cached against uncached", own_limit)
+        self._padding = Tally("padded against alone", own_limit)
+        name = reference.name if reference else ""
+        self._texts, self._lengths = (
+            Tally(f"texts against {name}", limit),
+            Tally(f"lengths against {name}", limit),
+        )
+        self._matches = Matches(tokenizer, graphs.precision)
+
+    def run(self) -> list[Finding]:
+        for sources in batches(self._cases.texts):
+            self._check_padding([self._check_text(source) for source in sources])
+        self._check_padding([self._check_length(source, fed) for source, fed in self._cases.lengths])
+        findings = [self._cache.finding(self._name), self._padding.finding(self._name)]
+        if self._reference:
+            findings += [
+                self._matches.added_to(self._texts.finding(self._name)),
+                self._lengths.finding(self._name),
+            ]
+        return findings
+
+    def _check_text(self, source: list[int]) -> tuple[list[int], list[int], Floats]:
+        tokens, logits = self._answer(source)
+        fed, given = tokens[:-1], len(self._cases.prompt)
+        self._cache.add(run_uncached(self._engine, source, fed), logits)
+        if self._reference:
+            expected = self._reference.logits(source, fed)
+            self._texts.add(expected, logits)
+            self._matches.add(tokens[given:], expected[given - 1 :])
+        return source, fed, logits
+
+    def _check_length(self, source: list[int], fed: list[int]) -> tuple[list[int], list[int], Floats]:
+        (logits,) = run_cached(self._engine, [source], [fed])
+        self._cache.add(run_uncached(self._engine, source, fed), logits)
+        if self._reference:
+            self._lengths.add(self._reference.logits(source, fed), logits)
+        return source, fed, logits
+
+    def _check_padding(self, alone: list[tuple[list[int], list[int], Floats]]) -> None:
+        steps = min(_PADDED_STEPS, max(len(fed) for _, fed, _ in alone))
+        rows = [(fed + fed[-1:] * steps)[:steps] for _, fed, _ in alone]
+        together = run_cached(self._engine, [source for source, _, _ in alone], rows)
+        longest = max(len(source) for source, _, _ in alone)
+        for (source, fed, expected), found in zip(alone, together, strict=True):
+            # A row with no padding would only water the mean down.
+            if len(source) < longest:
+                self._padding.add(expected[:steps], found[: len(fed)])
+
+    def _answer(self, source: list[int]) -> tuple[list[int], Floats]:
+        """The model's plain greedy output with its prompt, and the logits after each token but the last."""
+        cases, batch = self._cases, self._engine.open(1)
+        batch.add([source])
+        tokens = list(cases.prompt)
+        logits: list[Floats] = []
+        while len(logits) < cases.max_length:
+            fed = np.array([[tokens[len(logits)]]], np.int64)
+            logits.append(batch.step(fed, Need.LOGITS).logits[0].copy())
+            if len(logits) == len(tokens):
+                tokens.append(int(logits[-1].argmax()))
+                if tokens[-1] in cases.stops:
+                    break
+        return tokens, np.stack(logits)
+
+
+def batches(items: Sequence[T]) -> Iterator[Sequence[T]]:
+    return (items[start : start + _BATCH] for start in range(0, len(items), _BATCH))

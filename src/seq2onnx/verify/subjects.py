@@ -1,0 +1,92 @@
+"""The graphs in a folder, ours or another tool's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from seq2onnx.engine.folder import open_portable, open_tuned
+from seq2onnx.engine.protocol import Engine, Limits
+from seq2onnx.engine.sessions import SessionSettings
+from seq2onnx.engine.tuned import limits_of
+from seq2onnx.foreign.opening import open_foreign
+from seq2onnx.foreign.place import Place
+from seq2onnx.foreign.plans import Plan, Survey
+from seq2onnx.foreign.sidecars import Sidecars
+from seq2onnx.hub import locate
+from seq2onnx.loop_check import LoopRunner
+from seq2onnx.manifest import PRECISIONS, TUNED_VERSION, Manifest
+from seq2onnx.options import GenerationOptions, read_defaults
+from seq2onnx.tokenizer import Tokenizer
+from seq2onnx.tokenizer.settings import read_object
+
+
+@dataclass(frozen=True)
+class StepGraphs:
+    """Graphs that score one step at a time, and the single file that is checked against them."""
+
+    name: str
+    precision: str
+    open: Callable[[], Engine]
+    loop: tuple[str, Callable[[], LoopRunner]] | None = None
+    is_ours: bool = True
+
+
+@dataclass(frozen=True)
+class Subject:
+    graphs: list[StepGraphs]  # the most precise first
+    tokenizer: Tokenizer
+    defaults: GenerationOptions
+    limits: Limits
+    config: dict[str, Any]
+    notes: list[str]
+    faults: list[str] = field(default_factory=list)  # why some files cannot be run
+
+
+def our_export(folder: Path, manifest: Manifest, threads: int) -> Subject:
+    settings, graphs, notes = SessionSettings(threads, pack_weights=False), [], []
+    openers: dict[str, Callable[..., Engine]] = {"portable graphs": open_portable, "tuned graphs": open_tuned}
+    if manifest.tuned_version != TUNED_VERSION:
+        del openers["tuned graphs"]
+        notes.append("The tuned graphs are from another release. This one neither uses nor runs them.")
+    for precision in sorted(manifest.precisions, key=PRECISIONS.index):
+        arguments = folder, manifest, precision, settings
+        for name, opener in openers.items():
+            graphs.append(StepGraphs(f"{precision} {name}", precision, partial(opener, *arguments)))
+        if file := manifest.precisions[precision].single_file:
+            graphs[-1] = replace(graphs[-1], loop=(f"{precision} {file}", partial(LoopRunner, *arguments)))
+    config, limits = read_object(folder / "config.json"), limits_of(manifest.shapes)
+    return Subject(graphs, Tokenizer.load(folder), read_defaults(folder), limits, config, notes)
+
+
+def foreign_export(place: Place, tokenizer: str | Path | None, threads: int) -> Subject:
+    def open_plan(plan: Plan) -> Engine:
+        named = replace(place, file=plan.decoder.name)
+        return open_foreign(named, plan.precision, threads=threads, tokenizer=tokenizer).engine
+
+    first = open_foreign(place, threads=threads, tokenizer=tokenizer)
+    found = Survey(place)
+    for name in place.graph_names():
+        found.read(name)
+    plans: dict[str, Plan] = {}
+    for precision in PRECISIONS:
+        for plan in found.plans(precision):
+            plans.setdefault(plan.decoder.name, plan)
+    graphs = [
+        StepGraphs(f"{plan.precision} {name}", plan.precision, partial(open_plan, plan), is_ours=False)
+        for name, plan in plans.items()
+    ]
+    sidecars = Sidecars(
+        place, first.engine.plan.decoder.name, None if tokenizer is None else locate(tokenizer)
+    )
+    notes = ["Another tool made these files, so there are no hashes to check."]
+    used = {graph.name for plan in plans.values() for graph in plan.graphs}
+    unused = [] if place.file else [graph.name for graph in found.graphs if graph.name not in used]
+    if unused:
+        notes.append(f"Not run, since they complete no encoder and decoder: {', '.join(unused)}.")
+    faults = [] if place.file else list(map(str, found.unreadable.values()))
+    config = sidecars.config()
+    return Subject(graphs, first.tokenizer, first.defaults, first.engine.limits, config, notes, faults)
