@@ -1,0 +1,176 @@
+"""What transformers.js 3.8 and 4.3 need. They open files by name, and have no defaults for a config."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Iterator
+
+from seq2onnx.doctor.case import Case
+from seq2onnx.doctor.mending import copy_files, export_again, save_from_checkpoint, set_ir_version, set_keys
+from seq2onnx.doctor.report import Effect, Finding, Runtime
+from seq2onnx.foreign.graphs import Graph, Role
+from seq2onnx.foreign.heads import T5_TYPES
+from seq2onnx.foreign.plans import Plan
+from seq2onnx.foreign.sidecars import CONFIG
+from seq2onnx.manifest import SUFFIXES
+from seq2onnx.tokenizer.settings import FILE_NAMES, Json
+
+_MODEL_TYPES = ("t5", "mt5", "longt5", "bart", "mbart", "marian", "m2m_100", "blenderbot", "blenderbot-small")
+_DTYPES = {"": "fp32", "_quantized": "q8"} | {
+    f"_{x}": x for x in ("fp16", "int8", "uint8", "q4", "q4f16", "bnb4")
+}
+_OPENED = re.compile(rf"onnx/(encoder_model|decoder_model_merged)({'|'.join(_DTYPES)})\.onnx")
+_NEWEST_IR_VERSION, _NEWEST_OPSET = 10, 22
+_OWN_SETTINGS = "transformers.js_config"
+_FAILS = {Runtime.TRANSFORMERS_JS: Effect.FAILS}
+
+
+def is_made_for_transformers_js(case: Case, plan: Plan) -> bool:
+    config = case.config or {}
+    if case.manifest:
+        return case.manifest.family in _MODEL_TYPES
+    in_its_folder = posixpath.dirname(plan.decoder.name) == "onnx" and case.settings_folder == ""
+    is_renamed = plan.decoder.role is not Role.MERGED and "merged" in posixpath.basename(plan.decoder.name)
+    return plan.encoder is not None and (in_its_folder or is_renamed or _OWN_SETTINGS in config)
+
+
+def check_transformers_js(case: Case, plan: Plan) -> Iterator[Finding]:
+    model_type = (case.config or {}).get("model_type")
+    if model_type and model_type not in _MODEL_TYPES:
+        yield Finding("js-model-type", f"transformers.js has no model of type {model_type}.", _FAILS, None)
+        return
+    if not _suffixes(case):
+        yield _layout(case, plan)
+        if plan.decoder.role is not Role.MERGED:
+            return
+    opened = [graph for graph in case.graphs if _OPENED.fullmatch(graph.name)]
+    yield from _check_roles(case, opened)
+    yield from _check_versions(case, opened or plan.graphs)
+    present = case.sidecars.own(FILE_NAMES)
+    if present and (missing := [n for n in ("tokenizer.json", "tokenizer_config.json") if n not in present]):
+        cause = f"transformers.js needs {' and '.join(missing)}, and reads no other tokenizer files."
+        yield Finding("js-tokenizer", cause, _FAILS, save_from_checkpoint(case, "AutoTokenizer"))
+    if case.config and model_type:
+        yield from _check_keys(case, plan, case.config)
+        yield from _check_external_data(case, opened, case.config)
+        yield from _check_default_dtype(case, case.config)
+
+
+def _suffixes(case: Case) -> list[str]:
+    """Those for which both graphs are where transformers.js looks."""
+    files = set(case.place.source.files())
+    pairs = {s: {f"onnx/encoder_model{s}.onnx", f"onnx/decoder_model_merged{s}.onnx"} for s in _DTYPES}
+    return [suffix for suffix, pair in pairs.items() if pair <= files]
+
+
+def _layout(case: Case, plan: Plan) -> Finding:
+    cause = "transformers.js opens onnx/encoder_model.onnx and onnx/decoder_model_merged.onnx, "
+    if plan.decoder.role is not Role.MERGED or plan.encoder is None:
+        return Finding("js-layout", cause + "and there is no merged decoder.", _FAILS, export_again(case))
+    suffix = SUFFIXES[plan.precision]
+    targets = {
+        plan.encoder.name: f"onnx/encoder_model{suffix}.onnx",
+        plan.decoder.name: f"onnx/decoder_model_merged{suffix}.onnx",
+    }
+    targets = {name: target for name, target in targets.items() if name != target}
+    can_copy = case.settings_folder == "" and not any(graph.outline.data_files for graph in plan.graphs)
+    mend = copy_files(case, targets) if can_copy else export_again(case)
+    return Finding("js-layout", cause + "and the graphs are elsewhere.", _FAILS, mend)
+
+
+def _check_roles(case: Case, opened: list[Graph]) -> Iterator[Finding]:
+    for graph in opened:
+        # A decoder with no cache has a finding of its own.
+        is_decoder = graph.role in (Role.MERGED, Role.FIRST, Role.CACHELESS)
+        if not (is_decoder if "decoder" in graph.name else graph.role is Role.ENCODER):
+            cause = f"{graph.name} is not what its name says. It is: {graph.role.value}."
+            yield Finding("misnamed", cause, _FAILS | {Runtime.OPTIMUM: Effect.FAILS}, export_again(case))
+
+
+def _check_versions(case: Case, graphs: list[Graph]) -> Iterator[Finding]:
+    if newer := [graph for graph in graphs if graph.outline.ir_version > _NEWEST_IR_VERSION]:
+        names = [graph.name for graph in newer]
+        yield Finding(
+            "ir-version",
+            f"IR version {max(graph.outline.ir_version for graph in newer)} ({', '.join(names)}) is too new "
+            f"for browsers. Only versions up to {_NEWEST_IR_VERSION} load in every transformers.js.",
+            {Runtime.TRANSFORMERS_JS: Effect.UNRELIABLE},
+            set_ir_version(case, names, _NEWEST_IR_VERSION),
+        )
+    if (opset := max(graph.outline.opset for graph in graphs)) > _NEWEST_OPSET:
+        cause = f"Opset {opset} is too new for transformers.js 3, which reads up to {_NEWEST_OPSET}."
+        yield Finding("opset", cause, {Runtime.TRANSFORMERS_JS: Effect.UNRELIABLE}, export_again(case))
+
+
+def _check_keys(case: Case, plan: Plan, config: Json) -> Iterator[Finding]:
+    needed: Json = {"is_encoder_decoder": True}
+    caches = (plan.later or plan.decoder).past
+    if caches and (heads := caches[0].size(1)) and (size := caches[0].size(3)):
+        if config["model_type"] in T5_TYPES:
+            needed |= {"num_decoder_layers": len(caches) // 4, "num_heads": heads, "d_kv": size}
+        else:
+            needed |= {"decoder_layers": len(caches) // 4, "decoder_attention_heads": heads}
+            needed |= {
+                "d_model": heads * size,
+                "encoder_attention_heads": config.get("encoder_attention_heads") or heads,
+            }
+    if wrong := {key: value for key, value in needed.items() if config.get(key) != value}:
+        facts = [
+            f"has `{key}` {config[key]} where the graphs have {value}"
+            if config.get(key) is not None
+            else f"lacks `{key}`"
+            for key, value in wrong.items()
+        ]
+        cause = f"{CONFIG} {', '.join(facts)}. transformers.js builds its cache from these, with no defaults."
+        yield Finding("config-keys", cause, _FAILS, set_keys(case, wrong))
+
+
+def _check_external_data(case: Case, opened: list[Graph], config: Json) -> Iterator[Finding]:
+    settings = _own_settings(config)
+    declared = settings.get("use_external_data_format")
+    needed, wrong = {}, []
+    for graph in opened:
+        name, locations = posixpath.basename(graph.name), graph.outline.data_files.keys()
+        if locations != {f"{name}_data{f'_{index}' if index else ''}" for index in range(len(locations))}:
+            cause = (
+                f"{graph.name} keeps its weights in {min(locations)}, but a browser fetches only {name}_data."
+            )
+            yield Finding(
+                "external-data-name", cause, {Runtime.TRANSFORMERS_JS: Effect.UNRELIABLE}, export_again(case)
+            )
+            continue
+        needed[name] = len(locations)
+        stem = "encoder_model" if name.startswith("encoder") else "decoder_model_merged"
+        count = declared.get(name, declared.get(stem)) if isinstance(declared, dict) else declared
+        if (count or 0) != len(locations):
+            wrong.append(name)
+    if wrong:
+        mended = (declared if isinstance(declared, dict) else {}) | needed
+        is_undeclared = all(needed[name] for name in wrong)
+        yield Finding(
+            "undeclared-external-data",
+            f"`{_OWN_SETTINGS}.use_external_data_format` in {CONFIG} does not give the number of external "
+            f"data files of {', '.join(wrong)}. A browser fetches exactly the declared ones, even where Node "
+            "finds the rest.",
+            {Runtime.TRANSFORMERS_JS: Effect.UNRELIABLE if is_undeclared else Effect.FAILS},
+            set_keys(case, {"use_external_data_format": mended}, inside=_OWN_SETTINGS),
+        )
+
+
+def _check_default_dtype(case: Case, config: Json) -> Iterator[Finding]:
+    settings, present = _own_settings(config), [_DTYPES[suffix] for suffix in _suffixes(case)]
+    asked = settings.get("dtype", "q8")
+    if present and isinstance(asked, str) and asked not in (*present, "auto"):
+        yield Finding(
+            "js-dtype",
+            f"In a browser transformers.js asks for dtype {asked} unless told otherwise, and the folder has "
+            f"{', '.join(present)}.",
+            {Runtime.TRANSFORMERS_JS: Effect.CAVEAT},
+            set_keys(case, {"dtype": present[0]}, inside=_OWN_SETTINGS),
+        )
+
+
+def _own_settings(config: Json) -> Json:
+    settings = config.get(_OWN_SETTINGS)
+    return settings if isinstance(settings, dict) else {}
