@@ -18,7 +18,9 @@ Shape = Sequence[int | str | None]
 
 # The newest that every JavaScript runtime loads.
 IR_VERSION = 10
-OPSET = 21
+# CUDA builds of ONNX Runtime were late to get opset 21's If, Shape and Reshape, and ran them on the CPU.
+_OPSET = 18
+_OPSET_FOR_ROW_SCALES = 21
 
 _CONTRIB_DOMAIN = "com.microsoft"
 _CONTRIB_OPERATORS = {
@@ -127,7 +129,9 @@ class Builder:
         return self("Range", 0, self("Squeeze", size), 1)
 
     def model(self) -> ir.Model:
-        self.graph.opset_imports.update({"": OPSET, _CONTRIB_DOMAIN: 1})
+        nodes = ir.traversal.RecursiveGraphIterator(self.graph)
+        opset = _OPSET_FOR_ROW_SCALES if any(node.op_type == "QuantizeLinear" for node in nodes) else _OPSET
+        self.graph.opset_imports.update({"": opset, _CONTRIB_DOMAIN: 1})
         return ir.Model(self.graph, ir_version=IR_VERSION, producer_name="seq2onnx")
 
     def save(self, path: Path) -> None:
