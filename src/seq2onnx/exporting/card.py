@@ -36,7 +36,7 @@ def write_card(folder: Path, manifest: Manifest, required_inputs: bool = False) 
     sections = [_heading(manifest), _seq2onnx(example), _optimum(example, manifest)]
     # tokenizer.json can hold only the source's vocabulary.
     if not read_object(folder / "tokenizer_config.json").get("separate_vocabs"):
-        sections.append(_transformers_js(example))
+        sections.append(_transformers_js(example, manifest))
     single_file = next(iter(manifest.precisions.values())).single_file
     if single_file and not example.start:
         sections.append(_onnx_runtime(example, single_file, required_inputs))
@@ -116,12 +116,13 @@ print(tokenizer.decode(ids[0], skip_special_tokens=True))
 """
 
 
-def _transformers_js(example: _Example) -> str:
+def _transformers_js(example: _Example, manifest: Manifest) -> str:
+    trap = " In release 3, int8 is wrong on WebGPU." if "int8" in manifest.precisions else ""
     options = "".join(f", {{ {key}: {token} }}" for key, token in example.start.items())
     return f"""\
 ## transformers.js
 
-It has no beam search, and decodes greedily whatever `num_beams` says.
+It has no beam search, and decodes greedily whatever `num_beams` says.{trap}
 
 ```js
 import {{ pipeline }} from "@huggingface/transformers";

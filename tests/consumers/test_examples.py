@@ -1,0 +1,56 @@
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.consumers.javascript import JS, run_script
+from tests.consumers.oracle import GERMAN, PROMPTS, T5, oracle_for
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def examples(tmp_path):
+    """The examples as they are after `npm install`."""
+    skipped = shutil.ignore_patterns("node_modules", "model")
+    copy = shutil.copytree(EXAMPLES, tmp_path / "examples", ignore=skipped)
+    (copy / "node_modules").symlink_to(JS / "node_modules")
+    return copy
+
+
+@pytest.fixture
+def folder(folder_of):
+    return folder_of(T5)
+
+
+def run_python(script, *arguments):
+    command = [sys.executable, "-X", "utf8", EXAMPLES / script, *arguments]
+    return subprocess.run(command, stdout=subprocess.PIPE, encoding="utf-8", check=True).stdout.splitlines()
+
+
+def test_the_page_streams_its_output(chromium, examples, folder_of, tmp_path):
+    request = {"folder": folder_of(T5, "int8"), "text": PROMPTS[0], "screenshot": tmp_path / "page.png"}
+    seen = chromium.ask(name="visit", examples=examples, **request)
+    assert seen["states"] == ["Wie ", "Wie alt ", "Wie alt sind ", GERMAN]
+    assert seen["status"].startswith("6 tokens in ")
+
+
+def test_the_page_says_when_there_is_no_model(chromium, examples, tmp_path):
+    seen = chromium.ask(name="visit", examples=examples, folder=tmp_path / "missing")
+    assert "There is no export at" in seen["status"]
+
+
+def test_the_step_loop_gives_transformers_text(folder):
+    assert run_python("step_loop.py", folder, *PROMPTS) == oracle_for(T5).texts(PROMPTS, max_new_tokens=256)
+
+
+def test_the_single_file_in_python_gives_transformers_beam_result(folder):
+    expected = oracle_for(T5).texts(PROMPTS, num_beams=4, max_new_tokens=256)
+    assert run_python("single_file.py", folder, *PROMPTS) == expected
+
+
+def test_the_single_file_in_node_gives_transformers_beam_result(folder, examples):
+    expected = oracle_for(T5).texts(PROMPTS[1:], num_beams=4, max_new_tokens=256)
+    assert run_script("single_file.js", folder, PROMPTS[1], cwd=examples).splitlines() == expected
