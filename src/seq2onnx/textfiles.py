@@ -52,7 +52,11 @@ def marked_encoding(data: bytes) -> str | None:
     for mark, encoding in _MARKS:
         if data.startswith(mark):
             return encoding
-    if data.count(0) > len(data) // 200 and len(data) % 2 == 0:
+    # A few zeros in otherwise ordinary text are padding. Other scripts in UTF-16 look like control codes.
+    is_dense = 4 * data.count(0) > len(data) or re.search(
+        "[\x01-\x08\ufffd]", data[:4096].decode(errors="replace")
+    )
+    if b"\0" in data and len(data) % 2 == 0 and is_dense:
         # UTF-16 with no mark: spaces, line ends and Latin letters put zeros on one side.
         return "utf-16-le" if data[1::2].count(0) >= data[::2].count(0) else "utf-16-be"
     return None

@@ -50,6 +50,7 @@ class InputFile:
                     yield Line(number, "\n", f"It has over {MAX_ROW_CHARACTERS:,} characters. Split it.")
                 elif _DAMAGE.search(text):
                     problem = f"It holds bytes that are not {self.encoding} text. Save the file as UTF-8."
+                    problem = problem if _MARK in text else "It holds a NUL character. Remove it."
                     yield Line(number, _DAMAGE.sub("\ufffd", text).lstrip("\ufeff"), problem)
                 else:
                     # Joining files leaves byte order marks at the start of later lines too.
@@ -77,7 +78,7 @@ def open_input(path: Path, encoding: str | None) -> InputFile:
             block = following
     chosen = _known(encoding) if encoding else marked_encoding(head)
     start = head.decode(chosen or "utf-8", "replace")
-    if start.count("\0") > 1 + len(start) // 1000 or head.startswith((b"PK\3\4", b"\x1f\x8b", b"%PDF-")):
+    if start.count("\0") > 2 + len(start) // 1000 or head.startswith((b"PK\3\4", b"\x1f\x8b", b"%PDF-")):
         raise InputError(f"{path} is not {chosen or 'plain'} text. Save it as CSV or text, in UTF-8.")
     chosen = chosen or _unmarked_encoding(path, invalid, multibyte)
     is_plain_utf8 = chosen == "utf-8" and not head.startswith(codecs.BOM_UTF8)
