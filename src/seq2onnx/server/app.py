@@ -1,0 +1,96 @@
+"""The routes, and the API key that guards them."""
+
+from __future__ import annotations
+
+import hmac
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from seq2onnx.runner import Runner
+from seq2onnx.server.batcher import Batcher
+from seq2onnx.server.completions import Completions
+from seq2onnx.server.config import ApiError, Config
+from seq2onnx.server.fields import check_model
+from seq2onnx.server.metrics import Metrics
+from seq2onnx.server.replies import error_response, json_response
+
+_ROUTES = "POST /v1/completions, and GET /v1/models, /health and /metrics"
+
+
+def create_app(runner: Runner, config: Config) -> FastAPI:
+    metrics = Metrics()
+    batcher = Batcher(runner.engine, metrics.batch_inputs.observe)
+    completions = Completions(runner, config, batcher, metrics)
+    metrics.in_progress.set_function(lambda: completions.in_progress)
+    metrics.running.set_function(lambda: batcher.load()[0])
+    metrics.waiting.set_function(lambda: batcher.load()[1])
+    card = {"id": config.name, "object": "model", "created": int(time.time()), "owned_by": "seq2onnx"}
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        yield
+        batcher.close()
+
+    app = FastAPI(lifespan=lifespan, openapi_url=None)
+    app.router.routes.append(Route("/v1/completions", completions, methods=["POST"]))
+    app.add_exception_handler(HTTPException, _explain)
+    app.add_exception_handler(ApiError, _explain)
+    if config.api_key:
+        app.add_middleware(_RequireKey, key=config.api_key)
+
+    @app.get("/v1/models")
+    async def list_models() -> Response:
+        return json_response({"object": "list", "data": [card]})
+
+    @app.get("/v1/models/{name:path}")
+    async def get_model(name: str) -> Response:
+        check_model(name, config)
+        return json_response(card)
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        return json_response({"status": "ok"})
+
+    @app.get("/metrics")
+    async def report_metrics() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return app
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    if isinstance(error, ApiError):
+        return error_response(error)
+    assert isinstance(error, HTTPException)
+    message = f"There is no {request.method} {request.scope['path'][:100]}. This server has {_ROUTES}."
+    response = error_response(ApiError(message, status=error.status_code))
+    response.headers.update(error.headers or {})
+    return response
+
+
+class _RequireKey:
+    """`/health` stays open, because a load balancer's probe has no key."""
+
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self._app, self._key = app, key.encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and scope["path"] != "/health":
+            scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+            if scheme.lower() != "bearer" or not hmac.compare_digest(
+                key.strip().encode("latin-1"), self._key
+            ):
+                message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+                await error_response(ApiError(message, status=401, code="invalid_api_key"))(
+                    scope, receive, send
+                )
+                return
+        await self._app(scope, receive, send)

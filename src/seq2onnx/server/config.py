@@ -1,0 +1,33 @@
+"""What the operator decides, and how a request is refused."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+
+
+@dataclass(frozen=True)
+class Config:
+    name: str
+    checks_name: bool = False
+    api_key: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)  # over the checkpoint's, under a request's
+    max_queue: int = 256  # requests, running or waiting
+    max_body_bytes: int = 1 << 20
+    max_inputs: int = 256  # prompts or sentences in a request
+    max_output_tokens: int = 1024
+    max_width: int = 16  # beams or samples of an input
+    client_timeout: float = 30.0  # seconds to send a body, or to take a piece of a stream
+
+
+class ApiError(Exception):
+    def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None):
+        super().__init__(message)
+        self.param, self.status, self.code = param, status, code
+
+    def body(self) -> dict[str, Any]:
+        kind = _ERROR_TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}

@@ -1,0 +1,114 @@
+"""From a request's fields to work for the batcher, within the server's limits."""
+
+from __future__ import annotations
+
+import copy
+import secrets
+from dataclasses import replace
+from typing import Any
+
+from seq2onnx.decoding.request import Settings
+from seq2onnx.errors import InputError, OptionError, Seq2OnnxError
+from seq2onnx.options import GenerationOptions
+from seq2onnx.options.generation import OPTIONS
+from seq2onnx.runner import Job, Runner
+from seq2onnx.server.config import ApiError, Config
+from seq2onnx.server.fields import Completion
+
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+
+
+class Planner:
+    """It may be called from any thread."""
+
+    def __init__(self, runner: Runner, config: Config) -> None:
+        self._runner, self._config = runner, config
+        defaults = runner.defaults.merge(config.options)
+        has_own_length = not config.options.keys().isdisjoint(("max_new_tokens", "max_length"))
+        if not has_own_length and defaults.length_limits()[1] - 1 > config.max_output_tokens:
+            defaults = defaults.merge({"max_new_tokens": config.max_output_tokens})
+        self._defaults = defaults
+        self._input_limit = runner.sources(defaults).limit
+        try:
+            self._check_limits(defaults, defaults.length_limits()[1])
+        except ApiError as error:
+            raise OptionError(f"The default options break the server's own limits. {error}") from None
+
+    def jobs(self, completion: Completion) -> list[Job]:
+        try:
+            settings = self._settings(completion)
+            jobs = self._tokenize(completion.prompts, settings)
+        except Seq2OnnxError as error:
+            raise ApiError(str(error)) from None
+        if settings.options.do_sample and settings.options.seed is None:
+            _fix_seeds(jobs)
+        return jobs
+
+    def _settings(self, completion: Completion) -> Settings:
+        options = self._defaults.merge(self._choose_search(dict(completion.options)))
+        if completion.stream and options.num_return_sequences > 1:
+            raise ApiError("A stream has one choice for each prompt. Set n to 1, or turn stream off.", "n")
+        settings = self._runner.settings(options)
+        self._check_limits(options, settings.max_length)
+        return settings
+
+    def _choose_search(self, given: dict[str, Any]) -> dict[str, Any]:
+        """As with OpenAI, a temperature means one path: greedy at 0, and sampled above it."""
+        is_greedy = given.get("temperature") == 0
+        if "temperature" in given:
+            given.setdefault("do_sample", not is_greedy)
+            given.setdefault("num_beams", self._config.options.get("num_beams", 1))
+        if not given.get("do_sample", self._defaults.do_sample):
+            for name in _SAMPLING:
+                # At temperature 0 every filter keeps the likeliest token, so greedy honours them all.
+                if given.pop(name, None) not in (None, OPTIONS[name].default) and not is_greedy:
+                    remedy = "Send a temperature above 0, and do not turn do_sample off."
+                    raise ApiError(f"{name} has no effect without sampling. {remedy}", name)
+        return given
+
+    def _check_limits(self, options: GenerationOptions, max_length: int) -> None:
+        config = self._config
+        for name, asked, most, flag in (
+            ("max_tokens", max_length - 1, config.max_output_tokens, "--max-output-tokens"),
+            ("num_beams", options.num_beams, config.max_width, "--max-width"),
+            ("n", options.num_return_sequences, config.max_width, "--max-width"),
+            ("max_input_tokens", options.max_input_tokens or 0, self._input_limit, "--max-input-tokens"),
+        ):
+            if asked > most and (name != "max_input_tokens" or asked != self._defaults.max_input_tokens):
+                counted = " with target_prefix" if name == "max_tokens" and options.target_prefix else ""
+                raise ApiError(
+                    f"{name} is {asked:,}{counted}, and this server allows {most:,}. "
+                    f"Lower it, or start the server with a higher {flag}.",
+                    name,
+                )
+
+    def _tokenize(self, prompts: list[object], settings: Settings) -> list[Job]:
+        if settings.options.split_sentences:
+            self._refuse_many_sentences(prompts, settings.options.src_lang)
+        jobs: list[Job] = []
+        for job in self._runner.jobs(prompts, settings):
+            if isinstance(job, InputError):
+                raise ApiError(str(job) if len(prompts) == 1 else f"At index {len(jobs)}: {job}", "prompt")
+            jobs.append(job)
+        return jobs
+
+    def _refuse_many_sentences(self, prompts: list[object], language: str | None) -> None:
+        """Splitting twice costs far less than tokenizing a body's worth of sentences."""
+        from seq2onnx.tokenizer.sentences import split_document
+
+        texts = (prompt for prompt in prompts if isinstance(prompt, str))
+        count = sum(len(split_document(text, language).sentences) for text in texts)
+        if count > self._config.max_inputs:
+            message = (
+                f"There are {count:,} sentences, and this server takes {self._config.max_inputs:,} at once."
+            )
+            raise ApiError(f"{message} Send them in several requests.", "prompt")
+
+
+def _fix_seeds(jobs: list[Job]) -> None:
+    """A request that is run again after a neighbour's failure must repeat what it has streamed."""
+    for job in jobs:
+        if job.join is None:
+            request = job.requests[0]
+            request.settings = settings = copy.copy(request.settings)
+            settings.options = replace(settings.options, seed=secrets.randbits(63))

@@ -1,0 +1,73 @@
+import http.client
+import json
+from contextlib import closing, contextmanager
+
+import openai
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+import seq2onnx
+from tests.support.processes import started
+from tests.support.workloads import tiny_export
+
+KEY = "secret"
+
+
+class Server:
+    def __init__(self, process):
+        self.process = process
+        line = process.stderr.readline()
+        assert " at http://127.0.0.1:" in line, line + process.stderr.read()
+        self.port = int(line.rpartition(":")[2])
+        self.client = openai.OpenAI(
+            base_url=f"http://127.0.0.1:{self.port}/v1",
+            api_key=KEY,
+            max_retries=0,
+            http_client=openai.DefaultHttpxClient(trust_env=False),
+        )
+
+    def complete(self, prompt, extra=None, **fields):
+        return self.client.completions.create(model="tiny", prompt=prompt, extra_body=extra, **fields)
+
+    def send(self, body, path="/v1/completions", key=KEY, **headers):
+        """An open connection, with the request sent and the answer not yet read."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        data = json.dumps(body) if isinstance(body, dict) else body
+        connection.request(
+            "GET" if body is None else "POST", path, data, {"Authorization": f"Bearer {key}"} | headers
+        )
+        return connection
+
+    def call(self, body, *arguments, **keywords):
+        with closing(self.send(body, *arguments, **keywords)) as connection:
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.call(None, "/metrics")[1])
+        samples = (sample for family in families for sample in family.samples)
+        return sum(s.value for s in samples if s.name == f"seq2onnx_{name}" and s.labels == labels)
+
+
+@pytest.fixture(scope="session")
+def serving():
+    @contextmanager
+    def start(*flags):
+        with started("serve", tiny_export(), "--port", 0, "--threads", 2, *flags) as process:
+            server = Server(process)
+            with server.client:
+                yield server
+
+    return start
+
+
+@pytest.fixture(scope="module")
+def server(serving):
+    with serving("--name", "tiny", "--api-key", KEY, "--max-new-tokens", 12) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def generate():
+    model = seq2onnx.load(tiny_export(), threads=1)
+    return lambda inputs, **options: model.generate(inputs, **{"max_new_tokens": 12} | options)

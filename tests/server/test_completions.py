@@ -1,0 +1,171 @@
+"""The official client against the real server process."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from tests.support.workloads import sentences
+
+# The client marks the completions endpoint itself as deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
+TEXT = "the small house is red"
+LONG = {"min_new_tokens": 12}
+DOCUMENT = "The house is red. The cat is old.\n\nWe see a dog."
+
+
+def streamed(server, prompt, extra=None, **fields):
+    chunks = list(server.complete(prompt, extra, stream=True, **fields))
+    return "".join(chunk.choices[0].text for chunk in chunks), chunks[-1].choices[0].finish_reason
+
+
+@pytest.mark.parametrize(
+    "prompt, fields, extra, options",
+    [
+        (TEXT, {}, {}, {}),
+        (TEXT, {"temperature": 0, "top_p": 0.5, "max_tokens": 3}, {}, {"max_new_tokens": 3}),
+        (TEXT, {"temperature": 1.5, "seed": 7}, LONG, {"do_sample": True, "temperature": 1.5, "seed": 7}),
+        (TEXT, {"temperature": 0}, {"num_beams": 3, "no_repeat_ngram_size": 2}, {}),
+        (
+            TEXT,
+            {"echo": False, "n": 1, "best_of": 1, "presence_penalty": 0, "user": "u", "stop": None},
+            {},
+            {},
+        ),
+        (TEXT, {}, {"prefix": "say: ", "target_prefix": "the"}, {}),
+        ([5, 9, 14, 1], {}, LONG, {}),
+        ("", {}, {}, {}),
+        (DOCUMENT, {}, {"split_sentences": True, **LONG}, {}),
+        (" \n", {}, {"split_sentences": True}, {}),
+    ],
+)
+def test_the_text_is_that_of_generate(server, generate, prompt, fields, extra, options):
+    expected = generate(prompt, **extra, **options)
+    completion = server.complete(prompt, extra, **fields)
+    (choice,) = completion.choices
+    assert (choice.text, choice.finish_reason) == (expected.text, expected.finish_reason)
+    assert completion.usage.completion_tokens == len(expected.token_ids)
+    assert streamed(server, prompt, extra, **fields) == (expected.text, expected.finish_reason)
+
+
+def test_several_prompts_with_several_choices(server, generate):
+    texts = sentences(3)
+    choices = server.complete(texts, {"num_beams": 3}, n=2).choices
+    expected = [
+        each for result in generate(texts, num_beams=3, num_return_sequences=2) for each in result.hypotheses
+    ]
+    assert [(choice.index, choice.text) for choice in choices] == list(
+        enumerate(each.text for each in expected)
+    )
+    assert [choice.score for choice in choices] == pytest.approx([each.score for each in expected], abs=1e-4)
+
+
+def test_a_stream_of_several_prompts_ends_with_its_usage(server, generate):
+    prompts = [[5, 9, 1], [7, 1]]
+    *chunks, last = server.complete(prompts, LONG, stream=True, stream_options={"include_usage": True})
+    texts = ["".join(c.choices[0].text for c in chunks if c.choices[0].index == index) for index in (0, 1)]
+    assert texts == [result.text for result in generate(prompts, **LONG)]
+    assert len(chunks) > 4
+    assert (last.choices, last.usage.prompt_tokens, last.usage.total_tokens) == ([], 5, 29)
+
+
+def test_a_stop_string_ends_the_text_wherever_it_falls(server, generate):
+    whole = generate(TEXT, **LONG).text
+    assert len(whole) > 8
+    for start in range(len(whole) - 2):
+        stop = whole[start : start + 3]
+        expected = (whole[: whole.index(stop)], "stop")
+        choice = server.complete(TEXT, LONG, stop=stop).choices[0]
+        assert (
+            (choice.text, choice.finish_reason) == streamed(server, TEXT, LONG, stop=["§", stop]) == expected
+        )
+    assert streamed(server, TEXT, LONG, stop=whole[-2:] + "§") == (whole, "length")
+
+
+def test_concurrent_requests_with_different_options_share_batches(server, generate):
+    kinds = [{}, {"repetition_penalty": 1.5}, {"do_sample": True, "seed": 1}, {"num_beams": 2}, {"top_k": -1}]
+    lengths = {"min_new_tokens": 60, "max_new_tokens": 60}
+    cases = [(text, kinds[index % 5] | lengths) for index, text in enumerate(sentences(60))]
+    steps, inputs = server.metric("batch_inputs_count"), server.metric("batch_inputs_sum")
+    with ThreadPoolExecutor(60) as pool:
+        answers = list(pool.map(lambda case: server.call({"prompt": case[0], **case[1]}), cases))
+    for (text, options), (status, body) in zip(cases, answers, strict=True):
+        assert status == (400 if "top_k" in options else 200)
+        assert status == 400 or json.loads(body)["choices"][0]["text"] == generate(text, **options).text
+    assert server.metric("batch_inputs_sum") - inputs > server.metric("batch_inputs_count") - steps
+
+
+@pytest.mark.parametrize(
+    "fields, param",
+    [
+        ({"echo": True}, "echo"),
+        ({"logprobs": 0}, "logprobs"),
+        ({"suffix": "x"}, "suffix"),
+        ({"best_of": 3}, "best_of"),
+        ({"logit_bias": {"5": 1}}, "logit_bias"),
+        ({"frequency_penalty": 0.5}, "frequency_penalty"),
+        ({"top_p": 0.5}, "top_p"),
+        ({"temperature": float("nan")}, "temperature"),
+        ({"num_beam": 2}, "num_beam"),
+        ({"\ud800": 2}, "\ud800"),
+        ({"stream": "yes"}, "stream"),
+        ({"stream": True, "n": 2, "temperature": 1}, "n"),
+        ({"stream_options": {"include_usage": True}}, "stream_options"),
+        ({"stream": True, "stream_options": {"other": 1}}, "stream_options"),
+        ({"stop": [""]}, "stop"),
+        ({"stop": list("abcde")}, "stop"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": 5, "max_new_tokens": 5}, "max_tokens"),
+        ({"max_tokens": 10**9}, "max_tokens"),
+        ({"max_length": 10**9}, "max_tokens"),
+        ({"num_beams": 17}, "num_beams"),
+        ({"n": 17, "temperature": 1}, "n"),
+        ({"max_input_tokens": 10**6}, "max_input_tokens"),
+        ({"bad_words_ids": [[5, 6]] * 3000}, "bad_words_ids"),
+        ({"prefix": "a" * 5000}, "prefix"),
+        ({"prompt": None}, "prompt"),
+        ({"prompt": ["a"] * 257}, "prompt"),
+        ({"prompt": "The house is red. " * 257, "split_sentences": True}, "prompt"),
+        ({"prompt": "a " * 400_000}, "prompt"),
+        ({"prompt": [10**30]}, "prompt"),
+        ({"prompt": ["a", {}]}, "prompt"),
+        ({"prompt": "\ud800"}, "prompt"),
+        ({"eos_token_id": 10**6}, None),
+        ({"tgt_lang": "xx"}, None),
+    ],
+    ids=lambda value: "+".join(map(ascii, value)) if isinstance(value, dict) else "",
+)
+def test_what_cannot_be_honoured_is_refused_by_name(server, fields, param):
+    status, body = server.call({"prompt": TEXT} | fields)
+    error = json.loads(body)["error"]
+    assert (status, error["type"], error["param"]) == (400, "invalid_request_error", param)
+    assert error["message"]
+
+
+@pytest.mark.parametrize("body", [b"", b"{", b"[]", b"\xff\xfe{", b"[" * 100_000], ids=len)
+def test_a_body_that_is_no_json_object(server, body):
+    status, answer = server.call(body)
+    assert status == 400 and "JSON" in json.loads(answer)["error"]["message"]
+
+
+def test_an_oversized_body_is_refused_declared_or_not(server):
+    assert server.call(b"", **{"Content-Length": str(10**10)})[0] == 413
+    assert server.call(iter([b" " * 65536] * 17))[0] == 413
+
+
+def test_models_health_and_unknown_routes(server):
+    assert [model.id for model in server.client.models.list()] == [server.client.models.retrieve("tiny").id]
+    assert server.call(None, "/health", key="") == (200, '{"status": "ok"}')
+    with pytest.raises(openai.NotFoundError, match="This server has 'tiny'"):
+        server.client.completions.create(model="other", prompt=TEXT)
+    with pytest.raises(openai.NotFoundError, match="POST /v1/completions"):
+        server.client.chat.completions.create(model="tiny", messages=[])
+    assert server.call(None)[0] == 405
+
+
+def test_the_key_is_required(server):
+    with pytest.raises(openai.AuthenticationError):
+        server.client.with_options(api_key="wrong").completions.create(model="tiny", prompt=TEXT)
+    assert [server.call(None, path, key="é")[0] for path in ("/metrics", "/v1/models")] == [401, 401]
