@@ -48,7 +48,10 @@ def _encode(subject: Subject, texts: list[str], cut: bool) -> list[list[int]]:
     options = replace(subject.defaults, truncation=cut or subject.defaults.truncation)
 
     def encode(batch: list[str]) -> list[list[int]]:
-        return tokenizer.encode(batch, options.src_lang, options.tgt_lang)
+        try:
+            return tokenizer.encode(batch, options.src_lang, options.tgt_lang)
+        except OptionError:  # no target language was chosen
+            return tokenizer.encode_samples(batch)
 
     reader = Reader(
         "text", encode, tokenizer.truncate, limits.source_vocabulary, limits.source_length, options
