@@ -15,6 +15,7 @@ from hypothesis import settings
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["MKL_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import onnxruntime before seq2onnx
 if "torch" in sys.modules:
     sys.modules["torch"].set_num_threads(1)
 

@@ -1,10 +1,14 @@
 """Export encoder-decoder text models to ONNX without PyTorch, and run them fast."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from seq2onnx.errors import Seq2OnnxError, Seq2OnnxWarning
 from seq2onnx.version import __version__
+
+# ONNX Runtime's official builds report to Microsoft unless this is set before they are imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __all__ = [
     "GenerationOptions",
