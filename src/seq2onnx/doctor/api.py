@@ -102,9 +102,9 @@ def _kind(case: Case) -> str:
 
 
 def _made_for(case: Case) -> set[Runtime]:
-    runtimes = {Runtime.ONNX_RUNTIME}
     if case.manifest:
-        runtimes |= {Runtime.SEQ2ONNX, Runtime.OPTIMUM}
+        return set(Runtime)
+    runtimes = {Runtime.ONNX_RUNTIME}
     if case.plan and is_made_for_optimum(case, case.plan):
         runtimes.add(Runtime.OPTIMUM)
     if case.plan and is_made_for_transformers_js(case, case.plan):

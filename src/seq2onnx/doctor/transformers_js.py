@@ -28,8 +28,6 @@ _FAILS = {Runtime.TRANSFORMERS_JS: Effect.FAILS}
 
 def is_made_for_transformers_js(case: Case, plan: Plan) -> bool:
     config = case.config or {}
-    if case.manifest:
-        return case.manifest.family in _MODEL_TYPES
     in_its_folder = posixpath.dirname(plan.decoder.name) == "onnx" and case.settings_folder == ""
     is_renamed = plan.decoder.role is not Role.MERGED and "merged" in posixpath.basename(plan.decoder.name)
     return plan.encoder is not None and (in_its_folder or is_renamed or _OWN_SETTINGS in config)
@@ -38,7 +36,9 @@ def is_made_for_transformers_js(case: Case, plan: Plan) -> bool:
 def check_transformers_js(case: Case, plan: Plan) -> Iterator[Finding]:
     model_type = (case.config or {}).get("model_type")
     if model_type and model_type not in _MODEL_TYPES:
-        yield Finding("js-model-type", f"transformers.js has no model of type {model_type}.", _FAILS, None)
+        cause = f"transformers.js has no model of type {model_type}."
+        can_alias = model_type in ("umt5", "pegasus")  # our exports name a relative that it knows
+        yield Finding("js-model-type", cause, _FAILS, export_again(case) if can_alias else None)
         return
     if not _suffixes(case):
         yield _layout(case, plan)

@@ -39,4 +39,5 @@ class Trial:
 def _load(case: Case) -> Model:
     if case.manifest:
         return open_export(fetch_export(case.place.source, case.precision), case.precision, "cpu", None)
-    return Model(*open_foreign(case.place, case.precision, tokenizer=case.supplier and case.supplier.name))
+    supplier = case.supplier.name if case.supplier else None
+    return Model(*open_foreign(case.place, case.precision, tokenizer=supplier))

@@ -58,7 +58,7 @@ class ForeignEngine:
         return batch.step(np.tile(np.arange(3, 3 + length), (rows, 1)), Need.LOGITS).logits
 
     def _check_thawed(self) -> None:
-        """Usually only the declaration is frozen, but a trace of one token can also lose the causal mask."""
+        """Usually only the declaration is frozen, but tracing can also bake a length into the nodes."""
         short, long = self._probe(1, 1), self._probe(2, 4)
         if len(long) != 8 or np.abs(long[0] - short[0]).max() > _THAW_TOLERANCE[self.plan.precision] * np.ptp(
             short
