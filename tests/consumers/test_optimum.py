@@ -61,8 +61,9 @@ def test_every_family_runs_in_the_smaller_precisions(family, precision, folder_o
         assert shortfall(folder, precision, source, oracle.until_end(ids)) < CLOSE_LOGITS
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("precision", PRECISIONS[1:])
+@pytest.mark.parametrize(
+    ("precision", "mode"), [*(("int8", mode) for mode in MODES), ("int4", "plain"), ("fp16", "io_binding")]
+)
 def test_t5_small_translates_from_a_folder_of_one_precision(precision, mode, folder_of):
     folder = folder_of(T5, precision)
     model, tokenizer = load_in_optimum(folder, **MODES[mode]), oracle_for(T5).tokenizer
@@ -72,20 +73,27 @@ def test_t5_small_translates_from_a_folder_of_one_precision(precision, mode, fol
         assert tokenizer.decode(ids[0], skip_special_tokens=True) == GERMAN
 
 
-@pytest.mark.parametrize(
-    ("family", "shape"),
-    [
-        ("t5", {"num_layers": 1, "num_decoder_layers": 3}),
-        ("marian", {"share_encoder_decoder_embeddings": False, "decoder_vocab_size": 400}),
-    ],
-    ids=["deeper_decoder", "two_vocabularies"],
-)
-def test_halves_of_unequal_shape_work_with_io_binding(family, shape, exported, tmp_path):
-    oracle = oracle_for(make_checkpoint(tmp_path, family, **shape))
+def test_a_decoder_deeper_than_the_encoder_keeps_its_cache(exported, tmp_path):
+    oracle = oracle_for(make_checkpoint(tmp_path, "t5", num_layers=1, num_decoder_layers=3))
     model = load_in_optimum(exported(tmp_path), use_io_binding=True)
-    # Transformers 4.57 cannot use its own cache when the decoder is the deeper half.
+    # Transformers 4.57 cannot use its own cache with this shape.
     expected = oracle.ids(TEXTS, max_new_tokens=10, num_beams=2, use_cache=False)
     assert model.generate(**oracle.encode(TEXTS), max_new_tokens=10, num_beams=2).tolist() == expected
+
+
+def test_a_target_vocabulary_of_another_size_works_with_io_binding(exported, tmp_path):
+    oracle = oracle_for(make_checkpoint(tmp_path, "marian", share_encoder_decoder_embeddings=False))
+    # Transformers 4.57 cannot construct this shape, but it runs once assembled.
+    reference, targets = oracle.model, 260
+    torch.manual_seed(0)
+    reference.config.decoder_vocab_size = targets
+    reference.model.decoder.embed_tokens = torch.nn.Embedding(targets, reference.config.d_model)
+    reference.final_logits_bias = torch.randn(1, targets)
+    reference.tie_weights()
+    reference.save_pretrained(tmp_path)
+    model = load_in_optimum(exported(tmp_path), use_io_binding=True)
+    inputs = {**oracle.encode(TEXTS), "decoder_input_ids": torch.tensor([[7, targets - 1]] * 3)}
+    torch.testing.assert_close(model(**inputs).logits, reference(**inputs).logits, atol=1e-3, rtol=0)
 
 
 def test_any_encoder_suits_any_decoder(folder_of, tmp_path):

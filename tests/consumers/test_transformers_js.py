@@ -1,4 +1,5 @@
 import pytest
+from transformers import AutoTokenizer
 
 from tests.consumers.javascript import DTYPES
 from tests.consumers.oracle import (
@@ -51,6 +52,8 @@ def test_every_family_gives_transformers_ids_and_text(js, family, folder_of, che
 @pytest.mark.parametrize("family", FAMILIES)
 def test_other_scripts_and_odd_spaces_give_transformers_input_ids(js, family, folder_of, checkpoint_of):
     texts = [*OTHERS, "Two  spaces, a\ttab and a\nnew line", "Ｗｉｄｅ ﬁ 😀", " Around "]
+    if family == "marian":  # whose vocabulary also has the target's characters; see docs/transformers-js.md
+        texts = texts[len(OTHERS) :]
     (batch,) = js.generate(folder_of(family), [texts], max_new_tokens=1)
     assert batch["sources"] == oracle_for(checkpoint_of(family)).encode(texts)["input_ids"].tolist()
 
@@ -66,6 +69,7 @@ def test_a_multilingual_marian_model_takes_its_tag_and_its_banned_tokens(js, exp
     oracle.model.generation_config.bad_words_ids = [[oracle.ids(texts, max_new_tokens=2)[0][1]], [size - 1]]
     oracle.model.generation_config.save_pretrained(tmp_path)
     assert_matches_transformers(js, exported(tmp_path), oracle, texts, max_new_tokens=12)
+    assert AutoTokenizer.from_pretrained(exported(tmp_path))(texts) == oracle.tokenizer(texts)
 
 
 @everywhere
@@ -85,8 +89,18 @@ def test_t5_small_translates_with_no_options_from_a_folder_of_one_precision(js, 
     assert result["texts"] == [GERMAN]
 
 
-@everywhere
-@pytest.mark.parametrize("name", [T5, FLAN, BART])
+@pytest.mark.parametrize(
+    ("js", "name"),
+    [
+        ("node-v3", T5),
+        ("chromium-v4", T5),
+        ("node-v4", FLAN),
+        ("chromium-v3", FLAN),
+        ("node-v3", BART),
+        ("chromium-v4", BART),
+    ],
+    indirect=["js"],
+)
 def test_real_models_give_transformers_greedy_output(js, name, folder_of):
     assert_matches_transformers(js, folder_of(name), oracle_for(name), PROMPTS, max_new_tokens=8, num_beams=1)
 

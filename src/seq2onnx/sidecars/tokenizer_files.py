@@ -65,10 +65,12 @@ def write_tokenizer_files(folder: Path, source: Source, config: Json) -> None:
     for name in VOCABULARY_FILES:
         if name in files and not ((folder / name).exists() and (folder / name).samefile(files[name])):
             shutil.copyfile(files[name], folder / name)
-    write_json(folder / "tokenizer.json", description, indent=None)
     # With this table in the config, Transformers needs no special_tokens_map.json or added_tokens.json.
     table = {str(token["id"]): _without_id(token) for token in description["added_tokens"]}
     write_json(folder / "tokenizer_config.json", {**settings.values, "added_tokens_decoder": table})
+    if settings.kind == "Marian":
+        description["added_tokens"] += _marian_tags(description)
+    write_json(folder / "tokenizer.json", description, indent=None)
 
 
 def frame_source_language(folder: Path) -> None:
@@ -94,6 +96,19 @@ def _frame(description: Json, codec: JsonCodec, settings: Settings) -> None:
         description["post_processor"] = template(
             before, after, {name: index for index, name in names.items()}
         )
+
+
+def _marian_tags(description: Json) -> list[Json]:
+    """Marian's own class splits off a tag like >>fra<<. Readers of tokenizer.json alone must be told to."""
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+    added = {token["content"] for token in description["added_tokens"]}
+    entries = description["model"]["vocab"]  # a dict for BPE, and pairs with a score for Unigram
+    ids = entries if isinstance(entries, dict) else {token: index for index, (token, _) in enumerate(entries)}
+    return [
+        {"id": index, "content": token, **flags}
+        for token, index in ids.items()
+        if token.startswith(">>") and token.endswith("<<") and token not in added
+    ]
 
 
 def _without_id(token: Json) -> Json:
