@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
+from seq2onnx.errors import OptionError
 from seq2onnx.manifest import Shapes
-from seq2onnx.options import read_defaults
+from seq2onnx.options import GenerationOptions, read_defaults
 from seq2onnx.tokenizer import Tokenizer
 
 Pairs = Sequence[tuple[str, str]]
@@ -86,7 +87,7 @@ def encode_pairs(
     folder: Path, pairs: Pairs, shapes: Shapes, limit: int
 ) -> tuple[list[list[int]], list[list[int]]]:
     """Source ids, and the ids that a decoder is fed while it writes each answer, by a folder's tokenizer."""
-    tokenizer, start = Tokenizer.load(folder), read_defaults(folder).decoder_start_token_id or 0
+    tokenizer, defaults = Tokenizer.load(folder), read_defaults(folder)
     limit = min(limit, shapes.source_length or limit, shapes.target_length or limit)
 
     def usable(ids: list[int], vocabulary: int) -> list[int]:
@@ -94,8 +95,22 @@ def encode_pairs(
         return [token for token in ids if token < vocabulary][:limit] or [0]
 
     sources = tokenizer.encode_samples([source for source, _ in pairs])
-    answers = [[start, *tokenizer.encode_prefix(answer)] for _, answer in pairs]
+    try:
+        answers = _as_in_training(tokenizer, defaults, pairs, None)
+    except OptionError:  # the model needs a target language and has no default
+        answers = _as_in_training(tokenizer, defaults, pairs, tokenizer.target_languages()[0])
     return (
         [usable(ids, shapes.source_vocabulary) for ids in sources],
         [usable(ids, shapes.target_vocabulary) for ids in answers],
     )
+
+
+def _as_in_training(
+    tokenizer: Tokenizer, defaults: GenerationOptions, pairs: Pairs, language: str | None
+) -> list[list[int]]:
+    """Without its usual first tokens a decoder is erratic, and rounding changes its output far more."""
+    labels = tokenizer.encode_targets([answer for _, answer in pairs], language)
+    start, _ = tokenizer.target_start(
+        language, defaults.decoder_start_token_id or 0, defaults.forced_bos_token_id
+    )
+    return [[start, *ids[:-1]] for ids in labels]
