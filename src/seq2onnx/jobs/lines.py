@@ -19,7 +19,7 @@ MAX_ROW_CHARACTERS = 1 << 24
 _BLOCK = 1 << 16
 # No decoder gives a surrogate, so one marks undecodable bytes and spoils only its own line.
 _MARK, _MARKING = "\udcff", "seq2onnx-mark"
-codecs.register_error(_MARKING, lambda error: (_MARK, error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARKING, lambda error: (_MARK, error.end))
 _DAMAGE = re.compile(f"[{_MARK}\0]")
 _DOS_END_OF_FILE = "\x1a"
 

@@ -60,7 +60,8 @@ class Task:
         if end is not None and not request.settings.options.output_scores:
             self._end([Choice(self._text[self._sent : end], "stop", len(request.settled()))])
         elif self._streams:
-            safe = _before_possible_stop(self._text, self._stops) if end is None else end
+            unsent = self._text[self._sent :]
+            safe = self._sent + _before_possible_stop(unsent, self._stops) if end is None else end
             if safe > self._sent:
                 self._notify(Update(self._index, [Choice(self._text[self._sent : safe])]))
                 self._sent = safe

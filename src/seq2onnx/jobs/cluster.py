@@ -1,0 +1,175 @@
+"""The backend behind `--ray`: chunks go to actors on a running cluster, and come back in order."""
+
+from __future__ import annotations
+
+import logging
+import socket
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from seq2onnx.engine.cores import usable_cores
+from seq2onnx.errors import OptionError, Seq2OnnxError, Seq2OnnxWarning
+from seq2onnx.jobs.generating import Backend, Generator, ModelChoice, Outcome
+from seq2onnx.runner import Progress
+
+try:
+    import ray
+    from ray.exceptions import RayError, RayTaskError
+except ImportError as missing:
+    raise Seq2OnnxError("--ray needs Ray. Run: pip install 'seq2onnx[ray]'") from missing
+
+_CHUNKS_AHEAD_PER_WORKER = 4  # bounds memory while one chunk is slow
+_MAX_ATTEMPTS = 4
+_CONNECT_SECONDS, _PATIENCE_SECONDS = 10, 60
+
+
+@contextmanager
+def open_cluster(
+    address: str, workers: int | None, model: ModelChoice, options: Mapping[str, Any]
+) -> Iterator[Backend]:
+    """Entered once a worker has loaded the model and accepted the options."""
+    _connect(address)
+    try:
+        uses_gpu = model.device.lower().startswith("cuda")
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+        workers, cpus = plan_workers(nodes, workers, model.threads, uses_gpu)
+        model = replace(model.with_absolute_paths(), threads=cpus)
+        worker: Any = ray.remote(num_cpus=cpus, num_gpus=int(uses_gpu), max_restarts=-1)(ChunkWorker)
+        pool = _Pool([worker.remote(model, dict(options)) for _ in range(workers)])
+        pool.wait_for_a_worker()
+        yield pool
+    finally:
+        ray.shutdown()
+
+
+def plan_workers(
+    nodes: list[dict[str, float]], workers: int | None, threads: int | None, uses_gpu: bool
+) -> tuple[int, int]:
+    """How many workers, with how many CPUs each. By default one fills the smallest node, or takes a GPU."""
+    sizes = [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1]
+    if threads is not None and (threads < 1 or (sizes and threads > max(sizes))):
+        raise OptionError(f"--threads is {threads}. Choose from 1 to the CPUs of the largest node.")
+    if uses_gpu:
+        return workers or max(1, int(sum(node.get("GPU", 0) for node in nodes))), threads or 1
+    cpus = threads or min(sizes, default=1)
+    while not threads and workers and cpus > 1 and sum(size // cpus for size in sizes) < workers:
+        cpus -= 1
+    return workers or max(1, sum(size // cpus for size in sizes)), cpus
+
+
+def _connect(address: str) -> None:
+    host, _, port = address.removeprefix("ray://").rpartition(":")
+    if address != "auto" and not (host and port.isdecimal() and int(port) < 1 << 16):
+        raise OptionError(f"--ray takes HOST:PORT of a running cluster, or auto, not {address!r}.")
+    try:
+        if address != "auto":  # Ray would go on trying for minutes
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except (OSError, RuntimeError, ValueError, RayError) as error:
+        raise Seq2OnnxError(
+            f"Cannot join the Ray cluster at {address} ({error}). Check `ray status`."
+        ) from error
+
+
+class ChunkWorker:
+    """The model is loaded in a method, because Ray buries a constructor's error in its own."""
+
+    def __init__(self, model: ModelChoice, options: dict[str, Any]) -> None:
+        self._model = replace(model, threads=min(model.threads or 1, usable_cores()))
+        self._options = options
+        self._generator: Generator | None = None
+
+    def get_ready(self) -> list[str]:
+        """Returns the notices that loading gave."""
+        with warnings.catch_warnings(record=True) as caught:
+            self.generate([])
+        return [str(notice.message) for notice in caught if notice.category is Seq2OnnxWarning]
+
+    def generate(self, texts: list[str]) -> list[Outcome]:
+        if self._generator is None:
+            self._generator = Generator(self._model.load(), self._options)
+        return self._generator.generate(texts)
+
+
+class _Pool:
+    """A chunk goes only to a worker that has answered, so none waits on a machine that never comes back."""
+
+    def __init__(self, actors: list[Any]) -> None:
+        self._window = _CHUNKS_AHEAD_PER_WORKER * len(actors)
+        self._idle: list[Any] = []
+        self._calls: dict[Any, tuple[Any, int | None]] = {}  # the actor, and its chunk unless it is loading
+        self._unsent: list[int] = []
+        self._texts: dict[int, list[str]] = {}
+        self._outcomes: dict[int, list[Outcome]] = {}
+        self._losses: Counter[int | None] = Counter()
+        self._most_losses_loading = _MAX_ATTEMPTS * len(actors)
+        for actor in actors:
+            self._call_up(actor)
+
+    def wait_for_a_worker(self) -> None:
+        while not self._idle:
+            self._collect()
+
+    def __call__(self, chunks: Iterator[list[str]], progress: Progress) -> Iterator[list[Outcome]]:
+        numbered = enumerate(chunks)
+        while True:
+            while len(self._texts) < self._window and (chunk := next(numbered, None)):
+                self._texts[chunk[0]] = chunk[1]
+                self._unsent.append(chunk[0])
+            if not self._texts:
+                return
+            while self._idle and self._unsent:
+                actor, number = self._idle.pop(), self._unsent.pop(0)
+                self._calls[actor.generate.remote(self._texts[number])] = (actor, number)
+            if (first := min(self._texts)) in self._outcomes:
+                del self._texts[first]
+                yield self._outcomes.pop(first)
+            else:
+                self._collect()
+
+    def _call_up(self, actor: Any) -> None:
+        self._calls[actor.get_ready.options(max_task_retries=_MAX_ATTEMPTS).remote()] = (actor, None)
+
+    def _collect(self) -> None:
+        """Wait for one call to end."""
+        ended, _ = ray.wait(list(self._calls), timeout=_PATIENCE_SECONDS)
+        if not ended:
+            if all(number is None for _, number in self._calls.values()):
+                _notify("No Ray worker is ready. If none is loading the model, free some CPUs.")
+            return
+        actor, number = self._calls.pop(ended[0])
+        try:
+            answer = ray.get(ended[0])
+        except RayTaskError as error:
+            kind = type(error.cause) if isinstance(error.cause, Seq2OnnxError) else Seq2OnnxError
+            raise kind(f"On a Ray worker: {error.cause}") from error
+        except RayError as error:
+            self._recover(actor, number, error)
+            return
+        if number is None:
+            for notice in answer:
+                _notify(notice)
+        else:
+            self._outcomes[number] = answer
+            self._losses[None] = 0
+        self._idle.append(actor)
+
+    def _recover(self, actor: Any, number: int | None, error: RayError) -> None:
+        self._losses[number] += 1
+        if self._losses[number] >= (self._most_losses_loading if number is None else _MAX_ATTEMPTS):
+            raise Seq2OnnxError(
+                "Ray workers keep dying. Check that each node has this seq2onnx and enough memory, then "
+                f"go on with --resume. Ray says: {error}"
+            ) from error
+        if number is not None:
+            _notify("A Ray worker was lost. Its rows go to another.")
+            self._unsent = sorted([number, *self._unsent])
+        self._call_up(actor)
+
+
+def _notify(message: str) -> None:
+    warnings.warn(message, Seq2OnnxWarning, stacklevel=3)
