@@ -17,6 +17,7 @@ from seq2onnx.engine.sessions import SessionSettings
 from seq2onnx.errors import CheckError, Seq2OnnxWarning
 from seq2onnx.loop_check import LOOP_TOLERANCES, Generated, LoopRunner, replay
 from seq2onnx.manifest import Manifest
+from seq2onnx.options import read_defaults
 from seq2onnx.reference import Forward, log_softmax
 from seq2onnx.spec import Spec
 from seq2onnx.tensor import Floats
@@ -51,8 +52,10 @@ class Comparison:
 def check_export(spec: Spec, folder: Path, manifest: Manifest) -> dict[str, dict[str, float]]:
     """Each precision's figures against the checkpoint, rounded so that they do not vary between runs."""
     sources, fed = samples.encode_pairs(folder, samples.CHECK, manifest.shapes, _TOKENS)
-    expected = np.concatenate(Forward(spec).logits(sources, fed))
-    if not np.isfinite(expected).all():
+    # Nothing reads the scores for a forced first token, and a model is free to make them erratic.
+    forced = int(read_defaults(folder).forced_bos_token_id is not None)
+    expected = [logits[forced:] for logits in Forward(spec).logits(sources, fed)]
+    if not all(np.isfinite(logits).all() for logits in expected):
         raise CheckError("The checkpoint itself gives NaN or infinite scores. Its weights are damaged.")
     settings = SessionSettings(usable_cores(), pack_weights=False)
     figures = {}
@@ -81,10 +84,12 @@ def _check_engine(
     name: str,
     sources: list[list[int]],
     fed: list[list[int]],
-    expected: Floats,
+    expected: list[Floats],
 ) -> Comparison:
+    """`expected` has the logits of each text's last positions."""
     alone = [run_uncached(engine, source, tokens) for source, tokens in zip(sources, fed, strict=True)]
-    result = _require(precision, f"The {name} differ from the checkpoint", expected, np.concatenate(alone))
+    found = np.concatenate([ours[-len(theirs) :] for ours, theirs in zip(alone, expected, strict=True)])
+    result = _require(precision, f"The {name} differ from the checkpoint", np.concatenate(expected), found)
     steps = min(_CACHED_STEPS, *map(len, fed))
     cached = run_cached(engine, sources[-1:], [fed[-1][:steps]])
     _require(precision, f"The {name} change their output with a cache", alone[-1][:steps], cached[0])
