@@ -68,6 +68,18 @@ def test_resume_follows_a_copied_export_and_refuses_an_edited_one(cli, tmp_path)
     assert refused.status == 1 and "change in the model" in refused.err
 
 
+@pytest.mark.parametrize("is_checkpoint", [True, False], ids=["checkpoint", "another tool's export"])
+def test_resume_notices_a_change_in_a_model_that_has_no_manifest(cli, checkpoint, tmp_path, is_checkpoint):
+    flags = [*write_table(tmp_path / "in.csv", ["a"]), "--output", tmp_path / "out.csv", "--resume"]
+    source, ignored = checkpoint if is_checkpoint else tiny_export(), shutil.ignore_patterns("seq2onnx.json")
+    model = shutil.copytree(source, tmp_path / "model", ignore=ignored)
+    assert cli("generate", model, *flags).status == 0
+    assert "already finished" in cli("generate", model, *flags).err
+    with (model / "config.json").open("a") as file:
+        file.write("\n")
+    assert "change in the model" in cli("generate", model, *flags).err
+
+
 @pytest.mark.parametrize(
     "flags, message",
     [

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from seq2onnx.errors import InputError, OptionError
+from seq2onnx.foreign.place import find_place
 from seq2onnx.hub import locate
 from seq2onnx.loading.api import load
 from seq2onnx.loading.cache import fingerprints
@@ -53,13 +54,11 @@ class ModelChoice:
 
     def fingerprint(self) -> str:
         """Changes with the model or its precision. An export keeps its own when it is moved or copied."""
-        source, precision = (
-            locate(self.model, self.revision),
-            self.precision and parse_precision(self.precision),
-        )
-        if MANIFEST_NAME not in source.files():
+        place = find_place(self.model, self.revision)
+        source, precision = place.source, self.precision and parse_precision(self.precision)
+        if place.is_foreign() or MANIFEST_NAME not in source.files():
             facts = fingerprints(source, locate(self.tokenizer) if self.tokenizer else None)
-            return _digest([precision or "fp32", *facts])
+            return _digest([precision or "default", place.file or place.folder, *facts])
         manifest = Manifest.read(source.fetch(MANIFEST_NAME).parent)
         facts = [precision or next(iter(manifest.precisions))]
         for name, record in sorted(manifest.files.items()):
