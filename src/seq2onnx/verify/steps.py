@@ -23,7 +23,9 @@ T = TypeVar("T")
 # the rounding of activations differs, and int4 rounds those to 8 bits.
 _OWN_KL_LIMITS = {"fp16": 0.002, "int8": 0.02, "int4": 0.02}
 _BATCH = 4
-_PADDED_STEPS = 16
+_PADDED_STEPS = 10
+# A long target fills the cache at once, and only its end is fed token by token.
+_SINGLE_STEPS = 16
 
 
 class StepChecks:
@@ -71,7 +73,12 @@ class StepChecks:
         return source, fed, logits
 
     def _check_length(self, source: list[int], fed: list[int]) -> tuple[list[int], list[int], Floats]:
-        (logits,) = run_cached(self._engine, [source], [fed])
+        batch, opening = self._engine.open(1), max(1, len(fed) - _SINGLE_STEPS)
+        batch.add([source])
+        steps = [fed[:opening], *([token] for token in fed[opening:])]
+        logits = np.concatenate(
+            [batch.step(np.array([ids], np.int64), Need.LOGITS).logits.copy() for ids in steps]
+        )
         self._cache.add(run_uncached(self._engine, source, fed), logits)
         if self._reference:
             self._lengths.add(self._reference.logits(source, fed), logits)

@@ -47,7 +47,7 @@ class Subject:
 
 
 def our_export(folder: Path, manifest: Manifest, threads: int) -> Subject:
-    settings, graphs, notes = SessionSettings(threads, pack_weights=False), [], []
+    settings, graphs, notes = SessionSettings(threads), [], []
     openers: dict[str, Callable[..., Engine]] = {"portable graphs": open_portable, "tuned graphs": open_tuned}
     if manifest.tuned_version != TUNED_VERSION:
         del openers["tuned graphs"]
