@@ -6,7 +6,7 @@ import logging
 import socket
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -38,8 +38,8 @@ def open_cluster(
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
         workers, cpus = plan_workers(nodes, workers, model.threads, uses_gpu)
         model = replace(model.with_absolute_paths(), threads=cpus)
-        worker: Any = ray.remote(num_cpus=cpus, num_gpus=int(uses_gpu), max_restarts=-1)(ChunkWorker)
-        pool = _Pool([worker.remote(model, dict(options)) for _ in range(workers)])
+        worker: Any = ray.remote(num_cpus=cpus, num_gpus=int(uses_gpu))(ChunkWorker)
+        pool = _Pool(lambda: worker.remote(model, dict(options)), workers)
         pool.wait_for_a_worker()
         yield pool
     finally:
@@ -98,17 +98,18 @@ class ChunkWorker:
 class _Pool:
     """A chunk goes only to a worker that has answered, so none waits on a machine that never comes back."""
 
-    def __init__(self, actors: list[Any]) -> None:
-        self._window = _CHUNKS_AHEAD_PER_WORKER * len(actors)
+    def __init__(self, start_actor: Callable[[], Any], size: int) -> None:
+        self._start_actor = start_actor
+        self._window = _CHUNKS_AHEAD_PER_WORKER * size
         self._idle: list[Any] = []
         self._calls: dict[Any, tuple[Any, int | None]] = {}  # the actor, and its chunk unless it is loading
         self._unsent: list[int] = []
         self._texts: dict[int, list[str]] = {}
         self._outcomes: dict[int, list[Outcome]] = {}
         self._losses: Counter[int | None] = Counter()
-        self._most_losses_loading = _MAX_ATTEMPTS * len(actors)
-        for actor in actors:
-            self._call_up(actor)
+        self._most_losses_loading = _MAX_ATTEMPTS * size
+        for _ in range(size):
+            self._add_worker()
 
     def wait_for_a_worker(self) -> None:
         while not self._idle:
@@ -131,8 +132,9 @@ class _Pool:
             else:
                 self._collect()
 
-    def _call_up(self, actor: Any) -> None:
-        self._calls[actor.get_ready.options(max_task_retries=_MAX_ATTEMPTS).remote()] = (actor, None)
+    def _add_worker(self) -> None:
+        actor = self._start_actor()
+        self._calls[actor.get_ready.remote()] = (actor, None)
 
     def _collect(self) -> None:
         """Wait for one call to end."""
@@ -168,7 +170,9 @@ class _Pool:
         if number is not None:
             _notify("A Ray worker was lost. Its rows go to another.")
             self._unsent = sorted([number, *self._unsent])
-        self._call_up(actor)
+        # Calls to an actor that Ray is restarting fail, whereas a new one waits for a node with room.
+        ray.kill(actor)
+        self._add_worker()
 
 
 def _notify(message: str) -> None:
