@@ -5,7 +5,7 @@ import pytest
 
 import seq2onnx
 from seq2onnx import check
-from seq2onnx.engine import caches
+from seq2onnx.engine import tuned_batch
 from seq2onnx.errors import CheckError, Seq2OnnxWarning
 from seq2onnx.graph import portable
 from seq2onnx.manifest import Manifest
@@ -39,7 +39,7 @@ def test_a_cache_that_forgets_its_position_fails(tmp_path, monkeypatch):
 
 
 def test_a_fault_in_the_tuned_engine_fails(tmp_path, monkeypatch):
-    monkeypatch.setattr(caches, "_HIDDEN", 0.0)
+    monkeypatch.setattr(tuned_batch, "_HIDDEN", 0.0)
     assert_refused(tiny.checkpoint("t5"), tmp_path, "fp32", "tuned graphs")
 
 
@@ -49,7 +49,7 @@ def test_the_kl_ceiling_rejects_one_weight_scale_for_a_whole_matrix_without_smoo
         return np.rint(rows / scale).astype(np.int8), np.full(len(rows), scale)
 
     monkeypatch.setattr(rounding, "pair_limited", one_scale)
-    monkeypatch.setattr("seq2onnx.convert.smooth", lambda spec, _: (spec, {}))
+    monkeypatch.setattr("seq2onnx.convert.smooth", lambda spec, *_, **__: (spec, {}))
     assert_refused("google-t5/t5-small", tmp_path, "int8", "KL divergence")
 
 

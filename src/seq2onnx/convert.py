@@ -81,7 +81,7 @@ def _write(
     if precision == "fp16":
         spec = fit_fp16(spec, statistics)
     elif precision != "fp32":
-        spec, importance = smooth(spec, statistics)
+        spec, importance = smooth(spec, statistics, byte_caches=precision == "int8")
     total, stored = len({tensor for _, tensor in named_tensors(spec)}), set()
 
     def on_stored(tensor: Tensor) -> None:

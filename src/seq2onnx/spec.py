@@ -74,6 +74,17 @@ class Window:
 
 
 @dataclass(frozen=True, eq=False)
+class ByteScales:
+    """From calibration: factors that bring each channel within a byte, and those that undo them."""
+
+    query: Tensor  # [heads * size], like the next two
+    key: Tensor
+    value: Tensor
+    scores: Tensor  # [heads, 1, 1]
+    mixed: Tensor  # [heads, 1, size]
+
+
+@dataclass(frozen=True, eq=False)
 class Attention:
     norm: Norm
     query: Linear
@@ -84,6 +95,7 @@ class Attention:
     scale: float  # multiplies query . key
     bias: RelativeBias | None = None
     window: Window | None = None
+    byte_scales: ByteScales | None = None
 
     @property
     def head_size(self) -> int:

@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 
 from seq2onnx.engine.protocol import Ids, Need, Scores
 
+# Padded keys come in whole vector registers, so the sums over them round the same way in any batch.
+KEY_MULTIPLE = 16
+
 
 def padded(sources: Sequence[Sequence[int]], multiple: int = 1) -> tuple[Ids, Ids]:
     """Right-padded ids and their mask. Padding is hidden by the mask, so its id does not matter."""

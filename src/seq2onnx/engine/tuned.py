@@ -57,4 +57,4 @@ class TunedEngine:
         # The encoder's threads must not spin while the decoder's work.
         read = settings.open(self._paths[0], {"session.force_spinning_stop": "1"})
         step = settings.open(self._paths[1])
-        return TunedSessions(read, step, any(value.name == "screen" for value in step.get_inputs()))
+        return TunedSessions(read, step)

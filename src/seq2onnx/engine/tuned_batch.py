@@ -10,146 +10,29 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from seq2onnx.engine.arrays import padded, rows_of, sources_within
-from seq2onnx.engine.caches import KEY_MULTIPLE, Floats, OwnCache, SourceCache, lazy_zeros
+from seq2onnx.engine.arrays import KEY_MULTIPLE, padded, round_up, sources_within
+from seq2onnx.engine.caches import Cache
 from seq2onnx.engine.protocol import Ids, Need, Scores
+from seq2onnx.engine.slots import Slots
 from seq2onnx.manifest import Shapes
 
+Floats = NDArray[np.float32]
+
 _MAX_ROWS = 64
-# Cached tokens that a batch may hold: each source's own, and a guess at what its rows will write.
+# Source tokens that a batch may hold, padding included.
 _TOKEN_BUDGET = 3072
 # The encoder's products are efficient from this many tokens, and gain nothing past the second figure.
 _READ_AT_LEAST = 128
 _READ_AT_MOST = 512
+_HIDDEN = -1e30
 
 
-@dataclass(frozen=True)
 class TunedSessions:
-    read: ort.InferenceSession
-    step: ort.InferenceSession
-    can_screen: bool
-
-
-class TunedBatch:
-    def __init__(self, sessions: TunedSessions, shapes: Shapes, width: int) -> None:
-        self._sessions, self._shapes, self._width = sessions, shapes, width
-        self._own, self._source = OwnCache(shapes), SourceCache(shapes)
-        self._names = [f"{part}.{layer}" for layer in range(shapes.layers) for part in ("key", "value")]
-        self._binding = sessions.step.io_binding()
-        self._logits = lazy_zeros((0, shapes.target_vocabulary))
-        self._screen, self._normalize = np.zeros(1, bool), np.zeros(1, bool)
-        self._bound: _Bound | None = None
-
-    def room(self, lengths: Sequence[int]) -> int:
-        held = self._source.lengths.tolist()
-        longest, count = max(held, default=0), 0
-        for length in lengths:
-            longest, sources = max(longest, length), len(held) + count + 1
-            cached = sources * (longest + self._width * min(longest, 96) // 2)
-            if sources > 1 and (cached > _TOKEN_BUDGET or sources * self._width > _MAX_ROWS):
-                break
-            count += 1
-        is_worth_reading = count == len(lengths) or sum(lengths[:count]) >= _READ_AT_LEAST
-        return count if is_worth_reading or count >= len(held) else 0
-
-    def add(self, sources: Sequence[Sequence[int]]) -> None:
-        lengths = [len(source) for source in sources]
-        self._bound = None
-        self._source.reserve(lengths)
-        self._own.add(len(sources) * self._width)
-        done = 0
-        while done < len(sources):
-            end = done + sources_within(_READ_AT_MOST, lengths[done:], 1)
-            self._source.add(self._read(sources[done:end]), lengths[done:end])
-            done = end
-
-    def step(self, tokens: Ids, need: Need) -> Scores:
-        rows, count = tokens.shape
-        if count > 1 and rows > 1:
-            return self._step_each(tokens, need)
-        self._own.make_room(count)
-        bound = self._bound
-        if bound is None or bound.ids.shape != tokens.shape or bound.own is not self._own.array:
-            bound = self._bound = self._bind(0, len(self._source.lengths), count)
-        scores = self._run(bound, tokens, need)
-        self._own.lengths += count
-        return scores
-
-    def fork(self, rows: Ids, parents: Ids, shared: Ids) -> None:
-        self._own.fork(rows, parents, shared)
-
-    def keep(self, sources: Ids) -> None:
-        self._bound = None
-        self._own.keep(rows_of(sources, self._width))
-        self._source.keep(sources)
-        if len(sources):
-            self._source.reserve([])
-        else:  # a long-lived batch gives back what its longest text took
-            self._own, self._source = OwnCache(self._shapes), SourceCache(self._shapes)
-
-    def rewind(self, count: int) -> None:
-        self._own.lengths -= count
-
-    def _read(self, sources: Sequence[Sequence[int]]) -> Floats:
-        shapes, session = self._shapes, self._sessions.read
-        ids, mask = padded(sources, KEY_MULTIPLE)
-        ids, mask = (np.ascontiguousarray(part[:, : shapes.source_length]) for part in (ids, mask))
-        packed = np.empty((len(self._names), 1, int(mask.sum()), shapes.heads * shapes.head_size), np.float32)
-        binding = session.io_binding()
-        _bind(binding.bind_input, "input_ids", ids)
-        _bind(binding.bind_input, "attention_mask", mask)
-        for name, part in zip(self._names, packed, strict=True):
-            _bind(binding.bind_output, f"source_{name}", part)
-        session.run_with_iobinding(binding)
-        return packed
-
-    def _step_each(self, tokens: Ids, need: Need) -> Scores:
-        """GroupQueryAttention takes several tokens only for one row at a time."""
-        rows, count = tokens.shape
-        self._bound = None
-        self._own.make_room(count)
-        logits = np.empty((rows, count, self._shapes.target_vocabulary), np.float32)
-        log_norm = np.empty((rows, count), np.float32)
-        for row in range(rows):
-            logits[row], log_norm[row] = self._run(
-                self._bind(row, row + 1, count), tokens[row], Need.NORMALIZED
-            )
-        self._own.lengths += count
-        return Scores(logits.reshape(rows * count, -1), log_norm.reshape(-1))
-
-    def _run(self, bound: _Bound, tokens: Ids, need: Need) -> Scores:
-        bound.ids[:] = tokens
-        self._screen[0] = need is Need.BEST and tokens.size == 1
-        self._normalize[0] = need is Need.NORMALIZED
-        self._sessions.step.run_with_iobinding(self._binding)
-        return Scores(bound.logits, bound.log_norm if need is Need.NORMALIZED else None)
-
-    def _bind(self, first: int, end: int, count: int) -> _Bound:
-        """Point the step graph at these sources' buffers."""
-        bind_input, bind_output = self._binding.bind_input, self._binding.bind_output
-        rows, row_count = slice(first * self._width, end * self._width), (end - first) * self._width
-        if len(self._logits) < row_count * count:
-            self._logits = lazy_zeros((2 * row_count * count, self._shapes.target_vocabulary))
-        bound = _Bound(
-            ids=np.zeros((row_count, count), np.int64),
-            bias=self._source.bias(self._width * count)[first:end],
-            own=self._own.array,
-            logits=self._logits[: row_count * count],
-            log_norm=np.zeros(row_count * count, np.float32),
-        )
-        _bind(bind_input, "input_ids", bound.ids)
-        _bind(bind_input, "positions", self._own.lengths[rows, None])
-        _bind(bind_input, "source_bias", bound.bias)
-        _bind(bind_input, "normalize", self._normalize)
-        if self._sessions.can_screen:
-            _bind(bind_input, "screen", self._screen)
-        _bind(bind_output, "logits", bound.logits.reshape(row_count, count, -1))
-        _bind(bind_output, "log_norm", bound.log_norm.reshape(row_count, count, 1))
-        for name, own, source in zip(self._names, self._own.array, self._source.array, strict=True):
-            _bind(bind_input, name, own[rows])
-            _bind(bind_output, f"new_{name}", own[rows])
-            _bind(bind_input, f"source_{name}", source[first:end])
-        return bound
+    def __init__(self, read: ort.InferenceSession, step: ort.InferenceSession) -> None:
+        self.read, self.step = read, step
+        types = {value.name: value.type for value in step.get_inputs()}
+        self.can_screen = "screen" in types
+        self.has_byte_caches = types["key.0"] == "tensor(uint8)"
 
 
 @dataclass(frozen=True)
@@ -157,12 +40,157 @@ class _Bound:
     """A binding holds bare addresses, so the arrays behind them are kept alive here."""
 
     ids: Ids
-    bias: Floats
-    own: Floats
+    positions: Ids
+    places: Ids
+    distances: Ids
+    source_bias: Floats
     logits: Floats
     log_norm: Floats
+
+
+class TunedBatch:
+    def __init__(self, sessions: TunedSessions, shapes: Shapes, width: int) -> None:
+        self._sessions, self._shapes, self._width = sessions, shapes, width
+        self._binding = sessions.step.io_binding()
+        self._screen, self._normalize = np.zeros(1, bool), np.zeros(1, bool)
+        self._empty()
+
+    def room(self, lengths: Sequence[int]) -> int:
+        held = self._source_lengths
+        longest, count = max(held, default=0), 0
+        for length in lengths:
+            longest, sources = max(longest, length), len(held) + count + 1
+            if sources > 1 and (sources * longest > _TOKEN_BUDGET or sources * self._width > _MAX_ROWS):
+                break
+            count += 1
+        is_worth_reading = count == len(lengths) or sum(lengths[:count]) >= _READ_AT_LEAST
+        return count if is_worth_reading or count >= len(held) else 0
+
+    def add(self, sources: Sequence[Sequence[int]]) -> None:
+        held, lengths = len(self._source_lengths), [len(source) for source in sources]
+        self._source_lengths += lengths
+        self._slots.add(len(sources))
+        self._fit_caches()
+        done = 0
+        while done < len(sources):
+            end = done + sources_within(_READ_AT_MOST, lengths[done:], 1)
+            self._read(sources[done:end], held + done)
+            done = end
+
+    def step(self, tokens: Ids, need: Need) -> Scores:
+        starts = self._slots.lengths
+        slots, distances = self._slots.claim(tokens.shape[1])
+        bound = self._bound
+        if bound is None or bound.distances.shape != distances.shape:
+            self._fit_caches()
+            bound = self._bound = self._bind(tokens.shape[1])
+        bound.ids[:] = tokens
+        bound.positions[:] = starts[:, None]
+        bound.places[..., 2] = slots[:, None]
+        bound.distances[:] = distances
+        self._screen[0] = need is Need.BEST and tokens.size == 1
+        self._normalize[0] = need is Need.NORMALIZED
+        self._sessions.step.run_with_iobinding(self._binding)
+        return Scores(bound.logits, bound.log_norm if need is Need.NORMALIZED else None)
+
+    def fork(self, rows: Ids, parents: Ids, shared: Ids) -> None:
+        self._slots.fork(rows, parents)
+
+    def keep(self, sources: Ids) -> None:
+        if len(sources) == 0:  # a long-lived batch gives back what its longest text took
+            self._empty()
+            return
+        self._source_lengths = [self._source_lengths[source] for source in sources.tolist()]
+        self._slots.keep(sources)
+        for cache in (*self._own.values(), *self._source.values()):
+            cache.keep(sources)
+        self._bound = None
+
+    def rewind(self, count: int) -> None:
+        self._slots.rewind(count)
+
+    def _empty(self) -> None:
+        as_bytes = self._sessions.has_byte_caches
+        dtype = np.uint8 if as_bytes else np.float32
+        self._own = {part: Cache(self._shapes, dtype) for part in ("key", "value")}
+        self._source = {"key": Cache(self._shapes, dtype, as_bytes), "value": Cache(self._shapes, dtype)}
+        self._source_lengths: list[int] = []
+        self._slots = Slots(self._width)
+        self._logits = np.empty((0, self._shapes.target_vocabulary), np.float32)
+        self._bound: _Bound | None = None
+
+    def _fit_caches(self) -> None:
+        sources, length = len(self._source_lengths), round_up(max(self._source_lengths), KEY_MULTIPLE)
+        for part in ("key", "value"):
+            self._own[part].resize(sources, self._slots.capacity)
+            self._source[part].resize(sources, length)
+        self._bound = None
+
+    def _read(self, sources: Sequence[Sequence[int]], first: int) -> None:
+        """Encode the sources into the cross-attention caches, from the place `first` on."""
+        shapes, session = self._shapes, self._sessions.read
+        ids, mask = (
+            np.ascontiguousarray(x[:, : shapes.source_length]) for x in padded(sources, KEY_MULTIPLE)
+        )
+        binding = session.io_binding()
+        _bind(binding.bind_input, "input_ids", ids)
+        _bind(binding.bind_input, "attention_mask", mask)
+        shape = (shapes.layers, int(mask.sum()), shapes.heads, shapes.head_size)
+        packed = {part: np.empty(shape, cache.array.dtype) for part, cache in self._source.items()}
+        for part, layers in packed.items():
+            for index, layer in enumerate(layers):
+                _bind(binding.bind_output, f"source_{part}.{index}", layer.reshape(1, len(layer), -1))
+        session.run_with_iobinding(binding)
+        start = 0
+        for place, source in enumerate(sources, first):
+            for part, layers in packed.items():
+                own = layers[:, start : start + len(source)].swapaxes(1, 2)
+                self._source[part].array[:, place, :, : len(source)] = own
+            start += len(source)
+
+    def _bind(self, count: int) -> _Bound:
+        bound, sources = self._buffers(count), len(self._source_lengths)
+        bind_input, bind_output = self._binding.bind_input, self._binding.bind_output
+        _bind(bind_input, "input_ids", bound.ids)
+        _bind(bind_input, "positions", bound.positions.reshape(-1, 1))
+        _bind(bind_input, "places", bound.places)
+        _bind(bind_input, "distances", bound.distances)
+        _bind(bind_input, "source_bias", bound.source_bias)
+        _bind(bind_input, "normalize", self._normalize)
+        if self._sessions.can_screen:
+            _bind(bind_input, "screen", self._screen)
+        _bind(bind_output, "logits", bound.logits.reshape(sources, self._width * count, -1))
+        _bind(bind_output, "log_norm", bound.log_norm.reshape(sources, -1, 1))
+        for part in ("key", "value"):
+            _bind_layers(bind_input, part, self._own[part].stored)
+            _bind_layers(bind_output, f"new_{part}", self._own[part].stored)
+            _bind_layers(bind_input, f"source_{part}", self._source[part].stored)
+        return bound
+
+    def _buffers(self, count: int) -> _Bound:
+        sources, queries = len(self._source_lengths), self._width * count
+        if len(self._logits) < sources * queries:
+            self._logits = np.empty((sources * queries * 5 // 4, self._logits.shape[1]), np.float32)
+        lengths = np.array(self._source_lengths).reshape(-1, 1, 1, 1)
+        is_padding = np.arange(self._source["key"].array.shape[3]) >= lengths
+        return _Bound(
+            ids=np.zeros((sources * self._width, count), np.int64),
+            positions=np.zeros((sources, self._width), np.int64),
+            places=np.indices((sources, self._shapes.heads, queries), np.int64).transpose(1, 2, 3, 0).copy(),
+            distances=np.zeros((sources, queries, self._slots.capacity), np.int64),
+            source_bias=is_padding * np.float32(_HIDDEN),
+            logits=self._logits[: sources * queries],
+            log_norm=np.zeros(sources * queries, np.float32),
+        )
 
 
 def _bind(bind: Callable[..., None], name: str, array: NDArray[Any]) -> None:
     assert array.flags.c_contiguous
     bind(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+
+
+def _bind_layers(bind: Callable[..., None], name: str, layers: NDArray[Any]) -> None:
+    assert layers[0].flags.c_contiguous
+    dtype, shape, address, stride = layers.dtype, layers.shape[1:], layers.ctypes.data, layers.strides[0]
+    for index in range(len(layers)):
+        bind(f"{name}.{index}", "cpu", 0, dtype, shape, address + index * stride)

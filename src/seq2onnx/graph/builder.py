@@ -24,10 +24,8 @@ _OPSET_FOR_ROW_SCALES = 21
 
 _CONTRIB_DOMAIN = "com.microsoft"
 _CONTRIB_OPERATORS = {
-    "DecoderMaskedMultiHeadAttention",
     "FastGelu",
     "Gelu",
-    "GroupQueryAttention",
     "MatMulIntegerToFloat",
     "MatMulNBits",
     "MultiHeadAttention",

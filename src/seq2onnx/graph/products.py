@@ -46,13 +46,21 @@ class Products:
         rows = b("Mul", b.cast(b("Gather", values, ids), np.float32), b("Gather", row_scales, ids))
         return b("Mul", rows, column_scales)
 
-    def linear(self, x: Value, *linears: Linear, relu_first: bool = False) -> Value:
-        """The outputs of these linears side by side. They share one input, and so one input scale."""
+    def linear(
+        self, x: Value, *linears: Linear, relu_first: bool = False, times: Value | None = None
+    ) -> Value:
+        """The outputs of these linears side by side. They share one input, and so one input scale.
+
+        `times` is a constant factor for each output. It is for int8, where it costs nothing.
+        """
         b, matrices = self.b, [linear.weight for linear in linears]
         x = self.scale_input(x, linears[0])
         if self.weights.precision == "int8":
-            quantized = self._quantize_positive(x) if relu_first else self.quantize(x)
-            return self.add_bias(self.int8_product(quantized, *self.weights.int8_matrix(*matrices)), *linears)
+            quantized = self.quantize_positive(x) if relu_first else self.quantize(x)
+            matrix, scales = self.weights.int8_matrix(*matrices)
+            y = self.int8_product(quantized, matrix, scales if times is None else b("Mul", scales, times))
+            return self.add_bias(y, *linears, times=times)
+        assert times is None
         if relu_first:
             x = b("Relu", x)
         if self.weights.precision == "int4":
@@ -85,10 +93,13 @@ class Products:
             self._scaled[x, linear.input_scale] = self.b("Mul", x, self.floats(linear.input_scale))
         return self._scaled[x, linear.input_scale]
 
-    def add_bias(self, y: Value, *linears: Linear) -> Value:
+    def add_bias(self, y: Value, *linears: Linear, times: Value | None = None) -> Value:
         biases = [linear.bias for linear in linears if linear.bias]
         assert len(biases) in (0, len(linears))
-        return self.b("Add", y, self.floats(*biases)) if biases else y
+        if not biases:
+            return y
+        bias = self.floats(*biases)
+        return self.b("Add", y, bias if times is None else self.b("Mul", bias, times))
 
     def quantize(self, x: Value) -> Quantized:
         """Each row has its own scale, so its result does not depend on what else is in the batch."""
@@ -106,7 +117,7 @@ class Products:
         values, row_scales, zero_point = x
         return self.b("MatMulIntegerToFloat", values, matrix, row_scales, column_scales, zero_point)
 
-    def _quantize_positive(self, x: Value) -> Quantized:
+    def quantize_positive(self, x: Value) -> Quantized:
         """Relu for free, and one more bit: with no zero point, negative values saturate to 0."""
         b = self.b
         scale = b("Mul", b("Relu", b("ReduceMax", x, [-1])), 1 / 255)

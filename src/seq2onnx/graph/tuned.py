@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from seq2onnx.graph.attention import head_settings, key_offsets, multi_head, relative_bias
+from seq2onnx.graph.attention import head_settings, key_offsets, relative_bias
 from seq2onnx.graph.builder import Builder, Value
 from seq2onnx.graph.portable import encode
 from seq2onnx.graph.products import Products
 from seq2onnx.graph.transformer import embed, head_input, run_stack
+from seq2onnx.graph.tuned_attention import OwnAttention, SourceAttention, cache_type, project
 from seq2onnx.graph.tuned_head import write_scores
 from seq2onnx.graph.weights import StoredModel
 from seq2onnx.spec import Attention, RelativeBias, Stack
@@ -22,10 +23,11 @@ def build_read(model: StoredModel) -> Builder:
     memory = _encode_packed(Products(b, model.encoder), spec.encoder, ids, mask)
     p = Products(b, model.decoder)
     for index, layer in enumerate(spec.decoder.layers):
-        assert layer.cross_attention
-        for name, part in (("key", layer.cross_attention.key), ("value", layer.cross_attention.value)):
-            shape = [1, "tokens", part.weight.shape[0]]
-            b.output(p.linear(memory, part), np.float32, shape, f"source_{name}.{index}")
+        block = layer.cross_attention
+        assert block
+        shape = [1, "tokens", block.heads * block.head_size]
+        for part in ("key", "value"):
+            b.output(project(p, block, memory, part), cache_type(block), shape, f"source_{part}.{index}")
     return b
 
 
@@ -59,57 +61,16 @@ def _encode_packed(p: Products, stack: Stack, ids: Value, mask: Value) -> Value:
 
 
 def build_step(model: StoredModel) -> Builder:
-    """One decoder step for rows at different positions. The caller binds each cache as input and output."""
+    """One decoder step for sources at different positions. Each cache is bound as both input and output."""
     b, spec = Builder("step"), model.spec
-    p, stack, first = Products(b, model.decoder), spec.decoder, spec.decoder.layers[0].attention
-    # GroupQueryAttention takes only head sizes that are multiples of 8.
-    padding = -first.head_size % 8
-    own_shape = ["rows", first.heads, "capacity", first.head_size + padding]
-    source_shape = ["sources", first.heads, "length", first.head_size]
+    p, stack = Products(b, model.decoder), spec.decoder
     ids = b.input("input_ids", np.int64, ["rows", "count"])
     start = b.input("positions", np.int64, ["rows", 1])
-    source_bias = b.input("source_bias", np.float32, ["sources", first.heads, "queries", "length"])
-
-    count = b.size(ids, 1)
-    ends = b("Add", b("Reshape", start, [-1]), count)
-    total = b("ReduceMax", ends)
-    lengths = b.cast(b("Sub", ends, 1), np.int32), b.cast(total, np.int32)
-    by_row = b.join(b("Shape", ids), -1)
-    # The beams of one source become its queries, and so share its keys and values.
-    by_source = b.join(b.size(source_bias, 0), b.size(source_bias, 2), -1)
-    biases: dict[RelativeBias | None, Value | None] = {None: None}
-
-    def attend(index: int, block: Attention, x: Value) -> Value:
-        if block.bias and block.bias not in biases:
-            biases[block.bias] = relative_bias(p, block.bias, key_offsets(b, count, total, start))
-        cache = [b.input(f"{name}.{index}", np.float32, own_shape) for name in ("key", "value")]
-        joined = _resize_heads(b, p.linear(x, block.query, block.key, block.value), block.head_size, padding)
-        extras = (None, None, None, biases[block.bias]) if block.bias else ()
-        settings = {**head_settings(block), "kv_num_heads": block.heads}
-        mixed, *grown = b.multiple(
-            "GroupQueryAttention", 3, joined, None, None, *cache, *lengths, *extras, **settings
-        )
-        for name, part in zip(("key", "value"), grown, strict=True):
-            b.output(part, np.float32, own_shape, f"new_{name}.{index}")
-        return _resize_heads(b, mixed, block.head_size + padding, -padding)
-
-    def attend_source(index: int, block: Attention, x: Value) -> Value:
-        key, value = (
-            b.input(f"source_{name}.{index}", np.float32, source_shape) for name in ("key", "value")
-        )
-        query = b("Reshape", p.linear(x, block.query), by_source)
-        return b("Reshape", multi_head(b, block, query, key, value, source_bias), by_row)
-
+    own, source = OwnAttention(p), SourceAttention(p)
     x = embed(p, stack, ids, start, Products(b, model.target_embedding))
-    write_scores(p, spec.head, head_input(p, spec, run_stack(p, stack, x, attend, attend_source)))
+    x = b("Reshape", x, b.join(source.count, -1, stack.width))  # [sources, queries, width]
+    write_scores(p, spec.head, head_input(p, spec, run_stack(p, stack, x, own, source)))
     return b
-
-
-def _resize_heads(b: Builder, x: Value, size: int, change: int) -> Value:
-    if change == 0:
-        return x
-    heads = b("Pad", b("Reshape", x, [0, 0, -1, size]), [0, 0, 0, 0, 0, 0, 0, change])
-    return b("Reshape", heads, [0, 0, -1])
 
 
 def build_take_rows() -> Builder:

@@ -20,8 +20,8 @@ def write_scores(p: Products, head: Linear, x: Value) -> None:
     b, vocabulary = p.b, head.weight.shape[0]
     logits = screened_head(p, head, x, lambda: b.input("screen", bool, [1]))
     log_norm = _log_norm(b, logits)
-    b.output(logits, np.float32, ["rows", "count", vocabulary], "logits")
-    b.output(log_norm, np.float32, ["rows", "count", 1], "log_norm")
+    b.output(logits, np.float32, ["sources", "queries", vocabulary], "logits")
+    b.output(log_norm, np.float32, ["sources", "queries", 1], "log_norm")
 
 
 def screened_head(p: Products, head: Linear, x: Value, screen: Callable[[], Value]) -> Value:

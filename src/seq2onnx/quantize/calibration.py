@@ -17,8 +17,13 @@ _TEXTS_PER_PASS = 32
 class Ranges:
     largest: Floats  # by input channel
     square_sums: Floats
-    rows: int
-    largest_output: float
+    share_sums: Floats  # of squares, each relative to its own row's mean
+    largest_outputs: Floats  # by output channel
+    rows: int = 0
+
+    @property
+    def largest_output(self) -> float:
+        return float(self.largest_outputs.max())
 
     @property
     def mean_square(self) -> Floats:
@@ -32,16 +37,18 @@ def calibrate(spec: Spec, sources: Texts, fed: Texts) -> Statistics:
     statistics: Statistics = {}
 
     def observe(linear: Linear, x: Floats, y: Floats) -> None:
-        zeros = np.zeros(x.shape[1], np.float32)
-        ranges = statistics.setdefault(linear, Ranges(zeros, zeros.copy(), 0, 0.0))
+        if linear not in statistics:
+            statistics[linear] = Ranges(*(np.zeros(part.shape[1], np.float32) for part in (x, x, x, y)))
+        ranges, squares = statistics[linear], np.square(x)
         ranges.largest = np.maximum(ranges.largest, np.abs(x).max(axis=0))
-        ranges.square_sums += np.square(x).sum(axis=0)
+        ranges.square_sums += squares.sum(axis=0)
+        ranges.share_sums += 1 / (squares.mean(axis=1) + np.float32(1e-20)) @ squares
         ranges.rows += len(x)
-        ranges.largest_output = max(ranges.largest_output, float(np.abs(y).max(initial=0)))
+        ranges.largest_outputs = np.maximum(ranges.largest_outputs, np.abs(y).max(axis=0))
 
     forward = Forward(spec, observe)
     for start in range(0, len(sources), _TEXTS_PER_PASS):
         part = slice(start, start + _TEXTS_PER_PASS)
         # The head's own product is the costliest, and only its input matters.
-        observe(spec.head, forward.head_input(sources[part], fed[part]), np.zeros(0, np.float32))
+        observe(spec.head, forward.head_input(sources[part], fed[part]), np.zeros((1, 1), np.float32))
     return statistics

@@ -7,18 +7,22 @@ them. Each channel is divided by a factor where it is made, and the weights that
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 
+from seq2onnx.quantize.byte_attention import byte_scales
 from seq2onnx.quantize.calibration import Statistics
 from seq2onnx.spec import Attention, FeedForward, Layer, Linear, Norm, Spec, Stack
 from seq2onnx.tensor import Floats, Tensor
 
 
-def smooth(spec: Spec, statistics: Statistics) -> tuple[Spec, dict[Tensor, Floats]]:
+def smooth(
+    spec: Spec, statistics: Statistics, byte_caches: bool = False
+) -> tuple[Spec, dict[Tensor, Floats]]:
     """The smoothed spec, and the mean square of the inputs that each of its weights sees."""
-    smoother = _Smoother(statistics)
-    return smoother.model(spec), smoother.importance
+    smoother = _Smoother(statistics, has_layer_norms=spec.decoder.layers[0].attention.norm.bias is not None)
+    return smoother.model(spec, byte_caches), smoother.importance
 
 
 def scale_outputs(linear: Linear, factors: Floats | float) -> Linear:
@@ -29,16 +33,17 @@ def scale_outputs(linear: Linear, factors: Floats | float) -> Linear:
 
 
 class _Smoother:
-    def __init__(self, statistics: Statistics) -> None:
+    def __init__(self, statistics: Statistics, has_layer_norms: bool) -> None:
         self.statistics = statistics
+        self.has_layer_norms = has_layer_norms
         self.importance: dict[Tensor, Floats] = {}
 
-    def model(self, spec: Spec) -> Spec:
+    def model(self, spec: Spec, byte_caches: bool) -> Spec:
         # The encoder's output is public, so one scale on the decoder's side serves every layer that reads it.
         blocks = [layer.cross_attention for layer in spec.decoder.layers if layer.cross_attention]
         memory = self.factors(*(part for block in blocks for part in (block.key, block.value)))
         self.memory = memory, Tensor.of(1 / memory)
-        encoder, decoder = self.stack(spec.encoder), self.stack(spec.decoder)
+        encoder, decoder = self.stack(spec.encoder, False), self.stack(spec.decoder, byte_caches)
         factors = self.factors(spec.head)
         scale = np.float32(spec.output_scale) / factors
         if decoder.final_norm:
@@ -46,23 +51,29 @@ class _Smoother:
         head = self.absorb(spec.head, factors, None if decoder.final_norm else Tensor.of(scale))
         return replace(spec, encoder=encoder, decoder=decoder, head=head, output_scale=1.0)
 
-    def stack(self, stack: Stack) -> Stack:
+    def stack(self, stack: Stack, byte_caches: bool) -> Stack:
         layers = tuple(
             Layer(
-                self.attention(layer.attention, stack.norm_first),
+                self.attention(layer.attention, stack.norm_first, byte_caches),
                 self.feed_forward(layer.feed_forward, stack.norm_first),
-                layer.cross_attention and self.attention(layer.cross_attention, stack.norm_first, cross=True),
+                layer.cross_attention
+                and self.attention(layer.cross_attention, stack.norm_first, byte_caches, cross=True),
             )
             for layer in stack.layers
         )
         return replace(stack, layers=layers)
 
-    def attention(self, block: Attention, norm_first: bool, cross: bool = False) -> Attention:
+    def attention(
+        self, block: Attention, norm_first: bool, byte_caches: bool, cross: bool = False
+    ) -> Attention:
         own = self.factors(block.query) if cross else self.factors(block.query, block.key, block.value)
         # LongT5's global tokens normalize sums of the norm's output, which therefore must not change.
         norm, scale = _fold(block.norm, own, norm_first and not (block.window and block.window.global_blocks))
         seen = self.memory if cross else (own, scale)
         mixed = self.factors(block.output)
+        query, key, value = (
+            self.statistics[part].largest_outputs for part in (block.query, block.key, block.value)
+        )
         return replace(
             block,
             norm=norm,
@@ -70,6 +81,7 @@ class _Smoother:
             key=self.absorb(block.key, *seen),
             value=self.absorb(block.value, *seen, outputs=1 / mixed),
             output=self.absorb(block.output, mixed),
+            byte_scales=byte_scales(block, query, key, value / mixed) if byte_caches else None,
         )
 
     def feed_forward(self, block: FeedForward, norm_first: bool) -> FeedForward:
@@ -88,12 +100,16 @@ class _Smoother:
     def factors(self, *readers: Linear) -> Floats:
         """Balances each channel between the activations and the weights of the products that read it."""
         ranges = self.statistics[readers[0]]
-        inputs = _floored(ranges.largest)
-        squares = np.zeros_like(inputs)
-        for reader in readers:
-            for rows in reader.weight.blocks():
-                squares += np.einsum("oi,oi->i", rows, rows)
-        factors = np.sqrt(inputs / _floored(np.sqrt(squares)))
+        blocks = (rows for reader in readers for rows in reader.weight.blocks())
+        if self.has_layer_norms:
+            # BART has a few huge weights, and huge activations on its first token only. Balancing typical
+            # activations against the largest weights cuts its error fivefold, and would raise T5's by half.
+            inputs = np.sqrt(ranges.share_sums)
+            weights = reduce(np.maximum, (np.abs(rows).max(axis=0) for rows in blocks))
+        else:
+            inputs = ranges.largest
+            weights = np.sqrt(reduce(np.add, (np.einsum("oi,oi->i", rows, rows) for rows in blocks)))
+        factors = np.sqrt(_floored(inputs) / _floored(weights))
         return np.asarray(factors / np.median(factors), np.float32)
 
     def absorb(
