@@ -26,7 +26,7 @@ from benchmarks.workloads import RANDOM_MODEL, WORKLOADS, Workload, articles, bl
 from seq2onnx.tokenizer import Tokenizer
 
 _ROUNDS = 3
-_SECONDS_FOR_MORE_ROUNDS = 20
+_SECONDS_FOR_MORE_ROUNDS = 45
 
 
 @dataclass

@@ -76,6 +76,7 @@ def _search(path: Path, precision: str, workload: Workload, texts: list[str], fu
     counts = [1] if workload.one_per_call else sorted({cores, max(cores // 4, 1), 1}, reverse=True)
     for mkl in (False, True) if platform.machine().lower() in ("x86_64", "amd64") else (None,):
         best = attempt(Tuning(counts[0], cores // counts[0], first, mkl), [first])
-    for count in counts[1:]:
-        best = attempt(replace(best, inter_threads=count, intra_threads=cores // count), [first])
+    layouts = [(1, max(cores // 2, 1))] if workload.one_per_call else [(n, cores // n) for n in counts[1:]]
+    for inter, intra in layouts:
+        best = attempt(replace(best, inter_threads=inter, intra_threads=intra), [first])
     return attempt(best, other_sizes) if other_sizes else best

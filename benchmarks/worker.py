@@ -60,7 +60,7 @@ class Worker:
     def warm_up(self, texts: list[str], settings: dict[str, Any]) -> Run:
         """Waits for the model to load, and gets every thread through its first call."""
         return self.run(
-            [text[:80] for text in texts[:4]], settings | {"max_new_tokens": 4, "min_new_tokens": 4}
+            [text[:80] for text in texts[:16]], settings | {"max_new_tokens": 4, "min_new_tokens": 4}
         )
 
     def __enter__(self) -> "Worker":

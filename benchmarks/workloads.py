@@ -39,14 +39,14 @@ class Workload:
 
 
 WORKLOADS = (
-    Workload("latency", "t5-small", GREEDY, 12, 48),
+    Workload("latency", "t5-small", GREEDY, 16, 48),
     Workload("throughput", "t5-small", GREEDY, 256, 512),
     Workload("beam", "t5-small", BEAMS, 96, 192),
-    Workload("latency", "flan-t5-base", GREEDY, 4, 24),
+    Workload("latency", "flan-t5-base", GREEDY, 6, 24),
     Workload("throughput", "flan-t5-base", GREEDY, 256, 256),
     Workload("beam", "flan-t5-base", BEAMS, 96, 96),
-    Workload("latency", RANDOM_MODEL, FIXED_LENGTH, 3, 12),
-    Workload("summary", "bart-large-cnn", {}, 2, 8),
+    Workload("latency", RANDOM_MODEL, FIXED_LENGTH, 4, 12),
+    Workload("summary", "bart-large-cnn", {}, 4, 8),
 )
 
 

@@ -57,9 +57,10 @@ def check_export(spec: Spec, folder: Path, manifest: Manifest) -> dict[str, dict
     expected = [logits[forced:] for logits in Forward(spec).logits(sources, fed)]
     if not all(np.isfinite(logits).all() for logits in expected):
         raise CheckError("The checkpoint itself gives NaN or infinite scores. Its weights are damaged.")
-    settings = SessionSettings(usable_cores(), pack_weights=False)
     figures = {}
     for precision in manifest.precisions:
+        # Unpacked weights cost no memory, but int4's kernel would expand them again at every step.
+        settings = SessionSettings(usable_cores(), pack_weights=precision == "int4")
         generated = _run_loop(folder, manifest, precision, settings, sources)
         for name, open_engine in (("portable", open_portable), ("tuned", open_tuned)):
             engine = open_engine(folder, manifest, precision, settings)

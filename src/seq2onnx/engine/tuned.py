@@ -15,7 +15,7 @@ from seq2onnx.manifest import Shapes
 # Workers run Python between steps, and past this many they queue for the interpreter.
 _MAX_WORKERS = 8
 # Each worker reads all the weights at every step, which pays only when it has rows to spread that over.
-_ROWS_PER_WORKER = 16
+_ROWS_PER_WORKER = 8
 # A second thread layout needs a second packed copy of the weights.
 _MAX_COPIED_BYTES = 2 << 30
 
@@ -36,7 +36,7 @@ class TunedEngine:
         self._lock = threading.Lock()
         # Loaded now so that a damaged graph is reported now.
         self._sessions = {1: self._load(1)}
-        self._is_used = False
+        self._has_switched = False
 
     def workers(self, lengths: Sequence[int], width: int) -> int:
         has_enough = len(lengths) >= self._team and len(lengths) * width >= self._team * _ROWS_PER_WORKER
@@ -45,16 +45,16 @@ class TunedEngine:
     def open(self, width: int, workers: int = 1) -> TunedBatch:
         with self._lock:
             if workers not in self._sessions:
-                if not self._is_used:
+                # Most programs need one layout. Only those that come back to the first get to hold both.
+                if not self._has_switched:
                     self._sessions.clear()
+                self._has_switched = True
                 self._sessions[workers] = self._load(workers)
-            self._is_used = True
             return TunedBatch(self._sessions[workers], self._shapes, width)
 
     def _load(self, workers: int) -> TunedSessions:
         # The workers compute too, so the pool that they share gets the remaining cores.
         settings = replace(self._settings, threads=max(1, self._settings.threads - workers + 1))
-        # The encoder's threads must not spin while the decoder's work.
-        read = settings.open(self._paths[0], {"session.force_spinning_stop": "1"})
-        step = settings.open(self._paths[1])
+        # Each graph has its own threads, which must not spin while the other's work.
+        read, step = (settings.open(path, {"session.force_spinning_stop": "1"}) for path in self._paths)
         return TunedSessions(read, step)

@@ -18,8 +18,8 @@ from seq2onnx.manifest import Shapes
 
 Floats = NDArray[np.float32]
 
+# The rows and the padded source tokens that a batch may hold. With byte caches it holds twice as many.
 _MAX_ROWS = 64
-# Source tokens that a batch may hold, padding included.
 _TOKEN_BUDGET = 3072
 # The encoder's products are efficient from this many tokens, and gain nothing past the second figure.
 _READ_AT_LEAST = 128
@@ -56,11 +56,12 @@ class TunedBatch:
         self._empty()
 
     def room(self, lengths: Sequence[int]) -> int:
-        held = self._source_lengths
+        held, factor = self._source_lengths, 2 if self._sessions.has_byte_caches else 1
         longest, count = max(held, default=0), 0
         for length in lengths:
             longest, sources = max(longest, length), len(held) + count + 1
-            if sources > 1 and (sources * longest > _TOKEN_BUDGET or sources * self._width > _MAX_ROWS):
+            fits = sources * longest <= _TOKEN_BUDGET * factor and sources * self._width <= _MAX_ROWS * factor
+            if sources > 1 and not fits:
                 break
             count += 1
         is_worth_reading = count == len(lengths) or sum(lengths[:count]) >= _READ_AT_LEAST

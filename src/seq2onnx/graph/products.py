@@ -18,8 +18,9 @@ Quantized = tuple[Value, Value, Operand]
 class Products:
     """Products over activations [batch, tokens, width] that all have the same first two axes."""
 
-    def __init__(self, b: Builder, weights: Weights) -> None:
+    def __init__(self, b: Builder, weights: Weights, for_cpu: bool = False) -> None:
         self.b = b
+        self.for_cpu = for_cpu  # no other device will run this graph
         self.weights = weights
         self._scaled: dict[tuple[Value, Tensor], Value] = {}
         self._quantized: dict[Value, Quantized] = {}

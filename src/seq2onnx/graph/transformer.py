@@ -40,7 +40,7 @@ def embed(p: Products, stack: Stack, ids: Value, start: Operand = 0, table: Prod
 def run_stack(
     p: Products, stack: Stack, x: Value, attend: Attend, attend_source: Attend | None = None
 ) -> Value:
-    """Embeddings to the stack's output. Each residual sum is fused with the norm that follows it."""
+    """Embeddings to the stack's output."""
     x = normalize(p, stack.embedding_norm, x)
     norms, blocks = zip(*_blocks(p, stack, attend, attend_source), strict=True)
     if not stack.norm_first:
@@ -66,9 +66,10 @@ def normalize(p: Products, norm: Norm | None, x: Value) -> Value:
 
 def _add_and_normalize(p: Products, norm: Norm | None, x: Value, update: Value) -> tuple[Value, Value]:
     """The normalized sum, and the sum."""
-    if norm is None:
+    # The fused operator saves a GPU a launch, but its CPU kernel is several times slower than the two apart.
+    if norm is None or p.for_cpu:
         total = p.b("Add", x, update)
-        return total, total
+        return normalize(p, norm, total), total
     operator = "SkipLayerNormalization" if norm.bias else "SkipSimplifiedLayerNormalization"
     outputs = p.b.multiple(operator, 4, update, x, *_norm_weights(p, norm), epsilon=float(norm.epsilon))
     outputs[1].name = outputs[2].name = ""  # statistics for training, which WebGPU does not produce

@@ -20,7 +20,7 @@ def build_read(model: StoredModel) -> Builder:
     b, spec = Builder("read"), model.spec
     ids = b.input("input_ids", np.int64, ["sources", "length"])
     mask = b.input("attention_mask", np.int64, ["sources", "length"])
-    memory = _encode_packed(Products(b, model.encoder), spec.encoder, ids, mask)
+    memory = _encode_packed(Products(b, model.encoder, for_cpu=True), spec.encoder, ids, mask)
     p = Products(b, model.decoder)
     for index, layer in enumerate(spec.decoder.layers):
         block = layer.cross_attention
@@ -63,7 +63,7 @@ def _encode_packed(p: Products, stack: Stack, ids: Value, mask: Value) -> Value:
 def build_step(model: StoredModel) -> Builder:
     """One decoder step for sources at different positions. Each cache is bound as both input and output."""
     b, spec = Builder("step"), model.spec
-    p, stack = Products(b, model.decoder), spec.decoder
+    p, stack = Products(b, model.decoder, for_cpu=True), spec.decoder
     ids = b.input("input_ids", np.int64, ["rows", "count"])
     start = b.input("positions", np.int64, ["rows", 1])
     own, source = OwnAttention(p), SourceAttention(p)
