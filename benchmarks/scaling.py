@@ -26,7 +26,7 @@ def main() -> None:
     rows = []
     for size in arguments.sizes:
         with Worker("seq2onnx", folder, arguments.precision) as worker:
-            worker.warm_up(sentences, GREEDY)
+            worker.warm_up(sentences, GREEDY, False)
             run = worker.run(list(islice(cycle(sentences), size)), GREEDY)
         rows.append(
             [f"{size:,}", f"{sum(run.lengths):,}", f"{1000 / run.rate:.3f}", f"{run.peak_megabytes:,.0f}"]

@@ -26,7 +26,7 @@ from benchmarks.workloads import RANDOM_MODEL, WORKLOADS, Workload, articles, bl
 from seq2onnx.tokenizer import Tokenizer
 
 _ROUNDS = 3
-_SECONDS_FOR_MORE_ROUNDS = 45
+_SECONDS_FOR_MORE_ROUNDS = 35
 
 
 @dataclass
@@ -54,7 +54,9 @@ class Race:
             for engine in filter(self._takes_part, self.arguments.engines):
                 try:
                     entrant = self._enter(engine)
-                    stack.enter_context(entrant.worker).warm_up(self.texts, entrant.settings)
+                    stack.enter_context(entrant.worker).warm_up(
+                        self.texts, entrant.settings, self.workload.one_per_call
+                    )
                     entrants[engine] = entrant
                 except (EngineError, subprocess.CalledProcessError) as error:
                     errors[engine] = str(error) if isinstance(error, EngineError) else "its export failed"

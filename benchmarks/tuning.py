@@ -12,8 +12,8 @@ from benchmarks.worker import Worker
 from benchmarks.workloads import Workload
 
 # The first of each is where the search starts. 0 is all the inputs at once.
-_BATCH_SIZES = {"latency": [0], "throughput": [32, 64, 16], "beam": [8, 16, 4], "summary": [1, 2]}
-_FULL_BATCH_SIZES = {"throughput": [128, 256], "beam": [32, 48], "summary": [4]}
+_BATCH_SIZES = {"latency": [0], "throughput": [32, 64, 16], "beam": [16, 8, 32], "summary": [1, 2]}
+_FULL_BATCH_SIZES = {"throughput": [128, 256], "beam": [4, 48], "summary": [4]}
 _SAMPLE_SIZES = {"latency": 2, "throughput": 128, "beam": 32, "summary": 2}
 
 
@@ -35,14 +35,15 @@ class Tuning:
 
 
 def best_tuning(path: Path, precision: str, workload: Workload, texts: list[str], full: bool) -> Tuning:
-    """With `full`, every trial runs the whole workload. Otherwise trials use short inputs and outputs."""
+    """Batch sizes are tried on the whole workload. The rest is tried on short texts, unless `full`."""
     memory = path.parent / "ctranslate2-tuning.json"
     known = json.loads(memory.read_text()) if memory.exists() else {}
     machine = f"{core_count()} cores of {cpu_name()}, {version('ctranslate2')}"
     key = f"{workload.name} of {len(texts)}, {precision}, {'full' if full else 'short'} search, {machine}"
     if key not in known:
         trial = (workload, texts) if full else _shortened(workload, texts)
-        known[key] = asdict(_search(path, precision, *trial, full))
+        layout = _best_layout(path, precision, *trial, full)
+        known[key] = asdict(_best_batch_size(path, precision, workload, texts, layout, full))
         memory.write_text(json.dumps(known, indent=2))
     return Tuning(**known[key])
 
@@ -54,29 +55,43 @@ def _shortened(workload: Workload, texts: list[str]) -> tuple[Workload, list[str
     return replace(workload, settings=settings), sample
 
 
-def _search(path: Path, precision: str, workload: Workload, texts: list[str], full: bool) -> Tuning:
-    """One setting at a time: the matrix library, then the thread layout, then the batch size."""
+def _best_layout(path: Path, precision: str, workload: Workload, texts: list[str], full: bool) -> Tuning:
+    """One setting at a time: the matrix library, then the threads."""
     rates: dict[Tuning, float] = {}
     warm_up_rates: list[float] = []
 
-    def attempt(tuning: Tuning, batch_sizes: list[int]) -> Tuning:
+    def attempt(tuning: Tuning) -> Tuning:
         with tuning.start(path, precision) as worker:
-            warm_up_rates.append(worker.warm_up(texts, workload.settings | {"batch_size": 1}).rate)
+            warm_up_rates.append(worker.warm_up(texts, workload.settings, True).rate)
             # MKL can be several times slower on AMD, where its trials would take most of the search.
-            hopeless = not full and tuning.mkl and warm_up_rates[-1] < warm_up_rates[0] / 3
-            for size in [] if hopeless else batch_sizes:
-                run = worker.run(texts, workload.settings | {"batch_size": size}, workload.one_per_call)
-                rates[tried := replace(tuning, batch_size=size)] = run.rate
-                log(f"  CTranslate2 with {tried}: {run.rate:.0f} tokens/s")
+            if full or not tuning.mkl or warm_up_rates[-1] > warm_up_rates[0] / 3:
+                rates[tuning] = _rate(worker, tuning, workload, texts)
         return max(rates, key=rates.__getitem__)
 
-    first, *other_sizes = _BATCH_SIZES[workload.name]
-    other_sizes += _FULL_BATCH_SIZES.get(workload.name, []) if full else []
     cores = core_count()
-    counts = [1] if workload.one_per_call else sorted({cores, max(cores // 4, 1), 1}, reverse=True)
+    layouts = [(count, cores // count) for count in sorted({cores, max(cores // 4, 1), 1}, reverse=True)]
+    if workload.one_per_call:
+        layouts = [(1, count) for count in sorted({cores, max(cores // 2, 1)})]
     for mkl in (False, True) if platform.machine().lower() in ("x86_64", "amd64") else (None,):
-        best = attempt(Tuning(counts[0], cores // counts[0], first, mkl), [first])
-    layouts = [(1, max(cores // 2, 1))] if workload.one_per_call else [(n, cores // n) for n in counts[1:]]
-    for inter, intra in layouts:
-        best = attempt(replace(best, inter_threads=inter, intra_threads=intra), [first])
-    return attempt(best, other_sizes) if other_sizes else best
+        best = attempt(Tuning(*layouts[0], _BATCH_SIZES[workload.name][0], mkl))
+    for inter, intra in layouts[1:]:
+        best = attempt(replace(best, inter_threads=inter, intra_threads=intra))
+    return best
+
+
+def _best_batch_size(
+    path: Path, precision: str, workload: Workload, texts: list[str], layout: Tuning, full: bool
+) -> Tuning:
+    sizes = _BATCH_SIZES[workload.name] + (_FULL_BATCH_SIZES.get(workload.name, []) if full else [])
+    if len(sizes) == 1:
+        return layout
+    with layout.start(path, precision) as worker:
+        worker.warm_up(texts, workload.settings | {"batch_size": 1}, False)
+        tunings = [replace(layout, batch_size=size) for size in sizes]
+        return max(tunings, key=lambda tuning: _rate(worker, tuning, workload, texts))
+
+
+def _rate(worker: Worker, tuning: Tuning, workload: Workload, texts: list[str]) -> float:
+    run = worker.run(texts, workload.settings | {"batch_size": tuning.batch_size}, workload.one_per_call)
+    log(f"  CTranslate2 with {tuning}: {run.rate:.0f} tokens/s")
+    return run.rate

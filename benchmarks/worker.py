@@ -57,11 +57,10 @@ class Worker:
             raise EngineError(answer["error"])
         return Run(**answer)
 
-    def warm_up(self, texts: list[str], settings: dict[str, Any]) -> Run:
+    def warm_up(self, texts: list[str], settings: dict[str, Any], one_per_call: bool) -> Run:
         """Waits for the model to load, and gets every thread through its first call."""
-        return self.run(
-            [text[:80] for text in texts[:16]], settings | {"max_new_tokens": 4, "min_new_tokens": 4}
-        )
+        short = settings | {"max_new_tokens": 4, "min_new_tokens": 4}
+        return self.run([text[:80] for text in texts[: 2 if one_per_call else 16]], short, one_per_call)
 
     def __enter__(self) -> "Worker":
         return self

@@ -28,7 +28,8 @@ def logits(spec: Spec, source: Sequence[int], fed: Sequence[int]) -> Floats:
 
 def log_softmax(x: Floats) -> Floats:
     shifted: Floats = x - x.max(axis=-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))  # type: ignore[no-any-return]
+    shifted -= np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    return shifted
 
 
 class Forward:
@@ -124,8 +125,9 @@ def _norm(norm: Norm | None, x: Floats) -> Floats:
         return x
     if norm.bias:
         x = x - x.mean(axis=-1, keepdims=True)
-    x = x / np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + np.float32(norm.epsilon)) * norm.gain.read()
-    return x + norm.bias.read() if norm.bias else x
+    y: Floats = x / np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + np.float32(norm.epsilon))
+    y *= norm.gain.read()
+    return y + norm.bias.read() if norm.bias else y
 
 
 def _attention_bias(block: Attention, queries: int, keys: int, causal: bool) -> Floats:

@@ -42,6 +42,8 @@ class SessionSettings:
     pack_weights: bool = True
     # Our own graphs are fused already, and the search for fusions takes longer than the rest of loading.
     fuse: bool = False
+    # Saves page faults at every run, but holds for ever what the longest text once took.
+    keep_memory: bool = False
 
     def open(self, graph: Path | bytes, entries: Mapping[str, str] | None = None) -> ort.InferenceSession:
         options = ort.SessionOptions()
@@ -49,8 +51,7 @@ class SessionSettings:
         options.log_severity_level = 4  # failures are raised, and need not be printed too
         # Shapes change at every step, so remembered memory plans would only pile up.
         options.enable_mem_pattern = False
-        # The arena is no faster here, and would keep for ever what the longest text once took.
-        options.enable_cpu_mem_arena = False
+        options.enable_cpu_mem_arena = self.keep_memory
         if not self.fuse:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
         options.add_session_config_entry("session.disable_prepacking", "0" if self.pack_weights else "1")

@@ -7,6 +7,7 @@ so no key or value is copied, and a slot that no row sees any longer is used aga
 from __future__ import annotations
 
 import numpy as np
+from numpy.typing import NDArray
 
 from seq2onnx.engine.arrays import KEY_MULTIPLE, round_up
 from seq2onnx.engine.protocol import Ids
@@ -57,8 +58,8 @@ class Slots:
         self.lengths = self.lengths - count
         self._positions[self._positions >= self.lengths[:, None, None]] = _UNSEEN
 
-    def _used(self) -> np.typing.NDArray[np.bool_]:
-        return np.less(self._positions.min(axis=1), _UNSEEN)
+    def _used(self) -> NDArray[np.bool_]:
+        return np.asarray(self._positions.min(axis=1) < _UNSEEN)
 
     def _widen(self, needed: int) -> None:
         if needed > self.capacity:

@@ -56,5 +56,7 @@ class TunedEngine:
         # The workers compute too, so the pool that they share gets the remaining cores.
         settings = replace(self._settings, threads=max(1, self._settings.threads - workers + 1))
         # Each graph has its own threads, which must not spin while the other's work.
-        read, step = (settings.open(path, {"session.force_spinning_stop": "1"}) for path in self._paths)
+        entries = {"session.force_spinning_stop": "1"}
+        read = settings.open(self._paths[0], entries)
+        step = replace(settings, keep_memory=True).open(self._paths[1], entries)
         return TunedSessions(read, step)

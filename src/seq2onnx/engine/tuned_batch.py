@@ -49,6 +49,10 @@ class _Bound:
 
 
 class TunedBatch:
+    _source_lengths: list[int]
+    _slots: Slots
+    _bound: _Bound | None
+
     def __init__(self, sessions: TunedSessions, shapes: Shapes, width: int) -> None:
         self._sessions, self._shapes, self._width = sessions, shapes, width
         self._binding = sessions.step.io_binding()
@@ -115,10 +119,10 @@ class TunedBatch:
         dtype = np.uint8 if as_bytes else np.float32
         self._own = {part: Cache(self._shapes, dtype) for part in ("key", "value")}
         self._source = {"key": Cache(self._shapes, dtype, as_bytes), "value": Cache(self._shapes, dtype)}
-        self._source_lengths: list[int] = []
+        self._source_lengths = []
         self._slots = Slots(self._width)
         self._logits = np.empty((0, self._shapes.target_vocabulary), np.float32)
-        self._bound: _Bound | None = None
+        self._bound = None
 
     def _fit_caches(self) -> None:
         sources, length = len(self._source_lengths), round_up(max(self._source_lengths), KEY_MULTIPLE)

@@ -105,7 +105,7 @@ def _stored_defaults(generation: dict[str, Any]) -> dict[str, Any]:
             value = value[0]
         stored[name] = None if given is None or value == () else json.loads(json.dumps(value))
     if private := [name for name in _OUR_OPTIONS if stored.get(name) is not None]:
-        message = f"Runtimes other than seq2onnx will not apply these defaults: {', '.join(private)}."
+        message = f"Optimum and transformers.js will not apply these defaults: {', '.join(private)}."
         warnings.warn(message, Seq2OnnxWarning, stacklevel=3)
     return stored
 
@@ -114,8 +114,6 @@ def _read_calibration(path: Path, precisions: list[str]) -> list[str]:
     texts = [line for line in read_lines(path.expanduser()) if line.strip()]
     if not texts:
         raise InputError(f"{path} has no text to calibrate on. Give it typical inputs, one per line.")
-    if not {"int8", "int4"} & set(precisions):
-        warnings.warn(
-            f"{path} is not used: only int8 and int4 are calibrated.", Seq2OnnxWarning, stacklevel=3
-        )
+    if precisions == ["fp32"]:
+        warnings.warn(f"{path} is not used: fp32 is not calibrated.", Seq2OnnxWarning, stacklevel=3)
     return texts

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from seq2onnx.graph.attention import head_settings, key_offsets, relative_bias
-from seq2onnx.graph.builder import Builder, Value
+from seq2onnx.graph.builder import Builder, Shape, Value
 from seq2onnx.graph.portable import encode
 from seq2onnx.graph.products import Products
 from seq2onnx.graph.transformer import embed, head_input, run_stack
@@ -25,7 +25,7 @@ def build_read(model: StoredModel) -> Builder:
     for index, layer in enumerate(spec.decoder.layers):
         block = layer.cross_attention
         assert block
-        shape = [1, "tokens", block.heads * block.head_size]
+        shape: Shape = [1, "tokens", block.heads * block.head_size]
         for part in ("key", "value"):
             b.output(project(p, block, memory, part), cache_type(block), shape, f"source_{part}.{index}")
     return b

@@ -19,7 +19,7 @@ _SCREENED_VOCABULARY = 8192
 def write_scores(p: Products, head: Linear, x: Value) -> None:
     b, vocabulary = p.b, head.weight.shape[0]
     logits = screened_head(p, head, x, lambda: b.input("screen", bool, [1]))
-    log_norm = _log_norm(b, logits)
+    log_norm = _log_norm(b, logits, head)
     b.output(logits, np.float32, ["sources", "queries", vocabulary], "logits")
     b.output(log_norm, np.float32, ["sources", "queries", 1], "log_norm")
 
@@ -48,10 +48,14 @@ def _screened_logits(p: Products, head: Linear, x: Value) -> Value:
     return b("ScatterElements", rough, best, exact, axis=2)
 
 
-def _log_norm(b: Builder, logits: Value) -> Value:
+def _log_norm(b: Builder, logits: Value, head: Linear) -> Value:
     wanted, skipped = b.subgraph("normalize"), b.subgraph("skip")
-    # LogSoftmax has a vectorized kernel, and ReduceLogSumExp does not.
-    best = wanted("ReduceMax", wanted("LogSoftmax", logits, axis=-1), [-1])
-    wanted.output(wanted("Sub", wanted("ReduceMax", logits, [-1]), best), np.float32)
+    # LogSoftmax has a vectorized kernel, and ReduceLogSumExp does not. Any token shows what it subtracted,
+    # except one that a huge bias bans.
+    token = [int(np.abs(head.bias.read()).argmin()) if head.bias else 0]
+    before, after = (
+        wanted("Gather", x, token, axis=2) for x in (logits, wanted("LogSoftmax", logits, axis=-1))
+    )
+    wanted.output(wanted("Sub", before, after), np.float32)
     skipped.output(skipped("Slice", logits, [0], [1], [2]), np.float32)
     return b.choose(b.input("normalize", bool, [1]), wanted, skipped)[0]

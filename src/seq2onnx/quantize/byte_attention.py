@@ -12,7 +12,7 @@ _HEADROOM = 1.4
 
 
 def byte_scales(block: Attention, queries: Floats, keys: Floats, values: Floats) -> ByteScales:
-    """From the largest size of each channel. A channel's query and key steps multiply to one step per head."""
+    """From each channel's largest size. A channel's query and key steps multiply to its head's step."""
     query, key, value = (_limits(block, largest) / 127 for largest in (queries, keys, values))
     step, balance = (query * key).max(axis=1, keepdims=True), np.sqrt(query / key)
     return ByteScales(

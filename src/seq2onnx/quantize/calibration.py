@@ -38,7 +38,8 @@ def calibrate(spec: Spec, sources: Texts, fed: Texts) -> Statistics:
 
     def observe(linear: Linear, x: Floats, y: Floats) -> None:
         if linear not in statistics:
-            statistics[linear] = Ranges(*(np.zeros(part.shape[1], np.float32) for part in (x, x, x, y)))
+            largest, square_sums, share_sums = np.zeros((3, x.shape[1]), np.float32)
+            statistics[linear] = Ranges(largest, square_sums, share_sums, np.zeros(y.shape[1], np.float32))
         ranges, squares = statistics[linear], np.square(x)
         ranges.largest = np.maximum(ranges.largest, np.abs(x).max(axis=0))
         ranges.square_sums += squares.sum(axis=0)

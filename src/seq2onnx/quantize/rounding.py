@@ -80,7 +80,8 @@ def _search(blocks: Floats, weights: Floats) -> Floats:
 def _peaks(blocks: Floats) -> Floats:
     """Each block's largest weight with its sign, so that it can take -8, the one level with no opposite."""
     high, low = blocks.max(axis=-1), blocks.min(axis=-1)
-    return np.where(high >= -low, np.maximum(high, _TINY), np.minimum(low, -_TINY))
+    peaks: Floats = np.where(high >= -low, np.maximum(high, _TINY), np.minimum(low, -_TINY))
+    return peaks
 
 
 def _in_blocks(rows: Floats, size: int) -> Floats:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import reduce
 
 import numpy as np
+from numpy.typing import NDArray
 
 from seq2onnx.quantize.byte_attention import byte_scales
 from seq2onnx.quantize.calibration import Statistics
@@ -42,7 +43,7 @@ class _Smoother:
         # The encoder's output is public, so one scale on the decoder's side serves every layer that reads it.
         blocks = [layer.cross_attention for layer in spec.decoder.layers if layer.cross_attention]
         memory = self.factors(*(part for block in blocks for part in (block.key, block.value)))
-        self.memory = memory, Tensor.of(1 / memory)
+        self.memory = memory, Tensor.of(np.reciprocal(memory))
         encoder, decoder = self.stack(spec.encoder, False), self.stack(spec.decoder, byte_caches)
         factors = self.factors(spec.head)
         scale = np.float32(spec.output_scale) / factors
@@ -79,7 +80,7 @@ class _Smoother:
             norm=norm,
             query=self.absorb(block.query, own, scale),
             key=self.absorb(block.key, *seen),
-            value=self.absorb(block.value, *seen, outputs=1 / mixed),
+            value=self.absorb(block.value, *seen, outputs=np.reciprocal(mixed)),
             output=self.absorb(block.output, mixed),
             byte_scales=byte_scales(block, query, key, value / mixed) if byte_caches else None,
         )
@@ -93,8 +94,8 @@ class _Smoother:
             block,
             norm=norm,
             gate=block.gate and self.absorb(block.gate, factors, scale),
-            up=self.absorb(block.up, factors, scale, outputs=1 / hidden if passes_scale else None),
-            down=self.absorb(block.down, hidden, None if passes_scale else Tensor.of(1 / hidden)),
+            up=self.absorb(block.up, factors, scale, outputs=np.reciprocal(hidden) if passes_scale else None),
+            down=self.absorb(block.down, hidden, None if passes_scale else Tensor.of(np.reciprocal(hidden))),
         )
 
     def factors(self, *readers: Linear) -> Floats:
@@ -126,13 +127,18 @@ class _Smoother:
         return result
 
 
-def _floored(sizes: Floats) -> Floats:
+def _floored(sizes: NDArray[np.floating]) -> Floats:
     """A channel that was quiet on the calibration text may not be on other text."""
-    return np.maximum(sizes, max(float(np.median(sizes)) / 2, float(sizes.mean()) / 100, 1e-12))
+    floor = max(float(np.median(sizes)) / 2, float(sizes.mean()) / 100, 1e-12)
+    return np.asarray(np.maximum(sizes, floor), np.float32)
 
 
 def _fold(norm: Norm, factors: Floats, feeds_only_the_block: bool) -> tuple[Norm, Tensor | None]:
-    return (_scale_norm(norm, 1 / factors), None) if feeds_only_the_block else (norm, Tensor.of(1 / factors))
+    return (
+        (_scale_norm(norm, np.reciprocal(factors)), None)
+        if feeds_only_the_block
+        else (norm, Tensor.of(np.reciprocal(factors)))
+    )
 
 
 def _scale_norm(norm: Norm, factors: Floats) -> Norm:

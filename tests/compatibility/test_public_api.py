@@ -1,0 +1,84 @@
+"""What programs may rely on. A release may add to these lists, but never remove or reorder."""
+
+import dataclasses
+import inspect
+
+import pytest
+import typer.main
+
+import seq2onnx
+from seq2onnx import errors
+from seq2onnx.cli.app import app
+from seq2onnx.ray import Generate
+from seq2onnx.results import TargetScore
+
+OPTIONS = """max_new_tokens max_length min_new_tokens min_length num_beams num_return_sequences length_penalty
+early_stopping renormalize_logits output_scores prompt_lookup_num_tokens do_sample temperature top_k top_p
+min_p seed repetition_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size bad_words_ids suppress_tokens
+begin_suppress_tokens target_prefix forced_bos_token_id forced_eos_token_id eos_token_id
+decoder_start_token_id prefix src_lang tgt_lang split_sentences max_input_tokens truncation"""
+LOADING = "precision device threads revision tokenizer"
+FLAGS = {
+    "export": "precision single_file required_inputs calibration revision tokenizer no_check model task "
+    "optimize dtype device monolith",
+    "generate": f"{LOADING} {OPTIONS} json input output column output_column encoding resume overwrite ray "
+    "ray_workers",
+    "serve": f"{LOADING} {OPTIONS.replace('num_return_sequences', '')} host port api_key name "
+    "max_queue max_body_bytes max_inputs max_output_tokens max_width",
+    "verify": "against revision input max_new_tokens json tokenizer threads",
+    "doctor": "precision checkpoint tokenizer revision text tgt_lang generate no_generate json",
+}
+
+
+def signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
+
+
+def field_names(kind):
+    return [field.name for field in dataclasses.fields(kind)]
+
+
+def test_the_public_names():
+    names = ["GenerationOptions", "Model", "Result", "Seq2OnnxError", "Seq2OnnxWarning", "export", "load"]
+    assert sorted(seq2onnx.__all__) == sorted([*names, "__version__"])
+    assert [getattr(seq2onnx, name).__name__ for name in names] == names
+    with pytest.raises(AttributeError, match="lode"):
+        _ = seq2onnx.lode
+
+
+def test_the_signatures():
+    assert signature(seq2onnx.export) == (
+        "(model, output, precision='fp32', *, revision=None, tokenizer=None, single_file=False, "
+        "required_inputs=False, calibration=None, check=True, progress=None, **generation)"
+    )
+    assert signature(seq2onnx.load) == (
+        "(model, precision=None, *, device='cpu', threads=None, revision=None, tokenizer=None, progress=None)"
+    )
+    assert signature(seq2onnx.Model.generate) == "(self, inputs, **options)"
+    assert signature(seq2onnx.Model.stream) == "(self, text, **options)"
+    assert signature(seq2onnx.Model.score) == "(self, sources, targets, **options)"
+    assert signature(Generate) == (
+        "(model, column='text', output_column='output', *, precision=None, device='cpu', threads=None, "
+        "revision=None, tokenizer=None, **options)"
+    )
+
+
+def test_the_fields():
+    assert field_names(seq2onnx.Result) == ["text", "token_ids", "score", "finish_reason", "hypotheses"]
+    assert field_names(TargetScore) == ["token_ids", "token_logprobs", "score"]
+    assert set(field_names(seq2onnx.GenerationOptions)) == set(OPTIONS.split())
+
+
+@pytest.mark.parametrize(
+    "name", ["Hub", "Checkpoint", "Tokenizer", "Export", "Check", "Folder", "Device", "Option", "Input"]
+)
+def test_the_errors(name):
+    assert issubclass(getattr(errors, f"{name}Error"), seq2onnx.Seq2OnnxError)
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_the_flags(command):
+    parameters = typer.main.get_command(app).commands[command].params
+    offered = {flag for each in parameters for flag in (*each.opts, *each.secondary_opts)}
+    assert {f"--{name.replace('_', '-')}" for name in FLAGS[command].split()} <= offered

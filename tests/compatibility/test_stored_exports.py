@@ -1,0 +1,60 @@
+"""Folders written by earlier releases. Never regenerate one: add a folder for each new format version.
+
+`format_1` is a tiny random T5. `format_1.json` has Transformers' answers for its checkpoint.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import seq2onnx
+from seq2onnx.errors import FolderError
+from seq2onnx.manifest import FORMAT_VERSION, FileRecord, Manifest
+
+HERE = Path(__file__).parent
+every_version = pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+pytestmark = pytest.mark.filterwarnings("ignore:.*has tuned graphs from another release")
+
+
+def answers(version):
+    return json.loads((HERE / f"format_{version}.json").read_text())
+
+
+@every_version
+def test_the_stored_files_are_unchanged(version):
+    folder = HERE / f"format_{version}"
+    manifest = Manifest.read(folder)
+    assert manifest.format_version == version
+    assert {name: FileRecord.of(folder / name) for name in manifest.files} == manifest.files
+
+
+@every_version
+@pytest.mark.parametrize("beams", [1, 3])
+def test_fp32_gives_transformers_ids(version, beams):
+    expected = answers(version)
+    model = seq2onnx.load(HERE / f"format_{version}")
+    results = model.generate(expected["texts"], num_beams=beams, max_new_tokens=12)
+    assert [result.token_ids for result in results] == expected["ids"][str(beams)]
+
+
+@every_version
+@pytest.mark.parametrize(
+    ("precision", "limit"), [("fp32", 1e-4), ("fp16", 0.01), ("int8", 0.15), ("int4", 1)]
+)
+def test_every_precision_gives_transformers_log_probabilities(version, precision, limit):
+    expected = answers(version)
+    scores = seq2onnx.load(HERE / f"format_{version}", precision).score(
+        expected["texts"], expected["ids"]["1"]
+    )
+    found = np.concatenate([score.token_logprobs for score in scores])
+    assert np.abs(found - np.concatenate(expected["logprobs"])).mean() < limit
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    folder = shutil.copytree(HERE / "format_1", tmp_path / "newer")
+    (folder / "seq2onnx.json").write_text(json.dumps({"format_version": FORMAT_VERSION + 1}))
+    with pytest.raises(FolderError, match="Upgrade seq2onnx"):
+        seq2onnx.load(folder)
