@@ -13,9 +13,10 @@ from seq2onnx.graph.weights import StoredModel
 from seq2onnx.manifest import SUFFIXES, Graphs, Shapes
 from seq2onnx.quantize.calibration import Statistics, calibrate
 from seq2onnx.quantize.headroom import fit_fp16
+from seq2onnx.quantize.rounding import Moments
 from seq2onnx.quantize.smoothing import smooth
 from seq2onnx.spec import Spec, named_tensors
-from seq2onnx.tensor import Floats, Tensor
+from seq2onnx.tensor import Tensor
 
 Progress = Callable[[str, int, int], None]
 
@@ -77,11 +78,11 @@ def _calibrate(spec: Spec, folder: Path, lines: list[str] | None) -> Statistics:
 def _write(
     spec: Spec, folder: Path, precision: str, statistics: Statistics, report: Progress
 ) -> tuple[StoredModel, Graphs]:
-    importance: dict[Tensor, Floats] = {}
+    inputs: dict[Tensor, Moments] = {}
     if precision == "fp16":
         spec = fit_fp16(spec, statistics)
     elif precision != "fp32":
-        spec, importance = smooth(spec, statistics, byte_caches=precision == "int8")
+        spec, inputs = smooth(spec, statistics, byte_caches=precision == "int8")
     total, stored = len({tensor for _, tensor in named_tensors(spec)}), set()
 
     def on_stored(tensor: Tensor) -> None:
@@ -93,7 +94,7 @@ def _write(
         for name in ("encoder_model", "decoder_model_merged", "tuned_read", "tuned_step")
     )
     data_files = folder / f"{encoder}_data", folder / f"{decoder}_data"
-    model = StoredModel.create(spec, precision, data_files, importance, on_stored)
+    model = StoredModel.create(spec, precision, data_files, inputs, on_stored)
     portable.build_encoder(model).save(folder / encoder)
     portable.build_decoder(model).save(folder / decoder)
     tuned.build_read(model).save(folder / read)

@@ -17,6 +17,10 @@ def weights(seed, shape):
     return rows
 
 
+def centred(variance):
+    return rounding.Moments(np.zeros(len(variance), np.float32), variance.astype(np.float32))
+
+
 def unpack(values, scales, inputs):
     levels = np.stack([values & 15, values >> 4], -1).reshape(*values.shape[:2], -1).astype(np.float32) - 8
     return (levels * scales.reshape(*values.shape[:2], 1)).reshape(len(values), -1)[:, :inputs]
@@ -36,7 +40,10 @@ def test_no_pair_of_int8_weights_can_saturate_a_16_bit_sum(seed, shape):
 @given(st.integers(0, 999), shapes)
 def test_int4_is_within_a_step_and_a_half(seed, shape):
     rows = weights(seed, shape)
-    for values, scales in (rounding.int4_searched(rows, None), rounding.int4_coarse(rows)):
+    for values, scales in (
+        rounding.int4_searched(rows, centred(np.ones(shape[1]))),
+        rounding.int4_coarse(rows),
+    ):
         error = np.abs(unpack(values, scales, shape[1]) - rows)
         assert (error <= 1.5 * np.abs(rows).max(1, keepdims=True) / 8 + 1e-20).all()
 
@@ -51,9 +58,21 @@ def test_the_int4_search_beats_plain_rounding_where_inputs_are_large():
     def loss(rounded):
         return (np.square(rounded.reshape(rows.shape) - rows) * importance).sum()
 
-    searched = loss(unpack(*rounding.int4_searched(rows, importance), 256))
-    unweighted = loss(unpack(*rounding.int4_searched(rows, None), 256))
+    searched = loss(unpack(*rounding.int4_searched(rows, centred(importance)), 256))
+    unweighted = loss(unpack(*rounding.int4_searched(rows, centred(np.ones(256))), 256))
     assert searched < 0.9 * unweighted < 0.8 * loss(np.rint(blocks / step) * step)
+
+
+def test_int4_errors_cancel_along_the_inputs_mean():
+    random = np.random.default_rng(0)
+    rows, mean = random.standard_normal((1024, 500), np.float32), random.standard_normal(500, np.float32)
+    inputs = mean + random.standard_normal((200, 500))
+
+    def loss(moments):
+        return np.square(inputs @ (unpack(*rounding.int4_searched(rows, moments), 500) - rows).T).mean()
+
+    plain = centred(np.ones(500))
+    assert loss(plain._replace(mean=mean)) < 0.6 * loss(plain)
 
 
 def test_a_weight_too_large_for_fp16_is_refused():

@@ -28,7 +28,7 @@ class Weights:
     precision: str
     file: DataFile
     names: Mapping[Tensor, str]
-    importance: Mapping[Tensor, Floats]  # by weight: the mean square of each input, from calibration
+    inputs: Mapping[Tensor, rounding.Moments]  # by weight, from calibration
     on_stored: Callable[[Tensor], None]
     _stored: dict[tuple[str, tuple[Tensor, ...]], Stored] = field(default_factory=dict)
 
@@ -81,11 +81,11 @@ class Weights:
 
     def int4_matrix(self, *tensors: Tensor) -> Stored:
         """Blocks of 4-bit values as MatMulNBits takes them, and a scale for each block."""
-        importance = self.importance.get(tensors[0])
+        inputs = self.inputs[tensors[0]]
         return self._store(
             "int4",
             tensors,
-            lambda whole: _streamed(rounding.int4_searched(block, importance) for block in whole.blocks()),
+            lambda whole: _streamed(rounding.int4_searched(block, inputs) for block in whole.blocks()),
         )
 
     def int4_sketch(self, tensor: Tensor) -> Stored:
@@ -133,12 +133,12 @@ class StoredModel:
         spec: Spec,
         precision: str,
         data_files: tuple[Path, Path],
-        importance: Mapping[Tensor, Floats],
+        inputs: Mapping[Tensor, rounding.Moments],
         on_stored: Callable[[Tensor], None],
     ) -> StoredModel:
         names = {tensor: name for name, tensor in reversed(list(named_tensors(spec)))}
         encoder, decoder = (
-            Weights(precision, DataFile(path, prefix), names, importance, on_stored)
+            Weights(precision, DataFile(path, prefix), names, inputs, on_stored)
             for path, prefix in zip(data_files, ("e/", "d/"), strict=True)
         )
         return cls(spec, encoder, decoder)

@@ -16,6 +16,7 @@ _TEXTS_PER_PASS = 32
 @dataclass
 class Ranges:
     largest: Floats  # by input channel
+    sums: Floats
     square_sums: Floats
     share_sums: Floats  # of squares, each relative to its own row's mean
     largest_outputs: Floats  # by output channel
@@ -24,6 +25,10 @@ class Ranges:
     @property
     def largest_output(self) -> float:
         return float(self.largest_outputs.max())
+
+    @property
+    def mean(self) -> Floats:
+        return self.sums / np.float32(self.rows)
 
     @property
     def mean_square(self) -> Floats:
@@ -38,10 +43,12 @@ def calibrate(spec: Spec, sources: Texts, fed: Texts) -> Statistics:
 
     def observe(linear: Linear, x: Floats, y: Floats) -> None:
         if linear not in statistics:
-            largest, square_sums, share_sums = np.zeros((3, x.shape[1]), np.float32)
-            statistics[linear] = Ranges(largest, square_sums, share_sums, np.zeros(y.shape[1], np.float32))
+            largest, sums, square_sums, share_sums = np.zeros((4, x.shape[1]), np.float32)
+            outputs = np.zeros(y.shape[1], np.float32)
+            statistics[linear] = Ranges(largest, sums, square_sums, share_sums, outputs)
         ranges, squares = statistics[linear], np.square(x)
         ranges.largest = np.maximum(ranges.largest, np.abs(x).max(axis=0))
+        ranges.sums += x.sum(axis=0)
         ranges.square_sums += squares.sum(axis=0)
         ranges.share_sums += 1 / (squares.mean(axis=1) + np.float32(1e-20)) @ squares
         ranges.rows += len(x)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,13 @@ SKETCH_BLOCK = 128
 # Which level a block's largest weight may land on. Past 8 it is clipped, to give the others a finer step.
 _INT4_LEVELS = (6.6, 7.0, 7.4, 7.7, 8.0, 8.3, 8.7, 9.2)
 _TINY = np.float32(1e-30)
+
+
+class Moments(NamedTuple):
+    """Of each input of a product."""
+
+    mean: Floats
+    variance: Floats  # above 0
 
 
 def to_fp16(values: Floats) -> NDArray[np.float16]:
@@ -49,14 +57,14 @@ def column_scales(blocks: Iterable[Floats]) -> Floats:
     return np.asarray(np.maximum(sizes / max(np.mean(sizes), 1e-30), 1e-3), np.float32)
 
 
-def int4_searched(rows: Floats, importance: Floats | None) -> tuple[NDArray[np.uint8], Floats]:
-    """Packed values, and the scales that least change the output, given each input's mean square."""
-    weights = np.ones(rows.shape[1], np.float32) if importance is None else importance / importance.mean()
-    weights = _in_blocks(weights[None] + np.float32(0.05), INT4_BLOCK)
+def int4_searched(rows: Floats, inputs: Moments) -> tuple[NDArray[np.uint8], Floats]:
+    """Packed values and their scales, both chosen to least change the product's output."""
+    weights = _in_blocks(inputs.variance[None] / inputs.variance.mean() + np.float32(0.05), INT4_BLOCK)
+    blocks = _in_blocks(rows, INT4_BLOCK)
     # Small slices keep the search inside the processor's cache.
     step = max(1, (1 << 16) // rows.shape[1])
-    found = [_search(_in_blocks(rows[i : i + step], INT4_BLOCK), weights) for i in range(0, len(rows), step)]
-    return _packed(_in_blocks(rows, INT4_BLOCK), np.concatenate(found))
+    scales = np.concatenate([_search(blocks[i : i + step], weights) for i in range(0, len(rows), step)])
+    return _packed(_balanced(blocks, scales, inputs), scales)
 
 
 def int4_coarse(rows: Floats) -> tuple[NDArray[np.uint8], Floats]:
@@ -68,13 +76,33 @@ def _search(blocks: Floats, weights: Floats) -> Floats:
     peaks, weighted = _peaks(blocks), blocks * weights
     best_scales, best_gains = peaks / np.float32(-8), np.zeros_like(peaks)
     for level in _INT4_LEVELS:
-        values = np.clip(np.rint(blocks * (np.float32(-level) / peaks)[..., None]), -8, 7)
+        values = _levels(blocks * (np.float32(-level) / peaks)[..., None])
         # Least squares gives the best scale for these values, and the error that it removes.
         fit = np.einsum("rbi,rbi->rb", values, weighted)
         scales = fit / np.maximum(np.einsum("rbi,rbi->rb", values, values * weights), _TINY)
         better = fit * scales > best_gains
         best_scales, best_gains = np.where(better, scales, best_scales), np.maximum(fit * scales, best_gains)
     return best_scales
+
+
+def _balanced(blocks: Floats, scales: Floats, inputs: Moments) -> Floats:
+    """Weights nudged so that each block makes up for how rounding the earlier ones moved the mean output.
+
+    The nudge is the least-squares one, for inputs that vary independently around their means.
+    """
+    means, pulls = (_in_blocks(x[None], INT4_BLOCK)[0] for x in (inputs.mean, inputs.mean / inputs.variance))
+    ahead = np.cumsum((means * pulls).sum(axis=1)[::-1])[::-1]
+    nudged, missing = np.empty_like(blocks), np.zeros((len(blocks), 1), np.float32)
+    for index, (mean, pull) in enumerate(zip(means, pulls / (1 + ahead[:, None]), strict=True)):
+        scale = scales[:, index, None]
+        nudged[:, index] = blocks[:, index] + missing * pull
+        errors = blocks[:, index] - _levels(nudged[:, index] / scale) * scale
+        missing += (errors * mean).sum(axis=1, keepdims=True)
+    return nudged
+
+
+def _levels(values: Floats) -> Floats:
+    return np.clip(np.rint(values), -8, 7)
 
 
 def _peaks(blocks: Floats) -> Floats:
@@ -91,5 +119,5 @@ def _in_blocks(rows: Floats, size: int) -> Floats:
 
 
 def _packed(blocks: Floats, scales: Floats) -> tuple[NDArray[np.uint8], Floats]:
-    values = (np.clip(np.rint(blocks / scales[..., None]), -8, 7) + 8).astype(np.uint8)
-    return values[..., 0::2] | (values[..., 1::2] << 4), scales.reshape(-1)
+    values = (_levels(blocks / scales[..., None]) + 8).astype(np.uint8)
+    return np.asarray(values[..., 0::2] | (values[..., 1::2] << 4), np.uint8), scales.reshape(-1)

@@ -14,16 +14,17 @@ from numpy.typing import NDArray
 
 from seq2onnx.quantize.byte_attention import byte_scales
 from seq2onnx.quantize.calibration import Statistics
+from seq2onnx.quantize.rounding import Moments
 from seq2onnx.spec import Attention, FeedForward, Layer, Linear, Norm, Spec, Stack
 from seq2onnx.tensor import Floats, Tensor
 
 
 def smooth(
     spec: Spec, statistics: Statistics, byte_caches: bool = False
-) -> tuple[Spec, dict[Tensor, Floats]]:
-    """The smoothed spec, and the mean square of the inputs that each of its weights sees."""
+) -> tuple[Spec, dict[Tensor, Moments]]:
+    """The smoothed spec, and the moments of the inputs that each of its weights sees."""
     smoother = _Smoother(statistics, has_layer_norms=spec.decoder.layers[0].attention.norm.bias is not None)
-    return smoother.model(spec, byte_caches), smoother.importance
+    return smoother.model(spec, byte_caches), smoother.inputs
 
 
 def scale_outputs(linear: Linear, factors: Floats | float) -> Linear:
@@ -37,7 +38,7 @@ class _Smoother:
     def __init__(self, statistics: Statistics, has_layer_norms: bool) -> None:
         self.statistics = statistics
         self.has_layer_norms = has_layer_norms
-        self.importance: dict[Tensor, Floats] = {}
+        self.inputs: dict[Tensor, Moments] = {}
 
     def model(self, spec: Spec, byte_caches: bool) -> Spec:
         # The encoder's output is public, so one scale on the decoder's side serves every layer that reads it.
@@ -123,7 +124,9 @@ class _Smoother:
         result = Linear(linear.weight.times(factors), linear.bias, input_scale)
         if outputs is not None:
             result = scale_outputs(result, outputs)
-        self.importance[result.weight] = _floored(self.statistics[linear].mean_square / np.square(factors))
+        ranges = self.statistics[linear]
+        variance = (ranges.mean_square - np.square(ranges.mean)) / np.square(factors)
+        self.inputs[result.weight] = Moments(ranges.mean / factors, _floored(variance))
         return result
 
 
