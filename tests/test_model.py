@@ -135,3 +135,20 @@ def test_the_runner_reports_each_bad_input_and_progress(model):
     results = runner.generate_each(["a", [-1], "b"], runner.settings({}), lambda *call: calls.append(call))
     assert (results[0].text, type(results[1]), results[2].text) == ("a", InputError, "b")
     assert calls == [(1, 2), (2, 2)]
+
+
+def test_many_samples_run_as_rows_of_their_own(tmp_path):
+    model = make_model(tmp_path)
+    options = {
+        "do_sample": True,
+        "temperature": 9.0,
+        "seed": 1,
+        "num_return_sequences": 40,
+        "max_new_tokens": 5,
+    }
+    scored = model.generate("the cat", output_scores=True, **options).hypotheses
+    assert {batch.width for batch in model.runner.engine.batches} == {1}
+    assert len(scored) == 40 and len({tuple(each.token_ids) for each in scored}) > 30
+    assert scored == sorted(scored, key=lambda each: -each.score)
+    plain = model.generate(["a house", "the cat"], **options)[1].hypotheses
+    assert [(each.token_ids, each.score) for each in plain] == [(each.token_ids, None) for each in scored]

@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from seq2onnx.decoding.greedy import ranked
 from seq2onnx.decoding.request import Output, Request, Settings
 from seq2onnx.decoding.scheduler import Scheduler
 from seq2onnx.decoding.workers import run_requests
@@ -39,7 +40,7 @@ _TOKENIZED_AT_ONCE = 512
 
 @dataclass(eq=False, slots=True)
 class Job:
-    """One input: a single request, or one for each of its sentences."""
+    """One input: a single request, or one for each of its sentences or of its many samples."""
 
     requests: list[Request] = field(default_factory=list)
     join: Callable[[list[str]], str] | None = None  # puts the sentences' outputs back into paragraphs
@@ -50,7 +51,7 @@ class Job:
 
     @property
     def input_tokens(self) -> int:
-        return sum(len(request.source) for request in self.requests)
+        return sum(len(request.source) for request in self.requests if not request.copy)
 
 
 class Runner:
@@ -125,11 +126,12 @@ class Runner:
 
     def result(self, job: Job) -> Result:
         """The result of a finished job."""
-        if job.join is None:
-            hypotheses = [self._hypothesis(output) for output in job.requests[0].outputs or ()]
-        else:
-            parts = [self._hypothesis(output) for request in job.requests for output in request.outputs or ()]
-            hypotheses = [_joined(parts, job.join)]
+        outputs = [output for request in job.requests for output in request.outputs or ()]
+        if job.join is None and len(job.requests) > 1:
+            outputs = ranked(outputs, job.requests[0].settings.options)
+        hypotheses = [self._hypothesis(output) for output in outputs]
+        if job.join is not None:
+            hypotheses = [_joined(hypotheses, job.join)]
         best = hypotheses[0]
         return Result(best.text, best.token_ids, best.score, best.finish_reason, hypotheses)
 
@@ -163,7 +165,7 @@ class TextStream:
 
 def _job(sources: list[list[int]], settings: Settings, join: Callable[[list[str]], str] | None = None) -> Job:
     job = Job(join=join)
-    job.requests = [Request(ids, settings, job) for ids in sources]
+    job.requests = [Request(ids, settings, job, copy) for ids in sources for copy in range(settings.copies)]
     return job
 
 

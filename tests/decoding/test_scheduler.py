@@ -7,7 +7,7 @@ from seq2onnx.decoding.scheduler import WINDOW, Scheduler
 from seq2onnx.decoding.scoring import score_targets
 from seq2onnx.decoding.workers import run_requests
 from seq2onnx.engine.protocol import Limits, Need
-from seq2onnx.errors import OptionError
+from seq2onnx.errors import FolderError, OptionError
 from tests.support.engines import ScriptedEngine, decode, make_request, random_engine
 
 SOURCES = [[2 + index] * (1 + index % 5) for index in range(12)]
@@ -185,3 +185,29 @@ def test_a_failure_in_one_worker_stops_them_all(error, in_caller):
         decode(engine, [[2]] * 200)
     assert sum(len(batch.added) for batch in engine.batches) < 100
     assert "seq2onnx-worker" not in [thread.name for thread in threading.enumerate()]
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"do_sample": True}])
+def test_nan_scores_are_an_error(options):
+    engine = ScriptedEngine(lambda source, fed: np.full(5, np.nan), Limits(5, 5))
+    with pytest.raises(FolderError, match="NaN"):
+        decode(engine, [[3]], **options)
+
+
+def test_source_ids_beyond_the_target_vocabulary_ban_nothing():
+    [[output]] = decode(random_engine(vocabulary=5), [[3, 90]], encoder_no_repeat_ngram_size=1)
+    assert output.token_ids and 3 not in output.token_ids
+
+
+def test_several_bans_on_the_first_token_need_every_logit():
+    decode(engine := random_engine(), [[3]], suppress_tokens=[4, 5], min_new_tokens=2)
+    assert [need for _, need in engine.batches[0].steps[:2]] == [Need.LOGITS, Need.BEST]
+
+
+def test_a_huge_length_limit_does_not_overflow_the_penalty():
+    engine = ScriptedEngine(
+        lambda source, fed: np.array([-np.inf, 0, 0 if len(fed) < 4 else -np.inf]), Limits(3, 3)
+    )
+    options = {"num_beams": 2, "early_stopping": "never", "length_penalty": 20.0, "max_new_tokens": 2**62}
+    [[output]] = decode(engine, [[2]], **options)
+    assert output.token_ids == [2, 2, 2, 1]

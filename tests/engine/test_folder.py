@@ -1,11 +1,13 @@
 import dataclasses
 import shutil
 
+import numpy as np
 import onnxruntime
 import pytest
 
 import seq2onnx
 from seq2onnx.engine import cores
+from seq2onnx.engine.protocol import Need
 from seq2onnx.errors import DeviceError, FolderError, OptionError, Seq2OnnxWarning
 from seq2onnx.manifest import Manifest
 from tests.support import tiny
@@ -53,6 +55,34 @@ def test_several_workers_give_the_output_of_one(folder):
     sources = tiny.random_ids(1, *range(1, 100))
     one, three = (seq2onnx.load(folder, threads=n).generate(sources, max_new_tokens=9) for n in (1, 3))
     assert one == three
+
+
+@pytest.mark.parametrize("change", ["replaced", "deleted"])
+def test_a_loaded_model_outlives_its_folder(folder, change):
+    sources = tiny.random_ids(1, *range(1, 20))
+    expected = seq2onnx.load(folder, threads=1).generate(sources, max_new_tokens=6)
+    model = seq2onnx.load(folder, threads=2)
+    if change == "replaced":
+        seq2onnx.export(tiny.checkpoint("mt5"), folder)
+    else:
+        shutil.rmtree(folder)
+    with pytest.warns(Seq2OnnxWarning, match="keeps its old weights"):
+        assert model.generate(sources, max_new_tokens=6) == expected
+    assert model.generate(sources[5], max_new_tokens=6) == expected[5]
+
+
+def test_mostly_long_sources_get_one_worker(folder):
+    engine = seq2onnx.load(folder, threads=2).runner.engine
+    assert engine.workers([2000] * 16, 1) == 1
+    assert engine.workers([2000] + [30] * 100, 1) == 2
+
+
+def test_a_long_output_limits_how_many_sources_join_it(folder):
+    batch = seq2onnx.load(folder).runner.engine.open(1)
+    batch.add([[5, 6]])
+    assert batch.room([10] * 100) == 63
+    batch.step(np.full((1, 2048), 5), Need.LOGITS)
+    assert batch.room([10] * 100) == 7
 
 
 @pytest.mark.parametrize(

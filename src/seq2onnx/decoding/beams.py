@@ -93,7 +93,7 @@ class Beams:
         if self._options.early_stopping is True:
             return False
         if self._options.early_stopping == "never" and self._options.length_penalty > 0:
-            length = self._settings.max_length
+            length = min(self._settings.max_length, 10**9)  # a larger one could overflow its power
         return self._penalized(best_score, length) > self._finished[-1][0]
 
     def _place(self, children: list[Child], first_row: int) -> list[Fork]:

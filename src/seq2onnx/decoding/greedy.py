@@ -7,6 +7,7 @@ from seq2onnx.decoding.rules import Rules
 from seq2onnx.decoding.sampling import draw, random_stream
 from seq2onnx.decoding.step import Step
 from seq2onnx.engine.protocol import Need
+from seq2onnx.options import GenerationOptions
 
 
 class Path:
@@ -18,7 +19,7 @@ class Path:
         self.outputs: list[Output] = []  # empty until finished
         self._settings = settings = request.settings
         self._rules = Rules(request)
-        self._scored = settings.options.output_scores or settings.width > 1
+        self._scored = settings.options.output_scores or settings.options.num_return_sequences > 1
         self._score = 0.0
 
     def plan(self, step: Step, row: int) -> None:
@@ -72,8 +73,15 @@ class Samples:
             if not path.outputs:
                 path.advance(step, row, draw(step.logits[row], options, self._random))
         if all(path.outputs for path in self._paths):
-            ranked = sorted((path.outputs[0] for path in self._paths), key=lambda out: -(out.score or 0))
-            self.outputs = ranked if options.output_scores else [out._replace(score=None) for out in ranked]
+            outputs = [path.outputs[0] for path in self._paths]
+            # Copies keep their scores, to be ranked once all have finished.
+            self.outputs = outputs if self.request.settings.copies > 1 else ranked(outputs, options)
 
     def settled(self) -> list[int]:
         return self._paths[0].settled() if len(self._paths) == 1 else []
+
+
+def ranked(samples: list[Output], options: GenerationOptions) -> list[Output]:
+    """Best first, with their scores only if those were asked for."""
+    best_first = sorted(samples, key=lambda sample: -(sample.score or 0))
+    return best_first if options.output_scores else [sample._replace(score=None) for sample in best_first]

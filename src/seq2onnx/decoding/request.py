@@ -17,6 +17,8 @@ FinishReason = Literal["stop", "length"]
 
 # Up to this many standing bans join a step's one scatter. More are cheaper as an array per row.
 _FEW_SUPPRESSED = 32
+# A source's rows share a cache and each attends over all of it, so more samples than this run apart.
+_MOST_SHARED_SAMPLES = 16
 
 
 class Output(NamedTuple):
@@ -34,7 +36,11 @@ class Settings:
             raise OptionError("The checkpoint names no start token. Pass decoder_start_token_id.")
         _check_token_ids(options, prefix, limits.target_vocabulary)
         self.options = options
-        self.width = options.num_beams if options.num_beams > 1 else options.num_return_sequences
+        self.vocabulary = limits.target_vocabulary
+        rows = options.num_beams if options.num_beams > 1 else options.num_return_sequences
+        runs_apart = options.num_beams == 1 and rows > _MOST_SHARED_SAMPLES
+        # Each source becomes `copies` requests of `width` rows.
+        self.width, self.copies = (1, rows) if runs_apart else (rows, 1)
         # A forced first token is often a language code, so it stays ahead of the prefix.
         self.prompt = [start, first, *prefix] if prefix and first is not None else [start, *prefix]
         self.forced_first = None if prefix else first
@@ -79,6 +85,7 @@ class Request:
     source: Sequence[int]
     settings: Settings
     owner: Any = None  # the caller's own reference; decoding never reads it
+    copy: int = 0  # which of the source's `settings.copies` this is
     outputs: list[Output] | None = None  # best first, once finished
     peek: Callable[[], list[int]] | None = None  # set by the scheduler while the request runs
 

@@ -40,11 +40,12 @@ class Repeats:
 class Copies:
     """Finds the tokens that would copy an n-gram of the source."""
 
-    def __init__(self, size: int, source: Sequence[int]) -> None:
+    def __init__(self, size: int, source: Sequence[int], vocabulary: int) -> None:
         self._context = size - 1
         self._following: dict[tuple[int, ...], set[int]] = {}
         for at in range(size - 1, len(source)):
-            self._following.setdefault(tuple(source[at - size + 1 : at]), set()).add(source[at])
+            if source[at] < vocabulary:  # the source's vocabulary may be a larger one
+                self._following.setdefault(tuple(source[at - size + 1 : at]), set()).add(source[at])
 
     def after(self, tokens: list[int]) -> set[int]:
         start = len(tokens) - self._context
@@ -59,9 +60,8 @@ class Rules:
         self._options = options = settings.options
         self._normalized = options.num_beams > 1
         self._repeats = Repeats(size) if (size := options.no_repeat_ngram_size) else None
-        self._copies = (
-            Copies(size, request.source) if (size := options.encoder_no_repeat_ngram_size) else None
-        )
+        size = options.encoder_no_repeat_ngram_size
+        self._copies = Copies(size, request.source, settings.vocabulary) if size else None
         self._first_free = len(settings.prompt) + (settings.forced_first is not None)
         always = (
             self._repeats
@@ -93,7 +93,8 @@ class Rules:
         if banned := self._banned(tokens, repeats):
             step.banned_rows += [row] * len(banned)
             step.banned_tokens += banned
-            if len(banned) > _FEW_BANS:
+            # A first token can be so certain that screening ranks the rest poorly.
+            if len(banned) > (1 if len(tokens) == 1 else _FEW_BANS):
                 step.require(Need.LOGITS)
 
     def _forced(self, length: int) -> Sequence[int]:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seq2onnx.engine.protocol import Batch, Ids, Need
+from seq2onnx.errors import FolderError
 
 Floats = NDArray[np.float32]
 
@@ -48,6 +49,12 @@ class Step:
 
     def run(self, batch: Batch, count: int = 1) -> None:
         self.logits, log_norm = batch.step(np.array(self.tokens, np.int64).reshape(-1, count), self.need)
+        # A NaN in a hidden state reaches every logit, and would reach other rows through the reused cache.
+        if np.isnan(self.logits[:, 0]).any():
+            raise FolderError(
+                "The model gave NaN scores: its weights are damaged, or they overflow in fp16. "
+                "Export it again from a sound checkpoint, in fp32."
+            )
         if log_norm is not None:
             self.log_norm = log_norm
         for row in self.unedited:

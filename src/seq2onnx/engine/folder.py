@@ -37,9 +37,9 @@ def open_engine(
 
 def open_tuned(folder: Path, manifest: Manifest, precision: str, settings: SessionSettings) -> TunedEngine:
     graphs = manifest.precisions[precision]
-    weight_bytes = sum((folder / f"{name}_data").stat().st_size for name in (graphs.encoder, graphs.decoder))
+    data = [folder / f"{name}_data" for name in (graphs.encoder, graphs.decoder)]
     read, step = (folder / graphs.tuned[role] for role in ("read", "step"))
-    return TunedEngine(read, step, manifest.shapes, weight_bytes, settings)
+    return TunedEngine(read, step, data, manifest.shapes, settings)
 
 
 def open_portable(

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,9 +20,12 @@ from seq2onnx.manifest import Shapes
 
 Floats = NDArray[np.float32]
 
-# The rows and the padded source tokens that a batch may hold. With byte caches it holds twice as many.
+# The encoder's memory grows with the square of the length, so past this only one thread encodes at a time.
+LONG_SOURCE = 1024
+# The rows, padded source tokens and cache slots that a batch may hold. With byte caches, twice as many.
 _MAX_ROWS = 64
 _TOKEN_BUDGET = 3072
+_SLOT_BUDGET = 64 * 256
 # The encoder's products are efficient from this many tokens, and gain nothing past the second figure.
 _READ_AT_LEAST = 128
 _READ_AT_MOST = 512
@@ -30,6 +35,7 @@ _HIDDEN = -1e30
 class TunedSessions:
     def __init__(self, read: ort.InferenceSession, step: ort.InferenceSession) -> None:
         self.read, self.step = read, step
+        self.long_read = threading.Lock()
         types = {value.name: value.type for value in step.get_inputs()}
         self.can_screen = "screen" in types
         self.has_byte_caches = types["key.0"] == "tensor(uint8)"
@@ -62,10 +68,11 @@ class TunedBatch:
     def room(self, lengths: Sequence[int]) -> int:
         held, factor = self._source_lengths, 2 if self._sessions.has_byte_caches else 1
         longest, count = max(held, default=0), 0
+        # A new source gets as many slots as the longest output so far has taken.
+        most = min(_MAX_ROWS * factor // self._width, _SLOT_BUDGET * factor // self._slots.capacity)
         for length in lengths:
             longest, sources = max(longest, length), len(held) + count + 1
-            fits = sources * longest <= _TOKEN_BUDGET * factor and sources * self._width <= _MAX_ROWS * factor
-            if sources > 1 and not fits:
+            if sources > 1 and (sources > most or sources * longest > _TOKEN_BUDGET * factor):
                 break
             count += 1
         is_worth_reading = count == len(lengths) or sum(lengths[:count]) >= _READ_AT_LEAST
@@ -145,7 +152,8 @@ class TunedBatch:
         for part, layers in packed.items():
             for index, layer in enumerate(layers):
                 _bind(binding.bind_output, f"source_{part}.{index}", layer.reshape(1, len(layer), -1))
-        session.run_with_iobinding(binding)
+        with self._sessions.long_read if ids.shape[1] > LONG_SOURCE else nullcontext():
+            session.run_with_iobinding(binding)
         start = 0
         for place, source in enumerate(sources, first):
             for part, layers in packed.items():

@@ -109,6 +109,7 @@ def _fix_seeds(jobs: list[Job]) -> None:
     """A request that is run again after a neighbour's failure must repeat what it has streamed."""
     for job in jobs:
         if job.join is None:
-            request = job.requests[0]
-            request.settings = settings = copy.copy(request.settings)
+            settings = copy.copy(job.requests[0].settings)
             settings.options = replace(settings.options, seed=secrets.randbits(63))
+            for request in job.requests:
+                request.settings = settings

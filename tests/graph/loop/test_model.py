@@ -10,6 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import seq2onnx
+from seq2onnx.engine.folder import open_portable
+from seq2onnx.engine.sessions import SessionSettings
+from seq2onnx.manifest import Manifest
 from tests.support.checkpoints import FAMILIES, load_reference
 from tests.support.loop import assert_same_as_transformers, open_loop, padded, run_loop
 
@@ -135,6 +138,9 @@ def test_each_precision_has_a_file_that_follows_our_runtime(family, tiny, export
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     for precision, name in names.items():
         session, model = open_loop(folder / name), seq2onnx.load(folder, precision=precision)
+        if precision == "int8":
+            # The tuned graphs also round the cache to bytes. The portable pair has this file's arithmetic.
+            model.runner.engine = open_portable(folder, Manifest.read(folder), precision, SessionSettings(1))
         for text, beams in zip(TEXTS, (1, 3, 1), strict=True):
             options = {"num_beams": beams, "max_new_tokens": 6}
             sequences, scores = run_loop(session, **tokenizer([text]), **options)
