@@ -82,7 +82,7 @@ def test_a_long_output_limits_how_many_sources_join_it(folder):
     batch.add([[5, 6]])
     assert batch.room([10] * 100) == 63
     batch.step(np.full((1, 2048), 5), Need.LOGITS)
-    assert batch.room([10] * 100) == 7
+    assert batch.room([10] * 100) == 2
 
 
 @pytest.mark.parametrize(

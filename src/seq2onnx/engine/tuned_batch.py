@@ -22,10 +22,11 @@ Floats = NDArray[np.float32]
 
 # The encoder's memory grows with the square of the length, so past this only one thread encodes at a time.
 LONG_SOURCE = 1024
-# The rows, padded source tokens and cache slots that a batch may hold. With byte caches, twice as many.
-_MAX_ROWS = 64
+_MAX_ROWS = 128
+# The sources, padded source tokens and spare slots that a batch may hold. With byte caches, twice as many.
+_MAX_SOURCES = 64
 _TOKEN_BUDGET = 3072
-_SLOT_BUDGET = 64 * 256
+_SPARE_SLOTS = 2048
 # The encoder's products are efficient from this many tokens, and gain nothing past the second figure.
 _READ_AT_LEAST = 128
 _READ_AT_MOST = 512
@@ -68,8 +69,10 @@ class TunedBatch:
     def room(self, lengths: Sequence[int]) -> int:
         held, factor = self._source_lengths, 2 if self._sessions.has_byte_caches else 1
         longest, count = max(held, default=0), 0
-        # A new source gets as many slots as the longest output so far has taken.
-        most = min(_MAX_ROWS * factor // self._width, _SLOT_BUDGET * factor // self._slots.capacity)
+        # Every source has as many slots as the longest output needs, so one straggler limits admissions.
+        # Outputs are on average half done, and beams that share their start fill about two slots a step.
+        slots = _SPARE_SLOTS * factor + 2 * min(self._width, 2) * int(self._slots.lengths.sum())
+        most = min(_MAX_ROWS // self._width, _MAX_SOURCES * factor, slots // self._slots.capacity)
         for length in lengths:
             longest, sources = max(longest, length), len(held) + count + 1
             if sources > 1 and (sources > most or sources * longest > _TOKEN_BUDGET * factor):
