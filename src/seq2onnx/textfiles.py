@@ -43,7 +43,8 @@ def decode_text(data: bytes, name: str, encoding: str | None = None) -> str:
     except UnicodeError as error:
         raise InputError(f"{name} is not {encoding} text ({error}). Save it as UTF-8.") from error
     if "\0" in text:
-        raise InputError(f"{name} holds binary data, not text. Save it as UTF-8 text.")
+        line = len(split_lines(text[: text.index("\0") + 1]))
+        raise InputError(f"{name} holds binary data, not text: line {line} has a NUL. Save it as UTF-8 text.")
     return text.removeprefix("\ufeff")
 
 

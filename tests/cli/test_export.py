@@ -43,8 +43,14 @@ def test_the_calibration_file_decides_the_quantized_weights(cli, checkpoint, tmp
     arguments = ["export", checkpoint, tmp_path / "out", "--precision", "int8", "--no-check"]
     assert cli(*arguments).status == 0
     built_in = Manifest.read(tmp_path / "out").files
-    assert cli(*arguments, "--calibration", tmp_path / "texts").status == 0
+    done = cli(*arguments, "--calibration", tmp_path / "texts")
+    assert done.status == 0 and "only 2 of the 16" in done.err
     assert Manifest.read(tmp_path / "out").files != built_in
+
+
+def test_a_tokenizer_far_larger_than_the_model_warns(cli, checkpoint, tmp_path):
+    done = cli("export", checkpoint, tmp_path / "out", "--tokenizer", "google-t5/t5-small")
+    assert done.status == 0 and "most texts will be refused" in done.err
 
 
 def test_a_tokenizer_can_be_borrowed(cli, checkpoint, tmp_path):

@@ -25,8 +25,23 @@ def test_json_holds_what_python_returns(cli, checkpoint):
 def test_standard_input_gives_a_line_for_each_line(cli, checkpoint, encoding):
     arguments = ["generate", checkpoint, "--max-new-tokens", 6]
     done = cli(*arguments, stdin="\r\n".join(TEXTS).encode(encoding))
-    assert done.out == cli(*arguments, *TEXTS).out
-    assert done.out.count("\n") == len(TEXTS)
+    first, last = (cli(*arguments, text).out for text in TEXTS if text)
+    assert done.out == f"{first}\n{last}"
+
+
+def test_a_blank_line_keeps_its_place_among_several_outputs(cli, checkpoint):
+    flags = ["--prefix", "say: ", "--num-beams", 2, "--num-return-sequences", 2, "--max-new-tokens", 6]
+    done = cli("generate", checkpoint, *flags, stdin=b" \nis red\n")
+    assert done.out == "\n\n" + cli("generate", checkpoint, *flags, "is red").out
+
+
+def test_a_nul_is_reported_with_its_line(cli, checkpoint):
+    done = cli("generate", checkpoint, stdin=b"one\r\ntwo\r\n\0three")
+    assert done.status == 1 and "line 3 has a NUL" in done.err
+
+
+def test_an_encoding_for_arguments_is_refused(cli, checkpoint):
+    assert cli("generate", checkpoint, "text", "--encoding", "cp1252").status == 2
 
 
 def test_empty_standard_input_gives_no_output(cli, checkpoint):

@@ -47,7 +47,7 @@ def test_the_snippets_translate(runtime, run, folder_of):
 @pytest.mark.parametrize("required_inputs", [False, True])
 def test_the_single_file_snippet(required_inputs, run, folder_of, checkpoint_of):
     folder = folder_of("t5", "fp32", single_file=True, required_inputs=required_inputs, max_new_tokens=9)
-    expected = oracle_for(checkpoint_of("t5")).texts(["How old are you?"], max_new_tokens=9)
+    expected = oracle_for(checkpoint_of("t5")).texts(["The house is wonderful."], max_new_tokens=9)
     assert [run(folder, "ONNX Runtime")] == expected
 
 
@@ -56,7 +56,10 @@ def test_the_single_file_snippet(required_inputs, run, folder_of, checkpoint_of)
 def test_the_snippets_name_a_language_when_the_folder_has_none(family, runtime, run, exported, checkpoint_of):
     folder = exported(checkpoint_of(family), max_new_tokens=256)
     language = {"madlad": "de", "mbart": "de_DE", "nllb": "deu_Latn"}[family]
-    assert run(folder, runtime) == seq2onnx.load(folder).generate("How old are you?", tgt_lang=language).text
+    assert (
+        run(folder, runtime)
+        == seq2onnx.load(folder).generate("The house is wonderful.", tgt_lang=language).text
+    )
 
 
 def test_only_the_snippets_that_apply_are_given(folder_of, exported, tmp_path):

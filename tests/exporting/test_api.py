@@ -109,6 +109,7 @@ def test_a_broken_checkpoint_leaves_nothing(checkpoint, tmp_path):
         ({"num_return_sequences": 2}, OptionError, "num_beams"),
         ({"prefix": "summarize: "}, OptionError, "when you generate"),
         ({"calibration": "no such file"}, InputError, "no such file"),
+        ({"calibration": "reviews.CSV"}, InputError, "plain lines"),
         ({"calibration": os.devnull}, InputError, "no text"),
     ],
 )

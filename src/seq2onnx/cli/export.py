@@ -48,7 +48,10 @@ def export(
     ] = False,
     calibration: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Typical inputs, one per line, to tune quantization on."),
+        typer.Option(
+            metavar="FILE",
+            help="Typical inputs to tune quantization on, one per line. A tab and its output may follow.",
+        ),
     ] = None,
     no_check: Annotated[
         bool, typer.Option("--no-check", help="Skip comparing the graphs with the checkpoint.")

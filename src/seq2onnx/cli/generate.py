@@ -19,10 +19,10 @@ from seq2onnx.cli.flags import (
 )
 from seq2onnx.cli.terminal import ProgressBars, warn
 from seq2onnx.errors import InputError, OptionError
+from seq2onnx.results import Hypothesis, Result
 from seq2onnx.textfiles import decode_text, split_lines
 
 if TYPE_CHECKING:
-    from seq2onnx.results import Result
     from seq2onnx.runner import Runner
 
 
@@ -78,6 +78,8 @@ def generate(
         ray=ray,
         ray_workers=ray_workers,
     )
+    if texts:
+        files.refuse_flags("applies to files and standard input. Leave it out", encoding=encoding)
     inputs = texts or _read_standard_input(encoding)
 
     from seq2onnx.loading.api import load
@@ -92,7 +94,7 @@ def generate(
             tokenizer=tokenizer,
             progress=progress,
         )
-        results = _generate(loaded.runner, inputs, options, progress)
+        results = _generate(loaded.runner, inputs, options, progress, skip_blank=not texts)
     for result in results:
         print(_format(result, as_json, one_line=not texts))
     sys.stdout.flush()
@@ -108,18 +110,22 @@ def _read_standard_input(encoding: str | None) -> list[str]:
 
 
 def _generate(
-    runner: "Runner", inputs: list[str], options: dict[str, Any], progress: ProgressBars
-) -> list["Result"]:
-    jobs = []
-    for number, job in enumerate(runner.jobs(inputs, runner.settings(options)), 1):
+    runner: "Runner", inputs: list[str], options: dict[str, Any], progress: ProgressBars, skip_blank: bool
+) -> list[Result]:
+    """A model makes something up for a blank line, so `skip_blank` leaves those blank."""
+    settings, jobs = runner.settings(options), {}
+    places = [place for place, text in enumerate(inputs) if text.strip() or not skip_blank]
+    for place, job in zip(places, runner.jobs([inputs[place] for place in places], settings), strict=True):
         if isinstance(job, InputError):
-            raise job if len(inputs) == 1 else InputError(f"Input {number}: {job}")
-        jobs.append(job)
-    runner.run(jobs, lambda done, total: progress("Generating", done, total))
-    return [runner.result(job) for job in jobs]
+            raise job if len(inputs) == 1 else InputError(f"Input {place + 1}: {job}")
+        jobs[place] = job
+    runner.run(list(jobs.values()), lambda done, total: progress("Generating", done, total))
+    nothing = Hypothesis("", [], None, "stop")
+    blank = Result("", [], None, "stop", [nothing] * settings.options.num_return_sequences)
+    return [runner.result(jobs[place]) if place in jobs else blank for place in range(len(inputs))]
 
 
-def _format(result: "Result", as_json: bool, one_line: bool) -> str:
+def _format(result: Result, as_json: bool, one_line: bool) -> str:
     if as_json:
         return json.dumps(asdict(result), ensure_ascii=False)
     texts = [hypothesis.text for hypothesis in result.hypotheses]

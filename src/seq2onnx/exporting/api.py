@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from seq2onnx import samples
 from seq2onnx.checkpoint import open_checkpoint
 from seq2onnx.errors import ExportError, InputError, OptionError, Seq2OnnxWarning
 from seq2onnx.exporting.build import Progress, Recipe, build
@@ -111,9 +112,19 @@ def _stored_defaults(generation: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_calibration(path: Path, precisions: list[str]) -> list[str]:
+    if path.suffix.lower() in (".csv", ".json", ".jsonl"):
+        raise InputError(
+            f"{path} would be read as plain lines. Save its inputs as a .txt file, one per line."
+        )
     texts = [line for line in read_lines(path.expanduser()) if line.strip()]
     if not texts:
         raise InputError(f"{path} has no text to calibrate on. Give it typical inputs, one per line.")
     if precisions == ["fp32"]:
         warnings.warn(f"{path} is not used: fp32 is not calibrated.", Seq2OnnxWarning, stacklevel=3)
+    elif len(texts) < len(samples.CALIBRATION):
+        message = (
+            f"{path} has only {len(texts)} of the {len(samples.CALIBRATION)} or more texts that "
+            "calibration needs, so it may do worse than the built-in text. Give it a few dozen lines."
+        )
+        warnings.warn(message, Seq2OnnxWarning, stacklevel=3)
     return texts

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from seq2onnx import samples
 from seq2onnx.check import check_export
 from seq2onnx.checkpoint import Checkpoint
 from seq2onnx.convert import convert, shapes_of
+from seq2onnx.errors import Seq2OnnxWarning
 from seq2onnx.exporting.card import write_card
 from seq2onnx.hub import Source
 from seq2onnx.manifest import FileRecord, Manifest
 from seq2onnx.options import read_defaults
 from seq2onnx.sidecars import write_sidecars
 from seq2onnx.spec import Spec
+from seq2onnx.tokenizer import Tokenizer
 
 Progress = Callable[[str, int, int], None]  # label, done, total
 
@@ -41,6 +45,7 @@ def build(
     if recipe.generation:
         # Some combinations are impossible only together with the checkpoint's own settings.
         read_defaults(folder).merge(recipe.generation)
+    _warn_of_a_larger_tokenizer(folder, shapes_of(spec).source_vocabulary)
     graphs = convert(
         spec,
         folder,
@@ -62,6 +67,17 @@ def build(
     )
     write_card(folder, manifest, recipe.required_inputs)
     _finish(folder, spec, manifest, recipe.check, progress or (lambda *_: None)).write(folder)
+
+
+def _warn_of_a_larger_tokenizer(folder: Path, vocabulary: int) -> None:
+    """Judged on ordinary text, because sound checkpoints often lack a row for a rare special token."""
+    encoded = Tokenizer.load(folder).encode_samples([source for source, _ in samples.CHECK])
+    if (largest := max(token for ids in encoded for token in ids)) >= vocabulary:
+        message = (
+            f"The tokenizer gives ids up to {largest:,} for ordinary text, but the model has only "
+            f"{vocabulary:,} tokens, so most texts will be refused. Name its own tokenizer with --tokenizer."
+        )
+        warnings.warn(message, Seq2OnnxWarning, stacklevel=2)
 
 
 def _finish(folder: Path, spec: Spec, manifest: Manifest, check: bool, progress: Progress) -> Manifest:

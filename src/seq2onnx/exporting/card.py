@@ -17,7 +17,7 @@ CARD_NAME = "README.md"
 
 # With the leading dot, transformers.js cannot take the path for a Hub id.
 _FOLDER = '"./path/to/this/folder"'
-_TEXT = "How old are you?"
+_TEXT = "The house is wonderful."
 _START_KEYS = ("decoder_start_token_id", "forced_bos_token_id")
 
 
