@@ -2,9 +2,12 @@
 
 import json
 import platform
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
+from itertools import product
 from pathlib import Path
+from statistics import median
 
 from benchmarks.conversions import log
 from benchmarks.hardware import core_count, cpu_name
@@ -56,27 +59,26 @@ def _shortened(workload: Workload, texts: list[str]) -> tuple[Workload, list[str
 
 
 def _best_layout(path: Path, precision: str, workload: Workload, texts: list[str], full: bool) -> Tuning:
-    """One setting at a time: the matrix library, then the threads."""
-    rates: dict[Tuning, float] = {}
-    warm_up_rates: list[float] = []
-
-    def attempt(tuning: Tuning) -> Tuning:
-        with tuning.start(path, precision) as worker:
-            warm_up_rates.append(worker.warm_up(texts, workload.settings, True).rate)
-            # MKL can be several times slower on AMD, where its trials would take most of the search.
-            if full or not tuning.mkl or warm_up_rates[-1] > warm_up_rates[0] / 3:
-                rates[tuning] = _rate(worker, tuning, workload, texts)
-        return max(rates, key=rates.__getitem__)
-
+    """Every matrix library and thread layout. They take turns, because one short trial is mostly noise."""
     cores = core_count()
     layouts = [(count, cores // count) for count in sorted({cores, max(cores // 4, 1), 1}, reverse=True)]
     if workload.one_per_call:
         layouts = [(1, count) for count in sorted({cores, max(cores // 2, 1)})]
-    for mkl in (False, True) if platform.machine().lower() in ("x86_64", "amd64") else (None,):
-        best = attempt(Tuning(*layouts[0], _BATCH_SIZES[workload.name][0], mkl))
-    for inter, intra in layouts[1:]:
-        best = attempt(replace(best, inter_threads=inter, intra_threads=intra))
-    return best
+    libraries = (False, True) if platform.machine().lower() in ("x86_64", "amd64") else (None,)
+    with ExitStack() as stack:
+        workers, warm_up_rates = {}, []
+        for mkl, layout in product(libraries, layouts):
+            tuning = Tuning(*layout, _BATCH_SIZES[workload.name][0], mkl)
+            worker = stack.enter_context(tuning.start(path, precision))
+            warm_up_rates.append(worker.warm_up(texts, workload.settings, True).rate)
+            # MKL can be several times slower on AMD, where its trials would take most of the search.
+            if full or not mkl or warm_up_rates[-1] > warm_up_rates[0] / 3:
+                workers[tuning] = worker
+        rates: dict[Tuning, list[float]] = {tuning: [] for tuning in workers}
+        for _ in range(5 if workload.one_per_call else 3):
+            for tuning, worker in workers.items():
+                rates[tuning].append(_rate(worker, tuning, workload, texts))
+    return max(rates, key=lambda tuning: median(rates[tuning]))
 
 
 def _best_batch_size(
