@@ -7,7 +7,7 @@ from huggingface_hub import ModelCard
 
 import seq2onnx
 from tests.consumers.javascript import JS, run_script
-from tests.consumers.oracle import GERMAN, T5, oracle_for
+from tests.consumers.oracle import T5, oracle_for
 from tests.support.checkpoints import make_checkpoint
 from tests.support.vocabularies import write_marian
 
@@ -41,7 +41,7 @@ def run(tmp_path, monkeypatch, capsys):
 
 @pytest.mark.parametrize("runtime", RUNTIMES)
 def test_the_snippets_translate(runtime, run, folder_of):
-    assert run(folder_of(T5, "int8"), runtime) == GERMAN
+    assert run(folder_of(T5, "int8"), runtime) == "Das Haus ist wunderbar."
 
 
 @pytest.mark.parametrize("required_inputs", [False, True])
