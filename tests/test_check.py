@@ -5,11 +5,11 @@ import pytest
 
 import seq2onnx
 from seq2onnx import check
+from seq2onnx.convert.graph import portable
+from seq2onnx.convert.quantize import rounding
 from seq2onnx.engine import tuned_batch
 from seq2onnx.errors import CheckError, Seq2OnnxWarning
-from seq2onnx.graph import portable
 from seq2onnx.manifest import Manifest
-from seq2onnx.quantize import rounding
 from tests.support import tiny
 
 
@@ -49,7 +49,7 @@ def test_the_kl_ceiling_rejects_one_weight_scale_for_a_whole_matrix_without_smoo
         return np.rint(rows / scale).astype(np.int8), np.full(len(rows), scale)
 
     monkeypatch.setattr(rounding, "pair_limited", one_scale)
-    monkeypatch.setattr("seq2onnx.convert.smooth", lambda spec, *_, **__: (spec, {}))
+    monkeypatch.setattr("seq2onnx.convert.write.smooth", lambda spec, *_, **__: (spec, {}))
     assert_refused("google-t5/t5-small", tmp_path, "int8", "KL divergence")
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import hf_hub_download
 
-from seq2onnx.checkpoint.weight_files import read_weights
+from seq2onnx.convert.checkpoint.weight_files import read_weights
 from seq2onnx.errors import CheckpointError, HubError
 from seq2onnx.hub import cache_folder, cached_locate, locate, read_json
 from tests.support.fake_hub import TOKEN, FakeHub

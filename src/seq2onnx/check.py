@@ -9,7 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from seq2onnx import samples
+from seq2onnx.convert import samples
+from seq2onnx.convert.reference import Forward, log_softmax
+from seq2onnx.convert.spec import Spec
+from seq2onnx.convert.tensor import Floats
 from seq2onnx.engine.cores import usable_cores
 from seq2onnx.engine.folder import open_portable, open_tuned
 from seq2onnx.engine.protocol import Engine, Need
@@ -18,9 +21,6 @@ from seq2onnx.errors import CheckError, Seq2OnnxWarning
 from seq2onnx.loop_check import LOOP_TOLERANCES, Generated, LoopRunner, replay
 from seq2onnx.manifest import Manifest
 from seq2onnx.options import read_defaults
-from seq2onnx.reference import Forward, log_softmax
-from seq2onnx.spec import Spec
-from seq2onnx.tensor import Floats
 
 # In fp32, the most that a log-probability may differ. Below -1 it is a share of that log-probability.
 FP32_TOLERANCE = 1e-3

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from seq2onnx import reference
 from seq2onnx.check import run_cached, run_uncached
+from seq2onnx.convert import reference
 from seq2onnx.engine.folder import open_portable, open_tuned
 from seq2onnx.engine.protocol import Need
 from seq2onnx.engine.sessions import SessionSettings

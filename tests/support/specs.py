@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from seq2onnx import reference
-from seq2onnx.checkpoint import open_checkpoint
-from seq2onnx.families import build_spec
+from seq2onnx.convert import reference
+from seq2onnx.convert.checkpoint import open_checkpoint
+from seq2onnx.convert.families import build_spec
+from seq2onnx.convert.tensor import Tensor
 from seq2onnx.hub import locate
-from seq2onnx.tensor import Tensor
 
 
 def spec_of(model):

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from seq2onnx import samples
-from seq2onnx.checkpoint import open_checkpoint
+from seq2onnx.convert import samples
+from seq2onnx.convert.checkpoint import open_checkpoint
+from seq2onnx.convert.families import build_spec
 from seq2onnx.errors import ExportError, InputError, OptionError, Seq2OnnxWarning
 from seq2onnx.exporting.build import Progress, Recipe, build
 from seq2onnx.exporting.publish import check_replaceable, publish, staging
-from seq2onnx.families import build_spec
 from seq2onnx.hub import Source, locate
 from seq2onnx.manifest import MANIFEST_NAME
 from seq2onnx.options.generation import convert as convert_option

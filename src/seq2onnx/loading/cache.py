@@ -73,7 +73,7 @@ def _export(
 def fingerprints(source: Source, tokenizer: Source | None) -> list[str]:
     sources = [source] if tokenizer is None else [source, tokenizer]
     if "adapter_config.json" in source.files():
-        from seq2onnx.checkpoint import open_checkpoint
+        from seq2onnx.convert.checkpoint import open_checkpoint
 
         sources.append(open_checkpoint(source).base)
     return [each.fingerprint() for each in sources]

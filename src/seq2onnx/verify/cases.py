@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
 
-from seq2onnx import samples
+from seq2onnx.convert import samples
 from seq2onnx.errors import InputError, OptionError
 from seq2onnx.inputs import Reader
 from seq2onnx.verify.subjects import Subject

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from seq2onnx.check import FP32_TOLERANCE, Comparison
-from seq2onnx.tensor import Floats
+from seq2onnx.convert.tensor import Floats
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.verify.report import Difference, Finding
 

@@ -6,15 +6,15 @@ import warnings
 from dataclasses import dataclass
 from importlib.util import find_spec
 
-from seq2onnx import reference
-from seq2onnx.checkpoint import open_checkpoint
-from seq2onnx.checkpoint.adapter import is_adapter
+from seq2onnx.convert import reference
+from seq2onnx.convert.checkpoint import open_checkpoint
+from seq2onnx.convert.checkpoint.adapter import is_adapter
+from seq2onnx.convert.families import build_spec
+from seq2onnx.convert.tensor import Floats
 from seq2onnx.errors import CheckpointError, Seq2OnnxWarning
-from seq2onnx.families import build_spec
 from seq2onnx.hub import Source
 from seq2onnx.loop_check import Scorer
 from seq2onnx.manifest import MANIFEST_NAME
-from seq2onnx.tensor import Floats
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,33 @@
+"""A Transformers checkpoint as a config and lazy tensors, read without PyTorch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from seq2onnx.convert.checkpoint.adapter import Adapter, is_adapter
+from seq2onnx.convert.checkpoint.config import read_config
+from seq2onnx.convert.checkpoint.weight_files import read_weights
+from seq2onnx.convert.tensor import Tensor
+from seq2onnx.hub import Source
+
+__all__ = ["Checkpoint", "open_checkpoint"]
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    source: Source
+    base: Source  # has the config and tokenizer: the base model for an adapter, otherwise `source`
+    config: dict[str, Any]
+    tensors: dict[str, Tensor]
+    unusable: dict[str, str] = field(default_factory=dict)  # tensors that cannot be read, and why
+
+
+def open_checkpoint(source: Source) -> Checkpoint:
+    adapter = Adapter(source) if is_adapter(source) else None
+    base = adapter.locate_base() if adapter else source
+    config = read_config(base)
+    stored = read_weights(base)
+    if adapter:
+        config, stored = adapter.merge(config, stored)
+    return Checkpoint(source, base, config, stored.tensors, stored.unusable)

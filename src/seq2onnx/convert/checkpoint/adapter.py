@@ -1,0 +1,161 @@
+"""A PEFT LoRA adapter, merged into its base a few rows at a time."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from seq2onnx.convert.checkpoint.adapter_settings import MERGE_ADVICE, AdapterSettings
+from seq2onnx.convert.checkpoint.stored import Stored, plain_name
+from seq2onnx.convert.checkpoint.weight_files import ADAPTER_FILES, MODEL_FILES, read_weights
+from seq2onnx.convert.tensor import Floats, Tensor
+from seq2onnx.errors import CheckpointError, HubError, Seq2OnnxWarning
+from seq2onnx.hub import Source, locate
+
+_LORA_NAME = re.compile(r"(?P<module>.+?)\.lora_(?P<part>.+)")
+_EMBEDDINGS = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
+_HEAD = "lm_head.weight"
+
+
+def is_adapter(source: Source) -> bool:
+    return "adapter_config.json" in source.files()
+
+
+class Adapter:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._settings = AdapterSettings(source)
+
+    def locate_base(self) -> Source:
+        source = self._source
+        if any(name in source.files() for name in MODEL_FILES):
+            warnings.warn(
+                f"{source.name} holds both a model and an adapter, so the adapter is applied to that model, "
+                "as in Transformers. If the model is already merged, remove adapter_config.json.",
+                Seq2OnnxWarning,
+                stacklevel=2,
+            )
+            return source
+        name, revision = self._settings.get("base_model_name_or_path"), self._settings.get("revision")
+        remedy = (
+            "Set base_model_name_or_path in its adapter_config.json to the base model's folder or Hub id."
+        )
+        if not name or not isinstance(name, str):
+            raise CheckpointError(f"The adapter {source.name} names no base model. {remedy}")
+        try:
+            # A relative path was written from the folder that training ran in, often one above the adapter.
+            starts = [Path(), Path(source.name), *Path(source.name).parents] if source.is_local else []
+            for start in starts:
+                if (start / name / "config.json").is_file():
+                    return locate(start / name)
+            return locate(name, str(revision) if revision else None)
+        except (HubError, OSError) as error:
+            raise CheckpointError(
+                f"Cannot find {name}, the base model of the adapter {source.name}. {remedy} ({error})"
+            ) from error
+
+    def merge(self, config: dict[str, Any], base: Stored) -> tuple[dict[str, Any], Stored]:
+        saved = read_weights(self._source, ADAPTER_FILES)
+        whole, updates = _split(saved.tensors)
+        if not updates and not saved.unusable:
+            raise CheckpointError(f"The adapter {self._source.name} holds no LoRA weights. Save it again.")
+        self._refuse_unclear_embeddings(updates)
+        tensors = {plain_name(name): tensor for name, tensor in base.tensors.items()}
+        _name_tied_weights(tensors, whole, config)
+        tensors |= whole
+        faults = base.unusable | saved.unusable
+        for module, parts in updates.items():
+            if fault := self._fault(module, parts, tensors):
+                faults[f"{module}.lora_*"] = fault
+            else:
+                tensors |= self._merged(module, parts, tensors)
+        return _fit_vocabulary(config, tensors, whole), Stored(tensors, faults)
+
+    def _refuse_unclear_embeddings(self, updates: dict[str, dict[str, Tensor]]) -> None:
+        """What these do to the tied embeddings differs between versions of PEFT and Transformers."""
+        if "shared" in str(self._settings.get("modules_to_save")):
+            self._settings.refuse("modules_to_save")
+        if adapted := [module for module, parts in updates.items() if "embedding_A" in parts]:
+            raise CheckpointError(
+                f"The adapter {self._source.name} has an embedding in target_modules ({', '.join(adapted)}), "
+                f"which is not supported. {MERGE_ADVICE}"
+            )
+
+    def _fault(self, module: str, parts: dict[str, Tensor], tensors: dict[str, Tensor]) -> str | None:
+        weight = tensors.get(f"{plain_name(module)}.weight")
+        if weight is None or len(weight.shape) != 2:
+            return "the adapter changes a layer that its base model lacks"
+        (outputs, inputs), rank = weight.shape, int(self._settings.rank(module))
+        expected: dict[str, tuple[int, ...]] = {"A": (rank, inputs), "B": (outputs, rank)}
+        if self._settings.get("use_dora"):
+            expected["magnitude_vector"] = (outputs,)
+        if self._settings.get("lora_bias"):
+            if f"{plain_name(module)}.bias" not in tensors:
+                return "lora_bias is set, but this layer of the base model has no bias"
+            expected["B.bias"] = (outputs,)
+        found = {part: tensor.shape for part, tensor in parts.items()}
+        if found != expected or rank < 1:
+            return f"the adapter has {found}, but its settings and base model imply {expected}"
+        return None
+
+    def _merged(self, module: str, parts: dict[str, Tensor], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        name, scale = plain_name(module), np.float32(self._settings.scale(module))
+        weight = tensors[f"{name}.weight"]
+
+        def read_rows(start: int, stop: int) -> Floats:
+            # In float64, so that a row's float32 value does not hang on the rows read with it.
+            update = parts["B"].read_rows(start, stop).astype(np.float64) @ parts["A"].read()
+            update *= scale
+            update += weight.read_rows(start, stop)
+            if magnitudes := parts.get("magnitude_vector"):  # DoRA learns each row's length separately.
+                update *= (magnitudes.read_rows(start, stop) / np.linalg.norm(update, axis=1))[:, None]
+            return update.astype(np.float32)
+
+        merged = {f"{name}.weight": Tensor(weight.shape, read_rows)}
+        if "B.bias" in parts:
+            merged[f"{name}.bias"] = Tensor.of(
+                tensors[f"{name}.bias"].read() + scale * parts["B.bias"].read()
+            )
+        return merged
+
+
+def _split(saved: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, dict[str, Tensor]]]:
+    """Tensors that replace the base's, and each adapted module's low-rank parts."""
+    whole: dict[str, Tensor] = {}
+    updates: dict[str, dict[str, Tensor]] = {}
+    for saved_name, tensor in saved.items():
+        name = saved_name.removeprefix("base_model.model.")
+        if lora := _LORA_NAME.fullmatch(name):
+            updates.setdefault(lora["module"], {})[lora["part"].removesuffix(".weight")] = tensor
+        elif ".original_module." not in name:
+            whole[plain_name(re.sub(r"\.(base_layer|modules_to_save)\.", ".", name))] = tensor
+    return whole, updates
+
+
+def _name_tied_weights(tensors: dict[str, Tensor], whole: dict[str, Tensor], config: dict[str, Any]) -> None:
+    """Give a tied tensor all its names, since an adapter can change one of its uses alone."""
+    if "shared.weight" in whole:
+        tensors |= dict.fromkeys(_EMBEDDINGS, whole["shared.weight"])
+    if embedding := next((tensors[name] for name in _EMBEDDINGS if name in tensors), None):
+        for name in _EMBEDDINGS[1:]:
+            tensors.setdefault(name, embedding)
+        if config.get("tie_word_embeddings", config["model_type"] != "mt5"):
+            tensors.setdefault(_HEAD, tensors[_EMBEDDINGS[2]])
+
+
+def _fit_vocabulary(
+    config: dict[str, Any], tensors: dict[str, Tensor], whole: dict[str, Tensor]
+) -> dict[str, Any]:
+    """An adapter trained with added tokens carries the resized embedding, but not the resized config."""
+    if "shared.weight" not in whole:
+        return config
+    size = whole["shared.weight"].shape[0]
+    bias = tensors.get("final_logits_bias")
+    if bias and len(bias.shape) == 2:
+        padding = [(0, 0), (0, max(0, size - bias.shape[1]))]
+        tensors["final_logits_bias"] = Tensor.of(np.pad(bias.read()[:, :size], padding))
+    return config | {key: size for key in ("vocab_size", "decoder_vocab_size") if key in config}

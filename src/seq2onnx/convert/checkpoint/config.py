@@ -1,0 +1,84 @@
+"""A checkpoint's config.json, refused early when the model is not one that can be exported."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from seq2onnx.convert.checkpoint.weight_files import refuse_other_formats
+from seq2onnx.errors import CheckpointError
+from seq2onnx.hub import Source, read_json
+
+# Each supported model_type, and how the names of its Transformers classes begin.
+CLASS_PREFIXES = {
+    "t5": "T5",
+    "mt5": "MT5",
+    "umt5": "UMT5",
+    "longt5": "LongT5",
+    "bart": "Bart",
+    "mbart": "MBart",
+    "marian": "Marian",
+    "m2m_100": "M2M100",
+    "pegasus": "Pegasus",
+}
+_GENERATING_CLASS = "(ForConditionalGeneration|WithLMHeadModel|MTModel|Model)"
+_OTHER_KINDS = {
+    "a decoder-only model": r"ForCausalLM$|(?<!With)LMHeadModel$",
+    "an encoder-only model": r"EncoderModel$|ForMaskedLM$|(?i:bert)",
+    "a model with a task head that generates no text": r"Classification$|ForQuestionAnswering$",
+}
+
+
+def read_config(source: Source) -> dict[str, Any]:
+    """The config as saved, with model_type filled in."""
+    if "config.json" not in source.files():
+        _refuse_missing_config(source)
+    config = read_json(source, "config.json")
+    saved = config.get("architectures")
+    classes = [str(name) for name in saved] if isinstance(saved, list) else []
+    config["model_type"] = config.get("model_type") or _model_type_of(classes)
+    if config["model_type"] is None:
+        refuse_other_formats(source)
+    _refuse_other_models(source, config["model_type"], classes)
+    if quantization := config.get("quantization_config"):
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+        raise CheckpointError(
+            f"{source.name} is already quantized with {method or 'bitsandbytes'}. "
+            "Export the original checkpoint, with --precision int8 or int4 for a small one."
+        )
+    return config
+
+
+def _model_type_of(classes: list[str]) -> str | None:
+    for model_type, prefix in CLASS_PREFIXES.items():
+        if any(re.fullmatch(prefix + _GENERATING_CLASS, name) for name in classes):
+            return model_type
+    return None
+
+
+def _refuse_other_models(source: Source, model_type: object, classes: list[str]) -> None:
+    remedy = f"seq2onnx exports encoder-decoder models of these types: {', '.join(CLASS_PREFIXES)}."
+    for kind, pattern in _OTHER_KINDS.items():
+        if classes and all(re.search(pattern, name) for name in classes):
+            raise CheckpointError(f"{source.name} is {kind} ({classes[0]}). {remedy}")
+    if model_type is None:
+        raise CheckpointError(f"config.json in {source.name} has no model_type. Add it. {remedy}")
+    if not isinstance(model_type, str) or model_type not in CLASS_PREFIXES:
+        raise CheckpointError(f"{source.name} has the unsupported model_type {model_type!r}. {remedy}")
+
+
+def _refuse_missing_config(source: Source) -> None:
+    files = source.files()
+    inner = [
+        name.rpartition("/")[0] for name in files if name.endswith(("/config.json", "/adapter_config.json"))
+    ]
+    if inner:
+        # Shorter first, so that checkpoint-500 comes before checkpoint-1000.
+        folders = sorted(set(inner), key=lambda name: (len(name), name))
+        action = "Pass" if source.is_local else "Download and pass"
+        raise CheckpointError(
+            f"{source.name} holds no model itself, but these subfolders do: {', '.join(folders)}. "
+            f"{action} one of them, such as {source.name}/{folders[-1]}."
+        )
+    refuse_other_formats(source)
+    raise CheckpointError(f"{source.name} has no config.json. Pass the folder that save_pretrained wrote.")

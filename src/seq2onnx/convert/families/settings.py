@@ -1,0 +1,68 @@
+"""Checked values from config.json, with the family's defaults for those it leaves out."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any, NoReturn
+
+from seq2onnx.convert.checkpoint import Checkpoint
+from seq2onnx.convert.spec import Activation
+from seq2onnx.errors import CheckpointError
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_accurate": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "silu": "silu",
+    "swish": "silu",
+}
+_MAX_LAYERS = 1000
+
+
+class Settings:
+    def __init__(self, checkpoint: Checkpoint, defaults: Mapping[str, Any]) -> None:
+        self._name = checkpoint.base.name
+        self._values = {**defaults, **{k: v for k, v in checkpoint.config.items() if v is not None}}
+
+    def get(self, key: str, default: object = None) -> Any:
+        return self._values.get(key, default)
+
+    def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = 1 << 24) -> int:
+        value = self.get(key, default)
+        if type(value) is not int or not least <= value <= most:
+            self.refuse(key, f"a whole number from {least} to {most}")
+        return value
+
+    def depth(self, key: str, default: int | None = None) -> int:
+        return self.count(key, default, most=_MAX_LAYERS)
+
+    def epsilon(self, key: str) -> float:
+        value = self.get(key)
+        if type(value) not in (int, float) or not 0 <= value < 1:
+            self.refuse(key, "a small positive number")
+        return float(value)
+
+    def flag(self, key: str, default: bool | None = None) -> bool:
+        value = self.get(key, default)
+        if value not in (True, False):
+            self.refuse(key, "true or false")
+        return bool(value)
+
+    def choice(self, key: str, choices: Collection[str]) -> str:
+        value = self.get(key)
+        if not isinstance(value, str) or value not in choices:
+            self.refuse(key, f"one of {', '.join(choices)}")
+        return value
+
+    def activation(self, key: str, prefix: str = "") -> Activation:
+        return _ACTIVATIONS[self.choice(key, [prefix + name for name in _ACTIVATIONS]).removeprefix(prefix)]
+
+    def refuse(self, key: str, expected: str) -> NoReturn:
+        raise CheckpointError(
+            f"config.json in {self._name} has {key} = {self.get(key)!r}, but it must be {expected}. "
+            "Restore the config that was saved with the weights."
+        )

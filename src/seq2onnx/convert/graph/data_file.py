@@ -1,0 +1,41 @@
+"""An ONNX external data file, written one tensor at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from seq2onnx.convert.graph.builder import onnx_type
+
+_ALIGNMENT = 64
+
+
+class DataFile:
+    def __init__(self, path: Path, prefix: str) -> None:
+        self.path = path
+        self._prefix = prefix  # keeps names apart in a graph that uses two files
+        path.write_bytes(b"")
+
+    def add(self, name: str, blocks: Iterable[NDArray[Any]]) -> ir.ExternalTensor:
+        """Append the tensor that these blocks of rows make up."""
+        with self.path.open("ab") as file:
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            offset, rows = file.tell(), 0
+            for block in blocks:
+                file.write(np.ascontiguousarray(block).data)
+                rows += len(block)
+            length = file.tell() - offset
+        return ir.ExternalTensor(
+            self.path.name,
+            offset,
+            length,
+            onnx_type(block.dtype),
+            shape=ir.Shape((rows, *block.shape[1:])),
+            name=self._prefix + name,
+            base_dir=self.path.parent,
+        )

@@ -1,0 +1,135 @@
+"""Matrix products and table look-ups: the only place where precision shapes a graph."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from seq2onnx.convert.graph.builder import Builder, Operand, Value, onnx_type
+from seq2onnx.convert.graph.weights import Weights
+from seq2onnx.convert.quantize.rounding import INT4_BLOCK, SKETCH_BLOCK
+from seq2onnx.convert.spec import Linear
+from seq2onnx.convert.tensor import Tensor
+
+# An int8 product's input: uint8 values, a scale for each row, and the zero point.
+Quantized = tuple[Value, Value, Operand]
+
+
+class Products:
+    """Products over activations [batch, tokens, width] that all have the same first two axes."""
+
+    def __init__(self, b: Builder, weights: Weights, for_cpu: bool = False) -> None:
+        self.b = b
+        self.for_cpu = for_cpu  # no other device will run this graph
+        self.weights = weights
+        self._scaled: dict[tuple[Value, Tensor], Value] = {}
+        self._quantized: dict[Value, Quantized] = {}
+        self._zero_points: Value | None = None
+
+    def floats(self, *tensors: Tensor) -> Value:
+        return self.widen(self.weights.floats(*tensors))
+
+    def widen(self, stored: ir.ExternalTensor | Value, stored_type: ir.DataType | None = None) -> Value:
+        """Stored floats in the graph's float type. ONNX Runtime folds this cast when it loads the graph."""
+        if (stored_type or stored.dtype) == onnx_type(self.b.float_type):
+            return self.b.value(stored)
+        return self.b.cast(stored, self.b.float_type)
+
+    def look_up(self, table: Tensor, ids: Value) -> Value:
+        stored = self.weights.floats(table)
+        return self.widen(self.b("Gather", stored, ids), stored.dtype)
+
+    def embed(self, table: Tensor, ids: Value) -> Value:
+        if not self.weights.is_quantized:
+            return self.look_up(table, ids)
+        b = self.b
+        values, row_scales, column_scales = self.weights.int8_table(table)
+        rows = b("Mul", b.cast(b("Gather", values, ids), np.float32), b("Gather", row_scales, ids))
+        return b("Mul", rows, column_scales)
+
+    def linear(
+        self, x: Value, *linears: Linear, relu_first: bool = False, times: Value | None = None
+    ) -> Value:
+        """The outputs of these linears side by side. They share one input, and so one input scale.
+
+        `times` is a constant factor for each output. It is for int8, where it costs nothing.
+        """
+        b, matrices = self.b, [linear.weight for linear in linears]
+        x = self.scale_input(x, linears[0])
+        if self.weights.precision == "int8":
+            quantized = self.quantize_positive(x) if relu_first else self.quantize(x)
+            matrix, scales = self.weights.int8_matrix(*matrices)
+            y = self.int8_product(quantized, matrix, scales if times is None else b("Mul", scales, times))
+            return self.add_bias(y, *linears, times=times)
+        assert times is None
+        if relu_first:
+            x = b("Relu", x)
+        if self.weights.precision == "int4":
+            y = self._int4_product(x, matrices[0].shape[1], INT4_BLOCK, *self.weights.int4_matrix(*matrices))
+        else:
+            y = b("MatMul", x, self.widen(self.weights.float_matrix(*matrices)))
+        return self.add_bias(y, *linears)
+
+    def head(self, x: Value, head: Linear) -> Value:
+        """The output head keeps 8 bits even in int4, and in floats shares a tied embedding's table."""
+        b, x = self.b, self.scale_input(x, head)
+        if self.weights.is_quantized:
+            y = self.int8_product(self.quantize(x), *self.weights.int8_matrix(head.weight))
+        else:
+            vocabulary, width = head.weight.shape
+            y = b("Gemm", b("Reshape", x, [-1, width]), self.floats(head.weight), transB=1)
+            y = b("Reshape", y, b.join(b("Shape", x, end=2), vocabulary))
+        return self.add_bias(y, head)
+
+    def sketch(self, x: Value, head: Linear) -> Value:
+        """Roughly `head`, from half the bytes."""
+        stored = self.weights.int4_sketch(head.weight)
+        y = self._int4_product(self.scale_input(x, head), head.weight.shape[1], SKETCH_BLOCK, *stored)
+        return self.add_bias(y, head)
+
+    def scale_input(self, x: Value, linear: Linear) -> Value:
+        if linear.input_scale is None:
+            return x
+        if (x, linear.input_scale) not in self._scaled:
+            self._scaled[x, linear.input_scale] = self.b("Mul", x, self.floats(linear.input_scale))
+        return self._scaled[x, linear.input_scale]
+
+    def add_bias(self, y: Value, *linears: Linear, times: Value | None = None) -> Value:
+        biases = [linear.bias for linear in linears if linear.bias]
+        assert len(biases) in (0, len(linears))
+        if not biases:
+            return y
+        bias = self.floats(*biases)
+        return self.b("Add", y, bias if times is None else self.b("Mul", bias, times))
+
+    def quantize(self, x: Value) -> Quantized:
+        """Each row has its own scale, so its result does not depend on what else is in the batch."""
+        if x not in self._quantized:
+            b = self.b
+            scale = b("Mul", b("ReduceMax", b("Abs", x), [-1]), 1 / 127)
+            if self._zero_points is None:
+                middle = ir.tensor(np.array([128], np.uint8))
+                self._zero_points = b("ConstantOfShape", b("Shape", scale), value=middle)
+            self._quantized[x] = self._round(x, scale, self._zero_points), scale, np.uint8(128)
+        return self._quantized[x]
+
+    def int8_product(self, x: Quantized, matrix: Operand, column_scales: Operand) -> Value:
+        # The operator's own bias input stays unused: it would be multiplied by the rows' scales.
+        values, row_scales, zero_point = x
+        return self.b("MatMulIntegerToFloat", values, matrix, row_scales, column_scales, zero_point)
+
+    def quantize_positive(self, x: Value) -> Quantized:
+        """Relu for free, and one more bit: with no zero point, negative values saturate to 0."""
+        b = self.b
+        scale = b("Mul", b("Relu", b("ReduceMax", x, [-1])), 1 / 255)
+        return self._round(x, scale, None), scale, None
+
+    def _round(self, x: Value, scale: Value, zero_points: Value | None) -> Value:
+        # A block at least as long as a row means one scale per row.
+        return self.b("QuantizeLinear", x, scale, zero_points, axis=-1, block_size=1 << 20)
+
+    def _int4_product(
+        self, x: Value, inputs: int, block: int, values: ir.ExternalTensor, scales: ir.ExternalTensor
+    ) -> Value:
+        shape = {"K": inputs, "N": values.shape[0], "bits": 4, "block_size": block}
+        return self.b("MatMulNBits", x, values, scales, accuracy_level=4, **shape)

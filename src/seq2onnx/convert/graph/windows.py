@@ -1,0 +1,84 @@
+"""LongT5's encoder attention. Queries go in chunks, and a chunk sees only the keys within its reach."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from seq2onnx.convert.graph.attention import hide, multi_head, relative_bias
+from seq2onnx.convert.graph.builder import Value
+from seq2onnx.convert.graph.products import Products
+from seq2onnx.convert.graph.transformer import normalize
+from seq2onnx.convert.spec import Attention, GlobalBlocks, RelativeBias, Window
+
+
+class WindowedAttention:
+    def __init__(self, p: Products, window: Window, mask: Value) -> None:
+        b = p.b
+        self._p, self._mask, self._radius = p, mask, window.radius
+        self._chunk = chunk = max(1, (window.radius + 1) // 2)
+        self._batch, self._length = b.size(mask, 0), b.size(mask, 1)
+        self._chunks = b("Div", b("Add", self._length, chunk - 1), chunk)
+        starts = b("Unsqueeze", b("Mul", b.count_to(self._chunks), chunk), [1])
+        self._reach = np.arange(-window.radius, chunk + window.radius)
+        keys, last = b("Add", starts, self._reach), b("Sub", self._length, 1)
+        # Positions outside the text are read from its ends, and hidden or dropped afterwards.
+        self._queries = b("Min", b("Add", starts, np.arange(chunk)), last)  # [chunks, chunk]
+        self._keys = b("Max", b("Min", keys, last), 0)  # [chunks, reach]
+        self._keys_exist = b("Equal", self._keys, keys)
+        self._biases: dict[RelativeBias | None, Value] = {}
+        if window.global_blocks:
+            self._number_blocks(window.global_blocks.block_size)
+
+    def __call__(self, index: int, block: Attention, x: Value) -> Value:
+        b, p = self._p.b, self._p
+        assert block.window
+        width = block.heads * block.head_size
+        query = b(
+            "Reshape", b("Gather", p.linear(x, block.query), self._queries, axis=1), [-1, self._chunk, width]
+        )
+        seen = [b("Gather", p.linear(x, part), self._keys, axis=1) for part in (block.key, block.value)]
+        if blocks := block.window.global_blocks:
+            summary = Products(b, p.weights)
+            sums = normalize(summary, blocks.norm, b("MatMul", self._members, x))
+            for i, part in enumerate((block.key, block.value)):
+                shared = b("Unsqueeze", summary.linear(sums, part), [1])
+                seen[i] = b("Concat", seen[i], b("Expand", shared, b.join(1, self._chunks, 1, 1)), axis=2)
+        key, value = (b("Reshape", part, b.join(-1, b.size(part, 2), width)) for part in seen)
+        if block.bias not in self._biases:
+            self._biases[block.bias] = self._bias(block, blocks)
+        mixed = multi_head(b, block, query, key, value, self._biases[block.bias])
+        return b("Slice", b("Reshape", mixed, b.join(self._batch, -1, width)), [0], self._length, [1])
+
+    def _number_blocks(self, size: int) -> None:
+        """Tokens after the last whole block belong to that block. A text with no whole block has none."""
+        b = self._p.b
+        whole = b("Div", b("ReduceSum", self._mask, [1]), size)  # [batch, 1]
+        self._blocks = b.count_to(b("Max", b("Div", self._length, size), 1))
+        self._owners = b(
+            "Min", b("Div", b.count_to(self._length), size), b("Sub", whole, 1)
+        )  # [batch, tokens]
+        self._blocks_exist = b("Less", self._blocks, whole)  # [batch, blocks]
+        owned = b("Equal", b("Unsqueeze", self._owners, [1]), b("Unsqueeze", self._blocks, [1]))
+        owned = b("And", owned, b("Unsqueeze", b.cast(self._mask, bool), [1]))
+        self._members = b.cast(owned, b.float_type)  # [batch, blocks, tokens]
+
+    def _bias(self, block: Attention, blocks: GlobalBlocks | None) -> Value:
+        """[batch * chunks, heads, chunk, keys]."""
+        b, p = self._p.b, self._p
+        assert block.bias
+        offsets = (self._reach - np.arange(self._chunk)[:, None])[None]
+        offsets_value = b("Sub", self._reach, np.arange(self._chunk)[None, :, None])
+        real = b("And", b.cast(b("Gather", self._mask, self._keys, axis=1), bool), self._keys_exist)
+        visible = b("And", b("Reshape", real, [-1, 1, 1, len(self._reach)]), np.abs(offsets) <= self._radius)
+        bias = hide(b, visible, relative_bias(p, block.bias, offsets_value))
+        if blocks is None:
+            return bias
+        owners = b("Reshape", b("Gather", self._owners, self._queries, axis=1), [-1, self._chunk, 1])
+        exist = b("Expand", b("Unsqueeze", self._blocks_exist, [1]), b.join(1, self._chunks, 1))
+        exist = b("Reshape", exist, b.join(-1, 1, 1, b.size(self._blocks, 0)))
+        return b(
+            "Concat",
+            bias,
+            hide(b, exist, relative_bias(p, blocks.bias, b("Sub", self._blocks, owners))),
+            axis=3,
+        )

@@ -1,0 +1,62 @@
+"""How large each product's inputs and outputs get on a little text."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from seq2onnx.convert.reference import Forward, Texts
+from seq2onnx.convert.spec import Linear, Spec
+from seq2onnx.convert.tensor import Floats
+
+_TEXTS_PER_PASS = 32
+
+
+@dataclass
+class Ranges:
+    largest: Floats  # by input channel
+    sums: Floats
+    square_sums: Floats
+    share_sums: Floats  # of squares, each relative to its own row's mean
+    largest_outputs: Floats  # by output channel
+    rows: int = 0
+
+    @property
+    def largest_output(self) -> float:
+        return float(self.largest_outputs.max())
+
+    @property
+    def mean(self) -> Floats:
+        return self.sums / np.float32(self.rows)
+
+    @property
+    def mean_square(self) -> Floats:
+        return self.square_sums / np.float32(self.rows)
+
+
+Statistics = dict[Linear, Ranges]
+
+
+def calibrate(spec: Spec, sources: Texts, fed: Texts) -> Statistics:
+    statistics: Statistics = {}
+
+    def observe(linear: Linear, x: Floats, y: Floats) -> None:
+        if linear not in statistics:
+            largest, sums, square_sums, share_sums = np.zeros((4, x.shape[1]), np.float32)
+            outputs = np.zeros(y.shape[1], np.float32)
+            statistics[linear] = Ranges(largest, sums, square_sums, share_sums, outputs)
+        ranges, squares = statistics[linear], np.square(x)
+        ranges.largest = np.maximum(ranges.largest, np.abs(x).max(axis=0))
+        ranges.sums += x.sum(axis=0)
+        ranges.square_sums += squares.sum(axis=0)
+        ranges.share_sums += 1 / (squares.mean(axis=1) + np.float32(1e-20)) @ squares
+        ranges.rows += len(x)
+        ranges.largest_outputs = np.maximum(ranges.largest_outputs, np.abs(y).max(axis=0))
+
+    forward = Forward(spec, observe)
+    for start in range(0, len(sources), _TEXTS_PER_PASS):
+        part = slice(start, start + _TEXTS_PER_PASS)
+        # The head's own product is the costliest, and only its input matters.
+        observe(spec.head, forward.head_input(sources[part], fed[part]), np.zeros((1, 1), np.float32))
+    return statistics

@@ -1,0 +1,148 @@
+"""Moving range from activations into weights, channel by channel, without changing what the model computes.
+
+A few channels of a product's input are far larger than the rest, and would set the rounding step for all of
+them. Each channel is divided by a factor where it is made, and the weights that read it are multiplied.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seq2onnx.convert.quantize.byte_attention import byte_scales
+from seq2onnx.convert.quantize.calibration import Statistics
+from seq2onnx.convert.quantize.rounding import Moments
+from seq2onnx.convert.spec import Attention, FeedForward, Layer, Linear, Norm, Spec, Stack
+from seq2onnx.convert.tensor import Floats, Tensor
+
+
+def smooth(
+    spec: Spec, statistics: Statistics, byte_caches: bool = False
+) -> tuple[Spec, dict[Tensor, Moments]]:
+    """The smoothed spec, and the moments of the inputs that each of its weights sees."""
+    smoother = _Smoother(statistics, has_layer_norms=spec.decoder.layers[0].attention.norm.bias is not None)
+    return smoother.model(spec, byte_caches), smoother.inputs
+
+
+def scale_outputs(linear: Linear, factors: Floats | float) -> Linear:
+    column = np.asarray(factors, np.float32).reshape(-1, 1)
+    return replace(
+        linear, weight=linear.weight.times(column), bias=linear.bias and linear.bias.times(factors)
+    )
+
+
+class _Smoother:
+    def __init__(self, statistics: Statistics, has_layer_norms: bool) -> None:
+        self.statistics = statistics
+        self.has_layer_norms = has_layer_norms
+        self.inputs: dict[Tensor, Moments] = {}
+
+    def model(self, spec: Spec, byte_caches: bool) -> Spec:
+        # The encoder's output is public, so one scale on the decoder's side serves every layer that reads it.
+        blocks = [layer.cross_attention for layer in spec.decoder.layers if layer.cross_attention]
+        memory = self.factors(*(part for block in blocks for part in (block.key, block.value)))
+        self.memory = memory, Tensor.of(np.reciprocal(memory))
+        encoder, decoder = self.stack(spec.encoder, False), self.stack(spec.decoder, byte_caches)
+        factors = self.factors(spec.head)
+        scale = np.float32(spec.output_scale) / factors
+        if decoder.final_norm:
+            decoder = replace(decoder, final_norm=_scale_norm(decoder.final_norm, scale))
+        head = self.absorb(spec.head, factors, None if decoder.final_norm else Tensor.of(scale))
+        return replace(spec, encoder=encoder, decoder=decoder, head=head, output_scale=1.0)
+
+    def stack(self, stack: Stack, byte_caches: bool) -> Stack:
+        layers = tuple(
+            Layer(
+                self.attention(layer.attention, stack.norm_first, byte_caches),
+                self.feed_forward(layer.feed_forward, stack.norm_first),
+                layer.cross_attention
+                and self.attention(layer.cross_attention, stack.norm_first, byte_caches, cross=True),
+            )
+            for layer in stack.layers
+        )
+        return replace(stack, layers=layers)
+
+    def attention(
+        self, block: Attention, norm_first: bool, byte_caches: bool, cross: bool = False
+    ) -> Attention:
+        own = self.factors(block.query) if cross else self.factors(block.query, block.key, block.value)
+        # LongT5's global tokens normalize sums of the norm's output, which therefore must not change.
+        norm, scale = _fold(block.norm, own, norm_first and not (block.window and block.window.global_blocks))
+        seen = self.memory if cross else (own, scale)
+        mixed = self.factors(block.output)
+        query, key, value = (
+            self.statistics[part].largest_outputs for part in (block.query, block.key, block.value)
+        )
+        return replace(
+            block,
+            norm=norm,
+            query=self.absorb(block.query, own, scale),
+            key=self.absorb(block.key, *seen),
+            value=self.absorb(block.value, *seen, outputs=np.reciprocal(mixed)),
+            output=self.absorb(block.output, mixed),
+            byte_scales=byte_scales(block, query, key, value / mixed) if byte_caches else None,
+        )
+
+    def feed_forward(self, block: FeedForward, norm_first: bool) -> FeedForward:
+        factors = self.factors(block.up, *([block.gate] if block.gate else []))
+        norm, scale = _fold(block.norm, factors, norm_first)
+        hidden = self.factors(block.down)
+        passes_scale = block.gate is not None or block.activation == "relu"
+        return replace(
+            block,
+            norm=norm,
+            gate=block.gate and self.absorb(block.gate, factors, scale),
+            up=self.absorb(block.up, factors, scale, outputs=np.reciprocal(hidden) if passes_scale else None),
+            down=self.absorb(block.down, hidden, None if passes_scale else Tensor.of(np.reciprocal(hidden))),
+        )
+
+    def factors(self, *readers: Linear) -> Floats:
+        """Balances each channel between the activations and the weights of the products that read it."""
+        ranges = self.statistics[readers[0]]
+        blocks = (rows for reader in readers for rows in reader.weight.blocks())
+        if self.has_layer_norms:
+            # BART has a few huge weights, and huge activations on its first token only. Balancing typical
+            # activations against the largest weights cuts its error fivefold, and would raise T5's by half.
+            inputs = np.sqrt(ranges.share_sums)
+            weights = reduce(np.maximum, (np.abs(rows).max(axis=0) for rows in blocks))
+        else:
+            inputs = ranges.largest
+            weights = np.sqrt(reduce(np.add, (np.einsum("oi,oi->i", rows, rows) for rows in blocks)))
+        factors = np.sqrt(_floored(inputs) / _floored(weights))
+        return np.asarray(factors / np.median(factors), np.float32)
+
+    def absorb(
+        self,
+        linear: Linear,
+        factors: Floats,
+        input_scale: Tensor | None = None,
+        outputs: Floats | None = None,
+    ) -> Linear:
+        result = Linear(linear.weight.times(factors), linear.bias, input_scale)
+        if outputs is not None:
+            result = scale_outputs(result, outputs)
+        ranges = self.statistics[linear]
+        variance = (ranges.mean_square - np.square(ranges.mean)) / np.square(factors)
+        self.inputs[result.weight] = Moments(ranges.mean / factors, _floored(variance))
+        return result
+
+
+def _floored(sizes: NDArray[np.floating]) -> Floats:
+    """A channel that was quiet on the calibration text may not be on other text."""
+    floor = max(float(np.median(sizes)) / 2, float(sizes.mean()) / 100, 1e-12)
+    return np.asarray(np.maximum(sizes, floor), np.float32)
+
+
+def _fold(norm: Norm, factors: Floats, feeds_only_the_block: bool) -> tuple[Norm, Tensor | None]:
+    return (
+        (_scale_norm(norm, np.reciprocal(factors)), None)
+        if feeds_only_the_block
+        else (norm, Tensor.of(np.reciprocal(factors)))
+    )
+
+
+def _scale_norm(norm: Norm, factors: Floats) -> Norm:
+    return replace(norm, gain=norm.gain.times(factors), bias=norm.bias and norm.bias.times(factors))

@@ -1,0 +1,165 @@
+"""The transformer in plain NumPy: what the graphs are checked against, and what calibration watches.
+
+Texts are laid end to end, [tokens, width], so that a pass reads each weight once and needs no padding.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seq2onnx.convert.spec import Activation, Attention, FeedForward, Linear, Norm, RelativeBias, Spec, Stack
+from seq2onnx.convert.tensor import Floats
+
+Texts = Sequence[Sequence[int]]
+# Called with each product, its input and its output.
+Observer = Callable[[Linear, Floats, Floats], None]
+
+
+def logits(spec: Spec, source: Sequence[int], fed: Sequence[int]) -> Floats:
+    """[len(fed), vocabulary]: the scores of what follows each token fed to the decoder."""
+    return Forward(spec).logits([source], [fed])[0]
+
+
+def log_softmax(x: Floats) -> Floats:
+    shifted: Floats = x - x.max(axis=-1, keepdims=True)
+    shifted -= np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    return shifted
+
+
+class Forward:
+    def __init__(self, spec: Spec, observe: Observer | None = None) -> None:
+        self.spec = spec
+        self.observe = observe
+
+    def logits(self, sources: Texts, fed: Texts) -> list[Floats]:
+        scores = self.linear(self.spec.head, self.head_input(sources, fed))
+        return [scores[span] for span in _spans(fed)]
+
+    def head_input(self, sources: Texts, fed: Texts) -> Floats:
+        memory = self.stack(self.spec.encoder, sources)
+        hidden = self.stack(self.spec.decoder, fed, (memory, _spans(sources)))
+        return hidden * np.float32(self.spec.output_scale)
+
+    def stack(self, stack: Stack, texts: Texts, memory: tuple[Floats, list[slice]] | None = None) -> Floats:
+        spans = _spans(texts)
+        x = np.concatenate([_embed(stack, np.asarray(text)) for text in texts])
+        x = _norm(stack.embedding_norm, x)
+
+        def residual(x: Floats, norm: Norm, block: Callable[[Floats], Floats]) -> Floats:
+            return x + block(_norm(norm, x)) if stack.norm_first else _norm(norm, x + block(x))
+
+        for layer in stack.layers:
+            attend = partial(self.attention, layer.attention, spans, causal=memory is not None)
+            x = residual(x, layer.attention.norm, attend)
+            if layer.cross_attention:
+                attend = partial(self.attention, layer.cross_attention, spans, memory=memory)
+                x = residual(x, layer.cross_attention.norm, attend)
+            x = residual(x, layer.feed_forward.norm, partial(self.feed_forward, layer.feed_forward))
+        return _norm(stack.final_norm, x)
+
+    def attention(
+        self,
+        block: Attention,
+        spans: list[slice],
+        x: Floats,
+        memory: tuple[Floats, list[slice]] | None = None,
+        causal: bool = False,
+    ) -> Floats:
+        seen, seen_spans = memory or (x, spans)
+        queries = self.linear(block.query, x)
+        keys, values = self.linear(block.key, seen), self.linear(block.value, seen)
+        mixed = []
+        for span, seen_span in zip(spans, seen_spans, strict=True):
+            q, k, v = queries[span], keys[seen_span], values[seen_span]
+            bias = _attention_bias(block, len(q), len(k), causal)
+            if block.window and (blocks := block.window.global_blocks) and len(q) >= blocks.block_size:
+                count = len(q) // blocks.block_size
+                owner = np.minimum(np.arange(len(q)) // blocks.block_size, count - 1)
+                sums = _norm(blocks.norm, np.stack([x[span][owner == i].sum(0) for i in range(count)]))
+                k = np.concatenate([k, self.linear(block.key, sums)])
+                v = np.concatenate([v, self.linear(block.value, sums)])
+                bias = np.concatenate([bias, _relative(blocks.bias, np.arange(count) - owner[:, None])], -1)
+            q, k, v = (part.reshape(len(part), block.heads, -1).swapaxes(0, 1) for part in (q, k, v))
+            scores = q @ k.swapaxes(1, 2) * np.float32(block.scale) + bias  # [heads, queries, keys]
+            mixed.append((np.exp(log_softmax(scores)) @ v).swapaxes(0, 1).reshape(q.shape[1], -1))
+        return self.linear(block.output, np.concatenate(mixed))
+
+    def feed_forward(self, block: FeedForward, x: Floats) -> Floats:
+        hidden = _activate(block.activation, self.linear(block.gate or block.up, x))
+        if block.gate:
+            hidden = hidden * self.linear(block.up, x)
+        return self.linear(block.down, hidden)
+
+    def linear(self, linear: Linear, x: Floats) -> Floats:
+        if linear.input_scale:
+            x = x * linear.input_scale.read()
+        y: Floats = np.concatenate([x @ rows.T for rows in linear.weight.blocks()], axis=-1)
+        if linear.bias:
+            y += linear.bias.read()
+        if self.observe:
+            self.observe(linear, x, y)
+        return y
+
+
+def _spans(texts: Texts) -> list[slice]:
+    edges = np.cumsum([0, *map(len, texts)]).tolist()
+    return [slice(start, stop) for start, stop in pairwise(edges)]
+
+
+def _embed(stack: Stack, ids: NDArray[np.int64]) -> Floats:
+    x = stack.embedding.take(ids) * np.float32(stack.embedding_scale)
+    if stack.positions:
+        counted = ids != (-1 if stack.positions.skipped_token is None else stack.positions.skipped_token)
+        x += stack.positions.table.take(np.maximum(np.cumsum(counted) - 1, 0)) * counted[:, None]
+    return x
+
+
+def _norm(norm: Norm | None, x: Floats) -> Floats:
+    if norm is None:
+        return x
+    if norm.bias:
+        x = x - x.mean(axis=-1, keepdims=True)
+    y: Floats = x / np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + np.float32(norm.epsilon))
+    y *= norm.gain.read()
+    return y + norm.bias.read() if norm.bias else y
+
+
+def _attention_bias(block: Attention, queries: int, keys: int, causal: bool) -> Floats:
+    offsets = np.arange(keys) - np.arange(queries)[:, None]
+    bias = np.zeros((block.heads, queries, keys), np.float32)
+    if block.bias:
+        bias += _relative(block.bias, offsets)
+    if causal:
+        bias[:, offsets > 0] = -np.inf
+    if block.window:
+        bias[:, np.abs(offsets) > block.window.radius] = -np.inf
+    return bias
+
+
+def _relative(bias: RelativeBias, offsets: NDArray[np.integer]) -> Floats:
+    return bias.by_offset()[:, np.clip(offsets, -bias.max_distance, bias.max_distance) + bias.max_distance]
+
+
+def _activate(activation: Activation, x: Floats) -> Floats:
+    if activation == "relu":
+        return np.maximum(x, 0)
+    if activation == "silu":
+        gate = np.tanh(x / 2)
+    elif activation == "gelu_tanh":
+        gate = np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))
+    else:
+        gate = _erf(x / math.sqrt(2))
+    return np.asarray(x * (1 + gate) / 2, np.float32)
+
+
+def _erf(x: NDArray[np.floating]) -> Floats:
+    """NumPy has no erf. Abramowitz and Stegun's formula 7.1.26 is within 1.5e-7."""
+    t = 1 / (1 + 0.3275911 * np.abs(x))
+    series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))))
+    return np.asarray(np.sign(x) * (1 - series * np.exp(-x * x)), np.float32)

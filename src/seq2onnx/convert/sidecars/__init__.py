@@ -1,0 +1,6 @@
+"""The files beside the graphs: the checkpoint's own JSON, patched so that every consumer loads it."""
+
+from seq2onnx.convert.sidecars.folder import write_sidecars
+from seq2onnx.convert.sidecars.tokenizer_files import write_tokenizer_files
+
+__all__ = ["write_sidecars", "write_tokenizer_files"]

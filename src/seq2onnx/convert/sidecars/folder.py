@@ -1,0 +1,82 @@
+"""Write all the sidecar files of an export."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from seq2onnx.convert.sidecars.generation import generation_config
+from seq2onnx.convert.sidecars.model_config import model_config
+from seq2onnx.convert.sidecars.tokenizer_files import (
+    frame_source_language,
+    has_tokenizer,
+    write_json,
+    write_tokenizer_files,
+)
+from seq2onnx.errors import TokenizerError
+from seq2onnx.hub import Source, read_json
+from seq2onnx.tokenizer import Tokenizer
+from seq2onnx.tokenizer.settings import Json, read_object
+
+if TYPE_CHECKING:
+    from seq2onnx.convert.checkpoint import Checkpoint
+    from seq2onnx.convert.spec import Spec
+
+_LANGUAGE_OPTIONS = ("src_lang", "tgt_lang")
+
+
+def write_sidecars(
+    folder: Path,
+    checkpoint: Checkpoint,
+    spec: Spec,
+    precisions: list[str],
+    tokenizer: Source | None,
+    generation: Json,
+) -> None:
+    """Write config.json, generation_config.json and the tokenizer. `generation` overrides the checkpoint."""
+    write_tokenizer_files(folder, *_tokenizer_source(checkpoint, tokenizer))
+    overrides = {key: value for key, value in generation.items() if key not in _LANGUAGE_OPTIONS}
+    settings = generation_config(checkpoint.config, _saved_generation(checkpoint), overrides, spec)
+    if languages := {key: generation[key] for key in _LANGUAGE_OPTIONS if generation.get(key) is not None}:
+        _apply_languages(folder, languages, settings)
+    write_json(folder / "generation_config.json", settings)
+    write_json(folder / "config.json", model_config(checkpoint.config, spec, precisions, settings))
+
+
+def _tokenizer_source(checkpoint: Checkpoint, named: Source | None) -> tuple[Source, Json]:
+    """Where the tokenizer is, and the model config that goes with it."""
+    config = checkpoint.config
+    if named is not None:
+        return named, read_json(named, "config.json") if "config.json" in named.files() else config
+    for source in (checkpoint.source, checkpoint.base):
+        if has_tokenizer(source, config):
+            return source, config
+    raise TokenizerError(
+        f"{checkpoint.source.name} has no tokenizer files. Name the tokenizer's Hub id or folder with "
+        "--tokenizer: for a fine-tuned model, that is usually the model it started from."
+    )
+
+
+def _saved_generation(checkpoint: Checkpoint) -> Json | None:
+    for source in (checkpoint.source, checkpoint.base):
+        if "generation_config.json" in source.files():
+            return read_json(source, "generation_config.json")
+    return None
+
+
+def _apply_languages(folder: Path, languages: Json, settings: Json) -> None:
+    """Make the languages the folder's defaults, in the places where each consumer looks."""
+    tokenizer = Tokenizer.load(folder)
+    if "src_lang" in languages:
+        tokenizer.encode([], src_lang=languages["src_lang"])  # refuses an unknown code
+    if "tgt_lang" in languages:
+        start, forced = settings["decoder_start_token_id"], settings.get("forced_bos_token_id")
+        settings["decoder_start_token_id"], forced = tokenizer.target_start(
+            languages["tgt_lang"], start, forced
+        )
+        if forced is not None:
+            settings["forced_bos_token_id"] = forced
+    write_json(
+        folder / "tokenizer_config.json", {**read_object(folder / "tokenizer_config.json"), **languages}
+    )
+    frame_source_language(folder)

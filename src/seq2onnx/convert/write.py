@@ -1,0 +1,103 @@
+"""From a spec to the graphs and data files of a folder."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from seq2onnx.convert import samples
+from seq2onnx.convert.graph import portable, tuned
+from seq2onnx.convert.graph.loop import LoopSettings, build_loop, save_with_weights
+from seq2onnx.convert.graph.weights import StoredModel
+from seq2onnx.convert.quantize.calibration import Statistics, calibrate
+from seq2onnx.convert.quantize.headroom import fit_fp16
+from seq2onnx.convert.quantize.rounding import Moments
+from seq2onnx.convert.quantize.smoothing import smooth
+from seq2onnx.convert.spec import Spec, named_tensors
+from seq2onnx.convert.tensor import Tensor
+from seq2onnx.manifest import SUFFIXES, Graphs, Shapes
+
+Progress = Callable[[str, int, int], None]
+
+_CALIBRATION_TOKENS = 256
+
+
+def shapes_of(spec: Spec) -> Shapes:
+    attention = spec.decoder.layers[0].attention
+    return Shapes(
+        width=spec.decoder.width,
+        layers=len(spec.decoder.layers),
+        heads=attention.heads,
+        head_size=attention.head_size,
+        source_vocabulary=spec.encoder.embedding.shape[0],
+        target_vocabulary=spec.head.weight.shape[0],
+        source_length=spec.encoder.max_length,
+        target_length=spec.decoder.max_length,
+    )
+
+
+def convert(
+    spec: Spec,
+    folder: Path,
+    precisions: Sequence[str],
+    *,
+    single_file: bool = False,
+    required_inputs: bool = False,
+    calibration: list[str] | None = None,
+    progress: Progress | None = None,
+) -> dict[str, Graphs]:
+    """`folder` must already hold the tokenizer and the generation settings."""
+    report = progress or (lambda label, done, total: None)
+    loop = LoopSettings.read(folder, shapes_of(spec), required_inputs) if single_file else None
+    (folder / "onnx").mkdir(exist_ok=True)
+    tuned.build_take_rows().save(folder / "onnx/take_rows.onnx")
+    statistics: Statistics = {}
+    if set(precisions) != {"fp32"}:
+        report("Calibrating", 0, 1)
+        statistics = _calibrate(spec, folder, calibration)
+        report("Calibrating", 1, 1)
+    written = {}
+    for precision in precisions:
+        model, written[precision] = _write(spec, folder, precision, statistics, report)
+        if loop:
+            name = "model.onnx" if precision == precisions[0] else f"model_{precision}.onnx"
+            save_with_weights(build_loop(model, loop), folder / name)
+            written[precision] = replace(written[precision], single_file=name)
+    return written
+
+
+def _calibrate(spec: Spec, folder: Path, lines: list[str] | None) -> Statistics:
+    """A user's line is a source, then optionally a tab and its answer."""
+    pairs = samples.CALIBRATION
+    if lines:
+        pairs = [(source, answer or source) for source, _, answer in (line.partition("\t") for line in lines)]
+    return calibrate(spec, *samples.encode_pairs(folder, pairs, shapes_of(spec), _CALIBRATION_TOKENS))
+
+
+def _write(
+    spec: Spec, folder: Path, precision: str, statistics: Statistics, report: Progress
+) -> tuple[StoredModel, Graphs]:
+    inputs: dict[Tensor, Moments] = {}
+    if precision == "fp16":
+        spec = fit_fp16(spec, statistics)
+    elif precision != "fp32":
+        spec, inputs = smooth(spec, statistics, byte_caches=precision == "int8")
+    total, stored = len({tensor for _, tensor in named_tensors(spec)}), set()
+
+    def on_stored(tensor: Tensor) -> None:
+        stored.add(tensor)
+        report(f"Writing {precision}", len(stored), total)
+
+    encoder, decoder, read, step = (
+        f"onnx/{name}{SUFFIXES[precision]}.onnx"
+        for name in ("encoder_model", "decoder_model_merged", "tuned_read", "tuned_step")
+    )
+    data_files = folder / f"{encoder}_data", folder / f"{decoder}_data"
+    model = StoredModel.create(spec, precision, data_files, inputs, on_stored)
+    portable.build_encoder(model).save(folder / encoder)
+    portable.build_decoder(model).save(folder / decoder)
+    tuned.build_read(model).save(folder / read)
+    tuned.build_step(model).save(folder / step)
+    roles = {"read": read, "step": step, "take_rows": "onnx/take_rows.onnx"}
+    return model, Graphs(encoder, decoder, roles, model.decoder.repeated())
