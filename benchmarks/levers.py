@@ -10,8 +10,8 @@ import seq2onnx
 from benchmarks import conversions
 from benchmarks.report import markdown
 from benchmarks.workloads import FIXED_LENGTH, GREEDY, RANDOM_MODEL, articles, prompts
-from seq2onnx.engine.protocol import Need
-from seq2onnx.engine.tuned_batch import TunedBatch
+from seq2onnx.runtime.ort.tuned_batch import TunedBatch
+from seq2onnx.runtime.protocol import Need
 
 
 def speed_up(plain: Callable[[], object], tuned: Callable[[], object], rounds: int) -> str:

@@ -7,9 +7,9 @@ import seq2onnx
 from seq2onnx import check
 from seq2onnx.convert.graph import portable
 from seq2onnx.convert.quantize import rounding
-from seq2onnx.engine import tuned_batch
 from seq2onnx.errors import CheckError, Seq2OnnxWarning
 from seq2onnx.manifest import Manifest
+from seq2onnx.runtime.ort import tuned_batch
 from tests.support import tiny
 
 

@@ -5,10 +5,10 @@ import json
 import numpy as np
 import pytest
 
-from seq2onnx.engine.protocol import Limits
 from seq2onnx.errors import InputError, OptionError, Seq2OnnxWarning
 from seq2onnx.model import Model
 from seq2onnx.options import GenerationOptions
+from seq2onnx.runtime.protocol import Limits
 from seq2onnx.tokenizer import Tokenizer
 from tests.support.engines import ScriptedEngine
 from tests.support.vocabularies import write_tokenizer

@@ -6,13 +6,13 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from seq2onnx.decoding.scoring import score_targets
-from seq2onnx.engine.protocol import Engine
 from seq2onnx.errors import InputError, OptionError, Seq2OnnxWarning
-from seq2onnx.inputs import Input, Reader, as_batch
 from seq2onnx.options import GenerationOptions
 from seq2onnx.results import Result, TargetScore
-from seq2onnx.runner import Job, Runner, TextStream
+from seq2onnx.runtime.decoding.scoring import score_targets
+from seq2onnx.runtime.inputs import Input, Reader, as_batch
+from seq2onnx.runtime.protocol import Engine
+from seq2onnx.runtime.runner import Job, Runner, TextStream
 
 if TYPE_CHECKING:
     from seq2onnx.tokenizer import Tokenizer

@@ -11,10 +11,10 @@ import pandas as pd
 import pyarrow as pa
 import ray
 
-from seq2onnx.engine.cores import usable_cores
 from seq2onnx.errors import OptionError
 from seq2onnx.jobs.generating import Generator, ModelChoice
 from seq2onnx.jobs.rows import fold
+from seq2onnx.runtime.cores import usable_cores
 
 __all__ = ["Generate"]
 

@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 from seq2onnx.doctor.saturation import can_saturate, int8_matrices
-from seq2onnx.foreign.reader import read_outline
+from seq2onnx.runtime.foreign.reader import read_outline
 from tests.support.other_exports import write_signature
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import seq2onnx
 from seq2onnx.errors import OptionError
-from seq2onnx.runner import Runner
+from seq2onnx.runtime.runner import Runner
 from seq2onnx.server.app import create_app
 from seq2onnx.server.config import Config
 from seq2onnx.server.fields import parse_completion

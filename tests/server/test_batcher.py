@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from seq2onnx.runner import Job, Runner
+from seq2onnx.runtime.runner import Job, Runner
 from seq2onnx.server.batcher import Batcher
 from seq2onnx.server.tasks import Task
 from tests.support.engines import decode, make_request, random_engine

@@ -4,10 +4,10 @@ import zlib
 
 import numpy as np
 
-from seq2onnx.decoding.request import Request, Settings
-from seq2onnx.decoding.workers import run_requests
-from seq2onnx.engine.protocol import Limits, Need, Scores
 from seq2onnx.options import GenerationOptions
+from seq2onnx.runtime.decoding.request import Request, Settings
+from seq2onnx.runtime.decoding.workers import run_requests
+from seq2onnx.runtime.protocol import Limits, Need, Scores
 
 EXACT_WHEN_SCREENED = 12
 

@@ -23,7 +23,7 @@ from seq2onnx.results import Hypothesis, Result
 from seq2onnx.textfiles import decode_text, split_lines
 
 if TYPE_CHECKING:
-    from seq2onnx.runner import Runner
+    from seq2onnx.runtime.runner import Runner
 
 
 @with_generation_flags()

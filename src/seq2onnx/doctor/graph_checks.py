@@ -10,10 +10,10 @@ from seq2onnx.doctor.case import Case
 from seq2onnx.doctor.mending import export_again
 from seq2onnx.doctor.report import Effect, Finding, Runtime, everywhere
 from seq2onnx.errors import FolderError, Seq2OnnxError
-from seq2onnx.foreign.graphs import Role
-from seq2onnx.foreign.heads import why_head_is_lost
-from seq2onnx.foreign.plans import Plan
 from seq2onnx.loading.exported import check_files
+from seq2onnx.runtime.foreign.graphs import Role
+from seq2onnx.runtime.foreign.heads import why_head_is_lost
+from seq2onnx.runtime.foreign.plans import Plan
 
 
 def check_storage(case: Case) -> Iterator[Finding]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from seq2onnx.doctor.case import Case
-from seq2onnx.foreign.sidecars import CONFIG
+from seq2onnx.runtime.foreign.sidecars import CONFIG
 from seq2onnx.tokenizer.settings import Json
 
 UNKNOWN_CHECKPOINT = "CHECKPOINT"

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from seq2onnx.doctor.case import Case
 from seq2onnx.doctor.mending import copy_files, export_again, set_keys
 from seq2onnx.doctor.report import Effect, Finding, Runtime
-from seq2onnx.foreign.graphs import Graph, Role
-from seq2onnx.foreign.heads import T5_TYPES
-from seq2onnx.foreign.plans import Plan
+from seq2onnx.runtime.foreign.graphs import Graph, Role
+from seq2onnx.runtime.foreign.heads import T5_TYPES
+from seq2onnx.runtime.foreign.plans import Plan
 from seq2onnx.tokenizer.settings import Json
 
 _FIRST = (r".*decoder(?!.*with_past).*", "decoder_model.onnx")

@@ -13,8 +13,8 @@ import numpy as np
 from seq2onnx.doctor.case import Case
 from seq2onnx.doctor.mending import export_again
 from seq2onnx.doctor.report import Effect, Finding, everywhere
-from seq2onnx.foreign.graphs import Graph
-from seq2onnx.foreign.outline import INT8, Outline, Weight
+from seq2onnx.runtime.foreign.graphs import Graph
+from seq2onnx.runtime.foreign.outline import INT8, Outline, Weight
 
 _SAFE_SUM = 128
 # By operator: which input is the matrix [inputs, outputs].

@@ -8,8 +8,8 @@ from seq2onnx.doctor.case import Case
 from seq2onnx.doctor.mending import save_from_checkpoint, set_keys
 from seq2onnx.doctor.report import Effect, Finding, Runtime
 from seq2onnx.errors import Seq2OnnxError
-from seq2onnx.foreign.heads import T5_TYPES
-from seq2onnx.foreign.sidecars import CONFIG, GENERATION_CONFIG, Sidecars, has_vocabulary
+from seq2onnx.runtime.foreign.heads import T5_TYPES
+from seq2onnx.runtime.foreign.sidecars import CONFIG, GENERATION_CONFIG, Sidecars, has_vocabulary
 from seq2onnx.tokenizer.settings import FILE_NAMES
 
 _USUAL_IDS = {

@@ -11,10 +11,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from seq2onnx.engine.cores import usable_cores
 from seq2onnx.errors import OptionError, Seq2OnnxError, Seq2OnnxWarning
 from seq2onnx.jobs.generating import Backend, Generator, ModelChoice, Outcome
-from seq2onnx.runner import Progress
+from seq2onnx.runtime.cores import usable_cores
+from seq2onnx.runtime.runner import Progress
 
 try:
     import ray

@@ -19,7 +19,7 @@ from seq2onnx.jobs.reading import read_sheet
 from seq2onnx.jobs.record import Identity, Tally
 from seq2onnx.jobs.rows import Row, format_of
 from seq2onnx.jobs.writing import Writer, choose_writer
-from seq2onnx.runner import Progress
+from seq2onnx.runtime.runner import Progress
 
 # A chunk is what a kill can lose. It is several batches, so that few steps run half empty.
 CHUNK_ROWS = 512

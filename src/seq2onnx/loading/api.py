@@ -6,13 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from seq2onnx.errors import OptionError
-from seq2onnx.foreign.place import find_place
 from seq2onnx.hub import locate
 from seq2onnx.loading.cache import cached_export
 from seq2onnx.loading.exported import fetch_export, open_export
 from seq2onnx.manifest import MANIFEST_NAME
 from seq2onnx.model import Model
 from seq2onnx.precisions import parse_precision
+from seq2onnx.runtime.foreign.place import find_place
 
 
 def load(
@@ -45,7 +45,7 @@ def load(
 
     # One branch for each kind of folder. Whatever nothing else claims is taken for a checkpoint.
     if place.is_foreign():
-        from seq2onnx.foreign.opening import open_foreign
+        from seq2onnx.runtime.foreign.opening import open_foreign
 
         return Model(*open_foreign(place, precision, device=device, threads=threads, tokenizer=tokenizer))
     if MANIFEST_NAME in source.files():

@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from seq2onnx.runner import Runner
+from seq2onnx.runtime.runner import Runner
 from seq2onnx.server.batcher import Batcher
 from seq2onnx.server.completions import Completions
 from seq2onnx.server.config import ApiError, Config

@@ -8,9 +8,9 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 
-from seq2onnx.decoding.request import Request
-from seq2onnx.decoding.scheduler import Scheduler
-from seq2onnx.engine.protocol import Engine
+from seq2onnx.runtime.decoding.request import Request
+from seq2onnx.runtime.decoding.scheduler import Scheduler
+from seq2onnx.runtime.protocol import Engine
 from seq2onnx.server.tasks import Task
 
 _IDLE_SECONDS = 2.0

@@ -12,7 +12,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from seq2onnx.runner import Job, Runner
+from seq2onnx.runtime.runner import Job, Runner
 from seq2onnx.server.batcher import Batcher
 from seq2onnx.server.config import ApiError, Config
 from seq2onnx.server.fields import Completion, parse_completion

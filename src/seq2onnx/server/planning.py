@@ -7,11 +7,11 @@ import secrets
 from dataclasses import replace
 from typing import Any
 
-from seq2onnx.decoding.request import Settings
 from seq2onnx.errors import InputError, OptionError, Seq2OnnxError
 from seq2onnx.options import GenerationOptions
 from seq2onnx.options.generation import OPTIONS
-from seq2onnx.runner import Job, Runner
+from seq2onnx.runtime.decoding.request import Settings
+from seq2onnx.runtime.runner import Job, Runner
 from seq2onnx.server.config import ApiError, Config
 from seq2onnx.server.fields import Completion
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import uvicorn
 
 from seq2onnx.errors import Seq2OnnxError
-from seq2onnx.runner import Runner
+from seq2onnx.runtime.runner import Runner
 from seq2onnx.server.app import create_app
 from seq2onnx.server.config import Config
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from seq2onnx.results import Hypothesis
-from seq2onnx.runner import Job, Runner, TextStream
+from seq2onnx.runtime.runner import Job, Runner, TextStream
 
 
 class Choice(NamedTuple):

@@ -8,7 +8,7 @@ from itertools import cycle, islice
 
 from seq2onnx.convert import samples
 from seq2onnx.errors import InputError, OptionError
-from seq2onnx.inputs import Reader
+from seq2onnx.runtime.inputs import Reader
 from seq2onnx.verify.subjects import Subject
 
 _T5_MAX_DISTANCE = 128

@@ -8,8 +8,8 @@ import numpy as np
 
 from seq2onnx.check import run_stepwise
 from seq2onnx.convert.reference import log_softmax
-from seq2onnx.engine.protocol import Engine
 from seq2onnx.loop_check import LOOP_TOLERANCES, Generated, LoopRunner, apply_rules, replay
+from seq2onnx.runtime.protocol import Engine
 from seq2onnx.verify.cases import Cases
 from seq2onnx.verify.measures import Matches
 from seq2onnx.verify.references import Reference

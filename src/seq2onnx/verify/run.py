@@ -8,11 +8,11 @@ from functools import partial
 from pathlib import Path
 
 from seq2onnx.check import run_uncached
-from seq2onnx.engine.cores import usable_cores
 from seq2onnx.errors import FolderError, OptionError, Seq2OnnxError
-from seq2onnx.foreign.place import find_place
 from seq2onnx.hub import Source, locate
 from seq2onnx.manifest import MANIFEST_NAME, Manifest
+from seq2onnx.runtime.cores import usable_cores
+from seq2onnx.runtime.foreign.place import find_place
 from seq2onnx.verify.cases import Cases, make_cases
 from seq2onnx.verify.files import check_hashes
 from seq2onnx.verify.loops import check_loop

@@ -9,7 +9,7 @@ import numpy as np
 
 from seq2onnx.check import KL_LIMITS, run_cached, run_uncached
 from seq2onnx.convert.tensor import Floats
-from seq2onnx.engine.protocol import Engine, Need
+from seq2onnx.runtime.protocol import Engine, Need
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.verify.cases import Cases
 from seq2onnx.verify.measures import Matches, Tally

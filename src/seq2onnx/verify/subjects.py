@@ -8,18 +8,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from seq2onnx.engine.folder import open_portable, open_tuned
-from seq2onnx.engine.protocol import Engine, Limits
-from seq2onnx.engine.sessions import SessionSettings
-from seq2onnx.engine.tuned import limits_of
-from seq2onnx.foreign.opening import open_foreign
-from seq2onnx.foreign.place import Place
-from seq2onnx.foreign.plans import Plan, Survey
-from seq2onnx.foreign.sidecars import Sidecars
 from seq2onnx.hub import locate
 from seq2onnx.loop_check import LoopRunner
 from seq2onnx.manifest import PRECISIONS, TUNED_VERSION, Manifest
 from seq2onnx.options import GenerationOptions, read_defaults
+from seq2onnx.runtime.engines import open_portable, open_tuned
+from seq2onnx.runtime.foreign.opening import open_foreign
+from seq2onnx.runtime.foreign.place import Place
+from seq2onnx.runtime.foreign.plans import Plan, Survey
+from seq2onnx.runtime.foreign.sidecars import Sidecars
+from seq2onnx.runtime.ort.sessions import SessionSettings
+from seq2onnx.runtime.ort.tuned import limits_of
+from seq2onnx.runtime.protocol import Engine, Limits
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.tokenizer.settings import read_object
 

@@ -1,1 +1,0 @@
-"""Running graphs in ONNX Runtime."""

@@ -1,0 +1,1 @@
+"""The run side: an exported folder in, tokens out. It never imports onnx."""

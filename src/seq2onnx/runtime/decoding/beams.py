@@ -1,0 +1,147 @@
+"""Beam search and beam sampling, ranked and stopped as Transformers does."""
+
+from __future__ import annotations
+
+from itertools import compress, count
+from math import inf
+from operator import ne
+
+import numpy as np
+
+from seq2onnx.runtime.decoding.candidates import Candidates
+from seq2onnx.runtime.decoding.request import FinishReason, Output, Request
+from seq2onnx.runtime.decoding.rules import Rules
+from seq2onnx.runtime.decoding.sampling import random_stream, shortlist
+from seq2onnx.runtime.decoding.step import Step, log_sum_exp
+from seq2onnx.runtime.protocol import Need
+
+Child = tuple[float, int, int]  # score, parent beam, token
+Fork = tuple[int, int, int]  # row, parent row, tokens that they share
+
+
+class Beams:
+    """One source's beams, each in the row that holds its cache. A beam that scores -inf is unused."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.outputs: list[Output] = []  # empty until finished
+        self._settings = settings = request.settings
+        self._options = options = settings.options
+        self._rules = Rules(request)
+        self._random = random_stream(request) if options.do_sample else None
+        self._width = options.num_beams
+        self._rows = [settings.prompt[:1] for _ in range(self._width)]
+        self._finished: list[tuple[float, list[int], FinishReason]] = []  # best first
+        self.scores = [0.0] + [-inf] * (self._width - 1)
+        # Enough to refill every beam even if each of them also ends in every possible way.
+        self.candidate_count = max(2, 1 + len(options.eos_token_id)) * self._width
+
+    def plan(self, step: Step, first_row: int) -> None:
+        step.need = Need.NORMALIZED
+        step.tokens += [tokens[-1] for tokens in self._rows]
+        if len(self._rows[0]) in self._rules.idle:
+            return
+        for row, tokens in enumerate(self._rows, first_row):
+            self._rules.plan(step, row, tokens)
+        if self._options.renormalize_logits and not self._random:
+            step.renormalized += range(first_row, first_row + self._width)
+
+    def advance(self, step: Step, first_row: int, best: Candidates) -> list[Fork]:
+        """Move every beam on by a token, and say which rows must take over another's cache."""
+        prompt, length = self._settings.prompt, len(self._rows[0])
+        if length < len(prompt):
+            for tokens in self._rows:
+                tokens.append(prompt[length])
+            return []
+        children = self._sift(self._sample(step, first_row, self._random) if self._random else best)
+        if children and self._can_improve(children[0][0], length + 1):
+            return self._place(children, first_row)
+        self._finish()
+        return []
+
+    def settled(self) -> list[int]:
+        contenders = [tokens for tokens, score in zip(self._rows, self.scores, strict=True) if score > -inf]
+        contenders += [tokens for _, tokens, _ in self._finished[:1]]
+        first = contenders[0]
+        return first[1 : min(shared_length(first, other) for other in contenders)]
+
+    def _sift(self, candidates: Candidates) -> list[Child]:
+        """Record the candidates that end here and return the best of the others, best first."""
+        length, finish_reason = len(self._rows[0]) + 1, self._settings.finish_reason
+        children = []
+        for rank, score, beam, token in zip(range(self.candidate_count), *candidates, strict=False):
+            reason = finish_reason(token, length)
+            if reason is None:
+                children.append((score, beam, token))
+            elif rank < self._width:
+                self._record(score, [*self._rows[beam], token], reason)
+        if self._random:
+            children.sort(reverse=True)
+        return children[: self._width]
+
+    def _record(self, score: float, tokens: list[int], reason: FinishReason) -> None:
+        self._finished.append((self._penalized(score, len(tokens)), tokens, reason))
+        self._finished.sort(key=lambda hypothesis: -hypothesis[0])
+        del self._finished[self._width :]
+
+    def _penalized(self, score: float, length: int) -> float:
+        return float(score / max(1, length - len(self._settings.prompt)) ** self._options.length_penalty)
+
+    def _can_improve(self, best_score: float, length: int) -> bool:
+        if len(self._finished) < self._width:
+            return True
+        if self._options.early_stopping is True:
+            return False
+        if self._options.early_stopping == "never" and self._options.length_penalty > 0:
+            length = min(self._settings.max_length, 10**9)  # a larger one could overflow its power
+        return self._penalized(best_score, length) > self._finished[-1][0]
+
+    def _place(self, children: list[Child], first_row: int) -> list[Fork]:
+        """A beam's first child stays in its row. Further children take the rows of beams that had none."""
+        rows = self._rows
+        placed: dict[int, Child] = {}
+        homeless = []
+        for child in children:
+            if placed.setdefault(child[1], child) is not child:
+                homeless.append(child)
+        forks = []
+        free = [row for row in range(self._width) if row not in placed]
+        for row, child in zip(free, homeless, strict=False):
+            parent = child[1]
+            shared = shared_length(rows[row], rows[parent])
+            if shared < len(rows[row]):
+                forks.append((first_row + row, first_row + parent, shared))
+                rows[row] = rows[parent].copy()
+            placed[row] = child
+        # An unused row follows the best beam's token, which spares a fork after a forced first token.
+        unused = (-inf, 0, children[0][2])
+        for row, tokens in enumerate(rows):
+            self.scores[row], _, token = placed.get(row, unused)
+            tokens.append(token)
+        return forks
+
+    def _finish(self) -> None:
+        if not self._finished:  # the rules banned every continuation
+            score = max(self.scores)
+            self._record(score, self._rows[self.scores.index(score)], "length")
+        wanted = self._finished[: self._options.num_return_sequences]
+        self.outputs = [Output(tokens[1:], score, reason) for score, tokens, reason in wanted]
+
+    def _sample(self, step: Step, first_row: int, random: np.random.Generator) -> Candidates:
+        """Candidates drawn without replacement from all the beams' continuations, in the order drawn."""
+        options, parts = self._options, []
+        for beam, total in enumerate(self.scores):
+            if total > -inf:
+                row = first_row + beam
+                ids, scores = shortlist(step.logits[row], options, self.candidate_count // self._width)
+                norm = float(step.log_norm[row]) / options.temperature
+                scores += total - (log_sum_exp(scores) if options.renormalize_logits else norm)
+                parts.append((scores, np.full(len(ids), beam), ids))
+        scores, beams, ids = (np.concatenate(column) for column in zip(*parts, strict=True))
+        drawn = np.argsort(-scores - random.gumbel(size=len(scores)))[: self.candidate_count]
+        return Candidates(scores[drawn].tolist(), beams[drawn].tolist(), ids[drawn].tolist())
+
+
+def shared_length(first: list[int], second: list[int]) -> int:
+    """The length of the common prefix."""
+    return next(compress(count(), map(ne, first, second)), min(len(first), len(second)))

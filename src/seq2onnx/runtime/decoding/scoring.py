@@ -1,0 +1,54 @@
+"""Log-probabilities of given targets, by teacher forcing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from seq2onnx.runtime.decoding.scheduler import WINDOW, drop_sources
+from seq2onnx.runtime.protocol import Batch, Engine, Need
+
+Tokens = Sequence[int]
+
+_MOST_LOGITS = 1 << 23  # 32 MB a step
+_MOST_TOKENS = 64
+
+
+def score_targets(
+    engine: Engine, sources: Sequence[Tokens], targets: Sequence[Tokens], start: int
+) -> list[list[float]]:
+    """The log-probability of each token of each target. No target is empty."""
+    results: list[list[float]] = [[] for _ in sources]
+    order = sorted(range(len(sources)), key=lambda index: -len(sources[index]))
+    rows_per_step = _MOST_LOGITS // engine.limits.target_vocabulary
+    batch, done = engine.open(1), 0
+    while done < len(order):
+        window = order[done : done + WINDOW]
+        group = window[: batch.room([len(sources[index]) for index in window])]
+        batch.add([sources[index] for index in group])
+        _score_group(batch, [(targets[index], results[index]) for index in group], start, rows_per_step)
+        done += len(group)
+    return results
+
+
+def _score_group(batch: Batch, rows: list[tuple[Tokens, list[float]]], start: int, budget: int) -> None:
+    """Extend each row's list with its target's log-probabilities, leaving the batch empty."""
+    longest = max(len(target) for target, _ in rows)
+    tokens = np.full((len(rows), longest + 1), start, np.int64)
+    for row, (target, _) in enumerate(rows):
+        tokens[row, 1 : len(target) + 1] = target
+    position = 0
+    while rows:
+        remaining = max(len(target) for target, _ in rows) - position
+        end = position + max(1, min(budget // len(rows), _MOST_TOKENS, remaining))
+        logits, log_norm = batch.step(tokens[:, position:end].copy(), Need.NORMALIZED)
+        assert log_norm is not None
+        labels = tokens[:, position + 1 : end + 1].ravel()
+        values = (logits[np.arange(len(labels)), labels] - log_norm).reshape(len(rows), -1)
+        for (target, result), row_values in zip(rows, values.tolist(), strict=True):
+            result += row_values[: len(target) - position]
+        position = end
+        if finished := [row for row, (target, _) in enumerate(rows) if len(target) <= end]:
+            order = drop_sources(batch, len(rows), finished)
+            rows, tokens = [rows[row] for row in order], tokens[order]

@@ -1,0 +1,68 @@
+"""The engine over another tool's graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from seq2onnx.errors import FolderError
+from seq2onnx.runtime.foreign.batches import CachedBatch, Parts, PrefixBatch, caches_connect
+from seq2onnx.runtime.foreign.heads import T5_TYPES, TiedHead
+from seq2onnx.runtime.foreign.plans import EXPORT_AGAIN, Plan
+from seq2onnx.runtime.foreign.sessions import Array, Session
+from seq2onnx.runtime.ort.sessions import SessionSettings
+from seq2onnx.runtime.protocol import Limits, Need
+from seq2onnx.tokenizer.settings import Json
+
+# How far logits may move, as a share of their range, when the same tokens are fed at another length.
+_THAW_TOLERANCE = {"fp32": 1e-3, "fp16": 2e-2, "int8": 0.15, "int4": 0.15}
+
+
+class ForeignEngine:
+    def __init__(self, plan: Plan, folder: Path, config: Json, settings: SessionSettings) -> None:
+        self.plan, self._path = plan, folder / plan.decoder.name
+        if plan.has_cache and not caches_connect(plan.decoder, plan.later or plan.decoder):
+            raise FolderError(
+                f"{self._path} does not return the caches that the next step needs. {EXPORT_AGAIN}."
+            )
+        first = Session(plan.decoder, folder, settings)
+        self._parts = Parts(
+            Session(plan.encoder, folder, settings) if plan.encoder else None,
+            first,
+            Session(plan.later, folder, settings) if plan.later else first if plan.has_cache else None,
+            TiedHead.read(plan.decoder, config) if plan.decoder.is_headless else None,
+        )
+        if any(graph.frozen for graph in plan.graphs):
+            self._check_thawed()
+        self.limits = self._limits(config)
+
+    def workers(self, lengths: Sequence[int], width: int) -> int:
+        return 1
+
+    def open(self, width: int, workers: int = 1) -> PrefixBatch:
+        return (CachedBatch if self.plan.has_cache else PrefixBatch)(self._parts, width)
+
+    def _limits(self, config: Json) -> Limits:
+        decoder = self.plan.decoder
+        declared = None if decoder.is_headless else decoder.result.size(-1)
+        target = declared or self._probe(1, 1).shape[-1]
+        table = (self.plan.encoder or decoder).embedding("input_ids")
+        positions = None if config.get("model_type") in T5_TYPES else config.get("max_position_embeddings")
+        return Limits(table.shape[0] if table else target, target, positions, positions)
+
+    def _probe(self, rows: int, length: int) -> Array:
+        batch = self.open(rows)
+        batch.add([[3, 4, 5]])
+        return batch.step(np.tile(np.arange(3, 3 + length), (rows, 1)), Need.LOGITS).logits
+
+    def _check_thawed(self) -> None:
+        """Usually only the declaration is frozen, but tracing can also bake a length into the nodes."""
+        short, long = self._probe(1, 1), self._probe(2, 4)
+        if len(long) != 8 or np.abs(long[0] - short[0]).max() > _THAW_TOLERANCE[self.plan.precision] * np.ptp(
+            short
+        ):
+            raise FolderError(
+                f"{self._path} was traced at one length and gives wrong results at others. {EXPORT_AGAIN}."
+            )

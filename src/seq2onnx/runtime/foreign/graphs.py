@@ -1,0 +1,156 @@
+"""What a graph is for, told from its inputs, outputs and nodes. Its file name proves nothing."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+
+from seq2onnx.runtime.foreign.outline import BFLOAT16, FLOAT, FLOAT16, INT8, UINT8, Outline, Port, Weight
+
+MEMORY = "encoder_hidden_states"
+
+_PAST = re.compile(r"past_key_values[._]|pkv_\d")
+_STATES = ("last_hidden_state", "hidden_states")
+_RESHAPES = ("Reshape", "Cast", "Identity", "Squeeze", "Unsqueeze")
+_LOOK_UPS = ("Gather", "GatherBlockQuantized")
+
+
+class Role(Enum):
+    ENCODER = "encoder"
+    MERGED = "decoder with a cache, for every step"
+    FIRST = "decoder for the first step"
+    LATER = "decoder for the steps after the first"
+    CACHELESS = "decoder with no cache"
+    MONOLITH = "encoder and decoder in one graph, for one step"
+    MONOLITH_WITH_PAST = "encoder and decoder in one graph that needs a filled cache"
+    LOOP = "whole decoding loop"
+    DECODER_ONLY = "decoder-only language model"
+    OTHER = "not part of an encoder-decoder text model"
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    name: str  # the file's path inside its source
+    outline: Outline
+
+    @cached_property
+    def role(self) -> Role:
+        inputs, outputs = self.outline.inputs, self.outline.outputs
+        if "input_ids" not in inputs or not outputs:
+            return Role.OTHER
+        if "sequences" in outputs:
+            return Role.LOOP
+        if "decoder_input_ids" in inputs:
+            return Role.MONOLITH_WITH_PAST if self.past else Role.MONOLITH
+        if self.past:
+            return self._cached_role()
+        if MEMORY in inputs:
+            return Role.FIRST if self.present else Role.CACHELESS
+        if "logits" in outputs:
+            return Role.DECODER_ONLY if len(self.result.shape) == 3 and self.present else Role.OTHER
+        is_plain = inputs.keys() <= {"input_ids", "attention_mask"} and len(self.result.shape) in (0, 3)
+        return Role.ENCODER if is_plain else Role.OTHER
+
+    @cached_property
+    def past(self) -> list[Port]:
+        """For each layer: its own keys and values, then the source's."""
+        return [port for name, port in self.outline.inputs.items() if _PAST.match(name)]
+
+    @cached_property
+    def present(self) -> list[Port]:
+        outputs = list(self.outline.outputs.values())
+        if named := [port for port in outputs if port.name.startswith("present")]:
+            return named
+        # fastT5 names at most the first of them.
+        rest = [port for port in outputs[1:] if len(port.shape) in (0, 4)]
+        return rest if len(rest) % 4 == 0 else []
+
+    @property
+    def has_named_caches(self) -> bool:
+        return all(port.name.endswith((".key", ".value")) for port in self.past + self.present)
+
+    @property
+    def tokens(self) -> str:
+        """The input that takes the decoder's tokens. For an encoder, the source's."""
+        return "decoder_input_ids" if "decoder_input_ids" in self.outline.inputs else "input_ids"
+
+    @cached_property
+    def result(self) -> Port:
+        """The logits, or else the last hidden states."""
+        outputs = self.outline.outputs
+        return next((outputs[name] for name in ("logits", *_STATES) if name in outputs), None) or next(
+            iter(outputs.values())
+        )
+
+    @cached_property
+    def is_headless(self) -> bool:
+        if self.role in (Role.ENCODER, Role.LOOP, Role.OTHER) or self.result.name == "logits":
+            return False
+        table = self.embedding(self.tokens)
+        return self.result.name in _STATES or (table is not None and self.result.size(-1) == table.shape[1])
+
+    @property
+    def width(self) -> int | None:
+        """Of the states that pass from the encoder to the decoder."""
+        port = self.result if self.role is Role.ENCODER else self.outline.inputs.get(MEMORY)
+        return port.size(-1) if port else None
+
+    @cached_property
+    def frozen(self) -> list[tuple[Port, int]]:
+        """The inputs of token ids whose batch size (axis 0) or length (axis 1) is a fixed number."""
+        found = [
+            (port, axis)
+            for port in self.outline.inputs.values()
+            for axis in (1, 0)
+            if port.name.endswith("input_ids") and port.size(axis) is not None
+        ]
+        # One token at a time is all that such a decoder is for.
+        return [(port, axis) for port, axis in found if not (self.past and axis == 1 == port.size(1))]
+
+    @cached_property
+    def precision(self) -> str:
+        nodes = self.outline.nodes
+        if any(
+            n.operator == "MatMulBnb4" or (n.operator == "MatMulNBits" and n.settings.get("bits", 4) <= 4)
+            for n in nodes
+        ):
+            return "int4"
+        sizes: Counter[int] = Counter()
+        for weight in self.outline.weights.values():
+            if len(weight.shape) > 1:
+                sizes[weight.element] += math.prod(weight.shape)
+        # An embedding that was left in floats can outweigh all the quantized matrices.
+        if sizes[INT8] + sizes[UINT8] > sizes.total() / 50:
+            return "int8"
+        return "fp16" if sizes[FLOAT16] + sizes[BFLOAT16] > sizes[FLOAT] else "fp32"
+
+    def embedding(self, ids: str) -> Weight | None:
+        """The table [vocabulary, width] in which this input is looked up."""
+        carriers, origins = {ids}, dict[str, str]()
+        for node in self.outline.nodes:
+            if not node.inputs or not node.outputs:
+                continue
+            origin = origins.get(node.inputs[0], node.inputs[0])
+            if node.operator in _RESHAPES and node.inputs[0] in carriers:
+                carriers.add(node.outputs[0])
+            elif node.operator in ("Identity", "Cast", "DequantizeLinear"):
+                origins[node.outputs[0]] = origin
+            elif node.operator in _LOOK_UPS and carriers.intersection(node.inputs[1:2]):
+                table = self.outline.weights.get(origin)
+                if table and len(table.shape) == 2:
+                    return table
+        return None
+
+    def _cached_role(self) -> Role:
+        inputs = self.outline.inputs
+        if "use_cache_branch" in inputs and MEMORY in inputs:
+            return Role.MERGED
+        # Some decoders for later steps take the encoder's states only to measure their length.
+        if any(MEMORY in node.inputs and node.operator != "Shape" for node in self.outline.nodes):
+            return Role.MERGED if self.has_named_caches else Role.LATER
+        has_source = "encoder_attention_mask" in inputs or any(".encoder." in p.name for p in self.past)
+        return Role.LATER if has_source else Role.DECODER_ONLY

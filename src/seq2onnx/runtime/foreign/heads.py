@@ -1,0 +1,57 @@
+"""The output head of a graph exported without one, where the embedding can stand in for it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seq2onnx.runtime.foreign.graphs import Graph
+from seq2onnx.runtime.foreign.outline import FLOAT, FLOAT16
+from seq2onnx.tokenizer.settings import Json
+
+T5_TYPES = ("t5", "mt5", "umt5", "longt5")
+# Their head adds a bias, which starts as zeros and is not trained.
+ZERO_BIAS_TYPES = ("bart", "mbart", "pegasus")
+
+
+@dataclass(frozen=True)
+class TiedHead:
+    table: NDArray[np.float32]  # [vocabulary, width]
+    scale: float
+
+    @classmethod
+    def read(cls, graph: Graph, config: Json) -> TiedHead:
+        stored = graph.embedding(graph.tokens)
+        assert stored is not None
+        table, row = np.empty(stored.shape, np.float32), 0
+        for block in graph.outline.blocks(stored):
+            table[row : row + len(block)] = block
+            row += len(block)
+        return cls(table, stored.shape[1] ** -0.5 if config["model_type"] in T5_TYPES else 1.0)
+
+    def __call__(self, states: NDArray[Any]) -> NDArray[np.float32]:
+        flat = states.reshape(-1, states.shape[-1]).astype(np.float32) * np.float32(self.scale)
+        logits: NDArray[np.float32] = (flat @ self.table.T).reshape(*states.shape[:-1], -1)
+        return logits
+
+
+def why_head_is_lost(graph: Graph, config: Json) -> str | None:
+    """None when the head is the graph's own embedding."""
+    model_type = config.get("model_type")
+    if not config.get("tie_word_embeddings", model_type != "mt5"):
+        return "the head is not tied to the embedding, so its weights are only in the checkpoint"
+    if config.get("scale_decoder_outputs") is False:  # Transformers 5 says "tied" of every T5
+        return "scale_decoder_outputs is false, which marks a head that is not tied to the embedding"
+    if model_type == "marian":
+        return "Marian's head adds a bias, which is only in the checkpoint"
+    if model_type not in (*T5_TYPES, *ZERO_BIAS_TYPES, "m2m_100"):
+        return f"how the head of model type {model_type!r} uses the embedding is not known"
+    table = graph.embedding(graph.tokens)
+    if table is None or table.offset is None or table.element not in (FLOAT, FLOAT16):
+        return "the graph holds no unquantized embedding to use as the head"
+    if config.get("vocab_size", table.shape[0]) != table.shape[0]:
+        return f"the config's vocabulary of {config['vocab_size']} is not the graph's {table.shape[0]}"
+    return None

@@ -1,0 +1,1 @@
+"""The engines that run our graphs in ONNX Runtime."""

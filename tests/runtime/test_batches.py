@@ -1,0 +1,143 @@
+"""Every operation of a batch, on both engines, against the NumPy forward pass."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from seq2onnx.check import run_cached, run_uncached
+from seq2onnx.convert import reference
+from seq2onnx.manifest import Manifest
+from seq2onnx.runtime.engines import open_portable, open_tuned
+from seq2onnx.runtime.ort.sessions import SessionSettings
+from seq2onnx.runtime.protocol import Need
+from tests.support import tiny
+from tests.support.checkpoints import FAMILIES
+from tests.support.specs import spec_of
+
+both_engines = pytest.mark.parametrize("opener", [open_tuned, open_portable])
+
+
+def engine_for(opener, family, precision="fp32", **config):
+    folder = tiny.export(family, **config)
+    return opener(folder, Manifest.read(folder), precision, SessionSettings(1))
+
+
+class Mirror:
+    """A batch, and beside it what each row has been fed."""
+
+    def __init__(self, opener, family, width):
+        self.batch = engine_for(opener, family).open(width)
+        self.spec, self.width = spec_of(tiny.checkpoint(family)), width
+        self.rows, self.random = [], np.random.default_rng(0)
+
+    def add(self, *lengths):
+        sources = [self.random.integers(5, 60, length).tolist() for length in lengths]
+        self.batch.add(sources)
+        self.rows += [(source, []) for source in sources for _ in range(self.width)]
+
+    def step(self, count=1):
+        tokens = self.random.integers(5, 60, (len(self.rows), count))
+        logits, log_norm = self.batch.step(tokens, Need.NORMALIZED)
+        self.rows = [(s, fed + new) for (s, fed), new in zip(self.rows, tokens.tolist(), strict=True)]
+        expected = np.concatenate([reference.logits(self.spec, *row)[-count:] for row in self.rows])
+        np.testing.assert_allclose(logits - log_norm[:, None], reference.log_softmax(expected), atol=3e-4)
+
+    def fork(self, row, parent):
+        own, other = self.rows[row][1], self.rows[parent][1]
+        shared = next((i for i, token in enumerate(own) if token != other[i]), len(own))
+        self.batch.fork(np.array([row]), np.array([parent]), np.array([shared]))
+        self.rows[row] = self.rows[parent]
+
+    def keep(self, *sources):
+        self.batch.keep(np.array(sources, np.int64))
+        self.rows = [self.rows[source * self.width + i] for source in sources for i in range(self.width)]
+
+    def rewind(self, count):
+        self.batch.rewind(count)
+        self.rows = [(source, fed[:-count]) for source, fed in self.rows]
+
+
+@both_engines
+@pytest.mark.parametrize("family", FAMILIES)
+def test_padded_batches_of_every_family(opener, family):
+    mirror = Mirror(opener, family, 1)
+    mirror.add(1, 2, 3, 4, 5, 6, 16, 17, 43)
+    for count in (1, 15, 1):
+        mirror.step(count)
+
+
+@both_engines
+@pytest.mark.parametrize("family", ["t5", "bart"])
+def test_forking_dropping_and_reordering(opener, family):
+    mirror = Mirror(opener, family, 3)
+    mirror.add(4, 20, 9)
+    for row, parent in [(1, 0), (5, 3), (1, 0), (6, 8)]:
+        mirror.step()
+        mirror.fork(row, parent)
+    for order in [(2, 0, 1), (2, 1), (1,)]:
+        mirror.keep(*order)
+        mirror.step()
+    mirror.keep()
+    mirror.add(5)
+    mirror.step()
+
+
+@both_engines
+def test_rewinding_and_growing_past_the_first_capacity(opener):
+    mirror = Mirror(opener, "t5", 1)
+    mirror.add(7)
+    mirror.step(62)
+    mirror.rewind(3)
+    for count in (1, 4, 1, 140, 1):
+        mirror.step(count)
+
+
+@settings(max_examples=15)
+@given(st.sampled_from(["umt5", "marian"]), st.integers(1, 2), st.lists(st.integers(0, 40), max_size=10))
+def test_sources_join_and_leave_a_running_batch(family, width, events):
+    mirror = Mirror(open_tuned, family, width)
+    for event in [9, *events]:
+        count = len(mirror.rows) // width
+        if event % 3 == 0 and count > 1:
+            mirror.keep(*(source for source in reversed(range(count)) if source != event % count))
+        else:
+            mirror.add(event + 1)
+        mirror.step()
+
+
+@pytest.mark.parametrize("family", ["t5", "mt5", "bart"])
+def test_int8_gives_the_same_bits_alone_and_in_a_batch(family):
+    engine = engine_for(open_tuned, family, "int8")
+    sources, fed = tiny.random_ids(0, 3, 21, 40, 150), tiny.random_ids(1, 6, 6, 6, 6)
+    for source, tokens, together in zip(sources, fed, run_cached(engine, sources, fed), strict=True):
+        np.testing.assert_array_equal(run_cached(engine, [source], [tokens])[0], together)
+
+
+@pytest.mark.parametrize("family", ["t5", "bart"])
+def test_screening_gives_the_full_heads_best_logits(family):
+    engine = engine_for(open_tuned, family, "int8", precisions=("int8",), vocab_size=9001)
+    (source,), (fed,) = tiny.random_ids(0, 9), tiny.random_ids(1, 20)
+    batch = engine.open(1)
+    batch.add([source])
+    for token, full in zip(fed, run_cached(engine, [source], [fed])[0], strict=True):
+        screened = batch.step(np.array([[token]]), Need.BEST).logits[0]
+        best = np.argsort(-full)[:4]
+        np.testing.assert_array_equal(screened[best], full[best])
+        assert screened.argmax() == best[0]
+        assert (screened != full).mean() > 0.9, "the rest come from the sketch"
+
+
+def test_a_source_may_fill_a_position_table_of_any_length():
+    config = {"max_position_embeddings": 21}
+    engine = engine_for(open_tuned, "bart", precisions=("fp32",), **config)
+    source, fed = tiny.random_ids(0, 21, 21)
+    expected = reference.logits(spec_of(tiny.checkpoint("bart", **config)), source, fed)
+    np.testing.assert_allclose(run_uncached(engine, source, fed), expected, atol=3e-4)
+
+
+@both_engines
+def test_room_is_bounded_but_never_refuses_an_empty_batch(opener):
+    batch = engine_for(opener, "t5").open(4)
+    assert batch.room([100_000, 5]) == 1
+    assert 1 < batch.room([30] * 1000) < 100
