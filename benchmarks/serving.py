@@ -12,7 +12,7 @@ import seq2onnx
 from benchmarks.clients import Connection, serving
 from benchmarks.report import markdown
 from benchmarks.workloads import GREEDY, prompts
-from seq2onnx.manifest import PRECISIONS
+from seq2onnx.storage.manifest import PRECISIONS
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from seq2onnx.runtime.foreign.wire import encode, encode_header
+from seq2onnx.storage.protobuf import encode, encode_header
 from tests.support import other_exports as made
 from tests.support.fake_hub import FakeHub
 

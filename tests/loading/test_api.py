@@ -6,8 +6,8 @@ import sys
 import pytest
 
 import seq2onnx
-from seq2onnx import manifest
 from seq2onnx.errors import FolderError, OptionError, Seq2OnnxWarning
+from seq2onnx.storage import manifest
 from tests.support.checkpoints import make_checkpoint
 
 TEXT = "the house is small"

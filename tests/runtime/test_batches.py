@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from seq2onnx.check import run_cached, run_uncached
 from seq2onnx.convert import reference
-from seq2onnx.manifest import Manifest
 from seq2onnx.runtime.engines import open_portable, open_tuned
 from seq2onnx.runtime.ort.sessions import SessionSettings
 from seq2onnx.runtime.protocol import Need
+from seq2onnx.storage.manifest import Manifest
+from seq2onnx.verify.self_check import run_cached, run_uncached
 from tests.support import tiny
 from tests.support.checkpoints import FAMILIES
 from tests.support.specs import spec_of

@@ -7,9 +7,9 @@ import pytest
 
 import seq2onnx
 from seq2onnx.errors import DeviceError, FolderError, OptionError, Seq2OnnxWarning
-from seq2onnx.manifest import Manifest
 from seq2onnx.runtime.ort import cores
 from seq2onnx.runtime.protocol import Need
+from seq2onnx.storage.manifest import Manifest
 from tests.support import tiny
 
 SOURCES = tiny.random_ids(0, 5, 12, 30)

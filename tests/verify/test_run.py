@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 from seq2onnx.errors import CheckpointError, FolderError, InputError
-from seq2onnx.manifest import FileRecord, Manifest
+from seq2onnx.storage.manifest import FileRecord, Manifest
 from seq2onnx.verify import references
 from seq2onnx.verify.run import verify
 from tests.support.checkpoints import make_checkpoint

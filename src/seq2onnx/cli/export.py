@@ -8,7 +8,7 @@ import typer
 from seq2onnx.cli.flags import Revision, TokenizerName, with_generation_flags
 from seq2onnx.cli.terminal import ProgressBars, say
 from seq2onnx.errors import OptionError
-from seq2onnx.manifest import Manifest
+from seq2onnx.storage.manifest import Manifest
 
 _OPTIMUM = "Accepted for optimum-cli scripts"
 _TASKS = ("auto", "text2text-generation", "seq2seq-lm", "translation", "summarization")

@@ -20,7 +20,7 @@ from seq2onnx.cli.flags import (
 from seq2onnx.cli.terminal import ProgressBars, warn
 from seq2onnx.errors import InputError, OptionError
 from seq2onnx.results import Hypothesis, Result
-from seq2onnx.textfiles import decode_text, split_lines
+from seq2onnx.storage.textfiles import decode_text, split_lines
 
 if TYPE_CHECKING:
     from seq2onnx.runtime.runner import Runner

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from seq2onnx.errors import OptionError
-from seq2onnx.manifest import Shapes
 from seq2onnx.options import GenerationOptions, read_defaults
+from seq2onnx.storage.manifest import Shapes
 from seq2onnx.tokenizer import Tokenizer
 
 Pairs = Sequence[tuple[str, str]]

@@ -16,7 +16,7 @@ from seq2onnx.convert.quantize.rounding import Moments
 from seq2onnx.convert.quantize.smoothing import smooth
 from seq2onnx.convert.spec import Spec, named_tensors
 from seq2onnx.convert.tensor import Tensor
-from seq2onnx.manifest import SUFFIXES, Graphs, Shapes
+from seq2onnx.storage.manifest import SUFFIXES, Graphs, Shapes
 
 Progress = Callable[[str, int, int], None]
 

@@ -14,10 +14,10 @@ from seq2onnx.doctor.settings_checks import check_settings
 from seq2onnx.doctor.transformers_js import check_transformers_js, is_made_for_transformers_js
 from seq2onnx.doctor.trial import Trial
 from seq2onnx.errors import FolderError, OptionError, TokenizerError
-from seq2onnx.hub import locate
-from seq2onnx.precisions import parse_precision
 from seq2onnx.runtime.foreign.graphs import Graph
-from seq2onnx.runtime.foreign.place import find_place
+from seq2onnx.storage.hub import locate
+from seq2onnx.storage.location import find_place
+from seq2onnx.storage.precisions import parse_precision
 
 # Above this, the weights are loaded only on request.
 LARGE_BYTES = 2 * 10**9

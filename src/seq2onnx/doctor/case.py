@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from seq2onnx.errors import Seq2OnnxError
-from seq2onnx.hub import Source
-from seq2onnx.manifest import MANIFEST_NAME, Manifest
 from seq2onnx.runtime.foreign.graphs import Graph
-from seq2onnx.runtime.foreign.place import Place
 from seq2onnx.runtime.foreign.plans import Plan, Survey, survey
 from seq2onnx.runtime.foreign.sidecars import CONFIG, GENERATION_CONFIG, Sidecars
+from seq2onnx.storage.hub import Source
+from seq2onnx.storage.location import Place
+from seq2onnx.storage.manifest import MANIFEST_NAME, Manifest
 from seq2onnx.tokenizer.settings import Json, read_object
 
 

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from seq2onnx.doctor.case import Case
 from seq2onnx.doctor.mending import copy_files, export_again, save_from_checkpoint, set_ir_version, set_keys
 from seq2onnx.doctor.report import Effect, Finding, Runtime
-from seq2onnx.manifest import SUFFIXES
 from seq2onnx.runtime.foreign.graphs import Graph, Role
 from seq2onnx.runtime.foreign.heads import T5_TYPES
 from seq2onnx.runtime.foreign.plans import Plan
 from seq2onnx.runtime.foreign.sidecars import CONFIG
+from seq2onnx.storage.manifest import SUFFIXES
 from seq2onnx.tokenizer.settings import FILE_NAMES, Json
 
 _MODEL_TYPES = ("t5", "mt5", "longt5", "bart", "mbart", "marian", "m2m_100", "blenderbot", "blenderbot-small")

@@ -14,11 +14,11 @@ from seq2onnx.convert.families import build_spec
 from seq2onnx.errors import ExportError, InputError, OptionError, Seq2OnnxWarning
 from seq2onnx.exporting.build import Progress, Recipe, build
 from seq2onnx.exporting.publish import check_replaceable, publish, staging
-from seq2onnx.hub import Source, locate
-from seq2onnx.manifest import MANIFEST_NAME
 from seq2onnx.options.generation import convert as convert_option
-from seq2onnx.precisions import parse_precisions
-from seq2onnx.textfiles import read_lines
+from seq2onnx.storage.hub import Source, locate
+from seq2onnx.storage.manifest import MANIFEST_NAME
+from seq2onnx.storage.precisions import parse_precisions
+from seq2onnx.storage.textfiles import read_lines
 
 _OUR_OPTIONS = (
     "seed",

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from seq2onnx.check import check_export
 from seq2onnx.convert import samples
 from seq2onnx.convert.checkpoint import Checkpoint
 from seq2onnx.convert.sidecars import write_sidecars
@@ -17,10 +16,11 @@ from seq2onnx.convert.spec import Spec
 from seq2onnx.convert.write import convert, shapes_of
 from seq2onnx.errors import Seq2OnnxWarning
 from seq2onnx.exporting.card import write_card
-from seq2onnx.hub import Source
-from seq2onnx.manifest import FileRecord, Manifest
 from seq2onnx.options import read_defaults
+from seq2onnx.storage.hub import Source
+from seq2onnx.storage.manifest import FileRecord, Manifest
 from seq2onnx.tokenizer import Tokenizer
+from seq2onnx.verify.self_check import check_export
 
 Progress = Callable[[str, int, int], None]  # label, done, total
 

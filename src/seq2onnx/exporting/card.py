@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from seq2onnx.errors import OptionError
-from seq2onnx.manifest import Manifest
+from seq2onnx.storage.manifest import Manifest
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.tokenizer.settings import read_object
 

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from seq2onnx.errors import ExportError, Seq2OnnxWarning
 from seq2onnx.exporting.swap import restore, swap
-from seq2onnx.manifest import MANIFEST_NAME
+from seq2onnx.storage.manifest import MANIFEST_NAME
 
 
 def check_replaceable(output: Path) -> None:

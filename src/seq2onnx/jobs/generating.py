@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from seq2onnx.errors import InputError, OptionError
-from seq2onnx.hub import locate
 from seq2onnx.loading.api import load
 from seq2onnx.loading.cache import fingerprints
-from seq2onnx.manifest import MANIFEST_NAME, Manifest
 from seq2onnx.model import Model
-from seq2onnx.precisions import parse_precision
-from seq2onnx.runtime.foreign.place import find_place
 from seq2onnx.runtime.runner import Progress
+from seq2onnx.storage.hub import locate
+from seq2onnx.storage.location import find_place
+from seq2onnx.storage.manifest import MANIFEST_NAME, Manifest
+from seq2onnx.storage.precisions import parse_precision
 
 
 class Outcome(NamedTuple):

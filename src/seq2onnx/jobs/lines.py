@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from seq2onnx.errors import InputError, OptionError, Seq2OnnxWarning
-from seq2onnx.textfiles import marked_encoding
+from seq2onnx.storage.textfiles import marked_encoding
 
 MAX_ROW_CHARACTERS = 1 << 24
 

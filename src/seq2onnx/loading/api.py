@@ -6,13 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from seq2onnx.errors import OptionError
-from seq2onnx.hub import locate
 from seq2onnx.loading.cache import cached_export
 from seq2onnx.loading.exported import fetch_export, open_export
-from seq2onnx.manifest import MANIFEST_NAME
 from seq2onnx.model import Model
-from seq2onnx.precisions import parse_precision
-from seq2onnx.runtime.foreign.place import find_place
+from seq2onnx.storage.hub import locate
+from seq2onnx.storage.location import find_place
+from seq2onnx.storage.manifest import MANIFEST_NAME
+from seq2onnx.storage.precisions import parse_precision
 
 
 def load(

@@ -10,10 +10,10 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-from seq2onnx import manifest
 from seq2onnx.errors import ExportError, FolderError, Seq2OnnxWarning
-from seq2onnx.hub import Source, cache_folder
 from seq2onnx.loading.exported import check_files
+from seq2onnx.storage import manifest
+from seq2onnx.storage.hub import Source, cache_folder
 from seq2onnx.version import __version__
 
 

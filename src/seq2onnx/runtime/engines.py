@@ -6,12 +6,12 @@ import warnings
 from pathlib import Path
 
 from seq2onnx.errors import Seq2OnnxWarning
-from seq2onnx.manifest import TUNED_VERSION, Manifest
 from seq2onnx.runtime.cores import usable_cores
 from seq2onnx.runtime.ort.portable import PortableEngine
 from seq2onnx.runtime.ort.sessions import Device, SessionSettings
 from seq2onnx.runtime.ort.tuned import TunedEngine, limits_of
 from seq2onnx.runtime.protocol import Engine
+from seq2onnx.storage.manifest import TUNED_VERSION, Manifest
 
 
 def open_engine(

@@ -6,7 +6,7 @@ import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from seq2onnx.manifest import FileRecord, Manifest
+from seq2onnx.storage.manifest import FileRecord, Manifest
 from seq2onnx.verify.report import Finding
 
 # Nothing runs the model card, and its owner is expected to edit it.

@@ -6,14 +6,14 @@ from functools import partial
 
 import numpy as np
 
-from seq2onnx.check import run_stepwise
 from seq2onnx.convert.reference import log_softmax
-from seq2onnx.loop_check import LOOP_TOLERANCES, Generated, LoopRunner, apply_rules, replay
 from seq2onnx.runtime.protocol import Engine
 from seq2onnx.verify.cases import Cases
 from seq2onnx.verify.measures import Matches
 from seq2onnx.verify.references import Reference
 from seq2onnx.verify.report import Finding
+from seq2onnx.verify.self_check import run_stepwise
+from seq2onnx.verify.single_file import LOOP_TOLERANCES, Generated, LoopRunner, apply_rules, replay
 from seq2onnx.verify.steps import batches
 
 _BEAMS = 3

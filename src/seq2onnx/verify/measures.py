@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from seq2onnx.check import FP32_TOLERANCE, Comparison
 from seq2onnx.convert.tensor import Floats
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.verify.report import Difference, Finding
+from seq2onnx.verify.self_check import FP32_TOLERANCE, Comparison
 
 # The margin, in log-probability, within which a precision's rounding can swap two tokens.
 NEAR_TIES = {"fp32": 2 * FP32_TOLERANCE, "fp16": 0.05, "int8": 0.5, "int4": 2.0}

@@ -12,9 +12,9 @@ from seq2onnx.convert.checkpoint.adapter import is_adapter
 from seq2onnx.convert.families import build_spec
 from seq2onnx.convert.tensor import Floats
 from seq2onnx.errors import CheckpointError, Seq2OnnxWarning
-from seq2onnx.hub import Source
-from seq2onnx.loop_check import Scorer
-from seq2onnx.manifest import MANIFEST_NAME
+from seq2onnx.storage.hub import Source
+from seq2onnx.storage.manifest import MANIFEST_NAME
+from seq2onnx.verify.single_file import Scorer
 
 
 @dataclass(frozen=True)

@@ -7,18 +7,18 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from seq2onnx.check import run_uncached
 from seq2onnx.errors import FolderError, OptionError, Seq2OnnxError
-from seq2onnx.hub import Source, locate
-from seq2onnx.manifest import MANIFEST_NAME, Manifest
 from seq2onnx.runtime.cores import usable_cores
-from seq2onnx.runtime.foreign.place import find_place
+from seq2onnx.storage.hub import Source, locate
+from seq2onnx.storage.location import find_place
+from seq2onnx.storage.manifest import MANIFEST_NAME, Manifest
 from seq2onnx.verify.cases import Cases, make_cases
 from seq2onnx.verify.files import check_hashes
 from seq2onnx.verify.loops import check_loop
 from seq2onnx.verify.measures import Matches
 from seq2onnx.verify.references import Reference, open_reference
 from seq2onnx.verify.report import Finding, Report
+from seq2onnx.verify.self_check import run_uncached
 from seq2onnx.verify.steps import StepChecks
 from seq2onnx.verify.subjects import StepGraphs, Subject, foreign_export, our_export
 

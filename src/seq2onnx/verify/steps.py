@@ -7,7 +7,6 @@ from typing import TypeVar
 
 import numpy as np
 
-from seq2onnx.check import KL_LIMITS, run_cached, run_uncached
 from seq2onnx.convert.tensor import Floats
 from seq2onnx.runtime.protocol import Engine, Need
 from seq2onnx.tokenizer import Tokenizer
@@ -15,6 +14,7 @@ from seq2onnx.verify.cases import Cases
 from seq2onnx.verify.measures import Matches, Tally
 from seq2onnx.verify.references import Reference
 from seq2onnx.verify.report import Finding
+from seq2onnx.verify.self_check import KL_LIMITS, run_cached, run_uncached
 from seq2onnx.verify.subjects import StepGraphs
 
 T = TypeVar("T")

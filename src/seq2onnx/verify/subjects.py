@@ -8,20 +8,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from seq2onnx.hub import locate
-from seq2onnx.loop_check import LoopRunner
-from seq2onnx.manifest import PRECISIONS, TUNED_VERSION, Manifest
 from seq2onnx.options import GenerationOptions, read_defaults
 from seq2onnx.runtime.engines import open_portable, open_tuned
 from seq2onnx.runtime.foreign.opening import open_foreign
-from seq2onnx.runtime.foreign.place import Place
 from seq2onnx.runtime.foreign.plans import Plan, Survey
 from seq2onnx.runtime.foreign.sidecars import Sidecars
 from seq2onnx.runtime.ort.sessions import SessionSettings
 from seq2onnx.runtime.ort.tuned import limits_of
 from seq2onnx.runtime.protocol import Engine, Limits
+from seq2onnx.storage.hub import locate
+from seq2onnx.storage.location import Place
+from seq2onnx.storage.manifest import PRECISIONS, TUNED_VERSION, Manifest
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.tokenizer.settings import read_object
+from seq2onnx.verify.single_file import LoopRunner
 
 
 @dataclass(frozen=True)

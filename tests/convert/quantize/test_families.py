@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from seq2onnx.check import KL_LIMITS, Comparison, run_uncached
 from seq2onnx.convert import reference
-from seq2onnx.manifest import Manifest
 from seq2onnx.runtime.engines import open_portable, open_tuned
 from seq2onnx.runtime.ort.sessions import SessionSettings
+from seq2onnx.storage.manifest import Manifest
+from seq2onnx.verify.self_check import KL_LIMITS, Comparison, run_uncached
 from tests.support import tiny
 from tests.support.checkpoints import FAMILIES
 from tests.support.specs import spec_of

@@ -9,7 +9,7 @@ from seq2onnx.convert.checkpoint.adapter import Adapter, is_adapter
 from seq2onnx.convert.checkpoint.config import read_config
 from seq2onnx.convert.checkpoint.weight_files import read_weights
 from seq2onnx.convert.tensor import Tensor
-from seq2onnx.hub import Source
+from seq2onnx.storage.hub import Source
 
 __all__ = ["Checkpoint", "open_checkpoint"]
 

@@ -14,7 +14,7 @@ from seq2onnx.convert.checkpoint.stored import Stored, plain_name
 from seq2onnx.convert.checkpoint.weight_files import ADAPTER_FILES, MODEL_FILES, read_weights
 from seq2onnx.convert.tensor import Floats, Tensor
 from seq2onnx.errors import CheckpointError, HubError, Seq2OnnxWarning
-from seq2onnx.hub import Source, locate
+from seq2onnx.storage.hub import Source, locate
 
 _LORA_NAME = re.compile(r"(?P<module>.+?)\.lora_(?P<part>.+)")
 _EMBEDDINGS = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")

@@ -7,7 +7,7 @@ from typing import Any
 
 from seq2onnx.convert.checkpoint.weight_files import refuse_other_formats
 from seq2onnx.errors import CheckpointError
-from seq2onnx.hub import Source, read_json
+from seq2onnx.storage.hub import Source, read_json
 
 # Each supported model_type, and how the names of its Transformers classes begin.
 CLASS_PREFIXES = {

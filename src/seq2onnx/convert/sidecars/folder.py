@@ -14,7 +14,7 @@ from seq2onnx.convert.sidecars.tokenizer_files import (
     write_tokenizer_files,
 )
 from seq2onnx.errors import TokenizerError
-from seq2onnx.hub import Source, read_json
+from seq2onnx.storage.hub import Source, read_json
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.tokenizer.settings import Json, read_object
 

@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 
 from seq2onnx.errors import Seq2OnnxWarning, TokenizerError
-from seq2onnx.hub import Source
+from seq2onnx.storage.hub import Source
 from seq2onnx.tokenizer.backend import JsonCodec
 from seq2onnx.tokenizer.codec import open_codec
 from seq2onnx.tokenizer.conversion import convert, template

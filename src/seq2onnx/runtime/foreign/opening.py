@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from seq2onnx.errors import FolderError, Seq2OnnxWarning
-from seq2onnx.hub import locate
 from seq2onnx.options import GenerationOptions
 from seq2onnx.runtime.cores import usable_cores
 from seq2onnx.runtime.foreign import names
 from seq2onnx.runtime.foreign.engine import ForeignEngine
 from seq2onnx.runtime.foreign.heads import ZERO_BIAS_TYPES, why_head_is_lost
-from seq2onnx.runtime.foreign.place import Place, find_place
 from seq2onnx.runtime.foreign.plans import EXPORT_AGAIN, Plan, Survey, survey
 from seq2onnx.runtime.foreign.sidecars import Sidecars
 from seq2onnx.runtime.ort.sessions import Device, SessionSettings
+from seq2onnx.storage.hub import locate
+from seq2onnx.storage.location import Place, find_place
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.tokenizer.settings import Json
 

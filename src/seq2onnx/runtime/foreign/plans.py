@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from seq2onnx.errors import FolderError
 from seq2onnx.runtime.foreign import names
 from seq2onnx.runtime.foreign.graphs import Graph, Role
-from seq2onnx.runtime.foreign.place import Place
+from seq2onnx.storage.location import Place
 
 EXPORT_AGAIN = "Export the checkpoint with `seq2onnx export CHECKPOINT OUT`"
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from seq2onnx.errors import FolderError
 from seq2onnx.runtime.foreign.outline import DTYPES, Node, Outline, Port, Weight
-from seq2onnx.runtime.foreign.wire import Buffer, CutShortError, Field, by_number, fields, integers, text
+from seq2onnx.storage.protobuf import Buffer, CutShortError, Field, by_number, fields, integers, text
 
 MODEL_GRAPH = 7
 GRAPH_INPUT, GRAPH_OUTPUT, GRAPH_VALUE_INFO = 11, 12, 13

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from seq2onnx.errors import FolderError, TokenizerError
-from seq2onnx.hub import Source
 from seq2onnx.options import GenerationOptions, read_defaults
-from seq2onnx.runtime.foreign.place import Place
+from seq2onnx.storage.hub import Source
+from seq2onnx.storage.location import Place
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.tokenizer.settings import FILE_NAMES, VOCABULARY_FILES, Json, read_object, read_settings
 

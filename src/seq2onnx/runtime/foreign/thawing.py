@@ -13,7 +13,7 @@ from seq2onnx.runtime.foreign.reader import (
     mapped,
     read_port,
 )
-from seq2onnx.runtime.foreign.wire import Buffer, Field, encode, encode_header, fields
+from seq2onnx.storage.protobuf import Buffer, Field, encode, encode_header, fields
 
 
 def thawed(path: Path, outline: Outline) -> bytes:

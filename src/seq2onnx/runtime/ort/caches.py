@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from seq2onnx.manifest import Shapes
 from seq2onnx.runtime.protocol import Ids
+from seq2onnx.storage.manifest import Shapes
 
 
 class Cache:

@@ -9,10 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from seq2onnx.errors import FolderError, Seq2OnnxWarning
-from seq2onnx.manifest import Shapes
 from seq2onnx.runtime.ort.sessions import SessionSettings
 from seq2onnx.runtime.ort.tuned_batch import LONG_SOURCE, TunedBatch, TunedSessions
 from seq2onnx.runtime.protocol import Limits
+from seq2onnx.storage.manifest import Shapes
 
 # Workers run Python between steps, and past this many they queue for the interpreter.
 _MAX_WORKERS = 8

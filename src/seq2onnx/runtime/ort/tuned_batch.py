@@ -12,11 +12,11 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from seq2onnx.manifest import Shapes
 from seq2onnx.runtime.ort.arrays import KEY_MULTIPLE, padded, round_up, sources_within
 from seq2onnx.runtime.ort.caches import Cache
 from seq2onnx.runtime.ort.slots import Slots
 from seq2onnx.runtime.protocol import Ids, Need, Scores
+from seq2onnx.storage.manifest import Shapes
 
 Floats = NDArray[np.float32]
 

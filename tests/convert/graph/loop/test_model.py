@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import seq2onnx
-from seq2onnx.manifest import Manifest
 from seq2onnx.runtime.engines import open_portable
 from seq2onnx.runtime.ort.sessions import SessionSettings
+from seq2onnx.storage.manifest import Manifest
 from tests.support.checkpoints import FAMILIES, load_reference
 from tests.support.loop import assert_same_as_transformers, open_loop, padded, run_loop
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from seq2onnx.errors import OptionError
-from seq2onnx.manifest import Shapes
 from seq2onnx.options import GenerationOptions, read_defaults
 from seq2onnx.options.generation import OPTIONS, UNSUPPORTED
+from seq2onnx.storage.manifest import Shapes
 from seq2onnx.tokenizer import Tokenizer
 
 _HONOURED = {

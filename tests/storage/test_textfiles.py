@@ -1,7 +1,7 @@
 import pytest
 
 from seq2onnx.errors import InputError, OptionError, Seq2OnnxWarning
-from seq2onnx.textfiles import decode_text, read_lines, split_lines
+from seq2onnx.storage.textfiles import decode_text, read_lines, split_lines
 
 TEXT = "Grüße aus 東京\r\nzwei\r\n"
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from seq2onnx.errors import FolderError, HubError
-from seq2onnx.hub import Source, locate
-from seq2onnx.manifest import MANIFEST_NAME
 from seq2onnx.runtime.foreign.graphs import Graph
 from seq2onnx.runtime.foreign.reader import read_outline
+from seq2onnx.storage.hub import Source, locate
+from seq2onnx.storage.manifest import MANIFEST_NAME
 
 _HUB_FILE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/(.+\.onnx)", re.ASCII | re.IGNORECASE)
 _CHECKPOINT = re.compile(r"(model\.safetensors|pytorch_model\.bin)(\.index\.json)?|adapter_config\.json")

@@ -14,13 +14,13 @@ from seq2onnx.convert.reference import Forward, log_softmax
 from seq2onnx.convert.spec import Spec
 from seq2onnx.convert.tensor import Floats
 from seq2onnx.errors import CheckError, Seq2OnnxWarning
-from seq2onnx.loop_check import LOOP_TOLERANCES, Generated, LoopRunner, replay
-from seq2onnx.manifest import Manifest
 from seq2onnx.options import read_defaults
 from seq2onnx.runtime.cores import usable_cores
 from seq2onnx.runtime.engines import open_portable, open_tuned
 from seq2onnx.runtime.ort.sessions import SessionSettings
 from seq2onnx.runtime.protocol import Engine, Need
+from seq2onnx.storage.manifest import Manifest
+from seq2onnx.verify.single_file import LOOP_TOLERANCES, Generated, LoopRunner, replay
 
 # In fp32, the most that a log-probability may differ. Below -1 it is a share of that log-probability.
 FP32_TOLERANCE = 1e-3

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from seq2onnx.errors import OptionError
-from seq2onnx.manifest import PRECISIONS
+from seq2onnx.storage.manifest import PRECISIONS
 
 
 def parse_precision(name: object) -> str:

@@ -9,7 +9,7 @@ from huggingface_hub import hf_hub_download
 
 from seq2onnx.convert.checkpoint.weight_files import read_weights
 from seq2onnx.errors import CheckpointError, HubError
-from seq2onnx.hub import cache_folder, cached_locate, locate, read_json
+from seq2onnx.storage.hub import cache_folder, cached_locate, locate, read_json
 from tests.support.fake_hub import TOKEN, FakeHub
 
 FILES = {"config.json": b'{"a": 1}', "onnx/graph.onnx": b"graph", "onnx/graph.onnx_data": b"weights"}
@@ -92,7 +92,7 @@ def test_offline_mode_names_the_file_that_is_not_cached(hub, monkeypatch):
     hub.publish("org/m", FILES)
     locate("org/m")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # read when the library is imported
-    script = "from seq2onnx.hub import locate; locate('org/m').fetch('config.json')"
+    script = "from seq2onnx.storage.hub import locate; locate('org/m').fetch('config.json')"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "HubError: config.json of org/m is not cached, and HF_HUB_OFFLINE is set" in result.stderr
 
@@ -197,7 +197,7 @@ def test_local_and_cached_models_do_not_import_the_hub_library(hub, folder):
     hub.publish("org/m", FILES)
     locate("org/m").fetch("config.json")
     script = (
-        "import sys; from seq2onnx.hub import cached_locate, locate;"
+        "import sys; from seq2onnx.storage.hub import cached_locate, locate;"
         "locate('my-model').fetch('config.json'); cached_locate('org/m').fetch('config.json');"
         "assert 'huggingface_hub' not in sys.modules"
     )

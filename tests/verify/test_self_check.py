@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import seq2onnx
-from seq2onnx import check
 from seq2onnx.convert.graph import portable
 from seq2onnx.convert.quantize import rounding
 from seq2onnx.errors import CheckError, Seq2OnnxWarning
-from seq2onnx.manifest import Manifest
 from seq2onnx.runtime.ort import tuned_batch
+from seq2onnx.storage.manifest import Manifest
+from seq2onnx.verify import self_check as check
 from tests.support import tiny
 
 
