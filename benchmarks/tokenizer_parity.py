@@ -14,7 +14,7 @@ import tokenizers
 from seq2onnx.convert.sidecars import write_tokenizer_files
 from seq2onnx.storage.hub import locate, read_json
 from seq2onnx.tokenizer import Tokenizer
-from seq2onnx.tokenizer.settings import PIECE_FILES
+from seq2onnx.tokenizer.config import PIECE_FILES
 
 MODELS = ["google-t5/t5-small", "FacebookAI/xlm-roberta-base"]
 

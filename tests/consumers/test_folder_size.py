@@ -1,6 +1,6 @@
 import pytest
 
-from seq2onnx.tokenizer.settings import FILE_NAMES
+from seq2onnx.tokenizer.config import FILE_NAMES
 from tests.consumers.oracle import BART, FLAN, T5, oracle_for
 
 

@@ -5,8 +5,8 @@ import zlib
 import numpy as np
 
 from seq2onnx.options import GenerationOptions
+from seq2onnx.runtime.decoding.pool import run_requests
 from seq2onnx.runtime.decoding.request import Request, Settings
-from seq2onnx.runtime.decoding.workers import run_requests
 from seq2onnx.runtime.protocol import Limits, Need, Scores
 
 EXACT_WHEN_SCREENED = 12

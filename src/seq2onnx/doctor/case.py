@@ -13,7 +13,7 @@ from seq2onnx.runtime.foreign.sidecars import CONFIG, GENERATION_CONFIG, Sidecar
 from seq2onnx.storage.hub import Source
 from seq2onnx.storage.location import Place
 from seq2onnx.storage.manifest import MANIFEST_NAME, Manifest
-from seq2onnx.tokenizer.settings import Json, read_object
+from seq2onnx.tokenizer.config import Json, read_object
 
 
 @dataclass(frozen=True)

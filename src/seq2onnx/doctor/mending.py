@@ -8,7 +8,7 @@ from pathlib import Path
 
 from seq2onnx.doctor.case import Case
 from seq2onnx.runtime.foreign.sidecars import CONFIG
-from seq2onnx.tokenizer.settings import Json
+from seq2onnx.tokenizer.config import Json
 
 UNKNOWN_CHECKPOINT = "CHECKPOINT"
 

@@ -12,7 +12,7 @@ from seq2onnx.doctor.report import Effect, Finding, Runtime
 from seq2onnx.runtime.foreign.graphs import Graph, Role
 from seq2onnx.runtime.foreign.heads import T5_TYPES
 from seq2onnx.runtime.foreign.plans import Plan
-from seq2onnx.tokenizer.settings import Json
+from seq2onnx.tokenizer.config import Json
 
 _FIRST = (r".*decoder(?!.*with_past).*", "decoder_model.onnx")
 # By role: the names that Optimum accepts, and the usual one.

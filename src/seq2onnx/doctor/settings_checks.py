@@ -10,7 +10,7 @@ from seq2onnx.doctor.report import Effect, Finding, Runtime
 from seq2onnx.errors import Seq2OnnxError
 from seq2onnx.runtime.foreign.heads import T5_TYPES
 from seq2onnx.runtime.foreign.sidecars import CONFIG, GENERATION_CONFIG, Sidecars, has_vocabulary
-from seq2onnx.tokenizer.settings import FILE_NAMES
+from seq2onnx.tokenizer.config import FILE_NAMES
 
 _USUAL_IDS = {
     **dict.fromkeys((*T5_TYPES, "pegasus"), {"decoder_start_token_id": 0, "eos_token_id": 1}),  # noqa: RUF024

@@ -14,7 +14,7 @@ from seq2onnx.runtime.foreign.heads import T5_TYPES
 from seq2onnx.runtime.foreign.plans import Plan
 from seq2onnx.runtime.foreign.sidecars import CONFIG
 from seq2onnx.storage.manifest import SUFFIXES
-from seq2onnx.tokenizer.settings import FILE_NAMES, Json
+from seq2onnx.tokenizer.config import FILE_NAMES, Json
 
 _MODEL_TYPES = ("t5", "mt5", "longt5", "bart", "mbart", "marian", "m2m_100", "blenderbot", "blenderbot-small")
 _DTYPES = {"": "fp32", "_quantized": "q8"} | {

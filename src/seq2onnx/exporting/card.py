@@ -11,7 +11,7 @@ from typing import Any
 from seq2onnx.errors import OptionError
 from seq2onnx.storage.manifest import Manifest
 from seq2onnx.tokenizer import Tokenizer
-from seq2onnx.tokenizer.settings import read_object
+from seq2onnx.tokenizer.config import read_object
 
 CARD_NAME = "README.md"
 

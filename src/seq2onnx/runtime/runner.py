@@ -24,9 +24,9 @@ from seq2onnx.errors import InputError
 from seq2onnx.options import GenerationOptions
 from seq2onnx.results import Hypothesis, Result
 from seq2onnx.runtime.decoding.greedy import ranked
+from seq2onnx.runtime.decoding.pool import run_requests
 from seq2onnx.runtime.decoding.request import Output, Request, Settings
 from seq2onnx.runtime.decoding.scheduler import Scheduler
-from seq2onnx.runtime.decoding.workers import run_requests
 from seq2onnx.runtime.inputs import Reader
 from seq2onnx.runtime.protocol import Engine
 

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import tokenizers
 
 from seq2onnx.errors import TokenizerError
+from seq2onnx.tokenizer.config import Files, Json, Settings, damaged
 from seq2onnx.tokenizer.conversion import convert
-from seq2onnx.tokenizer.settings import Files, Json, Settings, damaged
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")

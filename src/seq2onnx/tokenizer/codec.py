@@ -15,8 +15,8 @@ from typing import Any, Protocol
 
 from seq2onnx.tokenizer import vocabulary
 from seq2onnx.tokenizer.backend import JsonCodec
+from seq2onnx.tokenizer.config import Files, Settings, content, damaged
 from seq2onnx.tokenizer.conversion import piece_file
-from seq2onnx.tokenizer.settings import Files, Settings, content, damaged
 from seq2onnx.tokenizer.vocabulary import BYTE_OFFSET, required
 
 

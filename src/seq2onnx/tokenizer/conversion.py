@@ -9,7 +9,7 @@ from typing import Any
 
 from seq2onnx.errors import TokenizerError
 from seq2onnx.tokenizer import vocabulary
-from seq2onnx.tokenizer.settings import PIECE_FILES, Files, Json, Settings, content, damaged
+from seq2onnx.tokenizer.config import PIECE_FILES, Files, Json, Settings, content, damaged
 from seq2onnx.tokenizer.vocabulary import required
 
 _SPACE = "▁"

@@ -8,7 +8,7 @@ from collections.abc import Collection
 
 from seq2onnx.errors import InputError, OptionError
 from seq2onnx.tokenizer.codec import Codec
-from seq2onnx.tokenizer.settings import Json, Settings, content
+from seq2onnx.tokenizer.config import Json, Settings, content
 
 Frame = tuple[list[int], list[int]]  # the ids before and after a text
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from seq2onnx.errors import InputError, OptionError, TokenizerError
 from seq2onnx.tokenizer.codec import open_codec
+from seq2onnx.tokenizer.config import FILE_NAMES, Files, Json, read_object, read_settings
 from seq2onnx.tokenizer.languages import Frame, read_languages
-from seq2onnx.tokenizer.settings import FILE_NAMES, Files, Json, read_object, read_settings
 from seq2onnx.tokenizer.streaming import Streamer, clean_up
 
 

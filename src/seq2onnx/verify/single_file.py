@@ -11,8 +11,8 @@ import numpy as np
 from seq2onnx.convert.reference import log_softmax
 from seq2onnx.convert.tensor import Floats
 from seq2onnx.options import read_defaults
+from seq2onnx.runtime.decoding.processors import Rules
 from seq2onnx.runtime.decoding.request import Request, Settings
-from seq2onnx.runtime.decoding.rules import Rules
 from seq2onnx.runtime.decoding.step import Step
 from seq2onnx.runtime.ort.sessions import SessionSettings
 from seq2onnx.runtime.ort.tuned import limits_of

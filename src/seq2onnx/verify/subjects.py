@@ -20,7 +20,7 @@ from seq2onnx.storage.hub import locate
 from seq2onnx.storage.location import Place
 from seq2onnx.storage.manifest import PRECISIONS, TUNED_VERSION, Manifest
 from seq2onnx.tokenizer import Tokenizer
-from seq2onnx.tokenizer.settings import read_object
+from seq2onnx.tokenizer.config import read_object
 from seq2onnx.verify.single_file import LoopRunner
 
 

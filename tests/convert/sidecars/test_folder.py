@@ -9,7 +9,7 @@ from seq2onnx.convert.sidecars import write_sidecars
 from seq2onnx.errors import OptionError, TokenizerError
 from seq2onnx.storage.hub import locate
 from seq2onnx.tokenizer import Tokenizer
-from seq2onnx.tokenizer.settings import FILE_NAMES
+from seq2onnx.tokenizer.config import FILE_NAMES
 from tests.support.checkpoints import load_reference, make_checkpoint
 from tests.support.tokenizer_folders import patch_json
 from tests.support.vocabularies import ENGLISH, FAMILIES, write_tokenizer

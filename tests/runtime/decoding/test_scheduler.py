@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from seq2onnx.errors import FolderError, OptionError
+from seq2onnx.runtime.decoding.pool import run_requests
 from seq2onnx.runtime.decoding.scheduler import WINDOW, Scheduler
 from seq2onnx.runtime.decoding.scoring import score_targets
-from seq2onnx.runtime.decoding.workers import run_requests
 from seq2onnx.runtime.protocol import Limits, Need
 from tests.support.engines import ScriptedEngine, decode, make_request, random_engine
 

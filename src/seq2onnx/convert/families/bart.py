@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from seq2onnx.convert.checkpoint import Checkpoint
-from seq2onnx.convert.families.settings import Settings
+from seq2onnx.convert.families.config import Settings
 from seq2onnx.convert.families.weights import Weights
 from seq2onnx.convert.spec import Attention, FeedForward, Layer, Linear, Norm, Positions, Spec, Stack
 from seq2onnx.convert.tensor import Floats, Tensor

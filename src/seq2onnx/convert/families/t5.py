@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from seq2onnx.convert.checkpoint import Checkpoint
-from seq2onnx.convert.families.settings import Settings
+from seq2onnx.convert.families.config import Settings
 from seq2onnx.convert.families.weights import Weights
 from seq2onnx.convert.spec import (
     Activation,

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from seq2onnx.convert.graph.builder import Builder, Operand, Value
-from seq2onnx.convert.graph.products import Products
+from seq2onnx.convert.graph.linear import Products
 from seq2onnx.convert.spec import Attention, RelativeBias
 
 

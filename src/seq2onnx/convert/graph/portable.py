@@ -13,7 +13,7 @@ from seq2onnx.convert.graph.attention import (
     visible_keys,
 )
 from seq2onnx.convert.graph.builder import Builder, Shape, Value
-from seq2onnx.convert.graph.products import Products
+from seq2onnx.convert.graph.linear import Products
 from seq2onnx.convert.graph.transformer import embed, head_input, run_stack
 from seq2onnx.convert.graph.weights import StoredModel
 from seq2onnx.convert.graph.windows import WindowedAttention

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from seq2onnx.convert.graph.builder import Operand, Value
-from seq2onnx.convert.graph.products import Products
+from seq2onnx.convert.graph.linear import Products
 from seq2onnx.convert.spec import Attention, FeedForward, Norm, Spec, Stack
 
 # From a layer's index, its block and the block's input, to the mixed heads before the output product.

@@ -6,8 +6,8 @@ import numpy as np
 
 from seq2onnx.convert.graph.attention import head_settings, key_offsets, relative_bias
 from seq2onnx.convert.graph.builder import Builder, Shape, Value
+from seq2onnx.convert.graph.linear import Products
 from seq2onnx.convert.graph.portable import encode
-from seq2onnx.convert.graph.products import Products
 from seq2onnx.convert.graph.transformer import embed, head_input, run_stack
 from seq2onnx.convert.graph.tuned_attention import OwnAttention, SourceAttention, cache_type, project
 from seq2onnx.convert.graph.tuned_head import write_scores

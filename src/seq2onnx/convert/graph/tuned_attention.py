@@ -10,7 +10,7 @@ import numpy as np
 
 from seq2onnx.convert.graph.attention import split_heads
 from seq2onnx.convert.graph.builder import Builder, Shape, Value
-from seq2onnx.convert.graph.products import Products
+from seq2onnx.convert.graph.linear import Products
 from seq2onnx.convert.spec import Attention, RelativeBias
 
 _MIDDLE = np.uint8(128)

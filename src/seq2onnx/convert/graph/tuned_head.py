@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from seq2onnx.convert.graph.builder import Builder, Value
-from seq2onnx.convert.graph.products import Products
+from seq2onnx.convert.graph.linear import Products
 from seq2onnx.convert.spec import Linear
 
 # How many of the sketch's best tokens get their exact logits.

@@ -6,7 +6,7 @@ import numpy as np
 
 from seq2onnx.convert.graph.attention import hide, multi_head, relative_bias
 from seq2onnx.convert.graph.builder import Value
-from seq2onnx.convert.graph.products import Products
+from seq2onnx.convert.graph.linear import Products
 from seq2onnx.convert.graph.transformer import normalize
 from seq2onnx.convert.spec import Attention, GlobalBlocks, RelativeBias, Window
 

@@ -12,8 +12,8 @@ from functools import reduce
 import numpy as np
 from numpy.typing import NDArray
 
-from seq2onnx.convert.quantize.byte_attention import byte_scales
 from seq2onnx.convert.quantize.calibration import Statistics
+from seq2onnx.convert.quantize.kv_cache import byte_scales
 from seq2onnx.convert.quantize.rounding import Moments
 from seq2onnx.convert.spec import Attention, FeedForward, Layer, Linear, Norm, Spec, Stack
 from seq2onnx.convert.tensor import Floats, Tensor

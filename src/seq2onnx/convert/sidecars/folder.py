@@ -16,7 +16,7 @@ from seq2onnx.convert.sidecars.tokenizer_files import (
 from seq2onnx.errors import TokenizerError
 from seq2onnx.storage.hub import Source, read_json
 from seq2onnx.tokenizer import Tokenizer
-from seq2onnx.tokenizer.settings import Json, read_object
+from seq2onnx.tokenizer.config import Json, read_object
 
 if TYPE_CHECKING:
     from seq2onnx.convert.checkpoint import Checkpoint

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from seq2onnx.convert.spec import Spec
 from seq2onnx.errors import CheckpointError
-from seq2onnx.tokenizer.settings import Json
+from seq2onnx.tokenizer.config import Json
 
 DEFAULT_NEW_TOKENS = 256
 TOKEN_KEYS = ("decoder_start_token_id", "bos_token_id", "eos_token_id", "pad_token_id")

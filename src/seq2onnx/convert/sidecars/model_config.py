@@ -5,7 +5,7 @@ from __future__ import annotations
 from seq2onnx.convert.sidecars.generation import CONFIG_KEYS, TOKEN_KEYS
 from seq2onnx.convert.spec import Spec
 from seq2onnx.storage.manifest import SUFFIXES
-from seq2onnx.tokenizer.settings import Json
+from seq2onnx.tokenizer.config import Json
 
 _JS_DTYPES = {"fp32": "fp32", "fp16": "fp16", "int8": "q8", "int4": "q4"}
 _T5_FAMILIES = ("t5", "mt5", "umt5", "longt5")

@@ -11,9 +11,7 @@ from seq2onnx.errors import Seq2OnnxWarning, TokenizerError
 from seq2onnx.storage.hub import Source
 from seq2onnx.tokenizer.backend import JsonCodec
 from seq2onnx.tokenizer.codec import open_codec
-from seq2onnx.tokenizer.conversion import convert, template
-from seq2onnx.tokenizer.languages import CodeLanguages, read_languages
-from seq2onnx.tokenizer.settings import (
+from seq2onnx.tokenizer.config import (
     CONFIG_FILES,
     FILE_NAMES,
     VOCABULARY_FILES,
@@ -22,6 +20,8 @@ from seq2onnx.tokenizer.settings import (
     read_object,
     read_settings,
 )
+from seq2onnx.tokenizer.conversion import convert, template
+from seq2onnx.tokenizer.languages import CodeLanguages, read_languages
 
 
 def has_tokenizer(source: Source, config: Json) -> bool:

@@ -9,8 +9,8 @@ from operator import ne
 import numpy as np
 
 from seq2onnx.runtime.decoding.candidates import Candidates
+from seq2onnx.runtime.decoding.processors import Rules
 from seq2onnx.runtime.decoding.request import FinishReason, Output, Request
-from seq2onnx.runtime.decoding.rules import Rules
 from seq2onnx.runtime.decoding.sampling import random_stream, shortlist
 from seq2onnx.runtime.decoding.step import Step, log_sum_exp
 from seq2onnx.runtime.protocol import Need

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from seq2onnx.options import GenerationOptions
+from seq2onnx.runtime.decoding.processors import Rules
 from seq2onnx.runtime.decoding.request import Output, Request
-from seq2onnx.runtime.decoding.rules import Rules
 from seq2onnx.runtime.decoding.sampling import draw, random_stream
 from seq2onnx.runtime.decoding.step import Step
 from seq2onnx.runtime.protocol import Need

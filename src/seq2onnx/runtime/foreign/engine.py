@@ -14,7 +14,7 @@ from seq2onnx.runtime.foreign.plans import EXPORT_AGAIN, Plan
 from seq2onnx.runtime.foreign.sessions import Array, Session
 from seq2onnx.runtime.ort.sessions import SessionSettings
 from seq2onnx.runtime.protocol import Limits, Need
-from seq2onnx.tokenizer.settings import Json
+from seq2onnx.tokenizer.config import Json
 
 # How far logits may move, as a share of their range, when the same tokens are fed at another length.
 _THAW_TOLERANCE = {"fp32": 1e-3, "fp16": 2e-2, "int8": 0.15, "int4": 0.15}

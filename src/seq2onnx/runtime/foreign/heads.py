@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from seq2onnx.runtime.foreign.graphs import Graph
 from seq2onnx.runtime.foreign.outline import FLOAT, FLOAT16
-from seq2onnx.tokenizer.settings import Json
+from seq2onnx.tokenizer.config import Json
 
 T5_TYPES = ("t5", "mt5", "umt5", "longt5")
 # Their head adds a bias, which starts as zeros and is not trained.

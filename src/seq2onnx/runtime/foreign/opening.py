@@ -19,7 +19,7 @@ from seq2onnx.runtime.ort.sessions import Device, SessionSettings
 from seq2onnx.storage.hub import locate
 from seq2onnx.storage.location import Place, find_place
 from seq2onnx.tokenizer import Tokenizer
-from seq2onnx.tokenizer.settings import Json
+from seq2onnx.tokenizer.config import Json
 
 
 class Opened(NamedTuple):

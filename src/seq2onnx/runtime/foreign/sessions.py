@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seq2onnx.errors import FolderError
+from seq2onnx.runtime.foreign.dynamic_axes import thawed
 from seq2onnx.runtime.foreign.graphs import MEMORY, Graph
 from seq2onnx.runtime.foreign.outline import DTYPES
 from seq2onnx.runtime.foreign.plans import EXPORT_AGAIN
-from seq2onnx.runtime.foreign.thawing import thawed
 from seq2onnx.runtime.ort.sessions import SessionSettings
 
 Array = NDArray[Any]

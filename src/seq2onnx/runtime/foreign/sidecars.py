@@ -12,7 +12,7 @@ from seq2onnx.options import GenerationOptions, read_defaults
 from seq2onnx.storage.hub import Source
 from seq2onnx.storage.location import Place
 from seq2onnx.tokenizer import Tokenizer
-from seq2onnx.tokenizer.settings import FILE_NAMES, VOCABULARY_FILES, Json, read_object, read_settings
+from seq2onnx.tokenizer.config import FILE_NAMES, VOCABULARY_FILES, Json, read_object, read_settings
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 

@@ -21,11 +21,11 @@ from seq2onnx.convert.graph.attention import (
     visible_keys,
 )
 from seq2onnx.convert.graph.builder import Builder, Value
+from seq2onnx.convert.graph.linear import Products
 from seq2onnx.convert.graph.loop.inputs import BATCH, Request, read_request
 from seq2onnx.convert.graph.loop.search import SEARCH_TYPES, Search, Searcher
 from seq2onnx.convert.graph.loop.settings import LoopSettings
 from seq2onnx.convert.graph.portable import encode
-from seq2onnx.convert.graph.products import Products
 from seq2onnx.convert.graph.transformer import embed, head_input, run_stack
 from seq2onnx.convert.graph.tuned_head import screened_head
 from seq2onnx.convert.graph.weights import StoredModel

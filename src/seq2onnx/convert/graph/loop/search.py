@@ -10,7 +10,7 @@ import numpy as np
 
 from seq2onnx.convert.graph.builder import Builder, Value
 from seq2onnx.convert.graph.loop.inputs import Request
-from seq2onnx.convert.graph.loop.rules import apply_rules
+from seq2onnx.convert.graph.loop.processors import apply_rules
 from seq2onnx.convert.graph.loop.settings import LoopSettings
 
 # Transformers' score for an unused beam, and for an empty place among the finished hypotheses.
