@@ -19,8 +19,7 @@ from seq2onnx.storage.hub import cache_folder
 OPTIMUM_CLI = [sys.executable, "-m", "optimum.commands.optimum_cli"]
 OPTIMUM_EXPORT = [*OPTIMUM_CLI, "export", "onnx", "--task", "text2text-generation-with-past", "--model"]
 CTRANSLATE2_TYPES = {"fp32": "float32", "int8": "int8"}
-_RUN_SIDE = {"cli", "decoding", "engine", "inputs", "loading", "model", "results", "runner"}
-_RUN_SIDE |= {"doctor", "foreign", "jobs", "server", "verify"}
+_RUN_SIDE = {"cli", "doctor", "jobs", "loading", "model", "results", "runtime", "server", "verify"}
 
 
 def add_work_argument(parser: argparse.ArgumentParser) -> None:

@@ -12,7 +12,8 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
 
 
 def test_the_architecture_table_is_the_import_contract():
-    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+    page = (ROOT / "docs/architecture.md").read_text().partition("## The tree")[2].partition("\n## ")[0]
+    rows = re.findall(r"^\| (`.*?) \|", page, re.MULTILINE)
     documented = [row.replace("`", "").replace(" · ", " | ").replace(", ", " : ") for row in rows]
     contract = re.search(r"^layers = \[(.*?)^\]", (ROOT / "pyproject.toml").read_text(), re.M | re.S)[1]
     assert documented == re.findall(r'"(.*)"', contract)[::-1]

@@ -1,5 +1,8 @@
 """Expected failures. Each message names the cause and the remedy."""
 
+import sys
+import warnings
+
 
 class Seq2OnnxError(Exception):
     """Base of every failure that seq2onnx expects."""
@@ -43,3 +46,11 @@ class InputError(Seq2OnnxError, ValueError):
 
 class Seq2OnnxWarning(UserWarning):
     """The work goes on, but the user should know something about it."""
+
+
+def notify(message: str) -> None:
+    """Warn, as from the nearest caller outside this package."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("seq2onnx."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, Seq2OnnxWarning, stacklevel=level)

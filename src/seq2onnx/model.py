@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from seq2onnx.errors import InputError, OptionError, Seq2OnnxWarning
+from seq2onnx.errors import InputError, OptionError, notify
 from seq2onnx.options import GenerationOptions
 from seq2onnx.results import Result, TargetScore
 from seq2onnx.runtime.decoding.scoring import score_targets
-from seq2onnx.runtime.inputs import Input, Reader, as_batch
+from seq2onnx.runtime.inputs import Input, InputTokenizer, as_batch
 from seq2onnx.runtime.protocol import Engine
-from seq2onnx.runtime.runner import Job, Runner, TextStream
+from seq2onnx.runtime.runner import RequestGroup, Runner, TextStream
 
 if TYPE_CHECKING:
     from seq2onnx.tokenizer import Tokenizer
@@ -47,9 +47,8 @@ class Model:
         """The result for a string or a list of token ids. A list of inputs gives a list, in order."""
         settings = self.runner.settings(options)
         items, single = as_batch(inputs)
-        jobs = _all_usable(self.runner.jobs(items, settings), single)
-        self.runner.run(jobs)
-        results = [self.runner.result(job) for job in jobs]
+        groups = _all_usable(self.runner.groups(items, settings), single)
+        results = self.runner.run(groups)
         return results[0] if single else results
 
     def stream(self, text: Input, **options: Any) -> Iterator[str]:
@@ -60,7 +59,7 @@ class Model:
         items, single = as_batch(text)
         if not single:
             raise InputError("stream takes one string or one list of token ids. For several, call generate.")
-        return self._pieces(self.runner.job(items[0], settings), settings.width)
+        return self._pieces(self.runner.group(items[0], settings))
 
     def score(
         self, sources: Input | Sequence[Input], targets: Input | Sequence[Input], **options: Any
@@ -77,29 +76,24 @@ class Model:
                 f"There are {len(source_items)} sources and {len(target_items)} targets. Pass them in pairs."
             )
         start = self.runner.settings(chosen).prompt[0]
-        source_ids = _all_usable(self.runner.sources(chosen).read(source_items), single)
-        target_ids = _all_usable(self._targets(chosen).read(target_items), single)
+        source_ids = _all_usable(self.runner.sources(chosen).tokenize(source_items), single)
+        target_ids = _all_usable(self._targets(chosen).tokenize(target_items), single)
         rows = score_targets(self.runner.engine, source_ids, target_ids, start)
         return [TargetScore(ids, row, sum(row)) for ids, row in zip(target_ids, rows, strict=True)]
 
-    def _pieces(self, job: Job, width: int) -> Iterator[str]:
-        stream, scheduler = TextStream(self.runner, job), self.runner.scheduler(width)
-        for request in job.requests:
-            scheduler.add(request)
-        while True:
-            scheduler.step()
+    def _pieces(self, group: RequestGroup) -> Iterator[str]:
+        stream = TextStream(self.runner, group)
+        for _ in chain(self.runner.steps([group]), [None]):  # once more, when other workers are done too
             if piece := stream.read():
                 yield piece
-            if not len(scheduler):
-                break
         # A stream has no finish_reason to say so.
-        if any(output.finish_reason == "length" for r in job.requests for output in r.outputs or ()):
+        if any(output.finish_reason == "length" for r in group.requests for output in r.outputs or ()):
             message = "The output was cut at the length limit. Raise max_new_tokens to get the rest."
-            warnings.warn(message, Seq2OnnxWarning, stacklevel=2)
+            notify(message)
 
-    def _targets(self, options: GenerationOptions) -> Reader:
+    def _targets(self, options: GenerationOptions) -> InputTokenizer:
         limits, tokenizer = self.runner.engine.limits, self.runner.tokenizer
-        return Reader(
+        return InputTokenizer(
             "target",
             lambda texts: tokenizer.encode_targets(texts, options.tgt_lang),
             tokenizer.truncate,

@@ -12,8 +12,9 @@ import pyarrow as pa
 import ray
 
 from seq2onnx.errors import OptionError
-from seq2onnx.jobs.generating import Generator, ModelChoice
+from seq2onnx.jobs.generating import Generator
 from seq2onnx.jobs.rows import fold
+from seq2onnx.loading.choice import ModelChoice
 from seq2onnx.runtime.cores import usable_cores
 
 __all__ = ["Generate"]

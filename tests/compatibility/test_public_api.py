@@ -1,6 +1,7 @@
 """What programs may rely on. A release may add to these lists, but never remove or reorder."""
 
 import dataclasses
+import importlib
 import inspect
 
 import pytest
@@ -30,9 +31,14 @@ FLAGS = {
 }
 
 
-def signature(function):
-    parameters = inspect.signature(function).parameters.values()
-    return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
+def assert_accepts(function, released):
+    """Every call that suited the `released` parameters still binds, with the same defaults."""
+    old = inspect.signature(eval(f"lambda {released}: None")).parameters
+    new = inspect.signature(function).parameters
+    for position, (name, parameter) in enumerate(old.items()):
+        assert (new[name].kind, new[name].default) == (parameter.kind, parameter.default)
+        assert parameter.kind > parameter.POSITIONAL_OR_KEYWORD or list(new)[position] == name
+    assert all(new[name].default is not inspect.Parameter.empty for name in new.keys() - old.keys())
 
 
 def field_names(kind):
@@ -41,33 +47,41 @@ def field_names(kind):
 
 def test_the_public_names():
     names = ["GenerationOptions", "Model", "Result", "Seq2OnnxError", "Seq2OnnxWarning", "export", "load"]
-    assert sorted(seq2onnx.__all__) == sorted([*names, "__version__"])
+    assert {*names, "__version__"} <= set(seq2onnx.__all__)
     assert [getattr(seq2onnx, name).__name__ for name in names] == names
     with pytest.raises(AttributeError, match="lode"):
         _ = seq2onnx.lode
 
 
+@pytest.mark.parametrize("module", ["errors", "model", "options", "results", "ray"])
+def test_the_public_modules(module):
+    assert importlib.import_module(f"seq2onnx.{module}").__name__ == f"seq2onnx.{module}"
+
+
 def test_the_signatures():
-    assert signature(seq2onnx.export) == (
-        "(model, output, precision='fp32', *, revision=None, tokenizer=None, single_file=False, "
-        "required_inputs=False, calibration=None, check=True, progress=None, **generation)"
+    assert_accepts(
+        seq2onnx.export,
+        "model, output, precision='fp32', *, revision=None, tokenizer=None, single_file=False, "
+        "required_inputs=False, calibration=None, check=True, progress=None, **generation",
     )
-    assert signature(seq2onnx.load) == (
-        "(model, precision=None, *, device='cpu', threads=None, revision=None, tokenizer=None, progress=None)"
+    assert_accepts(
+        seq2onnx.load,
+        "model, precision=None, *, device='cpu', threads=None, revision=None, tokenizer=None, progress=None",
     )
-    assert signature(seq2onnx.Model.generate) == "(self, inputs, **options)"
-    assert signature(seq2onnx.Model.stream) == "(self, text, **options)"
-    assert signature(seq2onnx.Model.score) == "(self, sources, targets, **options)"
-    assert signature(Generate) == (
-        "(model, column='text', output_column='output', *, precision=None, device='cpu', threads=None, "
-        "revision=None, tokenizer=None, **options)"
+    assert_accepts(seq2onnx.Model.generate, "self, inputs, **options")
+    assert_accepts(seq2onnx.Model.stream, "self, text, **options")
+    assert_accepts(seq2onnx.Model.score, "self, sources, targets, **options")
+    assert_accepts(
+        Generate,
+        "model, column='text', output_column='output', *, precision=None, device='cpu', threads=None, "
+        "revision=None, tokenizer=None, **options",
     )
 
 
 def test_the_fields():
-    assert field_names(seq2onnx.Result) == ["text", "token_ids", "score", "finish_reason", "hypotheses"]
-    assert field_names(TargetScore) == ["token_ids", "token_logprobs", "score"]
-    assert set(field_names(seq2onnx.GenerationOptions)) == set(OPTIONS.split())
+    assert field_names(seq2onnx.Result)[:5] == ["text", "token_ids", "score", "finish_reason", "hypotheses"]
+    assert field_names(TargetScore)[:3] == ["token_ids", "token_logprobs", "score"]
+    assert set(field_names(seq2onnx.GenerationOptions)) >= set(OPTIONS.split())
 
 
 @pytest.mark.parametrize(

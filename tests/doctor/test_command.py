@@ -82,6 +82,7 @@ def test_a_hub_model_is_diagnosed_from_the_files_that_would_be_run(doctor, tmp_p
     hub, folder = FakeHub(), made.with_external_data("t5")
     monkeypatch.setenv("HF_ENDPOINT", hub.url)
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     hub.publish(
         "org/m", {p.relative_to(folder).as_posix(): p.read_bytes() for p in folder.rglob("*") if p.is_file()}

@@ -10,7 +10,7 @@ from seq2onnx.runtime.engines import open_portable, open_tuned
 from seq2onnx.runtime.ort.sessions import SessionSettings
 from seq2onnx.runtime.protocol import Need
 from seq2onnx.storage.manifest import Manifest
-from seq2onnx.verify.self_check import run_cached, run_uncached
+from seq2onnx.verify.steps import run_cached, run_uncached
 from tests.support import tiny
 from tests.support.checkpoints import FAMILIES
 from tests.support.specs import spec_of
@@ -38,10 +38,10 @@ class Mirror:
 
     def step(self, count=1):
         tokens = self.random.integers(5, 60, (len(self.rows), count))
-        logits, log_norm = self.batch.step(tokens, Need.NORMALIZED)
+        logits, logsumexp = self.batch.step(tokens, Need.NORMALIZED)
         self.rows = [(s, fed + new) for (s, fed), new in zip(self.rows, tokens.tolist(), strict=True)]
         expected = np.concatenate([reference.logits(self.spec, *row)[-count:] for row in self.rows])
-        np.testing.assert_allclose(logits - log_norm[:, None], reference.log_softmax(expected), atol=3e-4)
+        np.testing.assert_allclose(logits - logsumexp[:, None], reference.log_softmax(expected), atol=3e-4)
 
     def fork(self, row, parent):
         own, other = self.rows[row][1], self.rows[parent][1]

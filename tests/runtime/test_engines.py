@@ -7,7 +7,7 @@ import pytest
 
 import seq2onnx
 from seq2onnx.errors import DeviceError, FolderError, OptionError, Seq2OnnxWarning
-from seq2onnx.runtime.ort import cores
+from seq2onnx.runtime import cores
 from seq2onnx.runtime.protocol import Need
 from seq2onnx.storage.manifest import Manifest
 from tests.support import tiny

@@ -67,8 +67,8 @@ def test_a_request_overrides_the_flags_which_override_the_checkpoint(runner, fla
     defaults = runner.defaults.merge({"num_beams": 4, "max_length": 500})
     config = Config("tiny", options=flags, max_output_tokens=100)
     planner = Planner(Runner(runner.engine, runner.tokenizer, defaults), config)
-    (job,) = planner.jobs(parse_completion(json.dumps({"prompt": "a"} | fields).encode(), config))
-    options = job.requests[0].settings.options
+    (group,) = planner.groups(parse_completion(json.dumps({"prompt": "a"} | fields).encode(), config))
+    options = group.requests[0].settings.options
     assert (options.num_beams, options.do_sample, options.max_new_tokens) == (beams, samples, 100)
 
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from seq2onnx.runtime.runner import Job, Runner
+from seq2onnx.runtime.runner import RequestGroup, Runner
 from seq2onnx.server.batcher import Batcher
 from seq2onnx.server.tasks import Task
 from tests.support.engines import decode, make_request, random_engine
@@ -19,9 +19,10 @@ class Bench:
         self.batcher = Batcher(engine, self.sizes.append)
 
     def submit(self, sources):
-        jobs = [Job([make_request(self.engine, source)]) for source in sources]
+        requests = [make_request(self.engine, source) for source in sources]
+        groups = [RequestGroup([request], request.settings.options) for request in requests]
         self.batcher.submit(
-            [Task(self.runner, job, i, [], False, self.updates.put) for i, job in enumerate(jobs)]
+            [Task(self.runner, group, i, [], False, self.updates.put) for i, group in enumerate(groups)]
         )
 
     def run(self, sources):

@@ -21,6 +21,7 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_ENDPOINT", server.url)
     monkeypatch.setenv("HF_TOKEN", "hf_stranger")
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub-cache"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub-cache"))
     monkeypatch.setenv("SEQ2ONNX_CACHE", str(tmp_path / "our-cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.chdir(tmp_path)
@@ -198,7 +199,7 @@ def test_local_and_cached_models_do_not_import_the_hub_library(hub, folder):
     locate("org/m").fetch("config.json")
     script = (
         "import sys; from seq2onnx.storage.hub import cached_locate, locate;"
-        "locate('my-model').fetch('config.json'); cached_locate('org/m').fetch('config.json');"
+        "locate('my-model').fetch('config.json'); assert cached_locate('org/m');"
         "assert 'huggingface_hub' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -5,8 +5,8 @@ import zlib
 import numpy as np
 
 from seq2onnx.options import GenerationOptions
-from seq2onnx.runtime.decoding.pool import run_requests
-from seq2onnx.runtime.decoding.request import Request, Settings
+from seq2onnx.runtime.decoding.pool import Pool
+from seq2onnx.runtime.decoding.request import DecodingSettings, Request
 from seq2onnx.runtime.protocol import Limits, Need, Scores
 
 EXACT_WHEN_SCREENED = 12
@@ -60,8 +60,8 @@ class ScriptedBatch:
             # As a screened head may: all but the highest logits are wrong.
             floor = np.sort(logits)[:, -EXACT_WHEN_SCREENED, None]
             logits = np.where(logits < floor, floor - 1, logits)
-        log_norm = np.logaddexp.reduce(logits.astype(np.float64), axis=1).astype(np.float32)
-        return Scores(logits, log_norm if need == Need.NORMALIZED else None)
+        logsumexp = np.logaddexp.reduce(logits.astype(np.float64), axis=1).astype(np.float32)
+        return Scores(logits, logsumexp if need == Need.NORMALIZED else None)
 
     def fork(self, rows, parents, shared):
         assert not set(rows) & set(parents) and len(set(rows)) == len(rows)
@@ -115,7 +115,13 @@ def transformers_engine(model, **keywords):
 
 def make_request(engine, source, prefix_ids=(), **options):
     options = GenerationOptions(**{"decoder_start_token_id": 0, "eos_token_id": 1} | options)
-    return Request(list(source), Settings(options, engine.limits, prefix_ids))
+    return Request(list(source), DecodingSettings(options, engine.limits, prefix_ids))
+
+
+def run_requests(engine, requests, on_finish):
+    pool = Pool(engine, requests[0].settings.beam_size, lambda _, left: list(map(on_finish, left)))
+    for _ in pool.run(requests):
+        pass
 
 
 def decode(engine, sources, prefix_ids=(), **options):

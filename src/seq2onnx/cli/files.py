@@ -10,8 +10,9 @@ from seq2onnx.cli.terminal import ProgressBars, say, warn
 from seq2onnx.errors import InputError, OptionError
 
 if TYPE_CHECKING:
-    from seq2onnx.jobs.generating import Backend, ModelChoice
+    from seq2onnx.jobs.generating import Backend
     from seq2onnx.jobs.run import FileJob, Summary
+    from seq2onnx.loading.choice import ModelChoice
 
 
 def _flag(name: str, metavar: str | None, text: str, **more: Any) -> Any:

@@ -19,7 +19,7 @@ from seq2onnx.cli.flags import (
 )
 from seq2onnx.cli.terminal import ProgressBars, warn
 from seq2onnx.errors import InputError, OptionError
-from seq2onnx.results import Hypothesis, Result
+from seq2onnx.results import Result
 from seq2onnx.storage.textfiles import decode_text, split_lines
 
 if TYPE_CHECKING:
@@ -59,8 +59,8 @@ def generate(
     Example: seq2onnx generate google-t5/t5-small "translate English to German: How old are you?"
     """
     if input_path and output_path:
-        from seq2onnx.jobs.generating import ModelChoice
         from seq2onnx.jobs.run import FileJob
+        from seq2onnx.loading.choice import ModelChoice
 
         files.refuse_flags("cannot be used with --input. Leave it out", TEXT=texts, json=as_json)
         job = FileJob(input_path, output_path, column, output_column, encoding, options, resume, overwrite)
@@ -82,18 +82,10 @@ def generate(
         files.refuse_flags("applies to files and standard input. Leave it out", encoding=encoding)
     inputs = texts or _read_standard_input(encoding)
 
-    from seq2onnx.loading.api import load
+    from seq2onnx.loading.choice import ModelChoice
 
     with ProgressBars() as progress:
-        loaded = load(
-            model,
-            precision,
-            device=device,
-            threads=threads,
-            revision=revision,
-            tokenizer=tokenizer,
-            progress=progress,
-        )
+        loaded = ModelChoice(model, precision, device, threads, revision, tokenizer).load(progress)
         results = _generate(loaded.runner, inputs, options, progress, skip_blank=not texts)
     for result in results:
         print(_format(result, as_json, one_line=not texts))
@@ -112,17 +104,12 @@ def _read_standard_input(encoding: str | None) -> list[str]:
 def _generate(
     runner: "Runner", inputs: list[str], options: dict[str, Any], progress: ProgressBars, skip_blank: bool
 ) -> list[Result]:
-    """A model makes something up for a blank line, so `skip_blank` leaves those blank."""
-    settings, jobs = runner.settings(options), {}
-    places = [place for place, text in enumerate(inputs) if text.strip() or not skip_blank]
-    for place, job in zip(places, runner.jobs([inputs[place] for place in places], settings), strict=True):
-        if isinstance(job, InputError):
-            raise job if len(inputs) == 1 else InputError(f"Input {place + 1}: {job}")
-        jobs[place] = job
-    runner.run(list(jobs.values()), lambda done, total: progress("Generating", done, total))
-    nothing = Hypothesis("", [], None, "stop")
-    blank = Result("", [], None, "stop", [nothing] * settings.options.num_return_sequences)
-    return [runner.result(jobs[place]) if place in jobs else blank for place in range(len(inputs))]
+    groups = []
+    for number, group in enumerate(runner.groups(inputs, runner.settings(options), skip_blank), 1):
+        if isinstance(group, InputError):
+            raise group if len(inputs) == 1 else InputError(f"Input {number}: {group}")
+        groups.append(group)
+    return runner.run(groups, lambda done, total: progress("Generating", done, total))
 
 
 def _format(result: Result, as_json: bool, one_line: bool) -> str:

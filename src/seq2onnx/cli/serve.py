@@ -55,7 +55,7 @@ def serve(
     if not all(map(find_spec, ("fastapi", "prometheus_client", "uvicorn"))):
         raise Seq2OnnxError("The server's libraries are missing. Run: pip install 'seq2onnx[serve]'")
 
-    from seq2onnx.loading.api import load
+    from seq2onnx.loading.choice import ModelChoice
     from seq2onnx.server.running import bind, is_loopback, run_server
 
     config = Config(
@@ -73,13 +73,5 @@ def serve(
         if not api_key and not is_loopback(listener):
             warn(f"Anyone who can reach {host} can use this server. To require a key, pass --api-key.")
         with ProgressBars() as progress:
-            loaded = load(
-                model,
-                precision,
-                device=device,
-                threads=threads,
-                revision=revision,
-                tokenizer=tokenizer,
-                progress=progress,
-            )
+            loaded = ModelChoice(model, precision, device, threads, revision, tokenizer).load(progress)
         run_server(loaded.runner, config, listener, lambda url: say(f"Serving {config.name} at {url}"))

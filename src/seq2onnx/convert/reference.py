@@ -1,6 +1,6 @@
 """The transformer in plain NumPy: what the graphs are checked against, and what calibration watches.
 
-Texts are laid end to end, [tokens, width], so that a pass reads each weight once and needs no padding.
+Texts are laid end to end, [tokens, hidden_size], so that a pass reads each weight once and needs no padding.
 """
 
 from __future__ import annotations
@@ -17,13 +17,13 @@ from seq2onnx.convert.spec import Activation, Attention, FeedForward, Linear, No
 from seq2onnx.convert.tensor import Floats
 
 Texts = Sequence[Sequence[int]]
-# Called with each product, its input and its output.
+# Called with each matmul, its input and its output.
 Observer = Callable[[Linear, Floats, Floats], None]
 
 
-def logits(spec: Spec, source: Sequence[int], fed: Sequence[int]) -> Floats:
-    """[len(fed), vocabulary]: the scores of what follows each token fed to the decoder."""
-    return Forward(spec).logits([source], [fed])[0]
+def logits(spec: Spec, source: Sequence[int], decoder_ids: Sequence[int]) -> Floats:
+    """[len(decoder_ids), vocabulary]: the scores of what follows each token fed to the decoder."""
+    return Forward(spec).logits([source], [decoder_ids])[0]
 
 
 def log_softmax(x: Floats) -> Floats:
@@ -37,13 +37,13 @@ class Forward:
         self.spec = spec
         self.observe = observe
 
-    def logits(self, sources: Texts, fed: Texts) -> list[Floats]:
-        scores = self.linear(self.spec.head, self.head_input(sources, fed))
-        return [scores[span] for span in _spans(fed)]
+    def logits(self, sources: Texts, decoder_ids: Texts) -> list[Floats]:
+        scores = self.linear(self.spec.head, self.head_input(sources, decoder_ids))
+        return [scores[span] for span in _spans(decoder_ids)]
 
-    def head_input(self, sources: Texts, fed: Texts) -> Floats:
+    def head_input(self, sources: Texts, decoder_ids: Texts) -> Floats:
         memory = self.stack(self.spec.encoder, sources)
-        hidden = self.stack(self.spec.decoder, fed, (memory, _spans(sources)))
+        hidden = self.stack(self.spec.decoder, decoder_ids, (memory, _spans(sources)))
         return hidden * np.float32(self.spec.output_scale)
 
     def stack(self, stack: Stack, texts: Texts, memory: tuple[Floats, list[slice]] | None = None) -> Floats:
@@ -74,7 +74,7 @@ class Forward:
         seen, seen_spans = memory or (x, spans)
         queries = self.linear(block.query, x)
         keys, values = self.linear(block.key, seen), self.linear(block.value, seen)
-        mixed = []
+        attended = []
         for span, seen_span in zip(spans, seen_spans, strict=True):
             q, k, v = queries[span], keys[seen_span], values[seen_span]
             bias = _attention_bias(block, len(q), len(k), causal)
@@ -87,8 +87,8 @@ class Forward:
                 bias = np.concatenate([bias, _relative(blocks.bias, np.arange(count) - owner[:, None])], -1)
             q, k, v = (part.reshape(len(part), block.heads, -1).swapaxes(0, 1) for part in (q, k, v))
             scores = q @ k.swapaxes(1, 2) * np.float32(block.scale) + bias  # [heads, queries, keys]
-            mixed.append((np.exp(log_softmax(scores)) @ v).swapaxes(0, 1).reshape(q.shape[1], -1))
-        return self.linear(block.output, np.concatenate(mixed))
+            attended.append((np.exp(log_softmax(scores)) @ v).swapaxes(0, 1).reshape(q.shape[1], -1))
+        return self.linear(block.output, np.concatenate(attended))
 
     def feed_forward(self, block: FeedForward, x: Floats) -> Floats:
         hidden = _activate(block.activation, self.linear(block.gate or block.up, x))

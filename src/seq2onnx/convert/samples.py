@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import replace
 
 from seq2onnx.errors import OptionError
-from seq2onnx.options import GenerationOptions, read_defaults
+from seq2onnx.options import GenerationOptions
 from seq2onnx.storage.manifest import Shapes
 from seq2onnx.tokenizer import Tokenizer
 
@@ -84,33 +84,26 @@ CHECK: Pairs = (
 
 
 def encode_pairs(
-    folder: Path, pairs: Pairs, shapes: Shapes, limit: int
+    tokenizer: Tokenizer, defaults: GenerationOptions, pairs: Pairs, shapes: Shapes, limit: int
 ) -> tuple[list[list[int]], list[list[int]]]:
-    """Source ids, and the ids that a decoder is fed while it writes each answer, by a folder's tokenizer."""
-    tokenizer, defaults = Tokenizer.load(folder), read_defaults(folder)
+    """Source ids, and the decoder's input ids for each answer."""
     limit = min(limit, shapes.source_length or limit, shapes.target_length or limit)
 
     def usable(ids: list[int], vocabulary: int) -> list[int]:
         # A tokenizer may have more tokens than the model has rows.
         return [token for token in ids if token < vocabulary][:limit] or [0]
 
-    sources = tokenizer.encode_samples([source for source, _ in pairs])
+    # Without its usual first tokens a decoder is erratic, and rounding changes its output far more.
     try:
-        answers = _as_in_training(tokenizer, defaults, pairs, None)
+        options = tokenizer.apply_target_language(replace(defaults, tgt_lang=None))
     except OptionError:  # the model needs a target language and has no default
-        answers = _as_in_training(tokenizer, defaults, pairs, tokenizer.target_languages()[0])
+        options = tokenizer.apply_target_language(replace(defaults, tgt_lang=tokenizer.target_languages()[0]))
+    sources = tokenizer.encode_samples([source for source, _ in pairs])
+    labels = tokenizer.encode_targets([answer for _, answer in pairs], options.tgt_lang)
     return (
         [usable(ids, shapes.source_vocabulary) for ids in sources],
-        [usable(ids, shapes.target_vocabulary) for ids in answers],
+        [
+            usable([options.decoder_start_token_id or 0, *ids[:-1]], shapes.target_vocabulary)
+            for ids in labels
+        ],
     )
-
-
-def _as_in_training(
-    tokenizer: Tokenizer, defaults: GenerationOptions, pairs: Pairs, language: str | None
-) -> list[list[int]]:
-    """Without its usual first tokens a decoder is erratic, and rounding changes its output far more."""
-    labels = tokenizer.encode_targets([answer for _, answer in pairs], language)
-    start, _ = tokenizer.target_start(
-        language, defaults.decoder_start_token_id or 0, defaults.forced_bos_token_id
-    )
-    return [[start, *ids[:-1]] for ids in labels]

@@ -74,14 +74,14 @@ class Window:
 
 
 @dataclass(frozen=True, eq=False)
-class ByteScales:
+class Int8KvScales:
     """From calibration: factors that bring each channel within a byte, and those that undo them."""
 
     query: Tensor  # [heads * size], like the next two
     key: Tensor
     value: Tensor
     scores: Tensor  # [heads, 1, 1]
-    mixed: Tensor  # [heads, 1, size]
+    output: Tensor  # [heads, 1, size]
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +95,7 @@ class Attention:
     scale: float  # multiplies query . key
     bias: RelativeBias | None = None
     window: Window | None = None
-    byte_scales: ByteScales | None = None
+    kv_scales: Int8KvScales | None = None
 
     @property
     def head_size(self) -> int:
@@ -131,7 +131,7 @@ class Positions:
 
 @dataclass(frozen=True, eq=False)
 class Stack:
-    embedding: Tensor  # [vocabulary, width]
+    embedding: Tensor  # [vocabulary, hidden_size]
     layers: tuple[Layer, ...]
     norm_first: bool  # x + block(norm(x)), otherwise norm(x + block(x))
     embedding_scale: float = 1.0
@@ -141,7 +141,7 @@ class Stack:
     length_limit: int | None = None  # for a limit that no position table implies
 
     @property
-    def width(self) -> int:
+    def hidden_size(self) -> int:
         return self.embedding.shape[1]
 
     @property

@@ -16,9 +16,11 @@ from seq2onnx.convert.quantize.rounding import Moments
 from seq2onnx.convert.quantize.smoothing import smooth
 from seq2onnx.convert.spec import Spec, named_tensors
 from seq2onnx.convert.tensor import Tensor
+from seq2onnx.options import GenerationOptions
 from seq2onnx.storage.manifest import SUFFIXES, Graphs, Shapes
+from seq2onnx.tokenizer import Tokenizer
 
-Progress = Callable[[str, int, int], None]
+Progress = Callable[[str, int, int], None]  # label, done, total
 
 _CALIBRATION_TOKENS = 256
 
@@ -26,7 +28,7 @@ _CALIBRATION_TOKENS = 256
 def shapes_of(spec: Spec) -> Shapes:
     attention = spec.decoder.layers[0].attention
     return Shapes(
-        width=spec.decoder.width,
+        width=spec.decoder.hidden_size,
         layers=len(spec.decoder.layers),
         heads=attention.heads,
         head_size=attention.head_size,
@@ -37,25 +39,29 @@ def shapes_of(spec: Spec) -> Shapes:
     )
 
 
-def convert(
+def write_graphs(
     spec: Spec,
     folder: Path,
+    tokenizer: Tokenizer,
+    defaults: GenerationOptions,
     precisions: Sequence[str],
     *,
     single_file: bool = False,
     required_inputs: bool = False,
     calibration: list[str] | None = None,
-    progress: Progress | None = None,
+    report: Progress,
 ) -> dict[str, Graphs]:
-    """`folder` must already hold the tokenizer and the generation settings."""
-    report = progress or (lambda label, done, total: None)
-    loop = LoopSettings.read(folder, shapes_of(spec), required_inputs) if single_file else None
+    """`folder` must already hold the generation settings."""
+    loop = None
+    if single_file:
+        options = tokenizer.apply_target_language(defaults)
+        loop = LoopSettings.read(folder, options, spec.head.weight.shape[0], required_inputs)
     (folder / "onnx").mkdir(exist_ok=True)
     tuned.build_take_rows().save(folder / "onnx/take_rows.onnx")
     statistics: Statistics = {}
     if set(precisions) != {"fp32"}:
         report("Calibrating", 0, 1)
-        statistics = _calibrate(spec, folder, calibration)
+        statistics = _calibrate(spec, tokenizer, defaults, calibration)
         report("Calibrating", 1, 1)
     written = {}
     for precision in precisions:
@@ -67,12 +73,16 @@ def convert(
     return written
 
 
-def _calibrate(spec: Spec, folder: Path, lines: list[str] | None) -> Statistics:
+def _calibrate(
+    spec: Spec, tokenizer: Tokenizer, defaults: GenerationOptions, lines: list[str] | None
+) -> Statistics:
     """A user's line is a source, then optionally a tab and its answer."""
     pairs = samples.CALIBRATION
     if lines:
         pairs = [(source, answer or source) for source, _, answer in (line.partition("\t") for line in lines)]
-    return calibrate(spec, *samples.encode_pairs(folder, pairs, shapes_of(spec), _CALIBRATION_TOKENS))
+    return calibrate(
+        spec, *samples.encode_pairs(tokenizer, defaults, pairs, shapes_of(spec), _CALIBRATION_TOKENS)
+    )
 
 
 def _write(
@@ -82,14 +92,14 @@ def _write(
     if precision == "fp16":
         spec = fit_fp16(spec, statistics)
     elif precision != "fp32":
-        spec, inputs = smooth(spec, statistics, byte_caches=precision == "int8")
+        spec, inputs = smooth(spec, statistics, int8_kv_cache=precision == "int8")
     total, stored = len({tensor for _, tensor in named_tensors(spec)}), set()
 
     def on_stored(tensor: Tensor) -> None:
         stored.add(tensor)
         report(f"Writing {precision}", len(stored), total)
 
-    encoder, decoder, read, step = (
+    encoder, decoder, prefill, step = (
         f"onnx/{name}{SUFFIXES[precision]}.onnx"
         for name in ("encoder_model", "decoder_model_merged", "tuned_read", "tuned_step")
     )
@@ -97,7 +107,7 @@ def _write(
     model = StoredModel.create(spec, precision, data_files, inputs, on_stored)
     portable.build_encoder(model).save(folder / encoder)
     portable.build_decoder(model).save(folder / decoder)
-    tuned.build_read(model).save(folder / read)
+    tuned.build_prefill(model).save(folder / prefill)
     tuned.build_step(model).save(folder / step)
-    roles = {"read": read, "step": step, "take_rows": "onnx/take_rows.onnx"}
+    roles = {"read": prefill, "step": step, "take_rows": "onnx/take_rows.onnx"}
     return model, Graphs(encoder, decoder, roles, model.decoder.repeated())

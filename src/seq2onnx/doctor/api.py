@@ -8,16 +8,17 @@ from seq2onnx.doctor.case import Case, gather
 from seq2onnx.doctor.graph_checks import check_graphs, check_manifest, check_storage, explain_no_plan
 from seq2onnx.doctor.mending import export_again
 from seq2onnx.doctor.optimum import check_optimum, is_made_for_optimum
-from seq2onnx.doctor.report import Effect, FileSummary, Finding, Report, Runtime, Sample, everywhere
+from seq2onnx.doctor.report import Diagnosis, Effect, FileSummary, Finding, Runtime, Sample, everywhere
 from seq2onnx.doctor.saturation import check_saturation, int8_matrices
 from seq2onnx.doctor.settings_checks import check_settings
 from seq2onnx.doctor.transformers_js import check_transformers_js, is_made_for_transformers_js
 from seq2onnx.doctor.trial import Trial
 from seq2onnx.errors import FolderError, OptionError, TokenizerError
+from seq2onnx.runtime.foreign.data_files import fetch_whole
 from seq2onnx.runtime.foreign.graphs import Graph
 from seq2onnx.storage.hub import locate
-from seq2onnx.storage.location import find_place
-from seq2onnx.storage.precisions import parse_precision
+from seq2onnx.storage.location import find_location
+from seq2onnx.storage.manifest import parse_precision
 
 # Above this, the weights are loaded only on request.
 LARGE_BYTES = 2 * 10**9
@@ -32,11 +33,13 @@ def diagnose(
     checkpoint: str | None = None,
     generate: bool | None = None,
     trial: Trial | None = None,
-) -> Report:
+) -> Diagnosis:
     """`checkpoint` is named in the mending commands. By default, only small models `generate`."""
     precision = None if precision is None else parse_precision(precision)
     supplier = tokenizer or checkpoint
-    case = gather(find_place(path, revision), precision, locate(supplier) if supplier else None, checkpoint)
+    case = gather(
+        find_location(path, revision), precision, locate(supplier) if supplier else None, checkpoint
+    )
     nothing_to_examine = not (case.manifest or case.found.graphs or case.found.unreadable)
     if case.plan is None and (nothing_to_examine or case.found.plans()):
         raise case.found.why_none(precision)
@@ -57,20 +60,20 @@ def diagnose(
     else:
         findings += explain_no_plan(case)
     files = [FileSummary(g.name, g.role.value, g.precision, g.outline.total_bytes) for g in case.graphs]
-    return Report(case.place.label, _kind(case), files, _made_for(case), findings, sample, skipped)
+    return Diagnosis(case.location.label, _kind(case), files, _made_for(case), findings, sample, skipped)
 
 
 def _scannable(case: Case, downloads: bool, skipped: list[str]) -> list[Graph]:
     """The graphs with int8 matrices that are on this machine, or are about to be."""
     graphs = []
     for graph in filter(lambda graph: int8_matrices(graph.outline), case.graphs):
-        if graph.outline.data_files and not case.place.source.is_local:
+        if graph.outline.data_files and not case.location.source.is_local:
             if not (downloads and case.plan and graph in case.plan.graphs):
                 skipped.append(
                     f"The weights of {graph.name} were not downloaded to check them for saturation."
                 )
                 continue
-            case.place.fetch_whole([graph])
+            fetch_whole(case.location, [graph])
         graphs.append(graph)
     return graphs
 

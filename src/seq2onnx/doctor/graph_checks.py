@@ -11,6 +11,7 @@ from seq2onnx.doctor.mending import export_again
 from seq2onnx.doctor.report import Effect, Finding, Runtime, everywhere
 from seq2onnx.errors import FolderError, Seq2OnnxError
 from seq2onnx.loading.exported import check_files
+from seq2onnx.runtime.foreign.data_files import data_names
 from seq2onnx.runtime.foreign.graphs import Role
 from seq2onnx.runtime.foreign.heads import why_head_is_lost
 from seq2onnx.runtime.foreign.plans import Plan
@@ -23,20 +24,20 @@ def check_storage(case: Case) -> Iterator[Finding]:
         return everywhere(Effect.FAILS if used is None or name in used else Effect.UNRELIABLE)
 
     for name, error in case.found.unreadable.items():
-        if case.place.file in (None, name) or not (case.plan or case.found.is_conclusive()):
+        if case.location.file in (None, name) or not (case.plan or case.found.is_conclusive()):
             yield Finding("unreadable", str(error), effects(name), None)
     for graph in case.graphs:
         try:
-            case.place.data_names(graph)
+            data_names(case.location, graph)
         except FolderError as error:
             yield Finding("external-data", str(error), effects(graph.name), export_again(case))
 
 
 def check_manifest(case: Case) -> Iterator[Finding]:
-    if case.manifest and case.place.source.is_local:
+    if case.manifest and case.location.source.is_local:
         for precision in [case.precision] if case.precision else case.manifest.precisions:
             try:
-                check_files(Path(case.place.source.name), precision)
+                check_files(Path(case.location.source.name), precision)
             except FolderError as error:
                 mend = export_again(case, precision=precision)
                 yield Finding("damaged-export", str(error), {Runtime.SEQ2ONNX: Effect.FAILS}, mend)
@@ -110,12 +111,12 @@ def _check_head(case: Case, plan: Plan) -> Iterator[Finding]:
 
 
 def _check_lengths(case: Case, plan: Plan) -> Iterator[Finding]:
-    frozen = [(graph, port, axis) for graph in plan.graphs for port, axis in graph.frozen]
+    frozen = [(graph, value, axis) for graph in plan.graphs for value, axis in graph.frozen]
     if not frozen:
         return
     facts = [
-        f"{graph.name} fixes the {'length' if axis else 'batch size'} of `{port.name}` at {port.size(axis)}"
-        for graph, port, axis in frozen
+        f"{graph.name} fixes the {'length' if axis else 'batch size'} of `{value.name}` at {value.size(axis)}"
+        for graph, value, axis in frozen
     ]
     is_length = any(axis for _, _, axis in frozen)
     effects = everywhere(Effect.FAILS if is_length else Effect.CAVEAT) | {Runtime.SEQ2ONNX: Effect.CAVEAT}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from seq2onnx.doctor.case import Case
 from seq2onnx.runtime.foreign.sidecars import CONFIG
-from seq2onnx.tokenizer.config import Json
+from seq2onnx.storage.json_files import Json
 
 UNKNOWN_CHECKPOINT = "CHECKPOINT"
 
@@ -60,7 +60,7 @@ def _checkpoint(case: Case) -> str:
 
 
 def _root(case: Case) -> Path:
-    source = case.place.source
+    source = case.location.source
     return Path(source.name if source.is_local else source.name.rpartition("/")[2])
 
 
@@ -70,7 +70,7 @@ def _python(case: Case, code: str) -> str:
 
 
 def _locally(case: Case, command: str) -> str:
-    source = case.place.source
+    source = case.location.source
     if source.is_local:
         return command
     download = ["hf", "download", source.name, "--revision", str(source.revision), "--local-dir"]

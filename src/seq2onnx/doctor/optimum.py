@@ -10,9 +10,9 @@ from seq2onnx.doctor.case import Case
 from seq2onnx.doctor.mending import copy_files, export_again, set_keys
 from seq2onnx.doctor.report import Effect, Finding, Runtime
 from seq2onnx.runtime.foreign.graphs import Graph, Role
-from seq2onnx.runtime.foreign.heads import T5_TYPES
 from seq2onnx.runtime.foreign.plans import Plan
-from seq2onnx.tokenizer.config import Json
+from seq2onnx.storage.families import is_t5
+from seq2onnx.storage.json_files import Json
 
 _FIRST = (r".*decoder(?!.*with_past).*", "decoder_model.onnx")
 # By role: the names that Optimum accepts, and the usual one.
@@ -40,7 +40,7 @@ def check_optimum(case: Case, plan: Plan) -> Iterator[Finding]:
     if misnamed := _misnamed(plan):
         targets = {g.name: posixpath.join(posixpath.dirname(g.name), _NAMES[g.role][1]) for g in misnamed}
         cause = f"Optimum finds graphs by name, and will not find {', '.join(targets)}."
-        is_taken = set(targets.values()) & set(case.place.source.files())
+        is_taken = set(targets.values()) & set(case.location.source.files())
         yield Finding(
             "optimum-layout", cause, _FAILS, export_again(case) if is_taken else copy_files(case, targets)
         )
@@ -59,7 +59,7 @@ def _misnamed(plan: Plan) -> list[Graph]:
 def _check_head_size(case: Case, plan: Plan, config: Json) -> Iterator[Finding]:
     cache = (plan.later or plan.decoder).past[0]
     heads, size = cache.size(1), cache.size(3)
-    own_key = "num_heads" if config.get("model_type") in T5_TYPES else "encoder_attention_heads"
+    own_key = "num_heads" if is_t5(config) else "encoder_attention_heads"
     width_key = "hidden_size" if "hidden_size" in config else "d_model"
     heads_key = "num_attention_heads" if "num_attention_heads" in config else own_key
     width, stated_heads = config.get(width_key), config.get(heads_key)

@@ -6,7 +6,7 @@ import textwrap
 from typing import Any
 
 from seq2onnx.doctor.mending import UNKNOWN_CHECKPOINT
-from seq2onnx.doctor.report import Effect, Finding, Report, Runtime
+from seq2onnx.doctor.report import Diagnosis, Effect, Finding, Runtime
 
 _VERDICTS = {
     Effect.NONE: "works",
@@ -17,7 +17,7 @@ _VERDICTS = {
 }
 
 
-def as_text(report: Report) -> str:
+def as_text(report: Diagnosis) -> str:
     problems = report.problems
     notes = [finding for finding in report.findings if finding not in problems]
     numbered = list(enumerate(problems + notes, 1))
@@ -35,7 +35,7 @@ def as_text(report: Report) -> str:
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
-def as_json(report: Report) -> dict[str, Any]:
+def as_json(report: Diagnosis) -> dict[str, Any]:
     return {
         "path": report.path,
         "kind": report.kind,
@@ -63,12 +63,12 @@ def as_json(report: Report) -> dict[str, Any]:
     }
 
 
-def _files(report: Report) -> list[str]:
+def _files(report: Diagnosis) -> list[str]:
     width = max((len(file.name) for file in report.files), default=0)
     return [f"  {f.name:{width}}  {f.size / 1e6:9,.1f} MB  {f.precision}  {f.role}" for f in report.files]
 
 
-def _verdict(report: Report, runtime: Runtime, numbered: list[tuple[int, Finding]]) -> str:
+def _verdict(report: Diagnosis, runtime: Runtime, numbered: list[tuple[int, Finding]]) -> str:
     reasons = [str(number) for number, finding in numbered if runtime in finding.effects]
     purpose = "made for it" if runtime in report.made_for else ""
     see = f" (see {', '.join(reasons)})" if reasons else ""

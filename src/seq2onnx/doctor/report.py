@@ -50,7 +50,7 @@ class Sample(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Report:
+class Diagnosis:
     path: str
     kind: str
     files: list[FileSummary]

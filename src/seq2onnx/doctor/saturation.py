@@ -47,7 +47,7 @@ def int8_matrices(outline: Outline) -> set[Weight]:
         if (index := _MATRIX_INPUT.get(node.operator)) is not None:
             names += node.inputs[index : index + 1]
         elif node.operator == "MatMul" and all(name in dequantized for name in node.inputs):
-            names.append(dequantized[node.inputs[1]])  # ONNX Runtime fuses this into an integer product
+            names.append(dequantized[node.inputs[1]])  # ONNX Runtime fuses this into an integer matmul
     weights = filter(None, map(outline.weights.get, names))
     return {w for w in weights if w.element == INT8 and len(w.shape) == 2 and w.offset is not None}
 

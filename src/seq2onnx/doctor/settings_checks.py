@@ -8,14 +8,10 @@ from seq2onnx.doctor.case import Case
 from seq2onnx.doctor.mending import save_from_checkpoint, set_keys
 from seq2onnx.doctor.report import Effect, Finding, Runtime
 from seq2onnx.errors import Seq2OnnxError
-from seq2onnx.runtime.foreign.heads import T5_TYPES
-from seq2onnx.runtime.foreign.sidecars import CONFIG, GENERATION_CONFIG, Sidecars, has_vocabulary
-from seq2onnx.tokenizer.config import FILE_NAMES
+from seq2onnx.runtime.foreign.sidecars import CONFIG, GENERATION_CONFIG, Sidecars
+from seq2onnx.storage.families import family_of
+from seq2onnx.tokenizer.config import FILE_NAMES, has_vocabulary
 
-_USUAL_IDS = {
-    **dict.fromkeys((*T5_TYPES, "pegasus"), {"decoder_start_token_id": 0, "eos_token_id": 1}),  # noqa: RUF024
-    **dict.fromkeys(("bart", "m2m_100"), {"decoder_start_token_id": 2, "eos_token_id": 2}),  # noqa: RUF024
-}
 _SUPPLY = "seq2onnx can take it from the checkpoint instead, with --tokenizer."
 
 
@@ -49,7 +45,7 @@ def _tokenizer_fault(case: Case) -> str | None:
         if not has_vocabulary(case.sidecars.own(FILE_NAMES), case.config or {}):
             return f"There is no tokenizer. {_SUPPLY}"
         if case.config is not None:
-            Sidecars(case.place, case.sidecars.graph).tokenizer()
+            Sidecars(case.location, case.sidecars.graph).tokenizer()
     except Seq2OnnxError as error:
         return str(error)
     return None
@@ -72,13 +68,13 @@ def _check_keys(case: Case) -> Iterator[Finding]:
         if not has_start:
             effects[Runtime.OPTIMUM] = Effect.FAILS
         name = CONFIG if case.generation_config is None else GENERATION_CONFIG
-        usual = _USUAL_IDS.get(str(config.get("model_type")))
+        family = family_of(config)
         yield Finding(
             "config-keys",
             f"Neither {CONFIG} nor {GENERATION_CONFIG} gives {' or '.join(f'`{key}`' for key in missing)}, "
             f"so generation cannot {'end' if has_start else 'start'}.",
             effects,
-            set_keys(case, {key: usual[key] for key in missing}, name)
-            if usual
+            set_keys(case, {key: family.token_ids[key] for key in missing}, name)
+            if family and family.has_usual_ids
             else save_from_checkpoint(case, "GenerationConfig"),
         )

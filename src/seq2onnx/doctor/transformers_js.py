@@ -10,13 +10,14 @@ from seq2onnx.doctor.case import Case
 from seq2onnx.doctor.mending import copy_files, export_again, save_from_checkpoint, set_ir_version, set_keys
 from seq2onnx.doctor.report import Effect, Finding, Runtime
 from seq2onnx.runtime.foreign.graphs import Graph, Role
-from seq2onnx.runtime.foreign.heads import T5_TYPES
 from seq2onnx.runtime.foreign.plans import Plan
 from seq2onnx.runtime.foreign.sidecars import CONFIG
+from seq2onnx.storage.families import family_of, is_t5
+from seq2onnx.storage.json_files import Json
 from seq2onnx.storage.manifest import SUFFIXES
-from seq2onnx.tokenizer.config import FILE_NAMES, Json
+from seq2onnx.tokenizer.config import FILE_NAMES
 
-_MODEL_TYPES = ("t5", "mt5", "longt5", "bart", "mbart", "marian", "m2m_100", "blenderbot", "blenderbot-small")
+_OTHER_MODEL_TYPES = ("blenderbot", "blenderbot-small")  # it knows these, and seq2onnx does not
 _DTYPES = {"": "fp32", "_quantized": "q8"} | {
     f"_{x}": x for x in ("fp16", "int8", "uint8", "q4", "q4f16", "bnb4")
 }
@@ -35,10 +36,10 @@ def is_made_for_transformers_js(case: Case, plan: Plan) -> bool:
 
 def check_transformers_js(case: Case, plan: Plan) -> Iterator[Finding]:
     model_type = (case.config or {}).get("model_type")
-    if model_type and model_type not in _MODEL_TYPES:
+    family = family_of(case.config or {})
+    if family.exported_as if family else model_type and model_type not in _OTHER_MODEL_TYPES:
         cause = f"transformers.js has no model of type {model_type}."
-        can_alias = model_type in ("umt5", "pegasus")  # our exports name a relative that it knows
-        yield Finding("js-model-type", cause, _FAILS, export_again(case) if can_alias else None)
+        yield Finding("js-model-type", cause, _FAILS, export_again(case) if family else None)
         return
     if not _suffixes(case):
         yield _layout(case, plan)
@@ -59,7 +60,7 @@ def check_transformers_js(case: Case, plan: Plan) -> Iterator[Finding]:
 
 def _suffixes(case: Case) -> list[str]:
     """Those for which both graphs are where transformers.js looks."""
-    files = set(case.place.source.files())
+    files = set(case.location.source.files())
     pairs = {s: {f"onnx/encoder_model{s}.onnx", f"onnx/decoder_model_merged{s}.onnx"} for s in _DTYPES}
     return [suffix for suffix, pair in pairs.items() if pair <= files]
 
@@ -107,7 +108,7 @@ def _check_keys(case: Case, plan: Plan, config: Json) -> Iterator[Finding]:
     needed: Json = {"is_encoder_decoder": True}
     caches = (plan.later or plan.decoder).past
     if caches and (heads := caches[0].size(1)) and (size := caches[0].size(3)):
-        if config["model_type"] in T5_TYPES:
+        if is_t5(config):
             needed |= {"num_decoder_layers": len(caches) // 4, "num_heads": heads, "d_kv": size}
         else:
             needed |= {"decoder_layers": len(caches) // 4, "decoder_attention_heads": heads}

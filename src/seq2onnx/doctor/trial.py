@@ -38,6 +38,6 @@ class Trial:
 
 def _load(case: Case) -> Model:
     if case.manifest:
-        return open_export(fetch_export(case.place.source, case.precision), case.precision, "cpu", None)
+        return open_export(fetch_export(case.location.source, case.precision), case.precision, "cpu", None)
     supplier = case.supplier.name if case.supplier else None
-    return Model(*open_foreign(case.place, case.precision, tokenizer=supplier))
+    return Model(*open_foreign(case.location, case.precision, tokenizer=supplier))

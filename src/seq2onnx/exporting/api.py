@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,13 +10,14 @@ from typing import Any
 from seq2onnx.convert import samples
 from seq2onnx.convert.checkpoint import open_checkpoint
 from seq2onnx.convert.families import build_spec
-from seq2onnx.errors import ExportError, InputError, OptionError, Seq2OnnxWarning
-from seq2onnx.exporting.build import Progress, Recipe, build
+from seq2onnx.convert.write import Progress
+from seq2onnx.errors import ExportError, InputError, OptionError, notify
+from seq2onnx.exporting.build import Recipe, build
 from seq2onnx.exporting.publish import check_replaceable, publish, staging
 from seq2onnx.options.generation import convert as convert_option
 from seq2onnx.storage.hub import Source, locate
-from seq2onnx.storage.manifest import MANIFEST_NAME
-from seq2onnx.storage.precisions import parse_precisions
+from seq2onnx.storage.location import Location
+from seq2onnx.storage.manifest import MANIFEST_NAME, parse_precisions
 from seq2onnx.storage.textfiles import read_lines
 
 _OUR_OPTIONS = (
@@ -85,7 +85,7 @@ def export_source(
     source: Source, folder: Path, recipe: Recipe, progress: Progress | None, *, reuse: bool = False
 ) -> None:
     """With `reuse`, an export that another process has finished in the meantime is left as it is."""
-    if MANIFEST_NAME in source.files():
+    if Location(source).kind == "export":
         raise ExportError(f"{source.name} is already an export. Name the checkpoint that it was made from.")
     checkpoint = open_checkpoint(source)
     spec = build_spec(checkpoint)
@@ -107,7 +107,7 @@ def _stored_defaults(generation: dict[str, Any]) -> dict[str, Any]:
         stored[name] = None if given is None or value == () else json.loads(json.dumps(value))
     if private := [name for name in _OUR_OPTIONS if stored.get(name) is not None]:
         message = f"Optimum and transformers.js will not apply these defaults: {', '.join(private)}."
-        warnings.warn(message, Seq2OnnxWarning, stacklevel=3)
+        notify(message)
     return stored
 
 
@@ -120,11 +120,11 @@ def _read_calibration(path: Path, precisions: list[str]) -> list[str]:
     if not texts:
         raise InputError(f"{path} has no text to calibrate on. Give it typical inputs, one per line.")
     if precisions == ["fp32"]:
-        warnings.warn(f"{path} is not used: fp32 is not calibrated.", Seq2OnnxWarning, stacklevel=3)
+        notify(f"{path} is not used: fp32 is not calibrated.")
     elif len(texts) < len(samples.CALIBRATION):
         message = (
             f"{path} has only {len(texts)} of the {len(samples.CALIBRATION)} or more texts that "
             "calibration needs, so it may do worse than the built-in text. Give it a few dozen lines."
         )
-        warnings.warn(message, Seq2OnnxWarning, stacklevel=3)
+        notify(message)
     return texts

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,16 +11,14 @@ from seq2onnx.convert import samples
 from seq2onnx.convert.checkpoint import Checkpoint
 from seq2onnx.convert.sidecars import write_sidecars
 from seq2onnx.convert.spec import Spec
-from seq2onnx.convert.write import convert, shapes_of
-from seq2onnx.errors import Seq2OnnxWarning
+from seq2onnx.convert.write import Progress, shapes_of, write_graphs
+from seq2onnx.errors import notify
 from seq2onnx.exporting.card import write_card
 from seq2onnx.options import read_defaults
 from seq2onnx.storage.hub import Source
 from seq2onnx.storage.manifest import FileRecord, Manifest
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.verify.self_check import check_export
-
-Progress = Callable[[str, int, int], None]  # label, done, total
 
 
 @dataclass(frozen=True)
@@ -42,18 +38,21 @@ def build(
     folder: Path, checkpoint: Checkpoint, spec: Spec, recipe: Recipe, progress: Progress | None
 ) -> None:
     write_sidecars(folder, checkpoint, spec, recipe.precisions, recipe.tokenizer, recipe.generation)
-    if recipe.generation:
-        # Some combinations are impossible only together with the checkpoint's own settings.
-        read_defaults(folder).merge(recipe.generation)
-    _warn_of_a_larger_tokenizer(folder, shapes_of(spec).source_vocabulary)
-    graphs = convert(
+    tokenizer, defaults = Tokenizer.load(folder), read_defaults(folder)
+    # Some combinations are impossible only together with the checkpoint's own settings.
+    defaults.merge(recipe.generation)
+    _warn_of_a_larger_tokenizer(tokenizer, shapes_of(spec).source_vocabulary)
+    progress = progress or (lambda label, done, total: None)
+    graphs = write_graphs(
         spec,
         folder,
+        tokenizer,
+        defaults,
         recipe.precisions,
         single_file=recipe.single_file,
         required_inputs=recipe.required_inputs,
         calibration=recipe.calibration,
-        progress=progress,
+        report=progress,
     )
     source = checkpoint.source
     manifest = Manifest(
@@ -65,28 +64,25 @@ def build(
         files={},
         checks={},
     )
-    write_card(folder, manifest, recipe.required_inputs)
-    _finish(folder, spec, manifest, recipe.check, progress or (lambda *_: None)).write(folder)
+    write_card(folder, manifest, tokenizer, defaults, recipe.required_inputs)
+
+    label = "Checking" if recipe.check else "Hashing"
+    progress(label, 0, 1)
+    paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
+    with ThreadPoolExecutor(4) as pool:  # the files are hashed while the check runs
+        records = {name: pool.submit(FileRecord.of, paths[name]) for name in sorted(paths)}
+        checks = check_export(spec, folder, manifest, tokenizer, defaults) if recipe.check else {}
+    progress(label, 1, 1)
+    files = {name: record.result() for name, record in records.items()}
+    replace(manifest, files=files, checks=checks).write(folder)
 
 
-def _warn_of_a_larger_tokenizer(folder: Path, vocabulary: int) -> None:
+def _warn_of_a_larger_tokenizer(tokenizer: Tokenizer, vocabulary: int) -> None:
     """Judged on ordinary text, because sound checkpoints often lack a row for a rare special token."""
-    encoded = Tokenizer.load(folder).encode_samples([source for source, _ in samples.CHECK])
+    encoded = tokenizer.encode_samples([source for source, _ in samples.CHECK])
     if (largest := max(token for ids in encoded for token in ids)) >= vocabulary:
         message = (
             f"The tokenizer gives ids up to {largest:,} for ordinary text, but the model has only "
             f"{vocabulary:,} tokens, so most texts will be refused. Name its own tokenizer with --tokenizer."
         )
-        warnings.warn(message, Seq2OnnxWarning, stacklevel=2)
-
-
-def _finish(folder: Path, spec: Spec, manifest: Manifest, check: bool, progress: Progress) -> Manifest:
-    """Hash the files on threads while the check runs."""
-    label = "Checking" if check else "Hashing"
-    progress(label, 0, 1)
-    paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
-    with ThreadPoolExecutor(4) as pool:
-        records = {name: pool.submit(FileRecord.of, paths[name]) for name in sorted(paths)}
-        checks = check_export(spec, folder, manifest) if check else {}
-    progress(label, 1, 1)
-    return replace(manifest, files={name: record.result() for name, record in records.items()}, checks=checks)
+        notify(message)

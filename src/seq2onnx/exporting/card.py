@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from seq2onnx.errors import OptionError
-from seq2onnx.storage.manifest import Manifest
+from seq2onnx.options import GenerationOptions
+from seq2onnx.storage.json_files import read_object
+from seq2onnx.storage.manifest import CARD_NAME, Manifest
 from seq2onnx.tokenizer import Tokenizer
-from seq2onnx.tokenizer.config import read_object
-
-CARD_NAME = "README.md"
 
 # With the leading dot, transformers.js cannot take the path for a Hub id.
 _FOLDER = '"./path/to/this/folder"'
@@ -30,9 +29,11 @@ class _Example:
     start: dict[str, int]  # how other runtimes are told that language
 
 
-def write_card(folder: Path, manifest: Manifest, required_inputs: bool = False) -> None:
+def write_card(
+    folder: Path, manifest: Manifest, tokenizer: Tokenizer, defaults: GenerationOptions, required_inputs: bool
+) -> None:
     """The card is itself listed in the manifest, so `manifest.files` is still empty here."""
-    example = _example(folder)
+    example = _example(folder, tokenizer, defaults)
     sections = [_heading(manifest), _seq2onnx(example), _optimum(example, manifest)]
     # tokenizer.json can hold only the source's vocabulary.
     if not read_object(folder / "tokenizer_config.json").get("separate_vocabs"):
@@ -43,18 +44,17 @@ def write_card(folder: Path, manifest: Manifest, required_inputs: bool = False) 
     (folder / CARD_NAME).write_text("\n".join(sections), encoding="utf-8", newline="\n")
 
 
-def _example(folder: Path) -> _Example:
-    tokenizer, settings = Tokenizer.load(folder), read_object(folder / "generation_config.json")
-    stored = settings["decoder_start_token_id"], settings.get("forced_bos_token_id")
+def _example(folder: Path, tokenizer: Tokenizer, defaults: GenerationOptions) -> _Example:
     text, language = _task_prefix(read_object(folder / "config.json")) + _TEXT, None
     try:
-        tagged, start = tokenizer.tagged(text), tokenizer.target_start(None, *stored)
+        tagged, options = tokenizer.tagged(text), tokenizer.apply_target_language(defaults)
     except OptionError:  # The model needs a target language.
         codes = tokenizer.target_languages()
         language = next((code for code in codes if re.match(r"deu?(_|$)", code)), codes[0])
-        tagged, start = tokenizer.tagged(text, language), tokenizer.target_start(language, *stored)
+        tagged = tokenizer.tagged(text, language)
+        options = tokenizer.apply_target_language(replace(defaults, tgt_lang=language))
     changed = {
-        key: new for key, old, new in zip(_START_KEYS, stored, start, strict=True) if new and new != old
+        key: getattr(options, key) for key in _START_KEYS if getattr(options, key) != getattr(defaults, key)
     }
     return _Example(json.dumps(tagged, ensure_ascii=False), language if tagged == text else None, changed)
 

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import errno
-import json
 import os
 import shutil
-import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
-from seq2onnx.errors import ExportError, Seq2OnnxWarning
+from seq2onnx.errors import ExportError, FolderError, notify
 from seq2onnx.exporting.swap import restore, swap
+from seq2onnx.storage.json_files import read_object
+from seq2onnx.storage.locks import locked
 from seq2onnx.storage.manifest import MANIFEST_NAME
 
 
@@ -93,9 +91,9 @@ def _is_working_folder(output: Path) -> bool:
 def _earlier_files(output: Path, written: list[Path]) -> set[Path]:
     # Read loosely: exporting again is the remedy for a damaged or newer manifest.
     try:
-        listed = json.loads((output / MANIFEST_NAME).read_text(encoding="utf-8-sig"))["files"]
+        listed = read_object(output / MANIFEST_NAME)["files"]
         names = {Path(MANIFEST_NAME), *map(Path, listed)}
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
+    except (FolderError, KeyError, TypeError):
         names = set(written)
     return {name for name in _entries(output) if name in names and not (output / name).is_dir()}
 
@@ -132,23 +130,10 @@ def _clear(work: Path, output: Path) -> None:
     shutil.rmtree(work, ignore_errors=True)
 
 
-@contextmanager
-def _locked(output: Path) -> Iterator[None]:
+def _locked(output: Path) -> AbstractContextManager[None]:
     output.parent.mkdir(parents=True, exist_ok=True)
     path = output.with_name(f".{output.name}.seq2onnx-lock")
-    lock = FileLock(path)
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        warnings.warn(f"Waiting for another export to {output} to finish.", Seq2OnnxWarning, stacklevel=2)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        # Safe while held: filelock tries again when the file that it locked has been deleted.
-        with suppress(OSError):
-            path.unlink()
-        lock.release()
+    return locked(path, lambda: notify(f"Waiting for another export to {output} to finish."))
 
 
 @contextmanager

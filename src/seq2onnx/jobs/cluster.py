@@ -11,10 +11,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from seq2onnx.errors import OptionError, Seq2OnnxError, Seq2OnnxWarning
-from seq2onnx.jobs.generating import Backend, Generator, ModelChoice, Outcome
+from seq2onnx.errors import OptionError, Seq2OnnxError, Seq2OnnxWarning, notify
+from seq2onnx.jobs.generating import Backend, Generator, Outcome
+from seq2onnx.loading.choice import ModelChoice
 from seq2onnx.runtime.cores import usable_cores
-from seq2onnx.runtime.runner import Progress
+from seq2onnx.runtime.runner import OnDone
 
 try:
     import ray
@@ -62,12 +63,12 @@ def plan_workers(
 
 
 def _connect(address: str) -> None:
-    host, _, port = address.removeprefix("ray://").rpartition(":")
-    if address != "auto" and not (host and port.isdecimal() and int(port) < 1 << 16):
+    host, _, value = address.removeprefix("ray://").rpartition(":")
+    if address != "auto" and not (host and value.isdecimal() and int(value) < 1 << 16):
         raise OptionError(f"--ray takes HOST:PORT of a running cluster, or auto, not {address!r}.")
     try:
         if address != "auto":  # Ray would go on trying for minutes
-            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+            socket.create_connection((host.strip("[]"), int(value)), _CONNECT_SECONDS).close()
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (OSError, RuntimeError, ValueError, RayError) as error:
         raise Seq2OnnxError(
@@ -115,7 +116,7 @@ class _Pool:
         while not self._idle:
             self._collect()
 
-    def __call__(self, chunks: Iterator[list[str]], progress: Progress) -> Iterator[list[Outcome]]:
+    def __call__(self, chunks: Iterator[list[str]], progress: OnDone) -> Iterator[list[Outcome]]:
         numbered = enumerate(chunks)
         while True:
             while len(self._texts) < self._window and (chunk := next(numbered, None)):
@@ -141,7 +142,7 @@ class _Pool:
         ended, _ = ray.wait(list(self._calls), timeout=_PATIENCE_SECONDS)
         if not ended:
             if all(number is None for _, number in self._calls.values()):
-                _notify("No Ray worker is ready. If none is loading the model, free some CPUs.")
+                notify("No Ray worker is ready. If none is loading the model, free some CPUs.")
             return
         actor, number = self._calls.pop(ended[0])
         try:
@@ -154,7 +155,7 @@ class _Pool:
             return
         if number is None:
             for notice in answer:
-                _notify(notice)
+                notify(notice)
         else:
             self._outcomes[number] = answer
             self._losses[None] = 0
@@ -168,12 +169,8 @@ class _Pool:
                 f"go on with --resume. Ray says: {error}"
             ) from error
         if number is not None:
-            _notify("A Ray worker was lost. Its rows go to another.")
+            notify("A Ray worker was lost. Its rows go to another.")
             self._unsent = sorted([number, *self._unsent])
         # Calls to an actor that Ray is restarting fail, whereas a new one waits for a node with room.
         ray.kill(actor)
         self._add_worker()
-
-
-def _notify(message: str) -> None:
-    warnings.warn(message, Seq2OnnxWarning, stacklevel=3)

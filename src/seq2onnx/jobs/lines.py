@@ -5,13 +5,12 @@ from __future__ import annotations
 import codecs
 import hashlib
 import re
-import warnings
 from collections.abc import Generator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from seq2onnx.errors import InputError, OptionError, Seq2OnnxWarning
+from seq2onnx.errors import InputError, OptionError, notify
 from seq2onnx.storage.textfiles import marked_encoding
 
 MAX_ROW_CHARACTERS = 1 << 24
@@ -91,7 +90,7 @@ def _unmarked_encoding(path: Path, invalid: int, multibyte: int) -> str:
     if invalid <= multibyte:
         return "utf-8"
     message = f"{path} is not UTF-8, so it is read as Windows-1252. If that is wrong, pass --encoding."
-    warnings.warn(message, Seq2OnnxWarning, stacklevel=2)
+    notify(message)
     return "cp1252"
 
 

@@ -4,41 +4,30 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from seq2onnx.errors import InputError, OptionError
 from seq2onnx.jobs.record import START_AGAIN, Identity, Record, Tally
+from seq2onnx.storage.locks import locked
 
 _BLOCK = 1 << 16
 
 
-@contextmanager
-def exclusive(path: Path) -> Iterator[None]:
-    """Keep other jobs off this output. The system frees the lock however the process ends."""
+def exclusive(path: Path) -> AbstractContextManager[None]:
+    """Keep other jobs off this output."""
     if path.exists() and not path.is_file():
         raise OptionError(f"{path} is not a regular file. Give --output a file's name.")
     if not path.parent.is_dir():
         raise OptionError(f"There is no folder {path.parent}. Create it, or choose another --output.")
-    lock_path = _beside(path, ".resume.lock")
-    lock = FileLock(lock_path)
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        raise InputError(f"Another job is writing {path}. Wait for it, or choose another --output.") from None
-    try:
-        yield
-    finally:
-        # Safe while held: filelock tries again when the file that it locked has been deleted.
-        with suppress(OSError):
-            lock_path.unlink()
-        lock.release()
+
+    def refuse() -> None:
+        raise InputError(f"Another job is writing {path}. Wait for it, or choose another --output.")
+
+    return locked(_beside(path, ".resume.lock"), refuse)
 
 
-class Output:
+class OutputFile:
     """Use it inside `exclusive`. Nothing is written before `begin`."""
 
     def __init__(self, path: Path, job: Identity, *, resume: bool, overwrite: bool) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from seq2onnx.errors import InputError
+from seq2onnx.storage.json_files import read_object
 
 FORMAT_VERSION = 1
 START_AGAIN = "Pass --overwrite instead of --resume to start again."
@@ -61,13 +62,16 @@ class Record:
 
     @classmethod
     def read(cls, path: Path) -> Record:
+        def damaged(_: Path, cause: object) -> InputError:
+            return InputError(f"The resume record {path} is damaged ({cause}). {START_AGAIN}")
+
+        saved = read_object(path, damaged)
         try:
-            saved = json.loads(path.read_text(encoding="utf-8-sig"))
             version = saved["format_version"]
             if version <= FORMAT_VERSION:
                 return cls._parse(saved)
         except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"The resume record {path} is damaged ({error!r}). {START_AGAIN}") from error
+            raise damaged(path, repr(error)) from error
         raise InputError(
             f"{path} has format version {version}, and this seq2onnx reads up to {FORMAT_VERSION}. "
             "Upgrade seq2onnx to resume this job."

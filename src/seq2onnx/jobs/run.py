@@ -14,12 +14,12 @@ from typing import Any
 from seq2onnx.errors import OptionError
 from seq2onnx.jobs.generating import Backend, Outcome
 from seq2onnx.jobs.lines import open_input
-from seq2onnx.jobs.output import Output, exclusive
+from seq2onnx.jobs.output import OutputFile, exclusive
 from seq2onnx.jobs.reading import read_sheet
 from seq2onnx.jobs.record import Identity, Tally
 from seq2onnx.jobs.rows import Row, format_of
 from seq2onnx.jobs.writing import Writer, choose_writer
-from seq2onnx.runtime.runner import Progress
+from seq2onnx.runtime.runner import OnDone
 
 # A chunk is what a kill can lose. It is several batches, so that few steps run half empty.
 CHUNK_ROWS = 512
@@ -59,7 +59,7 @@ def run_job(
     job: FileJob,
     model_fingerprint: Callable[[], str],
     open_backend: Callable[[], AbstractContextManager[Backend]],
-    progress: Progress,
+    progress: OnDone,
     report: Callable[[int, str], None],
 ) -> Summary:
     """`report` gets each failed row's line and cause. Every refusal comes before the output is touched."""
@@ -71,7 +71,7 @@ def run_job(
     reading = {"column": sheet.column, "output_column": result_name, "encoding": file.encoding}
     with exclusive(job.output):
         identity = Identity(file.sha256, model_fingerprint(), {**reading, **job.options})
-        output = Output(job.output, identity, resume=job.resume, overwrite=job.overwrite)
+        output = OutputFile(job.output, identity, resume=job.resume, overwrite=job.overwrite)
         resumed_rows, tokens = output.done.rows, 0
         if output.done.finished:
             return Summary(output.done, resumed_rows)

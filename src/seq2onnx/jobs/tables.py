@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import csv
-import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from seq2onnx.errors import InputError, Seq2OnnxWarning
+from seq2onnx.errors import InputError, notify
 from seq2onnx.jobs.lines import MAX_ROW_CHARACTERS, InputFile, Line
 from seq2onnx.jobs.rows import Row, Sheet, find_column, fold
 
@@ -44,9 +43,9 @@ def read_table(file: InputFile, column: str | None, usual_delimiter: str) -> She
     names, line = header.record.cells, header.record.line
     index = find_column(names, column, file.path)
     if header.rows_above:
-        _notify(f"The header of {file.path} is on line {line}. The lines above it are left out.")
+        notify(f"The header of {file.path} is on line {line}. The lines above it are left out.")
     elif column is None:
-        _notify(
+        notify(
             f"{names[index][:40]!r} on line {line} of {file.path} is taken for the header. If it is, pass it "
             "as --column. If there is no header, rename the file to end in .txt."
         )
@@ -146,7 +145,3 @@ def _row(record: _Record, width: int, column: int, delimiter: str) -> Row:
         problem = problem or f"It has {len(cells)} of the header's {width} cells. Add the missing ones."
     cells = cells[:width] + [""] * (width - len(cells))
     return Row(record.line, cells, cells[column], problem)
-
-
-def _notify(message: str) -> None:
-    warnings.warn(message, Seq2OnnxWarning, stacklevel=3)

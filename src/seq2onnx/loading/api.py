@@ -10,9 +10,8 @@ from seq2onnx.loading.cache import cached_export
 from seq2onnx.loading.exported import fetch_export, open_export
 from seq2onnx.model import Model
 from seq2onnx.storage.hub import locate
-from seq2onnx.storage.location import find_place
-from seq2onnx.storage.manifest import MANIFEST_NAME
-from seq2onnx.storage.precisions import parse_precision
+from seq2onnx.storage.location import find_location
+from seq2onnx.storage.manifest import parse_precision
 
 
 def load(
@@ -40,15 +39,14 @@ def load(
     precision = None if precision is None else parse_precision(precision)
     if threads is not None and (type(threads) is not int or threads < 1):
         raise OptionError(f"threads must be a whole number of at least 1, not {threads!r}.")
-    place = find_place(model, revision)
-    source = place.source
+    location = find_location(model, revision)
+    source = location.source
 
-    # One branch for each kind of folder. Whatever nothing else claims is taken for a checkpoint.
-    if place.is_foreign():
+    if location.kind == "foreign":
         from seq2onnx.runtime.foreign.opening import open_foreign
 
-        return Model(*open_foreign(place, precision, device=device, threads=threads, tokenizer=tokenizer))
-    if MANIFEST_NAME in source.files():
+        return Model(*open_foreign(location, precision, device=device, threads=threads, tokenizer=tokenizer))
+    if location.kind == "export":
         if tokenizer is not None:
             raise OptionError(f"{model} is an export, which has its own tokenizer. Leave out the tokenizer.")
         folder = fetch_export(source, precision)

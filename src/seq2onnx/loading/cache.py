@@ -6,11 +6,10 @@ import hashlib
 import os
 import re
 import shutil
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-from seq2onnx.errors import ExportError, FolderError, Seq2OnnxWarning
+from seq2onnx.errors import ExportError, FolderError, notify
 from seq2onnx.loading.exported import check_files
 from seq2onnx.storage import manifest
 from seq2onnx.storage.hub import Source, cache_folder
@@ -45,7 +44,7 @@ def _is_sound(entry: Path, source: Source) -> bool:
         check_files(entry, None)
     except FolderError:
         message = f"The cached export of {source.name} is damaged, so it is being made again."
-        warnings.warn(message, Seq2OnnxWarning, stacklevel=4)
+        notify(message)
         shutil.rmtree(entry, ignore_errors=True)
         return False
     return True

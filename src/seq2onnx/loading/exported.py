@@ -10,13 +10,13 @@ from seq2onnx.model import Model
 from seq2onnx.options import read_defaults
 from seq2onnx.runtime.engines import open_engine
 from seq2onnx.storage.hub import Source
-from seq2onnx.storage.manifest import MANIFEST_NAME, Manifest
+from seq2onnx.storage.manifest import CARD_NAME, MANIFEST_NAME, Manifest
 from seq2onnx.tokenizer import Tokenizer
 
 
 def fetch_export(source: Source, precision: str | None) -> Path:
     """A local folder with one precision's graphs and the files beside them, downloaded if need be."""
-    manifest = Manifest.read(source.fetch(MANIFEST_NAME).parent)
+    manifest = Manifest.of(source)
     names = [MANIFEST_NAME, *_needed_files(source.name, manifest, precision)]
     if source.is_local:
         # Missing files are left for check_files to list.
@@ -53,7 +53,7 @@ def open_export(folder: Path, precision: str | None, device: str, threads: int |
 
 
 def _needed_files(label: str, manifest: Manifest, precision: str | None) -> list[str]:
-    graphs = manifest.precisions.get(precision or next(iter(manifest.precisions)))
+    graphs = manifest.precisions.get(precision or manifest.default_precision)
     if graphs is None:
         raise FolderError(
             f"{label} holds {', '.join(manifest.precisions)}, not {precision}. Choose one of those, "
@@ -62,7 +62,7 @@ def _needed_files(label: str, manifest: Manifest, precision: str | None) -> list
     names = [graphs.encoder, graphs.decoder, *graphs.tuned.values()]
     data = [name for name in manifest.files if name.rpartition("_data")[0] in names]
     tables = [name for name in graphs.derived_tables if name in manifest.files]
-    settings = [name for name in manifest.files if not _is_graph(name) and name != "README.md"]
+    settings = [name for name in manifest.files if not _is_graph(name) and name != CARD_NAME]
     return list(dict.fromkeys([*names, *data, *tables, *settings]))
 
 

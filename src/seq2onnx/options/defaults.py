@@ -1,17 +1,36 @@
-"""A checkpoint's own generation settings."""
+"""A checkpoint's own generation settings: as an export stores them, and as a folder's defaults."""
 
 from __future__ import annotations
 
-import json
-import warnings
 from pathlib import Path
-from typing import Any
 
-from seq2onnx.errors import FolderError, OptionError, Seq2OnnxWarning
-from seq2onnx.options.generation import OPTIONS, UNSUPPORTED, GenerationOptions, convert
+from seq2onnx.errors import CheckpointError, OptionError, notify
+from seq2onnx.options.generation import (
+    DEFAULT_NEW_TOKENS,
+    LENGTH_LIMITS,
+    OPTIONS,
+    UNSUPPORTED,
+    GenerationOptions,
+    convert,
+)
+from seq2onnx.storage.families import FAMILIES
+from seq2onnx.storage.json_files import Json, read_object
 
-_TOKEN_IDS = ("decoder_start_token_id", "eos_token_id", "bos_token_id")
 _TRANSFORMERS_MAX_LENGTH = 20
+TOKEN_KEYS = ("decoder_start_token_id", "bos_token_id", "eos_token_id", "pad_token_id")
+# The generation settings that older checkpoints keep in config.json, with the values that mean "not set".
+CONFIG_KEYS: Json = {
+    **dict.fromkeys(("max_new_tokens", "min_new_tokens", "bad_words_ids", "suppress_tokens"), None),
+    **dict.fromkeys(("begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"), None),
+    "exponential_decay_length_penalty": None,
+    **dict.fromkeys(("do_sample", "early_stopping", "remove_invalid_values"), False),
+    **dict.fromkeys(("min_length", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0),
+    "diversity_penalty": 0.0,
+    **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences"), 1),
+    **dict.fromkeys(("temperature", "top_p", "typical_p", "repetition_penalty", "length_penalty"), 1.0),
+    "top_k": 50,
+    "max_length": _TRANSFORMERS_MAX_LENGTH,
+}
 
 
 def read_defaults(folder: Path) -> GenerationOptions:
@@ -19,24 +38,47 @@ def read_defaults(folder: Path) -> GenerationOptions:
     settings = _read_settings(folder)
     for name, off in UNSUPPORTED.items():
         if settings.get(name) not in (None, off):
-            _warn(f"The checkpoint sets {name}={settings[name]!r}, which is not supported and is ignored.")
+            notify(f"The checkpoint sets {name}={settings[name]!r}, which is not supported and is ignored.")
     values = _valid_values(settings)
     try:
         return GenerationOptions(**values)
     except OptionError as error:
-        _warn(f"The checkpoint's sampling and num_return_sequences settings are ignored: {error}")
+        notify(f"The checkpoint's sampling and num_return_sequences settings are ignored: {error}")
         values.update(do_sample=False, num_return_sequences=1)
         return GenerationOptions(**values)
 
 
-def _read_settings(folder: Path) -> dict[str, Any]:
-    config = _read_json(folder / "config.json")
-    settings = _read_json(folder / "generation_config.json") or dict(config)
-    for name in _TOKEN_IDS:
-        if settings.get(name) is None:
-            settings[name] = config.get(name)
-    if settings["decoder_start_token_id"] is None:
-        settings["decoder_start_token_id"] = settings["bos_token_id"]
+def generation_config(config: Json, saved: Json | None, overrides: Json, max_positions: int | None) -> Json:
+    """An export's generation_config.json, from the checkpoint's. An override of None removes a setting."""
+    config = FAMILIES[config["model_type"]].token_ids | config
+    settings = _from_config(config) if saved is None else dict(saved)
+    # This flag would make Transformers rebuild the settings from config.json.
+    settings.pop("_from_model_config", None)
+    for spellings in LENGTH_LIMITS:
+        if any(overrides.get(key) is not None for key in spellings):
+            settings |= dict.fromkeys(spellings)
+    settings = _with_token_ids(settings | overrides, config)
+    if "eos_token_id" in settings:
+        ends = settings["eos_token_id"]
+        settings.setdefault("pad_token_id", ends if isinstance(ends, int) else ends[0])
+    if settings.setdefault("decoder_start_token_id", settings.get("pad_token_id")) is None:
+        raise CheckpointError(
+            "The checkpoint names no start token. Set decoder_start_token_id in config.json."
+        )
+    if "max_length" not in settings and "max_new_tokens" not in settings:
+        # Not max_new_tokens: in a consumer, that would win over the caller's own max_length.
+        least = max(settings.get("min_length", 0), settings.get("min_new_tokens", 0) + 1)
+        length = max(DEFAULT_NEW_TOKENS + 1, least)
+        settings["max_length"] = min(length, max_positions or length)
+    return dict(sorted(settings.items()))
+
+
+def _read_settings(folder: Path) -> Json:
+    paths = folder / "config.json", folder / "generation_config.json"
+    config, saved = (read_object(path) if path.exists() else {} for path in paths)
+    settings = _with_token_ids(saved or config, config)
+    if "top_k" in (saved or config):  # where null means "off", which is not the default
+        settings.setdefault("top_k", 0)
     # Transformers writes this value into configs that never chose a length, and itself reads it as unset.
     if settings.get("max_length") == _TRANSFORMERS_MAX_LENGTH:
         del settings["max_length"]
@@ -44,28 +86,30 @@ def _read_settings(folder: Path) -> dict[str, Any]:
     return settings
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    if not path.exists():
-        return {}
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise FolderError(f"Cannot read {path}: {error}. Repair the file or export again.") from error
-    if not isinstance(content, dict):
-        raise FolderError(f"{path} does not hold a JSON object. Repair the file or export again.")
-    return content
+def _from_config(config: Json) -> Json:
+    settings = {key: config[key] for key, unset in CONFIG_KEYS.items() if config.get(key, unset) != unset}
+    if config.get("force_bos_token_to_be_generated") and config["model_type"] == "bart":
+        settings.setdefault("forced_bos_token_id", config["bos_token_id"])
+    return settings | {key: config.get(key) for key in TOKEN_KEYS}
 
 
-def _valid_values(settings: dict[str, Any]) -> dict[str, Any]:
+def _with_token_ids(settings: Json, config: Json) -> Json:
+    """The settings that are not null, with the ids that they lack taken from config.json."""
+    stated = {key: value for key, value in settings.items() if value is not None}
+    fallbacks = [(key, config.get(key)) for key in ("eos_token_id", "pad_token_id", "decoder_start_token_id")]
+    fallbacks += [("decoder_start_token_id", each.get("bos_token_id")) for each in (stated, config)]
+    for key, value in fallbacks:
+        if value is not None:
+            stated.setdefault(key, value)
+    return stated
+
+
+def _valid_values(settings: Json) -> Json:
     values = {}
     for name in OPTIONS:
         if name in settings:
             try:
                 values[name] = convert(name, settings[name])
             except OptionError as error:
-                _warn(f"One of the checkpoint's settings is ignored: {error}")
+                notify(f"One of the checkpoint's settings is ignored: {error}")
     return values
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, Seq2OnnxWarning, stacklevel=3)

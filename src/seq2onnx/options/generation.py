@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import difflib
 import reprlib
-import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
+from itertools import chain
 from typing import Any, Literal
 
-from seq2onnx.errors import OptionError, Seq2OnnxWarning
+from seq2onnx.errors import OptionError, notify
 from seq2onnx.options.kinds import FLAG, PHRASES, STOPPING, TEXT, TOKEN, TOKENS, Kind, integer, number
 
 DEFAULT_NEW_TOKENS = 256
@@ -36,9 +36,9 @@ UNSUPPORTED: Mapping[str, object] = {
     "typical_p": 1.0,
     "watermarking_config": None,
 }
-_MAXIMUM = ("max_new_tokens", "max_length")
 _MINIMUM = ("min_new_tokens", "min_length")
-_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+LENGTH_LIMITS = (("max_new_tokens", "max_length"), _MINIMUM)
+SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
 
 def _option(default: object, kind: Kind, group: str, text: str) -> Any:
@@ -63,7 +63,7 @@ class GenerationOptions:
         None, integer(0), "Length", "The same, counting the start token and target_prefix."
     )
 
-    num_beams: int = _option(1, integer(1, 256), "Search", "Width of the beam search; 1 is greedy.")
+    num_beams: int = _option(1, integer(1, 256), "Search", "The beam size; 1 is greedy.")
     num_return_sequences: int = _option(
         1, integer(1, 256), "Search", "Hypotheses per input. Needs as many beams, or do_sample."
     )
@@ -147,7 +147,7 @@ class GenerationOptions:
         given = {name: convert(name, value) for name, value in overrides.items()}
         # Each limit has two spellings, and the caller's replaces the default in both.
         cleared: dict[str, Any] = {
-            name: None for pair in (_MAXIMUM, _MINIMUM) if not given.keys().isdisjoint(pair) for name in pair
+            name: None for pair in LENGTH_LIMITS if not given.keys().isdisjoint(pair) for name in pair
         }
         merged = replace(self, **(cleared | given))
         # A default minimum simply gives way to the maximum. A caller's own must be reachable.
@@ -162,6 +162,23 @@ class GenerationOptions:
         if self.max_new_tokens is None and self.max_length is not None:
             return least, self.max_length
         return least, prompt_length + (self.max_new_tokens or DEFAULT_NEW_TOKENS)
+
+    def check_token_ids(self, vocabulary: int, **more: Iterable[int]) -> None:
+        named: dict[str, Iterable[int]] = {
+            "decoder_start_token_id": [self.decoder_start_token_id or 0],
+            "forced_bos_token_id": [self.forced_bos_token_id or 0],
+            "forced_eos_token_id": self.forced_eos_token_id,
+            "eos_token_id": self.eos_token_id,
+            "suppress_tokens": self.suppress_tokens,
+            "begin_suppress_tokens": self.begin_suppress_tokens,
+            "bad_words_ids": chain.from_iterable(self.bad_words_ids),
+        }
+        for name, ids in (named | more).items():
+            if outside := [token for token in ids if not 0 <= token < vocabulary]:
+                raise OptionError(
+                    f"{name} holds the token id {outside[0]}, which is outside the model's vocabulary. "
+                    f"Use ids from 0 to {vocabulary - 1}."
+                )
 
     def _check_combination(self) -> None:
         independent_samples = self.do_sample and self.num_beams == 1
@@ -189,11 +206,11 @@ class GenerationOptions:
             )
 
     def _warn_if_unused(self, given: Mapping[str, Any]) -> None:
-        unused = [name for name in _SAMPLING if given.get(name) and given[name] != OPTIONS[name].default]
+        unused = [name for name in SAMPLING if given.get(name) and given[name] != OPTIONS[name].default]
         if unused and not self.do_sample:
-            _warn(f"Without do_sample there is no sampling, so these have no effect: {', '.join(unused)}.")
+            notify(f"Without do_sample there is no sampling, so these have no effect: {', '.join(unused)}.")
         if given.get("prompt_lookup_num_tokens") and (self.do_sample or self.num_beams > 1):
-            _warn("prompt_lookup_num_tokens has no effect with beams or sampling. Set num_beams to 1.")
+            notify("prompt_lookup_num_tokens has no effect with beams or sampling. Set num_beams to 1.")
 
 
 OPTIONS = {option.name: option for option in fields(GenerationOptions)}
@@ -219,7 +236,3 @@ def _unknown(name: str) -> str:
     nearest = difflib.get_close_matches(name[:100].lower(), OPTIONS, n=1, cutoff=0.5)
     remedy = f"Did you mean {nearest[0]!r}?" if nearest else f"The options are: {', '.join(OPTIONS)}."
     return f"Unknown option {name[:100]!r}. {remedy}"
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, Seq2OnnxWarning, stacklevel=4)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import warnings
 from pathlib import Path
 
-from seq2onnx.errors import Seq2OnnxWarning
+from seq2onnx.errors import notify
 from seq2onnx.runtime.cores import usable_cores
 from seq2onnx.runtime.ort.portable import PortableEngine
 from seq2onnx.runtime.ort.sessions import Device, SessionSettings
@@ -17,17 +16,15 @@ from seq2onnx.storage.manifest import TUNED_VERSION, Manifest
 def open_engine(
     folder: Path, manifest: Manifest, precision: str | None, device: str, threads: int | None
 ) -> Engine:
-    precision = precision or next(iter(manifest.precisions))
+    precision = precision or manifest.default_precision
     settings = SessionSettings(threads or usable_cores(), Device.named(device))
     if settings.device.kind == "cuda":
         if precision in ("int8", "int4"):
-            part = "every product" if precision == "int8" else "the 8-bit output head"
-            _notify(
-                f"CUDA cannot run {part} of {precision}, so the CPU will, slowly. Use fp16 or fp32 there."
-            )
+            part = "every matmul" if precision == "int8" else "the 8-bit output head"
+            notify(f"CUDA cannot run {part} of {precision}, so the CPU will, slowly. Use fp16 or fp32 there.")
         return open_portable(folder, manifest, precision, settings)
     if manifest.tuned_version != TUNED_VERSION:
-        _notify(
+        notify(
             f"{folder} has tuned graphs from another release, so its slower portable graphs are used. "
             "Export it again for full speed."
         )
@@ -38,8 +35,8 @@ def open_engine(
 def open_tuned(folder: Path, manifest: Manifest, precision: str, settings: SessionSettings) -> TunedEngine:
     graphs = manifest.precisions[precision]
     data = [folder / f"{name}_data" for name in (graphs.encoder, graphs.decoder)]
-    read, step = (folder / graphs.tuned[role] for role in ("read", "step"))
-    return TunedEngine(read, step, data, manifest.shapes, settings)
+    prefill, step = (folder / graphs.tuned[role] for role in ("read", "step"))
+    return TunedEngine(prefill, step, data, manifest.shapes, settings)
 
 
 def open_portable(
@@ -49,7 +46,3 @@ def open_portable(
     take_rows = folder / graphs.tuned["take_rows"] if manifest.tuned_version == TUNED_VERSION else None
     limits = limits_of(manifest.shapes)
     return PortableEngine(folder / graphs.encoder, folder / graphs.decoder, take_rows, limits, settings)
-
-
-def _notify(message: str) -> None:
-    warnings.warn(message, Seq2OnnxWarning, stacklevel=3)

@@ -22,8 +22,8 @@ _UNSURE_TOKENS = 64
 
 
 @dataclass(frozen=True)
-class Reader:
-    """Reads one side of a model: its sources or its targets."""
+class InputTokenizer:
+    """Tokenizes and checks one side of a model: its sources or its targets."""
 
     noun: str
     encode: Callable[[list[str]], list[list[int]]]
@@ -38,13 +38,15 @@ class Reader:
         limits = [limit for limit in (self.options.max_input_tokens, self.model_limit) if limit]
         return min(limits, default=DEFAULT_INPUT_TOKENS)
 
-    def read(self, inputs: Sequence[object]) -> list[list[int] | InputError]:
+    def tokenize(self, inputs: Sequence[object]) -> list[list[int] | InputError]:
         """Each input's token ids, or what is wrong with it."""
         encoded = self._encode_together(inputs)
         results: list[list[int] | InputError] = []
         for index, item in enumerate(inputs):
             try:
-                results.append(self._checked(encoded[index] if index in encoded else self._read_one(item)))
+                results.append(
+                    self._checked(encoded[index] if index in encoded else self._tokenize_one(item))
+                )
             except InputError as error:
                 results.append(error.with_traceback(None))
         return results
@@ -62,7 +64,7 @@ class Reader:
     def _head_size(self, per_token: int) -> int:
         return (self.limit + _UNSURE_TOKENS) * per_token
 
-    def _read_one(self, item: object) -> list[int]:
+    def _tokenize_one(self, item: object) -> list[int]:
         if isinstance(item, str):
             return self._encode_head(item)
         if not (isinstance(item, list | tuple) or (isinstance(item, np.ndarray) and item.ndim == 1)):

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Ids = NDArray[np.int64]
+Floats = NDArray[np.float32]
 
 
 class Need(IntEnum):
@@ -18,14 +19,14 @@ class Need(IntEnum):
 
     BEST = 0  # only the few highest logits have to be exact
     LOGITS = 1
-    NORMALIZED = 2  # log_norm as well
+    NORMALIZED = 2  # logsumexp as well
 
 
 class Scores(NamedTuple):
     """The caller may change these arrays. They are valid until the batch's next call."""
 
-    logits: NDArray[np.float32]  # [rows * count, vocabulary], contiguous
-    log_norm: NDArray[np.float32] | None  # [rows * count]: log-probability = logit - log_norm
+    logits: Floats  # [rows * count, vocabulary], contiguous
+    logsumexp: Floats | None  # [rows * count]: log-probability = logit - logsumexp
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,10 @@ class Limits:
 
 
 class Batch(Protocol):
-    """Sources being decoded together, by one thread. Source `s` owns `width` rows from `s * width`."""
+    """Sources being decoded together, by one thread.
+
+    Source `s` owns `beam_size` rows from `s * beam_size`: its beams, or its samples.
+    """
 
     def room(self, lengths: Sequence[int]) -> int:
         """How many of the waiting sources, from the first, to add now. At least 1 when the batch is empty.
@@ -46,10 +50,10 @@ class Batch(Protocol):
         """
 
     def add(self, sources: Sequence[Sequence[int]]) -> None:
-        """Encode the sources and append them, each row with an empty cache."""
+        """Prefill: encode the sources and append them, each row with an empty KV cache."""
 
     def step(self, tokens: Ids, need: Need) -> Scores:
-        """Feed `tokens` [rows, count] and score what follows each one. A count above 1 needs width 1."""
+        """Feed `tokens` [rows, count] and score what follows each one. A count above 1 needs one beam."""
 
     def fork(self, rows: Ids, parents: Ids, shared: Ids) -> None:
         """Make each of `rows` continue from its parent, a row of the same source that is not in `rows`.
@@ -70,8 +74,8 @@ class Engine(Protocol):
     @property
     def limits(self) -> Limits: ...
 
-    def workers(self, lengths: Sequence[int], width: int) -> int:
+    def workers(self, lengths: Sequence[int], beam_size: int) -> int:
         """How many threads, each with its own batch, should share sources of these lengths."""
 
-    def open(self, width: int, workers: int = 1) -> Batch:
+    def open(self, beam_size: int, workers: int = 1) -> Batch:
         """An empty batch that uses its share of the cores and of the memory budget."""

@@ -12,7 +12,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from seq2onnx.runtime.runner import Job, Runner
+from seq2onnx.runtime.runner import RequestGroup, Runner
 from seq2onnx.server.batcher import Batcher
 from seq2onnx.server.config import ApiError, Config
 from seq2onnx.server.fields import Completion, parse_completion
@@ -67,8 +67,8 @@ class Completions:
         except asyncio.TimeoutError:
             raise ApiError("The body took too long to arrive. Send it again.", status=408) from None
         is_small = len(body) <= _READ_IN_PLACE_BYTES
-        completion, jobs = self._plan(body) if is_small else await run_in_threadpool(self._plan, body)
-        return await self._generate(completion, jobs, request, send)
+        completion, groups = self._plan(body) if is_small else await run_in_threadpool(self._plan, body)
+        return await self._generate(completion, groups, request, send)
 
     async def _read_body(self, request: Request) -> bytes:
         most, body = self._config.max_body_bytes, bytearray()
@@ -82,17 +82,19 @@ class Completions:
         message = f"The body is over this server's limit of {most:,} bytes. Send less at once."
         raise ApiError(message, status=413, code="request_too_large")
 
-    def _plan(self, body: bytes) -> tuple[Completion, list[Job]]:
+    def _plan(self, body: bytes) -> tuple[Completion, list[RequestGroup]]:
         completion = parse_completion(body, self._config)
-        return completion, self._planner.jobs(completion)
+        return completion, self._planner.groups(completion)
 
-    async def _generate(self, completion: Completion, jobs: list[Job], request: Request, send: Send) -> int:
-        inbox = _Inbox(len(jobs), request.receive)
+    async def _generate(
+        self, completion: Completion, groups: list[RequestGroup], request: Request, send: Send
+    ) -> int:
+        inbox = _Inbox(len(groups), request.receive)
         tasks = [
-            Task(self._runner, job, index, completion.stops, completion.stream, inbox.post)
-            for index, job in enumerate(jobs)
+            Task(self._runner, group, index, completion.stops, completion.stream, inbox.post)
+            for index, group in enumerate(groups)
         ]
-        reply = Reply(self._config.name, sum(job.input_tokens for job in jobs))
+        reply = Reply(self._config.name, sum(group.input_tokens for group in groups))
         try:
             self._batcher.submit(tasks)
             if completion.stream:

@@ -9,13 +9,11 @@ from typing import Any
 
 from seq2onnx.errors import InputError, OptionError, Seq2OnnxError
 from seq2onnx.options import GenerationOptions
-from seq2onnx.options.generation import OPTIONS
-from seq2onnx.runtime.decoding.request import Settings
-from seq2onnx.runtime.runner import Job, Runner
+from seq2onnx.options.generation import OPTIONS, SAMPLING
+from seq2onnx.runtime.decoding.request import DecodingSettings
+from seq2onnx.runtime.runner import RequestGroup, Runner
 from seq2onnx.server.config import ApiError, Config
 from seq2onnx.server.fields import Completion
-
-_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
 
 class Planner:
@@ -34,17 +32,17 @@ class Planner:
         except ApiError as error:
             raise OptionError(f"The default options break the server's own limits. {error}") from None
 
-    def jobs(self, completion: Completion) -> list[Job]:
+    def groups(self, completion: Completion) -> list[RequestGroup]:
         try:
             settings = self._settings(completion)
-            jobs = self._tokenize(completion.prompts, settings)
+            groups = self._tokenize(completion.prompts, settings)
         except Seq2OnnxError as error:
             raise ApiError(str(error)) from None
         if settings.options.do_sample and settings.options.seed is None:
-            _fix_seeds(jobs)
-        return jobs
+            _fix_seeds(groups)
+        return groups
 
-    def _settings(self, completion: Completion) -> Settings:
+    def _settings(self, completion: Completion) -> DecodingSettings:
         options = self._defaults.merge(self._choose_search(dict(completion.options)))
         if completion.stream and options.num_return_sequences > 1:
             raise ApiError("A stream has one choice for each prompt. Set n to 1, or turn stream off.", "n")
@@ -59,7 +57,7 @@ class Planner:
             given.setdefault("do_sample", not is_greedy)
             given.setdefault("num_beams", self._config.options.get("num_beams", 1))
         if not given.get("do_sample", self._defaults.do_sample):
-            for name in _SAMPLING:
+            for name in SAMPLING:
                 # At temperature 0 every filter keeps the likeliest token, so greedy honours them all.
                 if given.pop(name, None) not in (None, OPTIONS[name].default) and not is_greedy:
                     remedy = "Send a temperature above 0, and do not turn do_sample off."
@@ -82,15 +80,17 @@ class Planner:
                     name,
                 )
 
-    def _tokenize(self, prompts: list[object], settings: Settings) -> list[Job]:
+    def _tokenize(self, prompts: list[object], settings: DecodingSettings) -> list[RequestGroup]:
         if settings.options.split_sentences:
             self._refuse_many_sentences(prompts, settings.options.src_lang)
-        jobs: list[Job] = []
-        for job in self._runner.jobs(prompts, settings):
-            if isinstance(job, InputError):
-                raise ApiError(str(job) if len(prompts) == 1 else f"At index {len(jobs)}: {job}", "prompt")
-            jobs.append(job)
-        return jobs
+        groups: list[RequestGroup] = []
+        for group in self._runner.groups(prompts, settings):
+            if isinstance(group, InputError):
+                raise ApiError(
+                    str(group) if len(prompts) == 1 else f"At index {len(groups)}: {group}", "prompt"
+                )
+            groups.append(group)
+        return groups
 
     def _refuse_many_sentences(self, prompts: list[object], language: str | None) -> None:
         """Splitting twice costs far less than tokenizing a body's worth of sentences."""
@@ -105,11 +105,11 @@ class Planner:
             raise ApiError(f"{message} Send them in several requests.", "prompt")
 
 
-def _fix_seeds(jobs: list[Job]) -> None:
+def _fix_seeds(groups: list[RequestGroup]) -> None:
     """A request that is run again after a neighbour's failure must repeat what it has streamed."""
-    for job in jobs:
-        if job.join is None:
-            settings = copy.copy(job.requests[0].settings)
+    for group in groups:
+        if group.join is None:
+            settings = copy.copy(group.requests[0].settings)
             settings.options = replace(settings.options, seed=secrets.randbits(63))
-            for request in job.requests:
+            for request in group.requests:
                 request.settings = settings

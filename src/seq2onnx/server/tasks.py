@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from seq2onnx.results import Hypothesis
-from seq2onnx.runtime.runner import Job, Runner, TextStream
+from seq2onnx.runtime.runner import RequestGroup, Runner, TextStream
 
 
 class Choice(NamedTuple):
@@ -29,24 +29,24 @@ class Update:
 
 
 class Task:
-    """Worker threads call `advance`, `finish_one` and `fail`. Any thread may set `is_over` to cancel it."""
+    """Worker threads call `advance`, `finish_one` and `fail`."""
 
     def __init__(
         self,
         runner: Runner,
-        job: Job,
+        group: RequestGroup,
         index: int,
         stops: Sequence[str],
         streams: bool,
         notify: Callable[[Update], None],
     ) -> None:
-        self.job, self.is_over = job, False
+        self.group, self.is_over = group, False
         self._runner, self._index, self._notify = runner, index, notify
         self._stops, self._streams = stops, streams
-        self._left, self._lock = len(job.requests), threading.Lock()
+        self._left, self._lock = len(group.requests), threading.Lock()
         # A document's sentences may be on several threads, so it is read only when all have finished.
-        is_one_text = job.join is None and job.requests[0].settings.options.num_return_sequences == 1
-        self._stream = TextStream(runner, job) if is_one_text and (streams or stops) else None
+        is_one_text = group.join is None and group.options.num_return_sequences == 1
+        self._stream = TextStream(runner, group) if is_one_text and (streams or stops) else None
         self._text, self._sent = "", 0
 
     def advance(self) -> None:
@@ -55,7 +55,7 @@ class Task:
             return
         self._text += piece
         end = _first_stop(self._text, self._stops)
-        request = self.job.requests[0]
+        request = self.group.requests[0]
         # A score belongs to the whole output, so a request for one runs to the end.
         if end is not None and not request.settings.options.output_scores:
             self._end([Choice(self._text[self._sent : end], "stop", len(request.settled()))])
@@ -67,25 +67,27 @@ class Task:
                 self._sent = safe
 
     def finish_one(self) -> None:
-        """One of the job's requests has finished."""
+        """One of the group's requests has finished."""
         with self._lock:
             self._left -= 1
             if self._left > 0:
                 return
-        self._end([self._choice(hypothesis) for hypothesis in self._runner.result(self.job).hypotheses])
+        self._end([self._choice(hypothesis) for hypothesis in self._runner.result(self.group).hypotheses])
 
     def fail(self, error: Exception) -> None:
-        self.is_over = True
-        self._notify(Update(self._index, is_last=True, error=error))
+        self._end([], error)
 
     def _choice(self, hypothesis: Hypothesis) -> Choice:
         end = _first_stop(hypothesis.text, self._stops)
         reason = hypothesis.finish_reason if end is None else "stop"
         return Choice(hypothesis.text[self._sent : end], reason, len(hypothesis.token_ids), hypothesis.score)
 
-    def _end(self, choices: list[Choice]) -> None:
-        self.is_over = True
-        self._notify(Update(self._index, choices, is_last=True))
+    def _end(self, choices: list[Choice], error: Exception | None = None) -> None:
+        if not self.is_over:
+            self.is_over = True
+            for request in self.group.requests:
+                request.cancelled = True
+            self._notify(Update(self._index, choices, True, error))
 
 
 def _first_stop(text: str, stops: Sequence[str]) -> int | None:

@@ -1,1 +1,1 @@
-"""Where files are and what they hold: all that the build side and the run side share, besides the tokenizer."""
+"""Where files are and what they hold: what the build side and the run side share."""

@@ -7,17 +7,19 @@ import difflib
 import hashlib
 import json
 import os
+import posixpath
 import re
 import shutil
-import sys
 import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any
 from urllib.parse import quote
 
-from seq2onnx.errors import CheckpointError, HubError
+from platformdirs import user_cache_path
+
+from seq2onnx.errors import CheckpointError, FolderError, HubError
+from seq2onnx.storage.json_files import Json, read_object
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -41,18 +43,27 @@ class Source:
         relative = PurePosixPath(name.replace("\\", "/"))
         if relative.is_absolute() or ".." in relative.parts or ":" in name:
             raise HubError(f"{self.name} refers to {name!r}, which is outside it. Use an intact copy.")
-        path = self._root() / name
-        if path.is_file():
-            return path
-        if self.is_local or name not in self.listing:
+        if self.is_local and Path(self.name, name).is_file():
+            return Path(self.name, name)
+        if name not in self.listing:
             raise HubError(f"{self.name} has no file {name}. Use a complete copy of the model.")
-        return self._download(name)
+        from huggingface_hub import hf_hub_download
+
+        try:
+            return Path(hf_hub_download(self.name, name, revision=self.revision, endpoint=_endpoint()))
+        except Exception as error:  # The HTTP library, and so the error types, differ between versions.
+            raise _explain(error, self.name, self.revision, name) from error
+
+    def fetch_present(self, names: Iterable[str], folder: str = "") -> dict[str, Path]:
+        """Those of these files that the folder has."""
+        present, paths = set(self.files()), {name: posixpath.join(folder, name) for name in names}
+        return {name: self.fetch(path) for name, path in paths.items() if path in present}
 
     def fetch_folder(self, names: Iterable[str]) -> Path:
         """A folder holding these files as plain files, as ONNX Runtime needs for external data."""
         paths = {name: self.fetch(name) for name in names}
         if not any(path.is_symlink() for path in paths.values()):
-            return self._root()
+            return next((path.parents[name.count("/")] for name, path in paths.items()), Path(self.name))
         folder = cache_folder() / "linked" / self.fingerprint()
         try:
             for name, path in paths.items():
@@ -68,25 +79,9 @@ class Source:
         facts: list[object] = [self.name, self.revision]
         if self.is_local:
             for name in filter(_MODEL_FILE.fullmatch, self.files()):
-                status = (self._root() / name).stat()
+                status = Path(self.name, name).stat()
                 facts.append((name, status.st_size, status.st_mtime_ns))
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
-
-    def _root(self) -> Path:
-        if self.is_local:
-            return Path(self.name)
-        return _repository_cache(self.name) / "snapshots" / str(self.revision)
-
-    def _download(self, name: str) -> Path:
-        from huggingface_hub import hf_hub_download
-
-        try:
-            path = hf_hub_download(
-                self.name, name, revision=self.revision, cache_dir=_hub_cache(), endpoint=_endpoint()
-            )
-        except Exception as error:  # The HTTP library, and so the error types, differ between versions.
-            raise _explain(error, self.name, self.revision, name) from error
-        return Path(path)
 
 
 def locate(model: str | Path, revision: str | None = None) -> Source:
@@ -115,38 +110,32 @@ def cached_locate(model: str | Path, revision: str | None = None) -> Source | No
     if local := _locate_folder(model, revision):
         return local
     name = str(model)
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        record = json.loads(_record_path(name, revision).read_bytes())
+    with contextlib.suppress(FolderError, KeyError, TypeError):
+        record = read_object(_record_path(name, revision))
         return Source(name, record["commit"], False, tuple(record["files"]))
-    # Another tool may have downloaded it.
-    repository, commit = _repository_cache(name), revision or "main"
-    with contextlib.suppress(OSError, ValueError):
-        commit = (repository / "refs" / commit).read_text().strip()
-    snapshot = repository / "snapshots" / commit
-    if _COMMIT.fullmatch(commit) and snapshot.is_dir():
-        return Source(name, commit, False, tuple(_list_folder(snapshot)))
-    return None
+    from huggingface_hub import snapshot_download
+
+    try:  # Another tool may have downloaded it.
+        snapshot = Path(snapshot_download(name, revision=revision, local_files_only=True))
+    except (OSError, ValueError):
+        return None
+    return Source(name, snapshot.name, False, tuple(_list_folder(snapshot)))
 
 
-def read_json(source: Source, name: str) -> dict[str, Any]:
-    try:
-        value = json.loads(source.fetch(name).read_bytes())  # From bytes, json detects BOMs and UTF-16.
-    except (OSError, ValueError, RecursionError) as error:
-        raise CheckpointError(
-            f"{name} in {source.name} cannot be read as JSON ({error}). Repair it or download it again."
-        ) from error
-    if not isinstance(value, dict):
-        raise CheckpointError(f"{name} in {source.name} is not a JSON object. Download it again.")
-    return value
+def read_json(source: Source, name: str) -> Json:
+    def damaged(_: Path, cause: object) -> CheckpointError:
+        return CheckpointError(
+            f"{name} in {source.name} cannot be read as JSON ({cause}). Repair it or download it again."
+        )
+
+    return read_object(source.fetch(name), damaged)
 
 
 def cache_folder() -> Path:
     """SEQ2ONNX_CACHE, else the platform's user cache. It may not exist yet."""
     if chosen := os.environ.get("SEQ2ONNX_CACHE"):
         return Path(chosen).expanduser().absolute()
-    usual = {"win32": "~/AppData/Local", "darwin": "~/Library/Caches"}.get(sys.platform, "~/.cache")
-    variable = "LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME"
-    return Path(os.environ.get(variable) or usual).expanduser() / "seq2onnx"
+    return user_cache_path("seq2onnx", appauthor=False, opinion=False)
 
 
 def _locate_folder(model: str | Path, revision: str | None) -> Source | None:
@@ -209,18 +198,6 @@ def _endpoint() -> str | None:
     return os.environ.get("HF_ENDPOINT", "").rstrip("/") or None
 
 
-def _hub_cache() -> Path:
-    """huggingface_hub's cache folder, found without paying for the import."""
-    get = os.environ.get
-    home = get("HF_HOME") or f"{get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
-    folder = get("HF_HUB_CACHE") or get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
-    return Path(os.path.expandvars(folder)).expanduser()
-
-
-def _repository_cache(name: str) -> Path:
-    return _hub_cache() / f"models--{name.replace('/', '--')}"
-
-
 def _record_path(name: str, revision: str | None) -> Path:
     return cache_folder() / "hub" / name.replace("/", "--") / f"{quote(revision or 'main', safe='')}.json"
 
@@ -260,7 +237,7 @@ def _explain(error: Exception, name: str, revision: str | None, file: str | None
         )
     if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
         return HubError(
-            f"Cannot save {subject} in {_hub_cache()}: {error.strerror}. "
+            f"Cannot save {subject} in {constants.HF_HUB_CACHE}: {error.strerror}. "
             "Make room there, or set HF_HUB_CACHE to another folder."
         )
     if constants.HF_HUB_OFFLINE:

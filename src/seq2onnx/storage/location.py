@@ -1,17 +1,17 @@
-"""Where another tool's files are: a folder or one file, on disk or on the Hub."""
+"""What a path or a Hub id names: our export, a checkpoint, or another tool's ONNX files."""
 
 from __future__ import annotations
 
 import os
 import posixpath
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
 
-from seq2onnx.errors import FolderError, HubError
-from seq2onnx.runtime.foreign.graphs import Graph
-from seq2onnx.runtime.foreign.reader import read_outline
+from seq2onnx.errors import HubError
 from seq2onnx.storage.hub import Source, locate
 from seq2onnx.storage.manifest import MANIFEST_NAME
 
@@ -20,7 +20,7 @@ _CHECKPOINT = re.compile(r"(model\.safetensors|pytorch_model\.bin)(\.index\.json
 
 
 @dataclass(frozen=True)
-class Place:
+class Location:
     source: Source
     file: str | None = None  # the graph that the user named, if they named one
     folder: str = ""  # the subfolder that the user named
@@ -34,13 +34,16 @@ class Place:
             return str(Path(self.source.name, name))
         return f"{self.source.name}/{name}".rstrip("/")
 
-    def is_foreign(self) -> bool:
+    @cached_property
+    def kind(self) -> Literal["export", "checkpoint", "foreign"]:
         """A manifest or a checkpoint wins over the ONNX files beside it, unless the user named those."""
         if self.file or self.folder:
-            return True
+            return "foreign"
         names = self.source.files()
-        is_claimed = MANIFEST_NAME in names or any(map(_CHECKPOINT.fullmatch, names))
-        return not is_claimed and any(map(_is_graph, names))
+        if MANIFEST_NAME in names:
+            return "export"
+        is_foreign = any(map(_is_graph, names)) and not any(map(_CHECKPOINT.fullmatch, names))
+        return "foreign" if is_foreign else "checkpoint"
 
     def graph_names(self) -> list[str]:
         names = list(filter(_is_graph, self.source.files()))
@@ -48,9 +51,6 @@ class Place:
             folder = posixpath.dirname(self.file)
             return [self.file, *(n for n in names if n != self.file and posixpath.dirname(n) == folder)]
         return [name for name in names if not self.folder or name.startswith(f"{self.folder}/")]
-
-    def read(self, name: str) -> Graph:
-        return Graph(name, read_outline(self.source.fetch(name)))
 
     def folder_with(self, wanted: Collection[str], graph: str) -> str | None:
         """Settings lie beside the graphs, or at the root as transformers.js keeps them."""
@@ -60,52 +60,13 @@ class Place:
                 return folder
         return None
 
-    def data_names(self, graph: Graph) -> list[str]:
-        """The graph's external data files, checked as far as can be without downloading them."""
-        return [self._data_name(graph, *entry) for entry in graph.outline.data_files.items()]
 
-    def fetch_whole(self, graphs: Iterable[Graph]) -> Path:
-        """A folder from which ONNX Runtime can load these graphs, by their names."""
-        names = []
-        for graph in graphs:
-            data = self.data_names(graph)
-            for name, size in zip(data, graph.outline.data_files.values(), strict=True):
-                _check_size(self.source.fetch(name), size, graph)
-            names += [graph.name, *data]
-        return self.source.fetch_folder(names)
-
-    def _data_name(self, graph: Graph, location: str, size: int) -> str:
-        relative = PurePosixPath(location.replace("\\", "/"))
-        if relative.is_absolute() or PureWindowsPath(location).drive or ".." in relative.parts:
-            raise self._outside(graph, location)
-        name = posixpath.join(posixpath.dirname(graph.name), str(relative))
-        path = Path(self.source.name, name)
-        is_there = os.path.isfile(path) if self.source.is_local else name in self.source.listing  # noqa: PTH113
-        if not is_there:
-            raise FolderError(
-                f"{self.describe(graph.name)} keeps its weights in {location}, which is missing. "
-                "Copy that file from the original export, under that name, into the same folder."
-            )
-        if self.source.is_local:
-            if _is_linked_elsewhere(path, graph.outline.path):
-                raise self._outside(graph, f"{location}, a link to {path.resolve()}")
-            _check_size(path, size, graph)
-        return name
-
-    def _outside(self, graph: Graph, location: str) -> FolderError:
-        return FolderError(
-            f"{self.describe(graph.name)} reads its weights from {location}, which is outside its folder. "
-            "That could expose any file on this machine, so it is refused. Use a copy of the model that has "
-            "its data files beside its graphs."
-        )
-
-
-def find_place(model: str | Path, revision: str | None = None) -> Place:
+def find_location(model: str | Path, revision: str | None = None) -> Location:
     """As `hub.locate`, and also a file on disk or `org/repository/path/file.onnx` on the Hub."""
     path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on an overlong name)
         source, folder = _with_root(locate(path.absolute().parent, revision))
-        return Place(source, posixpath.join(folder, path.name))
+        return Location(source, posixpath.join(folder, path.name))
     if _is_graph(path.name) and not os.path.isdir(path):  # noqa: PTH112
         on_hub = _HUB_FILE.fullmatch(model) if isinstance(model, str) else None
         if on_hub and not os.path.isdir(path.parts[0]):  # noqa: PTH112
@@ -113,10 +74,10 @@ def find_place(model: str | Path, revision: str | None = None) -> Place:
         if not (isinstance(model, str) and model.count("/") == 1 and not os.path.isdir(path.parent)):  # noqa: PTH112
             raise HubError(f"There is no file {model}. Check the path.")
     source = locate(model, revision)
-    if source.is_local and Place(source).is_foreign():
+    if source.is_local and Location(source).kind == "foreign":
         source, folder = _with_root(source)
-        return Place(source, folder=folder)
-    return Place(source)
+        return Location(source, folder=folder)
+    return Location(source)
 
 
 def _with_root(source: Source) -> tuple[Source, str]:
@@ -127,28 +88,13 @@ def _with_root(source: Source) -> tuple[Source, str]:
     return source, ""
 
 
-def _hub_file(source: Source, name: str) -> Place:
+def _hub_file(source: Source, name: str) -> Location:
     if name not in source.listing:
         others = ", ".join(filter(_is_graph, source.listing)) or "none"
         raise HubError(f"{source.name} has no file {name}. Its ONNX files are: {others}.")
-    return Place(source, name)
+    return Location(source, name)
 
 
 def _is_graph(name: str) -> bool:
     # macOS leaves a "._" file beside each file that it copies to another file system.
     return name.lower().endswith(".onnx") and not posixpath.basename(name).startswith("._")
-
-
-def _is_linked_elsewhere(data: Path, graph: Path) -> bool:
-    """In the Hub's cache, the graph and its data are both links into one store of blobs."""
-    target, real_graph = data.resolve(), graph.resolve()
-    stores = [parent for parent in real_graph.parents if parent.name == "blobs" and graph.is_symlink()]
-    return not any(map(target.is_relative_to, [graph.parent.resolve(), real_graph.parent, *stores]))
-
-
-def _check_size(path: Path, needed: int, graph: Graph) -> None:
-    if (size := path.stat().st_size) < needed:
-        raise FolderError(
-            f"{path} is cut short: it has {size:,} bytes, and {graph.name} needs {needed:,}. "
-            "Copy or download it again (in a Git clone, run `git lfs pull`)."
-        )

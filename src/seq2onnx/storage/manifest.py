@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import hashlib
-import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from seq2onnx.errors import FolderError
+from seq2onnx.errors import FolderError, OptionError
+from seq2onnx.storage.hub import Source
+from seq2onnx.storage.json_files import read_object, write_json
 
 MANIFEST_NAME = "seq2onnx.json"
+CARD_NAME = "README.md"  # nothing runs it, and its owner is expected to edit it
 FORMAT_VERSION = 1
 TUNED_VERSION = 1
 
@@ -21,7 +24,7 @@ PRECISIONS = tuple(SUFFIXES)
 
 @dataclass(frozen=True)
 class Shapes:
-    width: int
+    width: int  # the hidden size
     layers: int  # this and the next two describe the decoder
     heads: int
     head_size: int
@@ -68,21 +71,29 @@ class Manifest:
     format_version: int = FORMAT_VERSION
     tuned_version: int = TUNED_VERSION
 
+    @property
+    def default_precision(self) -> str:
+        return next(iter(self.precisions))
+
+    @classmethod
+    def of(cls, source: Source) -> Manifest:
+        return cls.read(source.fetch(MANIFEST_NAME).parent)
+
     def write(self, folder: Path) -> None:
-        (folder / MANIFEST_NAME).write_text(json.dumps(asdict(self), indent=2) + "\n", encoding="utf-8")
+        write_json(folder / MANIFEST_NAME, asdict(self))
 
     @classmethod
     def read(cls, folder: Path) -> Manifest:
         path = folder / MANIFEST_NAME
+        fields = read_object(path)
         try:
-            fields = json.loads(path.read_text(encoding="utf-8-sig"))
             if fields["format_version"] > FORMAT_VERSION:
                 raise FolderError(
                     f"{folder} has format version {fields['format_version']}, and this seq2onnx reads up to "
                     f"{FORMAT_VERSION}. Upgrade seq2onnx, or export the model again."
                 )
             return cls._parse(fields)
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise FolderError(f"{path} cannot be read ({error!r}). Export the model again.") from error
 
     @classmethod
@@ -96,3 +107,18 @@ class Manifest:
                 raise ValueError(f"{name} is outside the folder")
         parsed = {"shapes": Shapes(**fields["shapes"]), "precisions": precisions, "files": files}
         return cls(**{**fields, **parsed})
+
+
+def parse_precision(name: object) -> str:
+    precision = name.strip().lower() if isinstance(name, str) else None
+    if precision is None or precision not in PRECISIONS:
+        raise OptionError(f"There is no precision {name!r}. Choose from {', '.join(PRECISIONS)}.")
+    return precision
+
+
+def parse_precisions(names: str | Sequence[str]) -> list[str]:
+    """In the order given, without repeats."""
+    listed = [names] if isinstance(names, str) or not isinstance(names, Sequence) else names
+    if not listed:
+        raise OptionError(f"Name at least one precision: {', '.join(PRECISIONS)}.")
+    return list(dict.fromkeys(map(parse_precision, listed)))

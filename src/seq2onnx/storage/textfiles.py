@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import codecs
 import re
-import warnings
 from pathlib import Path
 
-from seq2onnx.errors import InputError, OptionError, Seq2OnnxWarning
+from seq2onnx.errors import InputError, OptionError, notify
 
 # UTF-32 comes first because its little-endian mark starts with UTF-16's.
 _MARKS = (
@@ -70,6 +69,6 @@ def guess_encoding(data: bytes, name: str) -> str:
         data.decode("utf-8")
     except UnicodeDecodeError:
         message = f"{name} is not UTF-8, so it is read as Windows-1252. If that is wrong, save it as UTF-8."
-        warnings.warn(message, Seq2OnnxWarning, stacklevel=2)
+        notify(message)
         return "cp1252"
     return "utf-8"

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 import tokenizers
 
 from seq2onnx.errors import TokenizerError
-from seq2onnx.tokenizer.config import Files, Json, Settings, damaged
+from seq2onnx.storage.json_files import Json
+from seq2onnx.tokenizer.config import Files, TokenizerConfig, damaged
 from seq2onnx.tokenizer.conversion import convert
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -21,39 +22,39 @@ _RESERVED_IDS = 1024
 class JsonCodec:
     """Text to ids and back as a tokenizer.json describes it. Nothing changes after construction."""
 
-    def __init__(self, text: str, settings: Settings) -> None:
+    def __init__(self, text: str, config: TokenizerConfig) -> None:
         self._backend = tokenizers.Tokenizer.from_str(text)
         self._backend.no_padding()
         self._backend.no_truncation()
-        self._declare(settings)
+        self._declare(config)
         added = self._backend.get_added_tokens_decoder()
         self._special = frozenset(index for index, token in added.items() if token.special)
 
     @classmethod
-    def open(cls, files: Files, settings: Settings) -> JsonCodec:
+    def open(cls, files: Files, config: TokenizerConfig) -> JsonCodec:
         if "tokenizer.json" not in files:
-            return cls.of(convert(files, settings), settings)
+            return cls.of(convert(files, config), config)
         try:
-            return cls(files["tokenizer.json"].read_text(encoding="utf-8-sig"), settings)
+            return cls(files["tokenizer.json"].read_text(encoding="utf-8-sig"), config)
         except Exception as error:  # the library raises nothing narrower
             raise damaged(files["tokenizer.json"], error) from error
 
     @classmethod
-    def of(cls, description: Json, settings: Settings) -> JsonCodec:
+    def of(cls, description: Json, config: TokenizerConfig) -> JsonCodec:
         try:
-            return cls(json.dumps(description), settings)
+            return cls(json.dumps(description), config)
         except Exception as error:
             raise TokenizerError(
                 f"The tokenizer's files do not make a tokenizer ({error}). "
                 "Fetch them again, or name another tokenizer with --tokenizer."
             ) from error
 
-    def _declare(self, settings: Settings) -> None:
+    def _declare(self, config: TokenizerConfig) -> None:
         """Like Transformers, add the tokens that only the configuration names."""
         present = {token.content: token for token in self._backend.get_added_tokens_decoder().values()}
         missing = [
             tokenizers.AddedToken(token.content, **{flag: getattr(token, flag) for flag in _FLAGS})
-            for token in settings.added
+            for token in config.added
             if token.content not in present or (token.special and not present[token.content].special)
         ]
         if missing:

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 from seq2onnx.tokenizer import vocabulary
 from seq2onnx.tokenizer.backend import JsonCodec
-from seq2onnx.tokenizer.config import Files, Settings, content, damaged
+from seq2onnx.tokenizer.config import Files, TokenizerConfig, content, damaged
 from seq2onnx.tokenizer.conversion import piece_file
 from seq2onnx.tokenizer.vocabulary import BYTE_OFFSET, required
 
@@ -38,25 +38,27 @@ class Codec(Protocol):
         """Whether the text before this id is safe from the ids that follow it."""
 
 
-def open_codec(files: Files, settings: Settings) -> Codec:
-    if settings.kind == "ByT5":
-        return _ByteCodec(settings)
-    if settings.kind in ("Marian", "M2M100"):
+def open_codec(files: Files, config: TokenizerConfig) -> Codec:
+    if config.kind == "ByT5":
+        return _ByteCodec(config)
+    if config.kind in ("Marian", "M2M100"):
         # Exports for transformers.js may hold nothing but a tokenizer.json.
-        has_own_files = piece_file(settings) in files and "vocab.json" in files
+        has_own_files = piece_file(config) in files and "vocab.json" in files
         if has_own_files or "tokenizer.json" not in files:
-            return _PieceCodec(files, settings)
-    return JsonCodec.open(files, settings)
+            return _PieceCodec(files, config)
+    return JsonCodec.open(files, config)
 
 
 class _TableCodec(ABC):
     """Handles the added tokens, and leaves the text between them to a subclass."""
 
-    def __init__(self, settings: Settings, source_ids: dict[str, int], target_ids: dict[str, int]) -> None:
+    def __init__(
+        self, config: TokenizerConfig, source_ids: dict[str, int], target_ids: dict[str, int]
+    ) -> None:
         self._ids = {False: source_ids, True: target_ids}
-        self._end = source_ids[content(settings.values["eos_token"])]
-        self._added = {token.content: token for token in settings.added}
-        special = {token.content for token in settings.added if token.special}
+        self._end = source_ids[content(config.values["eos_token"])]
+        self._added = {token.content: token for token in config.added}
+        special = {token.content for token in config.added if token.special}
         self._tokens = {index: token for token, index in target_ids.items() if token not in special}
         longest_first = sorted(self._added, key=len, reverse=True)
         self._pattern = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
@@ -105,9 +107,9 @@ class _TableCodec(ABC):
 
 
 class _ByteCodec(_TableCodec):
-    def __init__(self, settings: Settings) -> None:
-        ids = vocabulary.from_bytes(settings)
-        super().__init__(settings, ids, ids)
+    def __init__(self, config: TokenizerConfig) -> None:
+        ids = vocabulary.from_bytes(config)
+        super().__init__(config, ids, ids)
 
     def _split(self, text: str, target: bool) -> list[int]:
         ids = super()._split(text, target)
@@ -123,16 +125,16 @@ class _ByteCodec(_TableCodec):
 class _PieceCodec(_TableCodec):
     """SentencePiece splits the text, and a separate vocab.json numbers the pieces."""
 
-    def __init__(self, files: Files, settings: Settings) -> None:
-        self._is_marian = settings.kind == "Marian"
-        source = _load_pieces(required(files, settings, piece_file(settings)))
-        target = _load_pieces(required(files, settings, "target.spm")) if self._is_marian else source
+    def __init__(self, files: Files, config: TokenizerConfig) -> None:
+        self._is_marian = config.kind == "Marian"
+        source = _load_pieces(required(files, config, piece_file(config)))
+        target = _load_pieces(required(files, config, "target.spm")) if self._is_marian else source
         self._models = {False: source, True: target}
-        self._unknown = content(settings.values["unk_token"])
-        source_ids = target_ids = vocabulary.from_file(required(files, settings, "vocab.json"), settings)
-        if settings.values.get("separate_vocabs"):
-            target_ids = vocabulary.from_file(required(files, settings, "target_vocab.json"), settings)
-        super().__init__(settings, source_ids, target_ids)
+        self._unknown = content(config.values["unk_token"])
+        source_ids = target_ids = vocabulary.from_file(required(files, config, "vocab.json"), config)
+        if config.values.get("separate_vocabs"):
+            target_ids = vocabulary.from_file(required(files, config, "target_vocab.json"), config)
+        super().__init__(config, source_ids, target_ids)
 
     def _split_plain(self, text: str, target: bool) -> list[int]:
         pieces = []

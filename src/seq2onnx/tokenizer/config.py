@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from seq2onnx.errors import TokenizerError
+from seq2onnx.storage.families import family_of
+from seq2onnx.storage.json_files import Json, read_object
 from seq2onnx.tokenizer import codes
 
-Json = dict[str, Any]
 Files = Mapping[str, Path]
 
 PIECE_FILES = ("spiece.model", "sentencepiece.bpe.model")
@@ -37,15 +36,6 @@ _DEFAULTS: dict[str, Json] = {
     "Marian": _BASIC,
     "Pegasus": {**_BASIC, "mask_token": "<mask_2>", "mask_token_sent": "<mask_1>", "offset": 103},
 }
-_KINDS_BY_MODEL = {
-    **dict.fromkeys(("t5", "mt5", "umt5", "longt5"), "T5"),
-    "bart": "Bart",
-    "mbart": "MBart",
-    "marian": "Marian",
-    "m2m_100": "M2M100",
-    "pegasus": "Pegasus",
-    "xlm-roberta": "XLMRoberta",
-}
 # Paths on the machine that saved the tokenizer, and keys that only Transformers 5 understands.
 _DROPPED = ("name_or_path", "backend", "is_local", "model_specific_special_tokens")
 
@@ -64,20 +54,10 @@ class AddedToken:
 
 
 @dataclass(frozen=True)
-class Settings:
+class TokenizerConfig:
     kind: str
     values: Json  # a tokenizer_config.json that Transformers 4 reads, with its defaults spelled out
     added: tuple[AddedToken, ...]  # those with an id first, in order
-
-
-def read_object(path: Path) -> Json:
-    try:
-        value = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise damaged(path, error) from error
-    if not isinstance(value, dict):
-        raise damaged(path, "it is not a JSON object")
-    return value
 
 
 def damaged(path: Path, cause: object) -> TokenizerError:
@@ -87,18 +67,26 @@ def damaged(path: Path, cause: object) -> TokenizerError:
     )
 
 
-def read_settings(files: Files, config: Json) -> Settings:
-    """`config` is the model's config.json, which decides the kind when the tokenizer's files do not."""
+def read_tokenizer_config(files: Files, model_config: Json) -> TokenizerConfig:
+    """`model_config` decides the kind when the tokenizer's files do not."""
     try:
         saved = _saved_values(files)
-        kind = _kind(saved.get("tokenizer_class") or config.get("tokenizer_class"), config, files)
+        kind = _kind(saved.get("tokenizer_class") or model_config.get("tokenizer_class"), model_config, files)
         values = _complete(kind, saved)
-        return Settings(kind, values, _added_tokens(kind, values, files))
+        return TokenizerConfig(kind, values, _added_tokens(kind, values, files))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise TokenizerError(
             f"The tokenizer's configuration has a value that cannot be used ({error!r}). Correct "
             "tokenizer_config.json, or name another tokenizer with --tokenizer."
         ) from error
+
+
+def has_vocabulary(files: Files, config: Json) -> bool:
+    """ByT5 needs no file for it."""
+    return (
+        bool(files.keys() & {"tokenizer.json", *VOCABULARY_FILES})
+        or read_tokenizer_config(files, config).kind == "ByT5"
+    )
 
 
 def content(token: str | Json) -> str:
@@ -114,10 +102,10 @@ def language_tokens(kind: str, values: Json) -> tuple[str, ...]:
 
 
 def _saved_values(files: Files) -> Json:
-    values = read_object(files["tokenizer_config.json"]) if "tokenizer_config.json" in files else {}
+    values = read_object(files["tokenizer_config.json"], damaged) if "tokenizer_config.json" in files else {}
     extra = values.pop("extra_special_tokens", None)
     if "special_tokens_map.json" in files and "added_tokens_decoder" not in values:
-        older = read_object(files["special_tokens_map.json"])
+        older = read_object(files["special_tokens_map.json"], damaged)
         values = {**older, **{key: value for key, value in values.items() if value is not None}}
         extra = values.pop("extra_special_tokens", None) or extra
     if isinstance(extra, list):  # Transformers 5's name for the additional special tokens
@@ -128,11 +116,13 @@ def _saved_values(files: Files) -> Json:
     return {key: value for key, value in values.items() if key not in _DROPPED and not key.endswith("_file")}
 
 
-def _kind(class_name: str | None, config: Json, files: Files) -> str:
+def _kind(class_name: str | None, model_config: Json, files: Files) -> str:
     if class_name:
         name = class_name.removesuffix("Fast").removesuffix("Tokenizer")
         return {"MT5": "T5", "TokenizersBackend": "PreTrained"}.get(name, name)
-    kind = _KINDS_BY_MODEL.get(config.get("model_type", ""), "PreTrained")
+    if model_config.get("model_type") == "xlm-roberta":  # an encoder, whose tokenizer some models borrow
+        return "XLMRoberta"
+    kind = family.tokenizer if (family := family_of(model_config)) else "PreTrained"
     if kind == "M2M100" and "vocab.json" not in files:
         return "Nllb"
     return (
@@ -189,7 +179,7 @@ def _added_tokens(kind: str, values: Json, files: Files) -> tuple[AddedToken, ..
         for index, saved in values["added_tokens_decoder"].items():
             numbered.append(_parse(saved, int(index), saved["content"] in special))
     elif "added_tokens.json" in files:
-        for name, index in read_object(files["added_tokens.json"]).items():
+        for name, index in read_object(files["added_tokens.json"], damaged).items():
             saved = vars(special[name]) if name in special else {"content": name}
             numbered.append(_parse(saved, int(index), name in special))
     numbered.sort(key=lambda token: token.id or 0)

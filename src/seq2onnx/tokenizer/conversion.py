@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from seq2onnx.errors import TokenizerError
+from seq2onnx.storage.json_files import Json
 from seq2onnx.tokenizer import vocabulary
-from seq2onnx.tokenizer.config import PIECE_FILES, Files, Json, Settings, content, damaged
+from seq2onnx.tokenizer.config import PIECE_FILES, Files, TokenizerConfig, content, damaged
 from seq2onnx.tokenizer.vocabulary import required
 
 _SPACE = "▁"
@@ -20,36 +21,36 @@ _NORMAL, _CONTROL, _USER_DEFINED = 1, 3, 4  # and its piece types
 _FOREIGN_SCORE = -100.0
 
 
-def convert(files: Files, settings: Settings) -> Json:
+def convert(files: Files, config: TokenizerConfig) -> Json:
     """The description lacks most added tokens, which `backend` declares for every tokenizer alike."""
-    if settings.kind == "ByT5":
-        ids = vocabulary.from_bytes(settings)
+    if config.kind == "ByT5":
+        ids = vocabulary.from_bytes(config)
         parts = _byte_parts(ids)
-    elif settings.kind in ("Marian", "M2M100"):
-        model = _read_model(required(files, settings, piece_file(settings)))
-        ids = vocabulary.from_file(required(files, settings, "vocab.json"), settings)
-        parts = _piece_parts(model, ids, settings)
-    elif settings.kind in _PIECE_KINDS:
-        model = _read_model(required(files, settings, *PIECE_FILES, "tokenizer.json"))
-        ids = vocabulary.from_pieces([piece.piece for piece in model.pieces], settings)
-        parts = _piece_parts(model, ids, settings)
-    elif settings.kind in ("Bart", "Roberta"):
-        ids = vocabulary.from_file(required(files, settings, "vocab.json", "tokenizer.json"), settings)
-        parts = _byte_level_parts(ids, required(files, settings, "merges.txt"), settings)
+    elif config.kind in ("Marian", "M2M100"):
+        model = _read_model(required(files, config, piece_file(config)))
+        ids = vocabulary.from_file(required(files, config, "vocab.json"), config)
+        parts = _piece_parts(model, ids, config)
+    elif config.kind in _PIECE_KINDS:
+        model = _read_model(required(files, config, *PIECE_FILES, "tokenizer.json"))
+        ids = vocabulary.from_pieces([piece.piece for piece in model.pieces], config)
+        parts = _piece_parts(model, ids, config)
+    elif config.kind in ("Bart", "Roberta"):
+        ids = vocabulary.from_file(required(files, config, "vocab.json", "tokenizer.json"), config)
+        parts = _byte_level_parts(ids, required(files, config, "merges.txt"), config)
     else:
         raise TokenizerError(
-            f"A {settings.values['tokenizer_class']} needs a tokenizer.json, and there is none. "
+            f"A {config.values['tokenizer_class']} needs a tokenizer.json, and there is none. "
             "Save the tokenizer with Transformers' fast class, or name another with --tokenizer."
         )
-    starts = settings.kind in ("Bart", "Roberta", "XLMRoberta")
-    before = [content(settings.values["bos_token"])] if starts else []
-    ending = template(before, [content(settings.values["eos_token"])], ids)
+    starts = config.kind in ("Bart", "Roberta", "XLMRoberta")
+    before = [content(config.values["bos_token"])] if starts else []
+    ending = template(before, [content(config.values["eos_token"])], ids)
     empty: Json = {"truncation": None, "padding": None, "added_tokens": [], "normalizer": None}
     return {"version": "1.0", **empty, "post_processor": ending, **parts}
 
 
-def piece_file(settings: Settings) -> str:
-    return "source.spm" if settings.kind == "Marian" else "sentencepiece.bpe.model"
+def piece_file(config: TokenizerConfig) -> str:
+    return "source.spm" if config.kind == "Marian" else "sentencepiece.bpe.model"
 
 
 def template(before: Sequence[str], after: Sequence[str], ids: dict[str, int]) -> Json:
@@ -89,8 +90,8 @@ def _read_model(path: Path) -> Any:
     return model
 
 
-def _piece_parts(model: Any, ids: dict[str, int], settings: Settings) -> Json:
-    unknown = content(settings.values["unk_token"])
+def _piece_parts(model: Any, ids: dict[str, int], config: TokenizerConfig) -> Json:
+    unknown = content(config.values["unk_token"])
     bytes_too = model.trainer_spec.byte_fallback
     scores = {piece.piece: piece.score for piece in model.pieces}
     whole = [(piece.piece, piece.type) for piece in model.pieces if piece.type in (_CONTROL, _USER_DEFINED)]
@@ -108,14 +109,14 @@ def _piece_parts(model: Any, ids: dict[str, int], settings: Settings) -> Json:
         if name in ids
     ]
     spans_words = any(_SPACE in piece[1:] for piece in scores)
-    return {"added_tokens": added, **_spacing(model, settings, spans_words), "model": splitter}
+    return {"added_tokens": added, **_spacing(model, config, spans_words), "model": splitter}
 
 
-def _spacing(model: Any, settings: Settings, spans_words: bool) -> Json:
+def _spacing(model: Any, config: TokenizerConfig, spans_words: bool) -> Json:
     """The normalizer, pre-tokenizer and decoder that treat spaces as SentencePiece does."""
     rules = model.normalizer_spec
-    prefixed = rules.add_dummy_prefix and settings.values.get("add_prefix_space") is not False
-    scheme = "never" if not prefixed else "first" if settings.values.get("legacy") is False else "always"
+    prefixed = rules.add_dummy_prefix and config.values.get("add_prefix_space") is not False
+    scheme = "never" if not prefixed else "first" if config.values.get("legacy") is False else "always"
     steps: list[Json] = []
     if rules.precompiled_charsmap:
         table = base64.b64encode(rules.precompiled_charsmap).decode()
@@ -172,7 +173,7 @@ def _byte_parts(ids: dict[str, int]) -> Json:
     return {"pre_tokenizer": None, "decoder": decoder, "model": _bpe(ids, [], byte_fallback=True)}
 
 
-def _byte_level_parts(ids: dict[str, int], path: Path, settings: Settings) -> Json:
+def _byte_level_parts(ids: dict[str, int], path: Path, config: TokenizerConfig) -> Json:
     try:
         lines = path.read_text(encoding="utf-8-sig").split("\n")
     except (OSError, ValueError) as error:
@@ -180,6 +181,6 @@ def _byte_level_parts(ids: dict[str, int], path: Path, settings: Settings) -> Js
     merges = [line.split(" ") for line in lines if line and not line.startswith("#version")]
     if any(len(pair) != 2 for pair in merges):
         raise damaged(path, "a line is not a pair of tokens")
-    prefixed = bool(settings.values.get("add_prefix_space"))
+    prefixed = bool(config.values.get("add_prefix_space"))
     level = {"type": "ByteLevel", "add_prefix_space": prefixed, "trim_offsets": True, "use_regex": True}
     return {"pre_tokenizer": level, "decoder": level, "model": _bpe(ids, merges)}

@@ -7,8 +7,9 @@ import re
 from collections.abc import Collection
 
 from seq2onnx.errors import InputError, OptionError
+from seq2onnx.storage.json_files import Json
 from seq2onnx.tokenizer.codec import Codec
-from seq2onnx.tokenizer.config import Json, Settings, content
+from seq2onnx.tokenizer.config import TokenizerConfig, content
 
 Frame = tuple[list[int], list[int]]  # the ids before and after a text
 
@@ -22,23 +23,23 @@ _TAG_BRACKETS = {"Marian": (">>", "<<"), "T5": ("<2", ">"), "PreTrained": ("<2",
 _TAG_CODE = r"[A-Za-z][\w-]*"
 
 
-def read_languages(codec: Codec, settings: Settings, generation: Json) -> Languages:
-    if settings.kind in _CODE_PATTERNS:
-        return CodeLanguages(codec, settings, generation)
-    if settings.kind in _TAG_BRACKETS:
-        opening, closing = _TAG_BRACKETS[settings.kind]
+def read_languages(codec: Codec, config: TokenizerConfig, generation: Json) -> Languages:
+    if config.kind in _CODE_PATTERNS:
+        return CodeLanguages(codec, config, generation)
+    if config.kind in _TAG_BRACKETS:
+        opening, closing = _TAG_BRACKETS[config.kind]
         pattern = re.compile(f"{opening}({_TAG_CODE}){closing}")
         if tags := {found[1]: found[0] for found in map(pattern.fullmatch, codec.markers()) if found}:
-            return TagLanguages(codec, settings, tags, pattern)
-    return Languages(codec, settings)
+            return TagLanguages(codec, config, tags, pattern)
+    return Languages(codec, config)
 
 
 class Languages:
     """A model without a choice of language. A Marian model accepts the pair that it was trained on."""
 
-    def __init__(self, codec: Codec, settings: Settings) -> None:
+    def __init__(self, codec: Codec, config: TokenizerConfig) -> None:
         self._frame = codec.frame()
-        self._settings = settings.values
+        self._config = config.values
 
     def targets(self) -> list[str]:
         return []
@@ -47,7 +48,7 @@ class Languages:
         return text
 
     def source_frame(self, src_lang: str | None) -> Frame:
-        self._refuse("src_lang", src_lang, self._settings.get("source_lang"))
+        self._refuse("src_lang", src_lang, self._config.get("source_lang"))
         return self._frame
 
     def target_frame(self, tgt_lang: str | None) -> Frame:
@@ -55,7 +56,7 @@ class Languages:
         return self._frame
 
     def check_target(self, tgt_lang: str | None) -> None:
-        self._refuse("tgt_lang", tgt_lang, self._settings.get("target_lang"))
+        self._refuse("tgt_lang", tgt_lang, self._config.get("target_lang"))
 
     def target_start(self, tgt_lang: str | None, start: int, forced: int | None) -> tuple[int, int | None]:
         self.check_target(tgt_lang)
@@ -73,14 +74,14 @@ class TagLanguages(Languages):
     """The target language is a tag before the source text: Marian's >>fra<< and MADLAD's <2fr>."""
 
     def __init__(
-        self, codec: Codec, settings: Settings, tags: dict[str, str], pattern: re.Pattern[str]
+        self, codec: Codec, config: TokenizerConfig, tags: dict[str, str], pattern: re.Pattern[str]
     ) -> None:
-        super().__init__(codec, settings)
+        super().__init__(codec, config)
         self._tags = tags
         self._pattern = pattern
-        self._default: str | None = settings.values.get("tgt_lang")
+        self._default: str | None = config.values.get("tgt_lang")
         # Some Marian models have one target language, and tags only for its varieties.
-        self._needs_tag = len(tags) > 1 and settings.values.get("target_lang") not in tags
+        self._needs_tag = len(tags) > 1 and config.values.get("target_lang") not in tags
 
     def targets(self) -> list[str]:
         return sorted(self._tags)
@@ -114,15 +115,15 @@ class TagLanguages(Languages):
 class CodeLanguages(Languages):
     """Each side carries a token for its language: mBART, M2M100 and NLLB."""
 
-    def __init__(self, codec: Codec, settings: Settings, generation: Json) -> None:
-        super().__init__(codec, settings)
-        pattern = re.compile(_CODE_PATTERNS[settings.kind])
+    def __init__(self, codec: Codec, config: TokenizerConfig, generation: Json) -> None:
+        super().__init__(codec, config)
+        pattern = re.compile(_CODE_PATTERNS[config.kind])
         matches = filter(None, map(pattern.fullmatch, codec.markers()))
         self._ids = {found[1]: index for found in matches if (index := codec.token_id(found[0])) is not None}
-        end = codec.token_id(content(settings.values["eos_token"]))
+        end = codec.token_id(content(config.values["eos_token"]))
         self._end = [] if end is None else [end]
-        self._code_last = settings.kind == "MBart" or bool(settings.values.get("legacy_behaviour"))
-        self._code_starts = settings.kind == "MBart"
+        self._code_last = config.kind == "MBart" or bool(config.values.get("legacy_behaviour"))
+        self._code_starts = config.kind == "MBart"
         chosen = (generation.get("forced_bos_token_id"), generation.get("decoder_start_token_id"))
         self._trained_target = next((index for index in chosen if index in self._ids.values()), None)
 
@@ -130,9 +131,7 @@ class CodeLanguages(Languages):
         return sorted(self._ids)
 
     def source_frame(self, src_lang: str | None) -> Frame:
-        return self._framed(
-            self._id("src_lang", self._settings["src_lang"] if src_lang is None else src_lang)
-        )
+        return self._framed(self._id("src_lang", self._config["src_lang"] if src_lang is None else src_lang))
 
     def target_frame(self, tgt_lang: str | None) -> Frame:
         if tgt_lang is None and self._trained_target is not None:
@@ -153,7 +152,7 @@ class CodeLanguages(Languages):
         return start, target
 
     def _target(self, tgt_lang: str | None) -> int:
-        code = self._settings.get("tgt_lang") if tgt_lang is None else tgt_lang
+        code = self._config.get("tgt_lang") if tgt_lang is None else tgt_lang
         if code is None:
             raise _missing_target(self._ids)
         return self._id("tgt_lang", code)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from seq2onnx.errors import InputError, OptionError, TokenizerError
+from seq2onnx.options import GenerationOptions
+from seq2onnx.storage.json_files import Json, read_object
 from seq2onnx.tokenizer.codec import open_codec
-from seq2onnx.tokenizer.config import FILE_NAMES, Files, Json, read_object, read_settings
+from seq2onnx.tokenizer.config import FILE_NAMES, Files, damaged, read_tokenizer_config
 from seq2onnx.tokenizer.languages import Frame, read_languages
 from seq2onnx.tokenizer.streaming import Streamer, clean_up
 
@@ -15,24 +18,24 @@ from seq2onnx.tokenizer.streaming import Streamer, clean_up
 class Tokenizer:
     """Languages are arguments and never state, so several threads can share one tokenizer."""
 
-    def __init__(self, files: Files, config: Json, generation: Json) -> None:
-        settings = read_settings(files, config)
-        self._codec = open_codec(files, settings)
-        self._languages = read_languages(self._codec, settings, generation)
-        self._cleans_up: bool = settings.values["clean_up_tokenization_spaces"]
-        self._cuts_start = settings.values.get("truncation_side") == "left"
+    def __init__(self, files: Files, model_config: Json, generation: Json) -> None:
+        config = read_tokenizer_config(files, model_config)
+        self._codec = open_codec(files, config)
+        self._languages = read_languages(self._codec, config, generation)
+        self._cleans_up: bool = config.values["clean_up_tokenization_spaces"]
+        self._cuts_start = config.values.get("truncation_side") == "left"
 
     @classmethod
     def load(cls, folder: Path) -> Tokenizer:
         """Read the tokenizer in an exported folder or a checkpoint folder."""
         files = {name: folder / name for name in FILE_NAMES if (folder / name).is_file()}
-        config, generation = (
-            read_object(path) if path.is_file() else {}
+        model_config, generation = (
+            read_object(path, damaged) if path.is_file() else {}
             for path in (folder / "config.json", folder / "generation_config.json")
         )
-        if not files and not config.get("tokenizer_class"):
+        if not files and not model_config.get("tokenizer_class"):
             raise TokenizerError(f"{folder} holds no tokenizer. Export the model again, with --tokenizer.")
-        return cls(files, config, generation or config)
+        return cls(files, model_config, generation or model_config)
 
     def encode(
         self, texts: Sequence[str], src_lang: str | None = None, tgt_lang: str | None = None
@@ -88,6 +91,13 @@ class Tokenizer:
     def tagged(self, text: str, tgt_lang: str | None = None) -> str:
         """The text after its target language's tag, for a model that reads one."""
         return self._languages.tagged(text, tgt_lang)
+
+    def apply_target_language(self, options: GenerationOptions) -> GenerationOptions:
+        """The options with the decoder's start token and forced first token set for their `tgt_lang`."""
+        given = options.decoder_start_token_id, options.forced_bos_token_id
+        if given[0] is None or (chosen := self.target_start(options.tgt_lang, given[0], given[1])) == given:
+            return options
+        return replace(options, decoder_start_token_id=chosen[0], forced_bos_token_id=chosen[1])
 
     def target_start(
         self, tgt_lang: str | None, decoder_start_token_id: int, forced_bos_token_id: int | None

@@ -6,64 +6,65 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from seq2onnx.errors import TokenizerError
-from seq2onnx.tokenizer.config import Files, Settings, content, damaged, language_tokens, read_object
+from seq2onnx.storage.json_files import read_object
+from seq2onnx.tokenizer.config import Files, TokenizerConfig, content, damaged, language_tokens
 
 BYTE_OFFSET = 3  # ByT5 puts <pad>, </s> and <unk> before the bytes
 
 
-def required(files: Files, settings: Settings, *names: str) -> Path:
+def required(files: Files, config: TokenizerConfig, *names: str) -> Path:
     """The first of these files that exists."""
     for name in names:
         if name in files:
             return files[name]
     raise TokenizerError(
-        f"The {settings.values['tokenizer_class']} needs {' or '.join(names)}, which is missing. "
+        f"The {config.values['tokenizer_class']} needs {' or '.join(names)}, which is missing. "
         "Add the file, or name a complete tokenizer with --tokenizer."
     )
 
 
-def from_file(path: Path, settings: Settings) -> dict[str, int]:
+def from_file(path: Path, config: TokenizerConfig) -> dict[str, int]:
     """The ids of a vocab.json, and of the tokens added to it."""
-    ids = read_object(path)
+    ids = read_object(path, damaged)
     if not ids or not all(isinstance(index, int) and index >= 0 for index in ids.values()):
         raise damaged(path, "it does not map tokens to ids")
-    return _extend(ids, language_tokens(settings.kind, settings.values), settings)
+    return _extend(ids, language_tokens(config.kind, config.values), config)
 
 
-def from_bytes(settings: Settings) -> dict[str, int]:
-    special = [content(settings.values[role]) for role in ("pad_token", "eos_token", "unk_token")]
-    return _extend(_numbered([*special, *(f"<0x{byte:02X}>" for byte in range(256))]), (), settings)
+def from_bytes(config: TokenizerConfig) -> dict[str, int]:
+    special = [content(config.values[role]) for role in ("pad_token", "eos_token", "unk_token")]
+    return _extend(_numbered([*special, *(f"<0x{byte:02X}>" for byte in range(256))]), (), config)
 
 
-def from_pieces(pieces: Sequence[str], settings: Settings) -> dict[str, int]:
+def from_pieces(pieces: Sequence[str], config: TokenizerConfig) -> dict[str, int]:
     """The ids that each family gives to the pieces of its SentencePiece model."""
-    values = settings.values
-    if settings.kind == "T5":
+    values = config.values
+    if config.kind == "T5":
         sentinels = [f"<extra_id_{index}>" for index in reversed(range(values["extra_ids"]))]
-        return _extend(_numbered(pieces), sentinels, settings)
-    if settings.kind == "Pegasus":
+        return _extend(_numbered(pieces), sentinels, config)
+    if config.kind == "Pegasus":
         masks = [content(values[role]) for role in ("mask_token_sent", "mask_token") if values[role]]
         unused = [f"<unk_{index}>" for index in range(2, values["offset"])]
         reserved = (masks + unused)[: values["offset"]]
         ids = _numbered([*pieces[:2], *reserved])
         ids.update({piece: index for index, piece in enumerate(pieces[2:], 2 + values["offset"])})
-        return _extend(ids, (), settings)
+        return _extend(ids, (), config)
     # fairseq has four special tokens where SentencePiece has three.
     ids = _numbered(["<s>", "<pad>", "</s>", "<unk>", *pieces[3:]])
-    return _extend(ids, [*language_tokens(settings.kind, values), "<mask>"], settings)
+    return _extend(ids, [*language_tokens(config.kind, values), "<mask>"], config)
 
 
 def _numbered(tokens: Sequence[str]) -> dict[str, int]:
     return {token: index for index, token in enumerate(tokens)}
 
 
-def _extend(ids: dict[str, int], usual: Sequence[str], settings: Settings) -> dict[str, int]:
+def _extend(ids: dict[str, int], usual: Sequence[str], config: TokenizerConfig) -> dict[str, int]:
     """Append the family's usual tokens and the added ones. An id that the files state wins."""
     position = max(ids.values()) + 1
-    stated = {token.content: token.id for token in settings.added if token.id is not None}
+    stated = {token.content: token.id for token in config.added if token.id is not None}
     ids.update({name: index for name, index in stated.items() if name not in ids})
     taken = set(ids.values())
-    for name in (*usual, *(token.content for token in settings.added)):
+    for name in (*usual, *(token.content for token in config.added)):
         if name not in ids:
             while position in taken:
                 position += 1

@@ -8,7 +8,7 @@ from itertools import cycle, islice
 
 from seq2onnx.convert import samples
 from seq2onnx.errors import InputError, OptionError
-from seq2onnx.runtime.inputs import Reader
+from seq2onnx.runtime.inputs import InputTokenizer
 from seq2onnx.verify.subjects import Subject
 
 _T5_MAX_DISTANCE = 128
@@ -23,15 +23,17 @@ class Cases:
     prompt: list[int]  # the start token, and a forced first token
     stops: frozenset[int]
     max_length: int  # the most tokens fed for one answer
-    lengths: list[tuple[list[int], list[int]]]  # sources and fed tokens, from very short to long
+    lengths: list[tuple[list[int], list[int]]]  # sources and decoder input ids, from very short to long
+    cached_steps: int = 16  # a long target fills the KV cache at once, and only its end is fed token by token
+    unscored: int = 0  # how many first positions of those are not compared with the reference
 
 
 def make_cases(subject: Subject, texts: list[str] | None, new_tokens: int) -> Cases:
     options = subject.defaults
-    start, forced = options.decoder_start_token_id or 0, options.forced_bos_token_id
     # Without a target language the output is useless, but it is as good a test of the graphs.
     with suppress(OptionError):
-        start, forced = subject.tokenizer.target_start(options.tgt_lang, start, forced)
+        options = subject.tokenizer.apply_target_language(options)
+    start, forced = options.decoder_start_token_id or 0, options.forced_bos_token_id
     prompt = [start] if forced is None else [start, forced]
     # M2M100 numbers the positions after a padding token differently with a cache, in Transformers too.
     pad = subject.config.get("pad_token_id")
@@ -53,11 +55,11 @@ def _encode(subject: Subject, texts: list[str], cut: bool) -> list[list[int]]:
         except OptionError:  # no target language was chosen
             return tokenizer.encode_samples(batch)
 
-    reader = Reader(
+    reader = InputTokenizer(
         "text", encode, tokenizer.truncate, limits.source_vocabulary, limits.source_length, options
     )
     sources = []
-    for number, ids in enumerate(reader.read(texts), 1):
+    for number, ids in enumerate(reader.tokenize(texts), 1):
         if isinstance(ids, InputError):
             raise InputError(f"Text {number}: {ids}")
         sources.append(ids)
@@ -83,7 +85,7 @@ def _lengths(subject: Subject, prompt: list[int], stops: frozenset[int]) -> list
     return [
         (
             list(islice(cycle(words), source))[: limits.source_length],
-            [*prompt, *islice(cycle(answer), fed)][:fed][: limits.target_length],
+            [*prompt, *islice(cycle(answer), decoder_ids)][:decoder_ids][: limits.target_length],
         )
-        for source, fed in sizes
+        for source, decoder_ids in sizes
     ]

@@ -6,22 +6,19 @@ import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from seq2onnx.storage.manifest import FileRecord, Manifest
-from seq2onnx.verify.report import Finding
-
-# Nothing runs the model card, and its owner is expected to edit it.
-_CARD = "README.md"
+from seq2onnx.storage.manifest import CARD_NAME, FileRecord, Manifest
+from seq2onnx.verify.report import CheckResult
 
 
-def check_hashes(folder: Path, manifest: Manifest) -> Finding:
-    records = {name: record for name, record in manifest.files.items() if name != _CARD}
+def check_hashes(folder: Path, manifest: Manifest) -> CheckResult:
+    records = {name: record for name, record in manifest.files.items() if name != CARD_NAME}
     with ThreadPoolExecutor(4) as pool:
         faults = list(pool.map(lambda name: _fault(folder / name, records[name]), records))
     named = [f"{name} {fault}" for name, fault in zip(records, faults, strict=True) if fault]
     summary = f"all {len(records)} files match the manifest"
     if named:
         summary = f"{'; '.join(named)}. Export or download the model again."
-    return Finding("files", "hashes", not named, summary, {"files": len(records), "faulty": len(named)})
+    return CheckResult("files", "hashes", not named, summary, {"files": len(records), "faulty": len(named)})
 
 
 def _fault(path: Path, record: FileRecord) -> str | None:

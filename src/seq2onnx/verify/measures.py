@@ -2,17 +2,50 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from seq2onnx.convert.reference import log_softmax
 from seq2onnx.convert.tensor import Floats
 from seq2onnx.tokenizer import Tokenizer
-from seq2onnx.verify.report import Difference, Finding
-from seq2onnx.verify.self_check import FP32_TOLERANCE, Comparison
+from seq2onnx.verify.report import CheckResult, Difference
 
+# In fp32, the most that a log-probability may differ: an absolute error above -1, and a relative one below.
+FP32_TOLERANCE = 1e-3
+# Otherwise, the mean KL divergence from the checkpoint above which an export warns, and above which it fails.
+KL_LIMITS = {"fp16": (0.002, 0.02), "int8": (0.02, 0.1), "int4": (0.15, 1.5)}
 # The margin, in log-probability, within which a precision's rounding can swap two tokens.
 NEAR_TIES = {"fp32": 2 * FP32_TOLERANCE, "fp16": 0.05, "int8": 0.5, "int4": 2.0}
+
+# From a source and the decoder's input ids, to logits [tokens, vocabulary].
+Scorer = Callable[[list[int], list[int]], Floats]
+
+
+@dataclass(frozen=True)
+class Reference:
+    kind: str
+    name: str  # for the names of checks
+    note: str
+    vocabulary: int
+    logits: Scorer
+
+
+@dataclass(frozen=True)
+class Comparison:
+    kl: float
+    top1: float
+    largest_error: float
+
+    @classmethod
+    def of(cls, expected: Floats, found: Floats) -> Comparison:
+        """Both are logits, [positions, vocabulary]."""
+        expected, found = log_softmax(expected), log_softmax(found)
+        kl = np.sum(np.exp(expected) * (expected - found), axis=-1, dtype=np.float64).mean()
+        errors = np.abs(expected - found) / np.maximum(1, -expected)
+        top1 = np.mean(expected.argmax(-1) == found.argmax(-1))
+        return cls(abs(float(kl)), float(top1), float(errors.max()))
 
 
 @dataclass
@@ -27,7 +60,7 @@ class Tally:
         with np.errstate(invalid="ignore"):  # a NaN fails the finding
             self._parts.append((Comparison.of(expected, found), len(found)))
 
-    def finding(self, subject: str) -> Finding:
+    def finding(self, subject: str) -> CheckResult:
         parts, positions = zip(*self._parts, strict=True)
         kl = float(np.average([part.kl for part in parts], weights=positions))
         top1 = float(np.average([part.top1 for part in parts], weights=positions))
@@ -40,7 +73,7 @@ class Tally:
         else:
             summary += f" (limit {self.kl_limit:g})"
             passed, figures["kl_limit"] = kl <= self.kl_limit, self.kl_limit
-        return Finding(subject, self.check, passed, summary, figures)
+        return CheckResult(subject, self.check, passed, summary, figures)
 
 
 @dataclass
@@ -66,7 +99,7 @@ class Matches:
                 )
                 return
 
-    def added_to(self, finding: Finding) -> Finding:
+    def added_to(self, finding: CheckResult) -> CheckResult:
         exact = self.texts - len(self.differences)
         return replace(
             finding,

@@ -30,7 +30,7 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class Finding:
+class CheckResult:
     subject: str  # "files", or a precision and its graphs
     check: str
     passed: bool
@@ -44,7 +44,7 @@ class Report:
     folder: str
     reference: str  # "transformers", "numpy", or "self" when the graphs are compared with one another
     notes: list[str]
-    findings: list[Finding]
+    findings: list[CheckResult]
 
     @property
     def passed(self) -> bool:

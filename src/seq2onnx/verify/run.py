@@ -10,16 +10,15 @@ from pathlib import Path
 from seq2onnx.errors import FolderError, OptionError, Seq2OnnxError
 from seq2onnx.runtime.cores import usable_cores
 from seq2onnx.storage.hub import Source, locate
-from seq2onnx.storage.location import find_place
+from seq2onnx.storage.location import Location, find_location
 from seq2onnx.storage.manifest import MANIFEST_NAME, Manifest
 from seq2onnx.verify.cases import Cases, make_cases
 from seq2onnx.verify.files import check_hashes
-from seq2onnx.verify.loops import check_loop
-from seq2onnx.verify.measures import Matches
-from seq2onnx.verify.references import Reference, open_reference
-from seq2onnx.verify.report import Finding, Report
-from seq2onnx.verify.self_check import run_uncached
-from seq2onnx.verify.steps import StepChecks
+from seq2onnx.verify.measures import Matches, Reference
+from seq2onnx.verify.references import open_reference
+from seq2onnx.verify.report import CheckResult, Report
+from seq2onnx.verify.single_file import LoopRunner, check_loop
+from seq2onnx.verify.steps import StepChecks, run_uncached
 from seq2onnx.verify.subjects import StepGraphs, Subject, foreign_export, our_export
 
 _NO_SOURCE = "Not compared with the source: add --against CHECKPOINT to prove the weights too."
@@ -37,21 +36,21 @@ def verify(
     progress: Callable[[str, int, int], None] | None = None,
 ) -> Report:
     """A fault in the export is a failed finding. A bad argument raises."""
-    place, threads = find_place(model), threads or usable_cores()
-    findings: list[Finding] = []
+    location, threads = find_location(model), threads or usable_cores()
+    findings: list[CheckResult] = []
     subject: Subject | None = None
-    if place.is_foreign():
-        subject = foreign_export(place, tokenizer, threads)
-        findings += [Finding("files", "readable", False, fault) for fault in subject.faults]
+    if location.kind == "foreign":
+        subject = foreign_export(location, tokenizer, threads)
+        findings += [CheckResult("files", "readable", False, fault) for fault in subject.faults]
     else:
-        folder, manifest = _fetch(place.source, tokenizer)
+        folder, manifest = _fetch(location, tokenizer)
         findings.append(check_hashes(folder, manifest))
         with _recording(findings, "files", "settings and tokenizer"):
             subject = our_export(folder, manifest, threads)
         if against == manifest.source and not Path(manifest.source).exists():
             revision = revision or manifest.revision
     if subject is None:
-        return Report(place.label, "self", ["No graph was run."], findings)
+        return Report(location.label, "self", ["No graph was run."], findings)
 
     cases = make_cases(subject, texts, new_tokens)
     source = None if against is None else _source(locate(against, revision), subject, findings)
@@ -61,22 +60,22 @@ def verify(
             progress("Verifying", done, len(subject.graphs))
         reference = _check_graphs(graphs, subject, cases, reference, findings)
     notes = [source.note if source else _NO_SOURCE, *subject.notes]
-    return Report(place.label, source.kind if source else "self", notes, findings)
+    return Report(location.label, source.kind if source else "self", notes, findings)
 
 
-def _fetch(source: Source, tokenizer: str | Path | None) -> tuple[Path, Manifest]:
-    present = set(source.files())
-    if MANIFEST_NAME not in present:
+def _fetch(location: Location, tokenizer: str | Path | None) -> tuple[Path, Manifest]:
+    source, present = location.source, set(location.source.files())
+    if location.kind != "export":
         raise FolderError(
             f"{source.name} holds no export. Name the exported folder, and its checkpoint after --against."
         )
     if tokenizer is not None:
         raise OptionError(f"{source.name} has its own tokenizer. Leave out the tokenizer.")
-    manifest = Manifest.read(source.fetch(MANIFEST_NAME).parent)
+    manifest = Manifest.of(source)
     return source.fetch_folder([MANIFEST_NAME, *(n for n in manifest.files if n in present)]), manifest
 
 
-def _source(source: Source, subject: Subject, findings: list[Finding]) -> Reference | None:
+def _source(source: Source, subject: Subject, findings: list[CheckResult]) -> Reference | None:
     """None for a model so different that it cannot be compared."""
     reference, own = open_reference(source), subject.limits.target_vocabulary
     if reference.vocabulary == own:
@@ -85,12 +84,16 @@ def _source(source: Source, subject: Subject, findings: list[Finding]) -> Refere
         f"{source.name} has {reference.vocabulary:,} tokens and the export has {own:,}, "
         "so it is not the export's source."
     )
-    findings.append(Finding("source", "vocabulary", False, summary))
+    findings.append(CheckResult("source", "vocabulary", False, summary))
     return None
 
 
 def _check_graphs(
-    graphs: StepGraphs, subject: Subject, cases: Cases, reference: Reference | None, findings: list[Finding]
+    graphs: StepGraphs,
+    subject: Subject,
+    cases: Cases,
+    reference: Reference | None,
+    findings: list[CheckResult],
 ) -> Reference | None:
     """The reference for the next graphs. Without a source, that is the first of them to run."""
     with _recording(findings, graphs.name, "runs"):
@@ -99,16 +102,17 @@ def _check_graphs(
         if reference is None:
             vocabulary = subject.limits.target_vocabulary
             reference = Reference("self", graphs.name, "", vocabulary, partial(run_uncached, engine))
-        if graphs.loop:
-            name, open_loop = graphs.loop
+        if graphs.single_file:
+            name = f"{graphs.precision} {graphs.single_file[0].name}"
             with _recording(findings, name, "runs"):
                 matches = Matches(subject.tokenizer, graphs.precision)
-                findings += check_loop(name, open_loop(), engine, cases, reference, matches)
+                runner = LoopRunner(*graphs.single_file, subject.tokenizer, subject.defaults, subject.limits)
+                findings += check_loop(name, runner, engine, cases, reference, matches)
     return reference
 
 
 @contextmanager
-def _recording(findings: list[Finding], subject: str, check: str) -> Iterator[None]:
+def _recording(findings: list[CheckResult], subject: str, check: str) -> Iterator[None]:
     """Damaged files fail in many ways, and the rest of the folder is still worth checking."""
     try:
         yield
@@ -116,4 +120,4 @@ def _recording(findings: list[Finding], subject: str, check: str) -> Iterator[No
         raise
     except Exception as error:  # ONNX Runtime's errors have no common base
         cause = "" if isinstance(error, Seq2OnnxError) else f"{type(error).__name__}: "
-        findings.append(Finding(subject, check, False, cause + " ".join(str(error).split())))
+        findings.append(CheckResult(subject, check, False, cause + " ".join(str(error).split())))

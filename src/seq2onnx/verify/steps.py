@@ -11,10 +11,8 @@ from seq2onnx.convert.tensor import Floats
 from seq2onnx.runtime.protocol import Engine, Need
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.verify.cases import Cases
-from seq2onnx.verify.measures import Matches, Tally
-from seq2onnx.verify.references import Reference
-from seq2onnx.verify.report import Finding
-from seq2onnx.verify.self_check import KL_LIMITS, run_cached, run_uncached
+from seq2onnx.verify.measures import KL_LIMITS, Matches, Reference, Tally
+from seq2onnx.verify.report import CheckResult
 from seq2onnx.verify.subjects import StepGraphs
 
 T = TypeVar("T")
@@ -23,9 +21,6 @@ T = TypeVar("T")
 # the rounding of activations differs, and int4 rounds those to 8 bits.
 _OWN_KL_LIMITS = {"fp16": 0.002, "int8": 0.02, "int4": 0.02}
 _BATCH = 4
-_PADDED_STEPS = 10
-# A long target fills the cache at once, and only its end is fed token by token.
-_SINGLE_STEPS = 16
 
 
 class StepChecks:
@@ -50,49 +45,51 @@ class StepChecks:
         )
         self._matches = Matches(tokenizer, graphs.precision)
 
-    def run(self) -> list[Finding]:
+    def run(self) -> list[CheckResult]:
         for sources in batches(self._cases.texts):
             self._check_padding([self._check_text(source) for source in sources])
-        self._check_padding([self._check_length(source, fed) for source, fed in self._cases.lengths])
+        self._check_padding(
+            [self._check_length(source, decoder_ids) for source, decoder_ids in self._cases.lengths]
+        )
         findings = [self._cache.finding(self._name), self._padding.finding(self._name)]
         if self._reference:
-            findings += [
-                self._matches.added_to(self._texts.finding(self._name)),
-                self._lengths.finding(self._name),
-            ]
+            if self._cases.texts:
+                findings.append(self._matches.added_to(self._texts.finding(self._name)))
+            findings.append(self._lengths.finding(self._name))
         return findings
 
     def _check_text(self, source: list[int]) -> tuple[list[int], list[int], Floats]:
         tokens, logits = self._answer(source)
-        fed, given = tokens[:-1], len(self._cases.prompt)
-        self._cache.add(run_uncached(self._engine, source, fed), logits)
+        decoder_ids, given = tokens[:-1], len(self._cases.prompt)
+        self._cache.add(run_uncached(self._engine, source, decoder_ids), logits)
         if self._reference:
-            expected = self._reference.logits(source, fed)
+            expected = self._reference.logits(source, decoder_ids)
             self._texts.add(expected, logits)
             self._matches.add(tokens[given:], expected[given - 1 :])
-        return source, fed, logits
+        return source, decoder_ids, logits
 
-    def _check_length(self, source: list[int], fed: list[int]) -> tuple[list[int], list[int], Floats]:
-        batch, opening = self._engine.open(1), max(1, len(fed) - _SINGLE_STEPS)
+    def _check_length(self, source: list[int], decoder_ids: list[int]) -> tuple[list[int], list[int], Floats]:
+        batch, opening = self._engine.open(1), max(1, len(decoder_ids) - self._cases.cached_steps)
         batch.add([source])
-        steps = [fed[:opening], *([token] for token in fed[opening:])]
+        steps = [decoder_ids[:opening], *([token] for token in decoder_ids[opening:])]
         logits = np.concatenate(
             [batch.step(np.array([ids], np.int64), Need.LOGITS).logits.copy() for ids in steps]
         )
-        self._cache.add(run_uncached(self._engine, source, fed), logits)
+        self._cache.add(run_uncached(self._engine, source, decoder_ids), logits)
         if self._reference:
-            self._lengths.add(self._reference.logits(source, fed), logits)
-        return source, fed, logits
+            scored = slice(self._cases.unscored, None)
+            self._lengths.add(self._reference.logits(source, decoder_ids)[scored], logits[scored])
+        return source, decoder_ids, logits
 
     def _check_padding(self, alone: list[tuple[list[int], list[int], Floats]]) -> None:
-        steps = min(_PADDED_STEPS, max(len(fed) for _, fed, _ in alone))
-        rows = [(fed + fed[-1:] * steps)[:steps] for _, fed, _ in alone]
+        steps = min(self._cases.cached_steps, max(len(decoder_ids) for _, decoder_ids, _ in alone))
+        rows = [(decoder_ids + decoder_ids[-1:] * steps)[:steps] for _, decoder_ids, _ in alone]
         together = run_cached(self._engine, [source for source, _, _ in alone], rows)
-        longest = max(len(source) for source, _, _ in alone)
-        for (source, fed, expected), found in zip(alone, together, strict=True):
+        lengths = {len(source) for source, _, _ in alone}
+        for (source, decoder_ids, expected), found in zip(alone, together, strict=True):
             # A row with no padding would only water the mean down.
-            if len(source) < longest:
-                self._padding.add(expected[:steps], found[: len(fed)])
+            if len(source) < max(lengths) or len(lengths) == 1:
+                self._padding.add(expected[:steps], found[: len(decoder_ids)])
 
     def _answer(self, source: list[int]) -> tuple[list[int], Floats]:
         """The model's plain greedy output with its prompt, and the logits after each token but the last."""
@@ -101,13 +98,32 @@ class StepChecks:
         tokens = list(cases.prompt)
         logits: list[Floats] = []
         while len(logits) < cases.max_length:
-            fed = np.array([[tokens[len(logits)]]], np.int64)
-            logits.append(batch.step(fed, Need.LOGITS).logits[0].copy())
+            decoder_ids = np.array([[tokens[len(logits)]]], np.int64)
+            logits.append(batch.step(decoder_ids, Need.LOGITS).logits[0].copy())
             if len(logits) == len(tokens):
                 tokens.append(int(logits[-1].argmax()))
                 if tokens[-1] in cases.stops:
                     break
         return tokens, np.stack(logits)
+
+
+def run_uncached(engine: Engine, source: list[int], decoder_ids: list[int]) -> Floats:
+    """[tokens, vocabulary], from one step over all the tokens."""
+    batch = engine.open(1)
+    batch.add([source])
+    return batch.step(np.array([decoder_ids], np.int64), Need.LOGITS).logits.copy()
+
+
+def run_cached(engine: Engine, sources: list[list[int]], decoder_ids: list[list[int]]) -> list[Floats]:
+    """For each source of one batch, [tokens, vocabulary], from one step for each token."""
+    batch, tokens = engine.open(1), np.array(decoder_ids, np.int64)
+    batch.add(sources)
+    steps = [batch.step(tokens[:, [i]], Need.LOGITS).logits.copy() for i in range(tokens.shape[1])]
+    return list(np.stack(steps, axis=1))
+
+
+def run_stepwise(engine: Engine, source: list[int], decoder_ids: list[int]) -> Floats:
+    return run_cached(engine, [source], [decoder_ids])[0]
 
 
 def batches(items: Sequence[T]) -> Iterator[Sequence[T]]:

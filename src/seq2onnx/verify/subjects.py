@@ -11,17 +11,16 @@ from typing import Any
 from seq2onnx.options import GenerationOptions, read_defaults
 from seq2onnx.runtime.engines import open_portable, open_tuned
 from seq2onnx.runtime.foreign.opening import open_foreign
-from seq2onnx.runtime.foreign.plans import Plan, Survey
+from seq2onnx.runtime.foreign.plans import Plan, Scan
 from seq2onnx.runtime.foreign.sidecars import Sidecars
 from seq2onnx.runtime.ort.sessions import SessionSettings
 from seq2onnx.runtime.ort.tuned import limits_of
 from seq2onnx.runtime.protocol import Engine, Limits
 from seq2onnx.storage.hub import locate
-from seq2onnx.storage.location import Place
+from seq2onnx.storage.json_files import read_object
+from seq2onnx.storage.location import Location
 from seq2onnx.storage.manifest import PRECISIONS, TUNED_VERSION, Manifest
 from seq2onnx.tokenizer import Tokenizer
-from seq2onnx.tokenizer.config import read_object
-from seq2onnx.verify.single_file import LoopRunner
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class StepGraphs:
     name: str
     precision: str
     open: Callable[[], Engine]
-    loop: tuple[str, Callable[[], LoopRunner]] | None = None
+    single_file: tuple[Path, SessionSettings] | None = None
     is_ours: bool = True
 
 
@@ -47,29 +46,39 @@ class Subject:
 
 
 def our_export(folder: Path, manifest: Manifest, threads: int) -> Subject:
-    settings, graphs, notes = SessionSettings(threads), [], []
-    openers: dict[str, Callable[..., Engine]] = {"portable graphs": open_portable, "tuned graphs": open_tuned}
+    tokenizer, defaults, settings = Tokenizer.load(folder), read_defaults(folder), SessionSettings(threads)
+    graphs = [
+        each
+        for precision in sorted(manifest.precisions, key=PRECISIONS.index)
+        for each in our_graphs(folder, manifest, precision, settings)
+    ]
+    notes = []
     if manifest.tuned_version != TUNED_VERSION:
-        del openers["tuned graphs"]
         notes.append("The tuned graphs are from another release. This one neither uses nor runs them.")
-    for precision in sorted(manifest.precisions, key=PRECISIONS.index):
-        arguments = folder, manifest, precision, settings
-        for name, opener in openers.items():
-            graphs.append(StepGraphs(f"{precision} {name}", precision, partial(opener, *arguments)))
-        if file := manifest.precisions[precision].single_file:
-            graphs[-1] = replace(graphs[-1], loop=(f"{precision} {file}", partial(LoopRunner, *arguments)))
-    config, limits = read_object(folder / "config.json"), limits_of(manifest.shapes)
-    return Subject(graphs, Tokenizer.load(folder), read_defaults(folder), limits, config, notes)
+    config = read_object(folder / "config.json")
+    return Subject(graphs, tokenizer, defaults, limits_of(manifest.shapes), config, notes)
 
 
-def foreign_export(place: Place, tokenizer: str | Path | None, threads: int) -> Subject:
+def our_graphs(
+    folder: Path, manifest: Manifest, precision: str, settings: SessionSettings
+) -> list[StepGraphs]:
+    arguments = folder, manifest, precision, settings
+    graphs = [StepGraphs(f"{precision} portable graphs", precision, partial(open_portable, *arguments))]
+    if manifest.tuned_version == TUNED_VERSION:
+        graphs.append(StepGraphs(f"{precision} tuned graphs", precision, partial(open_tuned, *arguments)))
+    if file := manifest.precisions[precision].single_file:
+        graphs[-1] = replace(graphs[-1], single_file=(folder / file, settings))
+    return graphs
+
+
+def foreign_export(location: Location, tokenizer: str | Path | None, threads: int) -> Subject:
     def open_plan(plan: Plan) -> Engine:
-        named = replace(place, file=plan.decoder.name)
+        named = replace(location, file=plan.decoder.name)
         return open_foreign(named, plan.precision, threads=threads, tokenizer=tokenizer).engine
 
-    first = open_foreign(place, threads=threads, tokenizer=tokenizer)
-    found = Survey(place)
-    for name in place.graph_names():
+    first = open_foreign(location, threads=threads, tokenizer=tokenizer)
+    found = Scan(location)
+    for name in location.graph_names():
         found.read(name)
     plans: dict[str, Plan] = {}
     for precision in PRECISIONS:
@@ -80,13 +89,13 @@ def foreign_export(place: Place, tokenizer: str | Path | None, threads: int) -> 
         for name, plan in plans.items()
     ]
     sidecars = Sidecars(
-        place, first.engine.plan.decoder.name, None if tokenizer is None else locate(tokenizer)
+        location, first.engine.plan.decoder.name, None if tokenizer is None else locate(tokenizer)
     )
     notes = ["Another tool made these files, so there are no hashes to check."]
     used = {graph.name for plan in plans.values() for graph in plan.graphs}
-    unused = [] if place.file else [graph.name for graph in found.graphs if graph.name not in used]
+    unused = [] if location.file else [graph.name for graph in found.graphs if graph.name not in used]
     if unused:
         notes.append(f"Not run, since they complete no encoder and decoder: {', '.join(unused)}.")
-    faults = [] if place.file else list(map(str, found.unreadable.values()))
+    faults = [] if location.file else list(map(str, found.unreadable.values()))
     config = sidecars.config()
     return Subject(graphs, first.tokenizer, first.defaults, first.engine.limits, config, notes, faults)

@@ -13,12 +13,12 @@ def test_candidates_are_those_of_a_full_sort(vocabulary, clustered):
     if clustered:  # where the last two blocks overlap
         logits[:, -1100:] += 10
     logits[rng.random(logits.shape) < 0.2] = -np.inf
-    log_norm = rng.normal(size=sources * width).astype(np.float32)
+    logsumexp = rng.normal(size=sources * width).astype(np.float32)
     beam_scores = rng.normal(size=(sources, width)).astype(np.float32)
     beam_scores[0, 1:] = -np.inf
-    totals = (logits - log_norm[:, None] + beam_scores.reshape(-1, 1)).reshape(sources, -1)
+    totals = (logits - logsumexp[:, None] + beam_scores.reshape(-1, 1)).reshape(sources, -1)
 
-    for row, found in zip(totals, best_candidates(logits, log_norm, beam_scores, count), strict=True):
+    for row, found in zip(totals, best_candidates(logits, logsumexp, beam_scores, count), strict=True):
         expected = [
             (row[at], *divmod(at, vocabulary)) for at in np.argsort(-row)[:count] if row[at] > -np.inf
         ]

@@ -1,4 +1,5 @@
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,7 +9,8 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 from seq2onnx.options import GenerationOptions
 from seq2onnx.runtime.decoding.sampling import draw, shortlist
 from seq2onnx.runtime.protocol import Limits
-from tests.support.engines import ScriptedEngine, decode, random_engine
+from seq2onnx.runtime.runner import RequestGroup, Runner
+from tests.support.engines import ScriptedEngine, decode, make_request, random_engine
 
 
 def filtered(logits, options, at_least=1):
@@ -82,9 +84,12 @@ def test_a_seeded_sample_ignores_neighbours_and_workers(options):
 
 
 def test_several_samples_differ_and_come_best_first():
-    [outputs] = decode(
-        random_engine(), [[4]], do_sample=True, seed=1, num_return_sequences=5, output_scores=True
+    engine = random_engine()
+    request = make_request(engine, [4], do_sample=True, seed=1, num_return_sequences=5, output_scores=True)
+    [result] = Runner(engine, SimpleNamespace(decode=str), None).run(
+        [RequestGroup([request], request.settings.options)]
     )
+    outputs = result.hypotheses
     assert len({tuple(output.token_ids) for output in outputs}) > 2
     assert all(output.token_ids.index(1) == len(output.token_ids) - 1 for output in outputs)
     scores = [output.score for output in outputs]

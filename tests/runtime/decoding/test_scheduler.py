@@ -1,14 +1,16 @@
 import threading
+from collections import deque
 
 import numpy as np
 import pytest
 
 from seq2onnx.errors import FolderError, OptionError
-from seq2onnx.runtime.decoding.pool import run_requests
-from seq2onnx.runtime.decoding.scheduler import WINDOW, Scheduler
+from seq2onnx.runtime.decoding import scheduler as scheduling
+from seq2onnx.runtime.decoding.pool import Pool
+from seq2onnx.runtime.decoding.scheduler import WINDOW
 from seq2onnx.runtime.decoding.scoring import score_targets
 from seq2onnx.runtime.protocol import Limits, Need
-from tests.support.engines import ScriptedEngine, decode, make_request, random_engine
+from tests.support.engines import ScriptedEngine, decode, make_request, random_engine, run_requests
 
 SOURCES = [[2 + index] * (1 + index % 5) for index in range(12)]
 MIXES = {
@@ -30,6 +32,22 @@ def copying_engine():
         return np.eye(30)[3 if token == 9 else token]
 
     return ScriptedEngine(script, Limits(30, 30))
+
+
+class Scheduler(scheduling.Scheduler):
+    """With a queue of its own, so that a test can drive it step by step."""
+
+    def __init__(self, engine, beam_size):
+        super().__init__(engine, beam_size)
+        self.waiting = deque()
+        self.add = self.waiting.append
+
+    def __len__(self):
+        return super().__len__() + len(self.waiting)
+
+    def step(self):
+        self.prefill(self.take(self.waiting))
+        return super().step()
 
 
 def drain(scheduler):
@@ -61,14 +79,15 @@ def test_the_batch_stays_full_and_takes_the_longest_first():
 
 def test_cancelling_leaves_the_others_unchanged():
     engine = random_engine(capacity=3)
-    scheduler = Scheduler(engine, 1)
     requests = [make_request(engine, source, min_new_tokens=3) for source in SOURCES[:5]]
-    for request in requests:
-        scheduler.add(request)
-    scheduler.step()
-    for request in (requests[0], requests[4], requests[0]):
-        scheduler.cancel(request)
-    assert set(scheduler.requests()) == set(requests[1:4]) == set(drain(scheduler))
+    finished = []
+    pool = Pool(engine, 1, lambda _, left: finished.extend(r for r in left if r.outputs))
+    steps = pool.run(requests)
+    next(steps)
+    assert requests[4].peek and not requests[0].peek  # one is running and one is waiting
+    pool.cancel([requests[0], requests[4], requests[0]])
+    list(steps)
+    assert set(requests[1:4]) == set(finished)
     assert [r.outputs for r in requests] == [None, *decode(engine, SOURCES[1:4], min_new_tokens=3), None]
 
 

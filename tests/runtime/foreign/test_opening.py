@@ -39,6 +39,7 @@ def hub(tmp_path, monkeypatch):
     server = FakeHub()
     monkeypatch.setenv("HF_ENDPOINT", server.url)
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub-cache"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub-cache"))
     monkeypatch.setenv("SEQ2ONNX_CACHE", str(tmp_path / "our-cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,8 @@ from seq2onnx.convert.checkpoint.adapter_settings import MERGE_ADVICE, AdapterSe
 from seq2onnx.convert.checkpoint.stored import Stored, plain_name
 from seq2onnx.convert.checkpoint.weight_files import ADAPTER_FILES, MODEL_FILES, read_weights
 from seq2onnx.convert.tensor import Floats, Tensor
-from seq2onnx.errors import CheckpointError, HubError, Seq2OnnxWarning
+from seq2onnx.errors import CheckpointError, HubError, notify
+from seq2onnx.storage.families import FAMILIES
 from seq2onnx.storage.hub import Source, locate
 
 _LORA_NAME = re.compile(r"(?P<module>.+?)\.lora_(?P<part>.+)")
@@ -33,11 +33,9 @@ class Adapter:
     def locate_base(self) -> Source:
         source = self._source
         if any(name in source.files() for name in MODEL_FILES):
-            warnings.warn(
+            notify(
                 f"{source.name} holds both a model and an adapter, so the adapter is applied to that model, "
-                "as in Transformers. If the model is already merged, remove adapter_config.json.",
-                Seq2OnnxWarning,
-                stacklevel=2,
+                "as in Transformers. If the model is already merged, remove adapter_config.json."
             )
             return source
         name, revision = self._settings.get("base_model_name_or_path"), self._settings.get("revision")
@@ -143,7 +141,7 @@ def _name_tied_weights(tensors: dict[str, Tensor], whole: dict[str, Tensor], con
     if embedding := next((tensors[name] for name in _EMBEDDINGS if name in tensors), None):
         for name in _EMBEDDINGS[1:]:
             tensors.setdefault(name, embedding)
-        if config.get("tie_word_embeddings", config["model_type"] != "mt5"):
+        if FAMILIES[config["model_type"]].is_tied(config):
             tensors.setdefault(_HEAD, tensors[_EMBEDDINGS[2]])
 
 

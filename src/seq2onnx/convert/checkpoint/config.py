@@ -7,20 +7,9 @@ from typing import Any
 
 from seq2onnx.convert.checkpoint.weight_files import refuse_other_formats
 from seq2onnx.errors import CheckpointError
+from seq2onnx.storage.families import FAMILIES
 from seq2onnx.storage.hub import Source, read_json
 
-# Each supported model_type, and how the names of its Transformers classes begin.
-CLASS_PREFIXES = {
-    "t5": "T5",
-    "mt5": "MT5",
-    "umt5": "UMT5",
-    "longt5": "LongT5",
-    "bart": "Bart",
-    "mbart": "MBart",
-    "marian": "Marian",
-    "m2m_100": "M2M100",
-    "pegasus": "Pegasus",
-}
 _GENERATING_CLASS = "(ForConditionalGeneration|WithLMHeadModel|MTModel|Model)"
 _OTHER_KINDS = {
     "a decoder-only model": r"ForCausalLM$|(?<!With)LMHeadModel$",
@@ -50,20 +39,20 @@ def read_config(source: Source) -> dict[str, Any]:
 
 
 def _model_type_of(classes: list[str]) -> str | None:
-    for model_type, prefix in CLASS_PREFIXES.items():
-        if any(re.fullmatch(prefix + _GENERATING_CLASS, name) for name in classes):
+    for model_type, family in FAMILIES.items():
+        if any(re.fullmatch(family.name + _GENERATING_CLASS, name) for name in classes):
             return model_type
     return None
 
 
 def _refuse_other_models(source: Source, model_type: object, classes: list[str]) -> None:
-    remedy = f"seq2onnx exports encoder-decoder models of these types: {', '.join(CLASS_PREFIXES)}."
+    remedy = f"seq2onnx exports encoder-decoder models of these types: {', '.join(FAMILIES)}."
     for kind, pattern in _OTHER_KINDS.items():
         if classes and all(re.search(pattern, name) for name in classes):
             raise CheckpointError(f"{source.name} is {kind} ({classes[0]}). {remedy}")
     if model_type is None:
         raise CheckpointError(f"config.json in {source.name} has no model_type. Add it. {remedy}")
-    if not isinstance(model_type, str) or model_type not in CLASS_PREFIXES:
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise CheckpointError(f"{source.name} has the unsupported model_type {model_type!r}. {remedy}")
 
 

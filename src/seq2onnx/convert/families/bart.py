@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Any, ClassVar
 
 import numpy as np
 
 from seq2onnx.convert.checkpoint import Checkpoint
-from seq2onnx.convert.families.config import Settings
-from seq2onnx.convert.families.weights import Weights
+from seq2onnx.convert.families.config import ModelConfig
+from seq2onnx.convert.families.weights import CheckpointWeights
 from seq2onnx.convert.spec import Attention, FeedForward, Layer, Linear, Norm, Positions, Spec, Stack
 from seq2onnx.convert.tensor import Floats, Tensor
 
@@ -17,29 +16,15 @@ _EPSILON = 1e-5
 
 
 class Bart:
-    defaults: ClassVar[dict[str, Any]] = {
-        "vocab_size": 50265,
-        "d_model": 1024,
-        "max_position_embeddings": 1024,
-        "encoder_layers": 12,
-        "encoder_ffn_dim": 4096,
-        "encoder_attention_heads": 16,
-        "decoder_layers": 12,
-        "decoder_ffn_dim": 4096,
-        "decoder_attention_heads": 16,
-        "activation_function": "gelu",
-        "scale_embedding": False,
-        "tie_word_embeddings": True,
-    }
     norm_first = False  # such stacks also end with a norm
     has_embedding_norm = True
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.settings = Settings(checkpoint, self.defaults)
-        self.weights = Weights(checkpoint)
-        self.width = self.settings.count("d_model")
-        self.length = self.settings.count("max_position_embeddings")
-        self.tied = self.settings.flag("tie_word_embeddings")
+        self.config = ModelConfig(checkpoint)
+        self.weights = CheckpointWeights(checkpoint)
+        self.hidden_size = self.config.count("d_model")
+        self.length = self.config.count("max_position_embeddings")
+        self.tied = self.config.flag("tie_word_embeddings")
 
     def build(self) -> Spec:
         source, target = self.embeddings()
@@ -47,11 +32,11 @@ class Bart:
         head = Linear(self.weights.head(target, tied=self.tied), self.logits_bias(target.shape[0]))
         self.weights.ignore("encoder.version", "decoder.version")  # left by fairseq
         self.weights.finish()
-        return Spec(self.settings.get("model_type"), encoder, decoder, head)
+        return Spec(self.config.get("model_type"), encoder, decoder, head)
 
     def embeddings(self) -> tuple[Tensor, Tensor]:
-        vocabulary = self.settings.count("vocab_size")
-        return self.weights.embeddings(vocabulary, self.width, tied=self.tied)
+        vocabulary = self.config.count("vocab_size")
+        return self.weights.embeddings(vocabulary, self.hidden_size, tied=self.tied)
 
     def logits_bias(self, vocabulary: int) -> Tensor | None:
         if "final_logits_bias" not in self.weights:
@@ -62,9 +47,9 @@ class Bart:
     def stack(self, side: str, embedding: Tensor) -> Stack:
         return Stack(
             embedding,
-            tuple(self.layer(side, index) for index in range(self.settings.depth(f"{side}_layers"))),
+            tuple(self.layer(side, index) for index in range(self.config.depth(f"{side}_layers"))),
             norm_first=self.norm_first,
-            embedding_scale=math.sqrt(self.width) if self.settings.flag("scale_embedding") else 1.0,
+            embedding_scale=math.sqrt(self.hidden_size) if self.config.flag("scale_embedding") else 1.0,
             positions=self.positions(f"{side}.embed_positions"),
             embedding_norm=self.norm(f"{side}.layernorm_embedding") if self.has_embedding_norm else None,
             final_norm=self.norm(f"{side}.layer_norm") if self.norm_first else None,
@@ -72,34 +57,34 @@ class Bart:
 
     def positions(self, name: str) -> Positions:
         # fairseq kept two rows for padding in front of the first position.
-        return Positions(self.weights.get(f"{name}.weight", self.length + 2, self.width).skip(2))
+        return Positions(self.weights.get(f"{name}.weight", self.length + 2, self.hidden_size).skip(2))
 
     def layer(self, side: str, index: int) -> Layer:
         name = f"{side}.layers.{index}"
         attention = self.attention(f"{name}.self_attn", side)
         cross_attention = self.attention(f"{name}.encoder_attn", side) if side == "decoder" else None
-        inner = self.settings.count(f"{side}_ffn_dim")
+        inner = self.config.count(f"{side}_ffn_dim")
         feed_forward = FeedForward(
             self.norm(f"{name}.final_layer_norm"),
-            up=self.weights.linear(f"{name}.fc1", inner, self.width, bias=True),
-            down=self.weights.linear(f"{name}.fc2", self.width, inner, bias=True),
-            activation=self.settings.activation("activation_function"),
+            up=self.weights.linear(f"{name}.fc1", inner, self.hidden_size, bias=True),
+            down=self.weights.linear(f"{name}.fc2", self.hidden_size, inner, bias=True),
+            activation=self.config.activation("activation_function"),
         )
         return Layer(attention, feed_forward, cross_attention)
 
     def attention(self, name: str, side: str) -> Attention:
-        heads = self.settings.count(f"{side}_attention_heads")
-        if self.width % heads:
-            self.settings.refuse(f"{side}_attention_heads", f"a divisor of d_model ({self.width})")
+        heads = self.config.count(f"{side}_attention_heads")
+        if self.hidden_size % heads:
+            self.config.refuse(f"{side}_attention_heads", f"a divisor of d_model ({self.hidden_size})")
         query, key, value, output = (
-            self.weights.linear(f"{name}.{part}_proj", self.width, self.width, bias=True)
+            self.weights.linear(f"{name}.{part}_proj", self.hidden_size, self.hidden_size, bias=True)
             for part in ("q", "k", "v", "out")
         )
-        scale = (self.width // heads) ** -0.5
+        scale = (self.hidden_size // heads) ** -0.5
         return Attention(self.norm(f"{name}_layer_norm"), query, key, value, output, heads, scale)
 
     def norm(self, name: str) -> Norm:
-        gain, bias = (self.weights.get(f"{name}.{part}", self.width) for part in ("weight", "bias"))
+        gain, bias = (self.weights.get(f"{name}.{part}", self.hidden_size) for part in ("weight", "bias"))
         return Norm(gain, _EPSILON, bias)
 
 
@@ -113,53 +98,46 @@ class Pegasus(Bart):
 
     def positions(self, name: str) -> Positions:
         if f"{name}.weight" in self.weights:
-            return Positions(self.weights.get(f"{name}.weight", self.length, self.width))
-        return Positions(Tensor((self.length, self.width), self._sinusoids))
+            return Positions(self.weights.get(f"{name}.weight", self.length, self.hidden_size))
+        return Positions(Tensor((self.length, self.hidden_size), self._sinusoids))
 
     def _sinusoids(self, start: int, stop: int) -> Floats:
-        periods = np.power(10000, 2 * (np.arange(self.width) // 2) / self.width)
+        periods = np.power(10000, 2 * (np.arange(self.hidden_size) // 2) / self.hidden_size)
         angles = np.arange(start, min(stop, self.length))[:, None] / periods
         return np.hstack([np.sin(angles[:, 0::2]), np.cos(angles[:, 1::2])]).astype(np.float32)
 
 
 class Marian(Pegasus):
-    defaults = Bart.defaults | {"vocab_size": 58101, "share_encoder_decoder_embeddings": True}
     norm_first = False
 
     def embeddings(self) -> tuple[Tensor, Tensor]:
-        if self.settings.flag("share_encoder_decoder_embeddings"):
+        if self.config.flag("share_encoder_decoder_embeddings"):
             return super().embeddings()
-        sources = self.settings.count("vocab_size")
-        targets = self.settings.count("decoder_vocab_size", sources)
+        sources = self.config.count("vocab_size")
+        targets = self.config.count("decoder_vocab_size", sources)
         head = ["lm_head.weight"] if self.tied else []
-        source = self.weights.get("encoder.embed_tokens.weight", sources, self.width)
-        target = self.weights.first(["decoder.embed_tokens.weight", *head], targets, self.width)
+        source = self.weights.get("encoder.embed_tokens.weight", sources, self.hidden_size)
+        target = self.weights.first(["decoder.embed_tokens.weight", *head], targets, self.hidden_size)
         return source, self.weights.tie(target, source)
 
 
 class M2M100(Bart):
     """Also NLLB."""
 
-    defaults = Bart.defaults | {
-        "vocab_size": 128112,
-        "activation_function": "relu",
-        "scale_embedding": True,
-        "pad_token_id": 1,
-    }
     norm_first = True
     has_embedding_norm = False
 
     def positions(self, name: str) -> Positions:
         self.weights.ignore(f"{name}.weights", f"{name}._float_tensor")  # buffers that old versions saved
-        self.settings.count("d_model", least=4)
-        pad = self.settings.count("pad_token_id", least=0)
-        table = Tensor((pad + 1 + self.length, self.width), self._sinusoids)
+        self.config.count("d_model", least=4)
+        pad = self.config.count("pad_token_id", least=0)
+        table = Tensor((pad + 1 + self.length, self.hidden_size), self._sinusoids)
         return Positions(table.skip(pad + 1), skipped_token=pad)
 
     def _sinusoids(self, start: int, stop: int) -> Floats:
         # Float32 at every step, as in Transformers: rounding in the angles grows with the position.
-        half = self.width // 2
+        half = self.hidden_size // 2
         exponents = np.arange(half, dtype=np.float32) * np.float32(-math.log(10000) / (half - 1))
         rates = np.exp(exponents, dtype=np.float64).astype(np.float32)
         angles = np.arange(start, stop, dtype=np.float32)[:, None] * rates
-        return np.pad(np.hstack([np.sin(angles), np.cos(angles)]), [(0, 0), (0, self.width % 2)])
+        return np.pad(np.hstack([np.sin(angles), np.cos(angles)]), [(0, 0), (0, self.hidden_size % 2)])

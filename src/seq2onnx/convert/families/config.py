@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any, NoReturn
 
 from seq2onnx.convert.checkpoint import Checkpoint
 from seq2onnx.convert.spec import Activation
 from seq2onnx.errors import CheckpointError
+from seq2onnx.storage.families import FAMILIES
 
 _ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu",
@@ -23,10 +24,12 @@ _ACTIVATIONS: dict[str, Activation] = {
 _MAX_LAYERS = 1000
 
 
-class Settings:
-    def __init__(self, checkpoint: Checkpoint, defaults: Mapping[str, Any]) -> None:
+class ModelConfig:
+    def __init__(self, checkpoint: Checkpoint) -> None:
         self._name = checkpoint.base.name
-        self._values = {**defaults, **{k: v for k, v in checkpoint.config.items() if v is not None}}
+        family = FAMILIES[checkpoint.config["model_type"]]
+        stated = {key: value for key, value in checkpoint.config.items() if value is not None}
+        self._values = family.defaults | family.token_ids | stated
 
     def get(self, key: str, default: object = None) -> Any:
         return self._values.get(key, default)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, ClassVar
 
 from seq2onnx.convert.checkpoint import Checkpoint
-from seq2onnx.convert.families.config import Settings
-from seq2onnx.convert.families.weights import Weights
+from seq2onnx.convert.families.config import ModelConfig
+from seq2onnx.convert.families.weights import CheckpointWeights
 from seq2onnx.convert.spec import (
     Activation,
     Attention,
@@ -25,44 +24,30 @@ from seq2onnx.convert.tensor import Tensor
 
 
 class T5:
-    defaults: ClassVar[dict[str, Any]] = {
-        "vocab_size": 32128,
-        "d_model": 512,
-        "d_kv": 64,
-        "d_ff": 2048,
-        "num_layers": 6,
-        "num_heads": 8,
-        "relative_attention_num_buckets": 32,
-        "relative_attention_max_distance": 128,
-        "layer_norm_epsilon": 1e-6,
-        "feed_forward_proj": "relu",
-        "tie_word_embeddings": True,
-    }
-
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.settings = Settings(checkpoint, self.defaults)
-        self.weights = Weights(checkpoint)
-        self.width = self.settings.count("d_model")
-        self.heads = self.settings.count("num_heads")
-        self.tied = self.settings.flag("tie_word_embeddings")
+        self.config = ModelConfig(checkpoint)
+        self.weights = CheckpointWeights(checkpoint)
+        self.hidden_size = self.config.count("d_model")
+        self.heads = self.config.count("num_heads")
+        self.tied = self.config.flag("tie_word_embeddings")
         self.biases: list[RelativeBias] = []
 
     def build(self) -> Spec:
-        vocabulary, depth = self.settings.count("vocab_size"), self.settings.depth("num_layers")
-        source, target = self.weights.embeddings(vocabulary, self.width, tied=self.tied)
+        vocabulary, depth = self.config.count("vocab_size"), self.config.depth("num_layers")
+        source, target = self.weights.embeddings(vocabulary, self.hidden_size, tied=self.tied)
         encoder = self.stack("encoder", source, depth)
-        decoder = self.stack("decoder", target, self.settings.depth("num_decoder_layers", depth))
+        decoder = self.stack("decoder", target, self.config.depth("num_decoder_layers", depth))
         head = self.weights.head(target, tied=self.tied)
         # The first T5 checkpoints hold this table, which was never used.
         self.weights.ignore("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight")
         self.weights.finish()
-        scale = self.width**-0.5 if self.scales_output(head is target) else 1.0
-        return Spec(self.settings.get("model_type"), encoder, decoder, Linear(head), scale)
+        scale = self.hidden_size**-0.5 if self.scales_output(head is target) else 1.0
+        return Spec(self.config.get("model_type"), encoder, decoder, Linear(head), scale)
 
     def scales_output(self, head_is_embedding: bool) -> bool:
         # Transformers 5 writes tie_word_embeddings: true for every model, so there it says nothing.
         implied = self.tied and (head_is_embedding or not self.weights.from_transformers_5)
-        return self.settings.flag("scale_decoder_outputs", implied)
+        return self.config.flag("scale_decoder_outputs", implied)
 
     def stack(self, side: str, embedding: Tensor, depth: int) -> Stack:
         layers = tuple(self.layer(side, index) for index in range(depth))
@@ -81,9 +66,11 @@ class T5:
         return replace(self.attention(f"{side}.block.{index}.layer.0", "SelfAttention"), bias=bias)
 
     def attention(self, block: str, module: str) -> Attention:
-        inner = self.heads * self.settings.count("d_kv")
-        query, key, value = (self.weights.linear(f"{block}.{module}.{x}", inner, self.width) for x in "qkv")
-        output = self.weights.linear(f"{block}.{module}.o", self.width, inner)
+        inner = self.heads * self.config.count("d_kv")
+        query, key, value = (
+            self.weights.linear(f"{block}.{module}.{x}", inner, self.hidden_size) for x in "qkv"
+        )
+        output = self.weights.linear(f"{block}.{module}.o", self.hidden_size, inner)
         return Attention(self.norm(f"{block}.layer_norm"), query, key, value, output, self.heads, scale=1.0)
 
     def layer_bias(self, side: str, index: int, table: str) -> RelativeBias:
@@ -93,8 +80,8 @@ class T5:
         return bias
 
     def bias(self, side: str, index: int, table: str) -> RelativeBias:
-        buckets = self.settings.count("relative_attention_num_buckets", least=4)
-        distance = self.settings.count("relative_attention_max_distance", least=buckets // 2 + 1)
+        buckets = self.config.count("relative_attention_num_buckets", least=4)
+        distance = self.config.count("relative_attention_max_distance", least=buckets // 2 + 1)
         values = self.weights.get(f"{side}.block.{index}.layer.0.{table}.weight", buckets, self.heads)
         bidirectional = side == "encoder"
         for known in self.biases:
@@ -104,53 +91,40 @@ class T5:
         return self.biases[-1]
 
     def feed_forward(self, block: str) -> FeedForward:
-        name, inner = f"{block}.DenseReluDense", self.settings.count("d_ff")
-        gated = self.settings.flag(
-            "is_gated_act", str(self.settings.get("feed_forward_proj")).startswith("gated-")
+        name, inner = f"{block}.DenseReluDense", self.config.count("d_ff")
+        gated = self.config.flag(
+            "is_gated_act", str(self.config.get("feed_forward_proj")).startswith("gated-")
         )
-        gate = self.weights.linear(f"{name}.wi_0", inner, self.width) if gated else None
-        up = self.weights.linear(f"{name}.wi_1" if gated else f"{name}.wi", inner, self.width)
-        down = self.weights.linear(f"{name}.wo", self.width, inner)
+        gate = self.weights.linear(f"{name}.wi_0", inner, self.hidden_size) if gated else None
+        up = self.weights.linear(f"{name}.wi_1" if gated else f"{name}.wi", inner, self.hidden_size)
+        down = self.weights.linear(f"{name}.wo", self.hidden_size, inner)
         return FeedForward(self.norm(f"{block}.layer_norm"), up, down, self.activation(), gate)
 
     def activation(self) -> Activation:
-        if self.settings.get("dense_act_fn"):
-            return self.settings.activation("dense_act_fn")
-        kind = str(self.settings.get("feed_forward_proj"))
+        if self.config.get("dense_act_fn"):
+            return self.config.activation("dense_act_fn")
+        kind = str(self.config.get("feed_forward_proj"))
         if kind == "gated-gelu":
             return "gelu_tanh"
-        return self.settings.activation("feed_forward_proj", "gated-" if kind.startswith("gated-") else "")
+        return self.config.activation("feed_forward_proj", "gated-" if kind.startswith("gated-") else "")
 
     def norm(self, name: str) -> Norm:
         return Norm(
-            self.weights.get(f"{name}.weight", self.width), self.settings.epsilon("layer_norm_epsilon")
+            self.weights.get(f"{name}.weight", self.hidden_size), self.config.epsilon("layer_norm_epsilon")
         )
 
 
 class MT5(T5):
-    defaults = T5.defaults | {
-        "vocab_size": 250112,
-        "d_ff": 1024,
-        "num_layers": 8,
-        "num_heads": 6,
-        "feed_forward_proj": "gated-gelu",
-        "tie_word_embeddings": False,
-    }
-
     def scales_output(self, head_is_embedding: bool) -> bool:
         return self.tied and not self.weights.from_transformers_5
 
 
 class UMT5(T5):
-    defaults = MT5.defaults | {"tie_word_embeddings": True}
-
     def layer_bias(self, side: str, index: int, table: str) -> RelativeBias:
         return self.bias(side, index, table)
 
 
 class LongT5(T5):
-    defaults = T5.defaults | {"encoder_attention_type": "local", "local_radius": 127, "global_block_size": 16}
-
     def stack(self, side: str, embedding: Tensor, depth: int) -> Stack:
         stack = super().stack(side, embedding, depth)
         return replace(stack, length_limit=16384) if side == "encoder" else stack
@@ -158,18 +132,18 @@ class LongT5(T5):
     def self_attention(self, side: str, index: int) -> Attention:
         if side == "decoder":
             return super().self_attention(side, index)
-        is_local = self.settings.choice("encoder_attention_type", ["local", "transient-global"]) == "local"
+        is_local = self.config.choice("encoder_attention_type", ["local", "transient-global"]) == "local"
         module = "LocalSelfAttention" if is_local else "TransientGlobalSelfAttention"
         block = f"encoder.block.{index}.layer.0"
         global_blocks = None
         if not is_local:
             global_blocks = GlobalBlocks(
-                self.settings.count("global_block_size"),
+                self.config.count("global_block_size"),
                 self.norm(f"{block}.{module}.global_input_layer_norm"),
                 self.layer_bias(side, index, f"{module}.global_relative_attention_bias"),
             )
         return replace(
             self.attention(block, module),
             bias=self.layer_bias(side, index, f"{module}.relative_attention_bias"),
-            window=Window(self.settings.count("local_radius", least=0), global_blocks),
+            window=Window(self.config.count("local_radius", least=0), global_blocks),
         )

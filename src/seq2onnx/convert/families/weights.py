@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import warnings
-
 import numpy as np
 
 from seq2onnx.convert.checkpoint import Checkpoint
 from seq2onnx.convert.checkpoint.stored import plain_name
 from seq2onnx.convert.spec import Linear
 from seq2onnx.convert.tensor import Tensor
-from seq2onnx.errors import CheckpointError, Seq2OnnxWarning
+from seq2onnx.errors import CheckpointError, notify
 
 
-class Weights:
+class CheckpointWeights:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._saved_names = {plain_name(name): name for name in [*checkpoint.tensors, *checkpoint.unusable]}
@@ -59,11 +57,13 @@ class Weights:
         if copy and (self._faults or _equal(copy, original)):
             self.ignore(name)
 
-    def embeddings(self, vocabulary: int, width: int, *, tied: bool) -> tuple[Tensor, Tensor]:
+    def embeddings(self, vocabulary: int, hidden_size: int, *, tied: bool) -> tuple[Tensor, Tensor]:
         """The encoder's and the decoder's. Savers keep any one, or all, of a tied tensor's names."""
         own = ["encoder.embed_tokens.weight", "decoder.embed_tokens.weight"]
         common = ["shared.weight", *own, *(["lm_head.weight"] if tied else [])]
-        encoder, decoder = (self.first([name] if name in self else common, vocabulary, width) for name in own)
+        encoder, decoder = (
+            self.first([name] if name in self else common, vocabulary, hidden_size) for name in own
+        )
         self.ignore("shared.weight")
         return encoder, self.tie(decoder, encoder)
 
@@ -74,11 +74,9 @@ class Weights:
         # An adapter may change the head alone, and Transformers 5 calls untied models tied too.
         expected = self._checkpoint.base != self._checkpoint.source or self.from_transformers_5
         if tied and weight is not embedding and not self._faults and not expected:
-            warnings.warn(
+            notify(
                 f"{self._checkpoint.source.name} sets tie_word_embeddings, but its lm_head.weight differs "
-                "from its embedding. Using the saved lm_head.weight; Transformers 4 would tie the two.",
-                Seq2OnnxWarning,
-                stacklevel=2,
+                "from its embedding. Using the saved lm_head.weight; Transformers 4 would tie the two."
             )
         return weight
 

@@ -1,4 +1,4 @@
-"""Matrix products and table look-ups: the only place where precision shapes a graph."""
+"""Linear layers and embeddings: the only place where precision shapes a graph."""
 
 from __future__ import annotations
 
@@ -6,19 +6,19 @@ import numpy as np
 import onnx_ir as ir
 
 from seq2onnx.convert.graph.builder import Builder, Operand, Value, onnx_type
-from seq2onnx.convert.graph.weights import Weights
+from seq2onnx.convert.graph.weights import StoredWeights
 from seq2onnx.convert.quantize.rounding import INT4_BLOCK, SKETCH_BLOCK
 from seq2onnx.convert.spec import Linear
 from seq2onnx.convert.tensor import Tensor
 
-# An int8 product's input: uint8 values, a scale for each row, and the zero point.
+# An int8 matmul's input: uint8 values, a scale for each row, and the zero point.
 Quantized = tuple[Value, Value, Operand]
 
 
-class Products:
-    """Products over activations [batch, tokens, width] that all have the same first two axes."""
+class LinearLayers:
+    """Linear layers and look-ups, for activations that all have the same batch and token axes."""
 
-    def __init__(self, b: Builder, weights: Weights, for_cpu: bool = False) -> None:
+    def __init__(self, b: Builder, weights: StoredWeights, for_cpu: bool = False) -> None:
         self.b = b
         self.for_cpu = for_cpu  # no other device will run this graph
         self.weights = weights
@@ -59,13 +59,13 @@ class Products:
         if self.weights.precision == "int8":
             quantized = self.quantize_positive(x) if relu_first else self.quantize(x)
             matrix, scales = self.weights.int8_matrix(*matrices)
-            y = self.int8_product(quantized, matrix, scales if times is None else b("Mul", scales, times))
+            y = self.int8_matmul(quantized, matrix, scales if times is None else b("Mul", scales, times))
             return self.add_bias(y, *linears, times=times)
         assert times is None
         if relu_first:
             x = b("Relu", x)
         if self.weights.precision == "int4":
-            y = self._int4_product(x, matrices[0].shape[1], INT4_BLOCK, *self.weights.int4_matrix(*matrices))
+            y = self._int4_matmul(x, matrices[0].shape[1], INT4_BLOCK, *self.weights.int4_matrix(*matrices))
         else:
             y = b("MatMul", x, self.widen(self.weights.float_matrix(*matrices)))
         return self.add_bias(y, *linears)
@@ -74,17 +74,17 @@ class Products:
         """The output head keeps 8 bits even in int4, and in floats shares a tied embedding's table."""
         b, x = self.b, self.scale_input(x, head)
         if self.weights.is_quantized:
-            y = self.int8_product(self.quantize(x), *self.weights.int8_matrix(head.weight))
+            y = self.int8_matmul(self.quantize(x), *self.weights.int8_matrix(head.weight))
         else:
-            vocabulary, width = head.weight.shape
-            y = b("Gemm", b("Reshape", x, [-1, width]), self.floats(head.weight), transB=1)
+            vocabulary, hidden_size = head.weight.shape
+            y = b("Gemm", b("Reshape", x, [-1, hidden_size]), self.floats(head.weight), transB=1)
             y = b("Reshape", y, b.join(b("Shape", x, end=2), vocabulary))
         return self.add_bias(y, head)
 
     def sketch(self, x: Value, head: Linear) -> Value:
         """Roughly `head`, from half the bytes."""
         stored = self.weights.int4_sketch(head.weight)
-        y = self._int4_product(self.scale_input(x, head), head.weight.shape[1], SKETCH_BLOCK, *stored)
+        y = self._int4_matmul(self.scale_input(x, head), head.weight.shape[1], SKETCH_BLOCK, *stored)
         return self.add_bias(y, head)
 
     def scale_input(self, x: Value, linear: Linear) -> Value:
@@ -113,7 +113,7 @@ class Products:
             self._quantized[x] = self._round(x, scale, self._zero_points), scale, np.uint8(128)
         return self._quantized[x]
 
-    def int8_product(self, x: Quantized, matrix: Operand, column_scales: Operand) -> Value:
+    def int8_matmul(self, x: Quantized, matrix: Operand, column_scales: Operand) -> Value:
         # The operator's own bias input stays unused: it would be multiplied by the rows' scales.
         values, row_scales, zero_point = x
         return self.b("MatMulIntegerToFloat", values, matrix, row_scales, column_scales, zero_point)
@@ -128,7 +128,7 @@ class Products:
         # A block at least as long as a row means one scale per row.
         return self.b("QuantizeLinear", x, scale, zero_points, axis=-1, block_size=1 << 20)
 
-    def _int4_product(
+    def _int4_matmul(
         self, x: Value, inputs: int, block: int, values: ir.ExternalTensor, scales: ir.ExternalTensor
     ) -> Value:
         shape = {"K": inputs, "N": values.shape[0], "bits": 4, "block_size": block}

@@ -5,15 +5,17 @@ from __future__ import annotations
 import numpy as np
 
 from seq2onnx.convert.graph.attention import (
+    QKV,
     FullBias,
     cached_self_attention,
+    cross_attention_kv,
     key_offsets,
     multi_head,
-    source_cache,
+    project,
     visible_keys,
 )
 from seq2onnx.convert.graph.builder import Builder, Shape, Value
-from seq2onnx.convert.graph.linear import Products
+from seq2onnx.convert.graph.linear import LinearLayers
 from seq2onnx.convert.graph.transformer import embed, head_input, run_stack
 from seq2onnx.convert.graph.weights import StoredModel
 from seq2onnx.convert.graph.windows import WindowedAttention
@@ -22,7 +24,7 @@ from seq2onnx.convert.spec import Attention, Stack
 # The consumers read these names.
 _BATCH = "batch_size"
 _SOURCE = "encoder_sequence_length"
-_FED = "decoder_sequence_length"
+_TARGET = "decoder_sequence_length"
 _PAST = "past_decoder_sequence_length"
 _PARTS = ("decoder.key", "decoder.value", "encoder.key", "encoder.value")
 
@@ -31,37 +33,37 @@ def build_encoder(model: StoredModel) -> Builder:
     b, stack = Builder("encoder", model.float_type), model.spec.encoder
     ids = b.input("input_ids", np.int64, [_BATCH, _SOURCE])
     mask = b.input("attention_mask", np.int64, [_BATCH, _SOURCE])
-    memory = encode(Products(b, model.encoder), stack, ids, mask)
-    b.output(b.to_float32(memory), np.float32, [_BATCH, _SOURCE, stack.width], "last_hidden_state")
+    memory = encode(LinearLayers(b, model.encoder), stack, ids, mask)
+    b.output(b.to_float32(memory), np.float32, [_BATCH, _SOURCE, stack.hidden_size], "last_hidden_state")
     return b
 
 
-def encode(p: Products, stack: Stack, ids: Value, mask: Value) -> Value:
-    b = p.b
-    x = embed(p, stack, ids)
+def encode(nn: LinearLayers, stack: Stack, ids: Value, mask: Value) -> Value:
+    b = nn.b
+    x = embed(nn, stack, ids)
     if window := stack.layers[0].attention.window:
-        return run_stack(p, stack, x, WindowedAttention(p, window, mask))
+        return run_stack(nn, stack, x, WindowedAttention(nn, window, mask))
     length = b.size(ids, 1)
     offsets = key_offsets(b, length, length) if stack.layers[0].attention.bias else None
-    bias = FullBias(p, visible_keys(b, mask), b.size(ids, 0), length, offsets)
+    bias = FullBias(nn, visible_keys(b, mask), b.size(ids, 0), length, offsets)
 
     def attend(index: int, block: Attention, x: Value) -> Value:
-        query, key, value = (p.linear(x, part) for part in (block.query, block.key, block.value))
+        query, key, value = project(nn, block, x, *QKV)
         return multi_head(b, block, query, key, value, bias(block))
 
-    return run_stack(p, stack, x, attend)
+    return run_stack(nn, stack, x, attend)
 
 
 def build_decoder(model: StoredModel) -> Builder:
     b, spec = Builder("decoder", model.float_type), model.spec
-    p, stack, first = Products(b, model.decoder), spec.decoder, spec.decoder.layers[0].attention
+    nn, stack, first = LinearLayers(b, model.decoder), spec.decoder, spec.decoder.layers[0].attention
 
     def cache_shape(length: str) -> Shape:
         return [_BATCH, first.heads, length, first.head_size]
 
-    ids = b.input("input_ids", np.int64, [_BATCH, _FED])
+    ids = b.input("input_ids", np.int64, [_BATCH, _TARGET])
     mask = b.input("encoder_attention_mask", np.int64, [_BATCH, _SOURCE])
-    memory = b.input("encoder_hidden_states", np.float32, [_BATCH, _SOURCE, spec.encoder.width])
+    memory = b.input("encoder_hidden_states", np.float32, [_BATCH, _SOURCE, spec.encoder.hidden_size])
     past = [
         [
             b.input(f"past_key_values.{index}.{part}", np.float32, cache_shape(length))
@@ -72,35 +74,37 @@ def build_decoder(model: StoredModel) -> Builder:
     present: list[list[Value]] = [[] for _ in past]
     past_length = b.size(past[0][0], 2)
     is_first = b("Equal", b.size(past[0][2], 2), 0)
-    own_bias = FullBias.causal(p, ids, past_length)
-    source_bias = FullBias(p, visible_keys(b, mask), b.size(ids, 0), b.size(ids, 1), None)
+    self_bias = FullBias.causal(nn, ids, past_length)
+    cross_bias = FullBias(nn, visible_keys(b, mask), b.size(ids, 0), b.size(ids, 1), None)
 
     def attend(index: int, block: Attention, x: Value) -> Value:
         cache = [b.from_float32(part) for part in past[index][:2]]
-        mixed, *grown = cached_self_attention(p, block, x, own_bias(block), cache)
+        attended, *grown = cached_self_attention(nn, block, x, self_bias(block), cache)
         present[index] += map(b.to_float32, grown)
-        return mixed
+        return attended
 
-    def attend_source(index: int, block: Attention, x: Value) -> Value:
-        query, bias = p.linear(x, block.query), source_bias(block)
+    def cross_attend(index: int, block: Attention, x: Value) -> Value:
+        (query,), bias = project(nn, block, x, "query"), cross_bias(block)
         # Attention sits inside the branches, since a cache that left one would be copied at every step.
-        project, reuse = b.subgraph("project"), b.subgraph("reuse")
-        key, value = source_cache(Products(project, p.weights), block, project.from_float32(memory))
-        project.output(multi_head(project, block, query, key, value, bias), b.float_type)
+        prefill, reuse = b.subgraph("prefill"), b.subgraph("reuse")
+        key, value = cross_attention_kv(
+            LinearLayers(prefill, nn.weights), block, prefill.from_float32(memory)
+        )
+        prefill.output(multi_head(prefill, block, query, key, value, bias), b.float_type)
         for part in (key, value):
-            project.output(project.to_float32(part), np.float32)
+            prefill.output(prefill.to_float32(part), np.float32)
         key, value = (reuse.from_float32(part) for part in past[index][2:])
         reuse.output(multi_head(reuse, block, query, key, value, bias), b.float_type)
         for part in past[index][2:]:
             reuse.output(reuse("Slice", part, [0], [0], [2]), np.float32)
-        mixed, *cache = b.choose(is_first, project, reuse)
+        attended, *cache = b.choose(is_first, prefill, reuse)
         present[index] += cache
-        return mixed
+        return attended
 
-    x = run_stack(p, stack, embed(p, stack, ids, past_length), attend, attend_source)
-    logits = b.to_float32(p.head(head_input(p, spec, x), spec.head))
-    b.output(logits, np.float32, [_BATCH, _FED, spec.head.weight.shape[0]], "logits")
-    lengths = [f"{_PAST} + {_FED}"] * 2 + [f"{_SOURCE}_out"] * 2
+    x = run_stack(nn, stack, embed(nn, stack, ids, past_length), attend, cross_attend)
+    logits = b.to_float32(nn.head(head_input(nn, spec, x), spec.head))
+    b.output(logits, np.float32, [_BATCH, _TARGET, spec.head.weight.shape[0]], "logits")
+    lengths = [f"{_PAST} + {_TARGET}"] * 2 + [f"{_SOURCE}_out"] * 2
     for index, caches in enumerate(present):
         for part, cache, length in zip(_PARTS, caches, lengths, strict=True):
             b.output(cache, np.float32, cache_shape(length), f"present.{index}.{part}")

@@ -1,7 +1,7 @@
 """The tuned decoder's attention. A source's rows are its queries, so its beams share one cache.
 
-In int8 the caches hold bytes, which cuts the memory that a step reads to a quarter. Both operands of those
-products are unsigned, a form that no processor saturates.
+An int8 KV cache cuts the memory that a step reads to a quarter. Both operands of those
+matmuls are unsigned, a form that no processor saturates.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import numpy as np
 
 from seq2onnx.convert.graph.attention import split_heads
 from seq2onnx.convert.graph.builder import Builder, Shape, Value
-from seq2onnx.convert.graph.linear import Products
+from seq2onnx.convert.graph.linear import LinearLayers
 from seq2onnx.convert.spec import Attention, RelativeBias
 
 _MIDDLE = np.uint8(128)
@@ -19,32 +19,34 @@ _SWAP_LAST = [0, 1, 3, 2]
 
 
 def cache_type(block: Attention) -> type[np.generic]:
-    return np.uint8 if block.byte_scales else np.float32
+    return np.uint8 if block.kv_scales else np.float32
 
 
-def project(p: Products, block: Attention, x: Value, *parts: str) -> Value:
+def project_for_cache(nn: LinearLayers, block: Attention, x: Value, *parts: str) -> Value:
     """Some of query, key and value side by side, as the caches hold them."""
     linears = [getattr(block, part) for part in parts]
-    if block.byte_scales is None:
-        return p.linear(x, *linears)
-    scaled = p.linear(x, *linears, times=p.floats(*(getattr(block.byte_scales, part) for part in parts)))
-    return p.b("QuantizeLinear", scaled, 1.0, _MIDDLE)
+    if block.kv_scales is None:
+        return nn.linear(x, *linears)
+    scaled = nn.linear(x, *linears, times=nn.floats(*(getattr(block.kv_scales, part) for part in parts)))
+    return nn.b("QuantizeLinear", scaled, 1.0, _MIDDLE)
 
 
-class OwnAttention:
+class SelfAttention:
     """Writes each new token into a slot of its source's cache, in place, then attends over all the slots."""
 
-    def __init__(self, p: Products) -> None:
-        self._p = p
+    def __init__(self, nn: LinearLayers) -> None:
+        self._nn = nn
         # Source, head and slot for each new key.
-        self._places = p.b.input("places", np.int64, ["sources", "heads", "queries", 3])
+        self._places = nn.b.input("places", np.int64, ["sources", "heads", "queries", 3])
         # How far back each slot's token lies from each query, or negative when the query must not see it.
-        self._distances = p.b.input("distances", np.int64, ["sources", "queries", "slots"])
+        self._distances = nn.b.input("distances", np.int64, ["sources", "queries", "slots"])
         self._biases: dict[RelativeBias | None, Value] = {}
 
     def __call__(self, index: int, block: Attention, x: Value) -> Value:
-        p, b = self._p, self._p.b
-        joined = b("Reshape", project(p, block, x, "query", "key", "value"), [0, 0, -1, block.head_size])
+        nn, b = self._nn, self._nn.b
+        joined = b(
+            "Reshape", project_for_cache(nn, block, x, "query", "key", "value"), [0, 0, -1, block.head_size]
+        )
         query, *new = b.multiple(
             "Split", 3, b("Transpose", joined, perm=[0, 2, 1, 3]), [block.heads] * 3, axis=1
         )
@@ -54,47 +56,56 @@ class OwnAttention:
         for name, part in zip(("key", "value"), new, strict=True):
             caches.append(b("ScatterND", b.input(f"{name}.{index}", dtype, shape), self._places, part))
             b.output(caches[-1], dtype, shape, f"new_{name}.{index}")
-        keys = b("Transpose", caches[0], perm=_SWAP_LAST) if block.byte_scales else caches[0]
+        keys = b("Transpose", caches[0], perm=_SWAP_LAST) if block.kv_scales else caches[0]
         if block.bias not in self._biases:
             self._biases[block.bias] = self._bias(block.bias)
-        return _mix(p, block, query, keys, caches[1], self._biases[block.bias])
+        return _attend(nn, block, query, keys, caches[1], self._biases[block.bias])
 
     def _bias(self, bias: RelativeBias | None) -> Value:
-        p, b = self._p, self._p.b
+        nn, b = self._nn, self._nn.b
         if bias is None:
             return b("Unsqueeze", b("Where", b("Less", self._distances, 0), _HIDDEN, 0.0), [1])
         limit = bias.max_distance
-        past = b("Slice", p.widen(p.weights.bias_by_offset(bias)), [0], [limit + 1])
+        past = b("Slice", nn.widen(nn.weights.bias_by_offset(bias)), [0], [limit + 1])
         table = b("Concat", past, np.full((1, bias.table.shape[1]), _HIDDEN), axis=0)
         rows = b("Gather", table, b("Sub", limit, b("Clip", self._distances, -1, limit)))
         return b("Transpose", rows, perm=[0, 3, 1, 2])
 
 
-class SourceAttention:
-    def __init__(self, p: Products) -> None:
-        self._p = p
-        self._bias = p.b.input("source_bias", np.float32, ["sources", 1, 1, "length"])
-        self.count = p.b.size(self._bias, 0)
+class CrossAttention:
+    def __init__(self, nn: LinearLayers) -> None:
+        self._nn = nn
+        self._bias = nn.b.input("source_bias", np.float32, ["sources", 1, 1, "length"])
+        self.count = nn.b.size(self._bias, 0)
 
     def __call__(self, index: int, block: Attention, x: Value) -> Value:
-        p, b = self._p, self._p.b
+        nn, b = self._nn, self._nn.b
         shape: Shape = ["sources", block.heads, "length", block.head_size]
-        key_shape = [shape[axis] for axis in _SWAP_LAST] if block.byte_scales else shape
+        key_shape = [shape[axis] for axis in _SWAP_LAST] if block.kv_scales else shape
         keys = b.input(f"source_key.{index}", cache_type(block), key_shape)
         values = b.input(f"source_value.{index}", cache_type(block), shape)
-        return _mix(p, block, split_heads(b, block, project(p, block, x, "query")), keys, values, self._bias)
+        return _attend(
+            nn,
+            block,
+            split_heads(b, block, project_for_cache(nn, block, x, "query")),
+            keys,
+            values,
+            self._bias,
+        )
 
 
-def _mix(p: Products, block: Attention, query: Value, keys: Value, values: Value, bias: Value) -> Value:
+def _attend(
+    nn: LinearLayers, block: Attention, query: Value, keys: Value, values: Value, bias: Value
+) -> Value:
     """Operands are [sources, heads, tokens, size], except that byte keys have their last two axes swapped."""
-    b, scales = p.b, block.byte_scales
+    b, scales = nn.b, block.kv_scales
     if scales:
-        scores = b("MatMulIntegerToFloat", query, keys, p.floats(scales.scores), 1.0, _MIDDLE, _MIDDLE)
-        shares, steps, _ = p.quantize_positive(b("Softmax", b("Add", scores, bias)))
-        mixed = b("MatMulIntegerToFloat", shares, values, steps, p.floats(scales.mixed), None, _MIDDLE)
+        scores = b("MatMulIntegerToFloat", query, keys, nn.floats(scales.scores), 1.0, _MIDDLE, _MIDDLE)
+        shares, steps, _ = nn.quantize_positive(b("Softmax", b("Add", scores, bias)))
+        attended = b("MatMulIntegerToFloat", shares, values, steps, nn.floats(scales.output), None, _MIDDLE)
     else:
-        mixed = b("MatMul", b("Softmax", b("Add", _float_scores(b, block, query, keys), bias)), values)
-    return b("Reshape", b("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, -1])
+        attended = b("MatMul", b("Softmax", b("Add", _float_scores(b, block, query, keys), bias)), values)
+    return b("Reshape", b("Transpose", attended, perm=[0, 2, 1, 3]), [0, 0, -1])
 
 
 def _float_scores(b: Builder, block: Attention, query: Value, keys: Value) -> Value:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from seq2onnx.convert.graph.builder import Builder, Value
-from seq2onnx.convert.graph.linear import Products
+from seq2onnx.convert.graph.linear import LinearLayers
 from seq2onnx.convert.spec import Linear
 
 # How many of the sketch's best tokens get their exact logits.
@@ -16,39 +16,39 @@ _RESCORED = 64
 _SCREENED_VOCABULARY = 8192
 
 
-def write_scores(p: Products, head: Linear, x: Value) -> None:
-    b, vocabulary = p.b, head.weight.shape[0]
-    logits = screened_head(p, head, x, lambda: b.input("screen", bool, [1]))
-    log_norm = _log_norm(b, logits, head)
+def write_scores(nn: LinearLayers, head: Linear, x: Value) -> None:
+    b, vocabulary = nn.b, head.weight.shape[0]
+    logits = screened_head(nn, head, x, lambda: b.input("screen", bool, [1]))
+    logsumexp = _logsumexp(b, logits, head)
     b.output(logits, np.float32, ["sources", "queries", vocabulary], "logits")
-    b.output(log_norm, np.float32, ["sources", "queries", 1], "log_norm")
+    b.output(logsumexp, np.float32, ["sources", "queries", 1], "log_norm")
 
 
-def screened_head(p: Products, head: Linear, x: Value, screen: Callable[[], Value]) -> Value:
+def screened_head(nn: LinearLayers, head: Linear, x: Value, screen: Callable[[], Value]) -> Value:
     """Logits. Where screening pays, `screen` says when: for one row, whose best token is all we need."""
-    if p.weights.precision != "int8" or head.weight.shape[0] < _SCREENED_VOCABULARY:
-        return p.head(x, head)
-    screened, full = p.b.subgraph("screened"), p.b.subgraph("full")
-    screened.output(_screened_logits(Products(screened, p.weights), head, x), np.float32)
-    full.output(Products(full, p.weights).head(x, head), np.float32)
-    return p.b.choose(screen(), screened, full)[0]
+    if nn.weights.precision != "int8" or head.weight.shape[0] < _SCREENED_VOCABULARY:
+        return nn.head(x, head)
+    screened, full = nn.b.subgraph("screened"), nn.b.subgraph("full")
+    screened.output(_screened_logits(LinearLayers(screened, nn.weights), head, x), np.float32)
+    full.output(LinearLayers(full, nn.weights).head(x, head), np.float32)
+    return nn.b.choose(screen(), screened, full)[0]
 
 
-def _screened_logits(p: Products, head: Linear, x: Value) -> Value:
+def _screened_logits(nn: LinearLayers, head: Linear, x: Value) -> Value:
     """For one row: the sketch's logits, with the best of them replaced by exactly the full head's."""
-    b = p.b
-    rough = p.sketch(x, head)
+    b = nn.b
+    rough = nn.sketch(x, head)
     _, best = b.multiple("TopK", 2, rough, [_RESCORED], sorted=0)
     tokens = b("Reshape", best, [-1])
-    columns = b("Transpose", b("Gather", p.weights.int8_matrix_rows(head.weight), tokens), perm=[1, 0])
-    scales = b("Gather", p.weights.int8_matrix(head.weight)[1], tokens)
-    exact = p.int8_product(p.quantize(p.scale_input(x, head)), columns, scales)
+    columns = b("Transpose", b("Gather", nn.weights.int8_matrix_rows(head.weight), tokens), perm=[1, 0])
+    scales = b("Gather", nn.weights.int8_matrix(head.weight)[1], tokens)
+    exact = nn.int8_matmul(nn.quantize(nn.scale_input(x, head)), columns, scales)
     if head.bias:
-        exact = b("Add", exact, b("Gather", p.floats(head.bias), tokens))
+        exact = b("Add", exact, b("Gather", nn.floats(head.bias), tokens))
     return b("ScatterElements", rough, best, exact, axis=2)
 
 
-def _log_norm(b: Builder, logits: Value, head: Linear) -> Value:
+def _logsumexp(b: Builder, logits: Value, head: Linear) -> Value:
     wanted, skipped = b.subgraph("normalize"), b.subgraph("skip")
     # LogSoftmax has a vectorized kernel, and ReduceLogSumExp does not. Any token shows what it subtracted,
     # except one that a huge bias bans.

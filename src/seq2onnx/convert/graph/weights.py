@@ -22,7 +22,7 @@ Parts = Mapping[str, Iterable[NDArray[Any]]]
 
 
 @dataclass
-class Weights:
+class StoredWeights:
     """The tensors of one data file."""
 
     precision: str
@@ -124,8 +124,8 @@ class StoredModel:
     """One precision of a model: its spec, rescaled for that precision, and the two data files."""
 
     spec: Spec
-    encoder: Weights
-    decoder: Weights
+    encoder: StoredWeights
+    decoder: StoredWeights
 
     @classmethod
     def create(
@@ -138,7 +138,7 @@ class StoredModel:
     ) -> StoredModel:
         names = {tensor: name for name, tensor in reversed(list(named_tensors(spec)))}
         encoder, decoder = (
-            Weights(precision, DataFile(path, prefix), names, inputs, on_stored)
+            StoredWeights(precision, DataFile(path, prefix), names, inputs, on_stored)
             for path, prefix in zip(data_files, ("e/", "d/"), strict=True)
         )
         return cls(spec, encoder, decoder)
@@ -149,7 +149,7 @@ class StoredModel:
         return np.float16 if self.encoder.precision == "fp16" else np.float32
 
     @property
-    def target_embedding(self) -> Weights:
+    def target_embedding(self) -> StoredWeights:
         """Where a graph that may use both files finds the decoder's embedding."""
         return self.encoder if self.spec.decoder.embedding is self.spec.encoder.embedding else self.decoder
 

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import numpy as np
 
-from seq2onnx.convert.graph.attention import hide, multi_head, relative_bias
+from seq2onnx.convert.graph.attention import QKV, hide, multi_head, project, relative_bias
 from seq2onnx.convert.graph.builder import Value
-from seq2onnx.convert.graph.linear import Products
+from seq2onnx.convert.graph.linear import LinearLayers
 from seq2onnx.convert.graph.transformer import normalize
 from seq2onnx.convert.spec import Attention, GlobalBlocks, RelativeBias, Window
 
 
 class WindowedAttention:
-    def __init__(self, p: Products, window: Window, mask: Value) -> None:
-        b = p.b
-        self._p, self._mask, self._radius = p, mask, window.radius
+    def __init__(self, nn: LinearLayers, window: Window, mask: Value) -> None:
+        b = nn.b
+        self._nn, self._mask, self._radius = nn, mask, window.radius
         self._chunk = chunk = max(1, (window.radius + 1) // 2)
         self._batch, self._length = b.size(mask, 0), b.size(mask, 1)
         self._chunks = b("Div", b("Add", self._length, chunk - 1), chunk)
@@ -30,28 +30,27 @@ class WindowedAttention:
             self._number_blocks(window.global_blocks.block_size)
 
     def __call__(self, index: int, block: Attention, x: Value) -> Value:
-        b, p = self._p.b, self._p
+        b, nn = self._nn.b, self._nn
         assert block.window
-        width = block.heads * block.head_size
-        query = b(
-            "Reshape", b("Gather", p.linear(x, block.query), self._queries, axis=1), [-1, self._chunk, width]
-        )
-        seen = [b("Gather", p.linear(x, part), self._keys, axis=1) for part in (block.key, block.value)]
+        inner_size = block.heads * block.head_size
+        query, *seen = project(nn, block, x, *QKV)
+        query = b("Reshape", b("Gather", query, self._queries, axis=1), [-1, self._chunk, inner_size])
+        seen = [b("Gather", part, self._keys, axis=1) for part in seen]
         if blocks := block.window.global_blocks:
-            summary = Products(b, p.weights)
+            summary = LinearLayers(b, nn.weights)
             sums = normalize(summary, blocks.norm, b("MatMul", self._members, x))
-            for i, part in enumerate((block.key, block.value)):
-                shared = b("Unsqueeze", summary.linear(sums, part), [1])
+            for i, part in enumerate(project(summary, block, sums, "key", "value")):
+                shared = b("Unsqueeze", part, [1])
                 seen[i] = b("Concat", seen[i], b("Expand", shared, b.join(1, self._chunks, 1, 1)), axis=2)
-        key, value = (b("Reshape", part, b.join(-1, b.size(part, 2), width)) for part in seen)
+        key, value = (b("Reshape", part, b.join(-1, b.size(part, 2), inner_size)) for part in seen)
         if block.bias not in self._biases:
             self._biases[block.bias] = self._bias(block, blocks)
-        mixed = multi_head(b, block, query, key, value, self._biases[block.bias])
-        return b("Slice", b("Reshape", mixed, b.join(self._batch, -1, width)), [0], self._length, [1])
+        attended = multi_head(b, block, query, key, value, self._biases[block.bias])
+        return b("Slice", b("Reshape", attended, b.join(self._batch, -1, inner_size)), [0], self._length, [1])
 
     def _number_blocks(self, size: int) -> None:
         """Tokens after the last whole block belong to that block. A text with no whole block has none."""
-        b = self._p.b
+        b = self._nn.b
         whole = b("Div", b("ReduceSum", self._mask, [1]), size)  # [batch, 1]
         self._blocks = b.count_to(b("Max", b("Div", self._length, size), 1))
         self._owners = b(
@@ -64,13 +63,13 @@ class WindowedAttention:
 
     def _bias(self, block: Attention, blocks: GlobalBlocks | None) -> Value:
         """[batch * chunks, heads, chunk, keys]."""
-        b, p = self._p.b, self._p
+        b, nn = self._nn.b, self._nn
         assert block.bias
         offsets = (self._reach - np.arange(self._chunk)[:, None])[None]
         offsets_value = b("Sub", self._reach, np.arange(self._chunk)[None, :, None])
         real = b("And", b.cast(b("Gather", self._mask, self._keys, axis=1), bool), self._keys_exist)
         visible = b("And", b("Reshape", real, [-1, 1, 1, len(self._reach)]), np.abs(offsets) <= self._radius)
-        bias = hide(b, visible, relative_bias(p, block.bias, offsets_value))
+        bias = hide(b, visible, relative_bias(nn, block.bias, offsets_value))
         if blocks is None:
             return bias
         owners = b("Reshape", b("Gather", self._owners, self._queries, axis=1), [-1, self._chunk, 1])
@@ -79,6 +78,6 @@ class WindowedAttention:
         return b(
             "Concat",
             bias,
-            hide(b, exist, relative_bias(p, blocks.bias, b("Sub", self._blocks, owners))),
+            hide(b, exist, relative_bias(nn, blocks.bias, b("Sub", self._blocks, owners))),
             axis=3,
         )

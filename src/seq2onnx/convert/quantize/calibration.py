@@ -1,4 +1,4 @@
-"""How large each product's inputs and outputs get on a little text."""
+"""How large each matmul's inputs and outputs get on a little text."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Ranges:
 Statistics = dict[Linear, Ranges]
 
 
-def calibrate(spec: Spec, sources: Texts, fed: Texts) -> Statistics:
+def calibrate(spec: Spec, sources: Texts, decoder_ids: Texts) -> Statistics:
     statistics: Statistics = {}
 
     def observe(linear: Linear, x: Floats, y: Floats) -> None:
@@ -57,6 +57,6 @@ def calibrate(spec: Spec, sources: Texts, fed: Texts) -> Statistics:
     forward = Forward(spec, observe)
     for start in range(0, len(sources), _TEXTS_PER_PASS):
         part = slice(start, start + _TEXTS_PER_PASS)
-        # The head's own product is the costliest, and only its input matters.
-        observe(spec.head, forward.head_input(sources[part], fed[part]), np.zeros((1, 1), np.float32))
+        # The head's own matmul is the costliest, and only its input matters.
+        observe(spec.head, forward.head_input(sources[part], decoder_ids[part]), np.zeros((1, 1), np.float32))
     return statistics

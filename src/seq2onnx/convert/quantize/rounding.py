@@ -20,7 +20,7 @@ _TINY = np.float32(1e-30)
 
 
 class Moments(NamedTuple):
-    """Of each input of a product."""
+    """Of each input of a matmul."""
 
     mean: Floats
     variance: Floats  # above 0
@@ -58,7 +58,7 @@ def column_scales(blocks: Iterable[Floats]) -> Floats:
 
 
 def int4_searched(rows: Floats, inputs: Moments) -> tuple[NDArray[np.uint8], Floats]:
-    """Packed values and their scales, both chosen to least change the product's output."""
+    """Packed values and their scales, both chosen to least change the matmul's output."""
     weights = _in_blocks(inputs.variance[None] / inputs.variance.mean() + np.float32(0.05), INT4_BLOCK)
     blocks = _in_blocks(rows, INT4_BLOCK)
     # Small slices keep the search inside the processor's cache.

@@ -1,6 +1,6 @@
-"""Moving range from activations into weights, channel by channel, without changing what the model computes.
+"""SmoothQuant: moving range from activations into weights, without changing what the model computes.
 
-A few channels of a product's input are far larger than the rest, and would set the rounding step for all of
+A few channels of a matmul's input are far larger than the rest, and would set the rounding step for all of
 them. Each channel is divided by a factor where it is made, and the weights that read it are multiplied.
 """
 
@@ -13,18 +13,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seq2onnx.convert.quantize.calibration import Statistics
-from seq2onnx.convert.quantize.kv_cache import byte_scales
+from seq2onnx.convert.quantize.kv_cache import kv_scales
 from seq2onnx.convert.quantize.rounding import Moments
 from seq2onnx.convert.spec import Attention, FeedForward, Layer, Linear, Norm, Spec, Stack
 from seq2onnx.convert.tensor import Floats, Tensor
 
 
 def smooth(
-    spec: Spec, statistics: Statistics, byte_caches: bool = False
+    spec: Spec, statistics: Statistics, int8_kv_cache: bool = False
 ) -> tuple[Spec, dict[Tensor, Moments]]:
     """The smoothed spec, and the moments of the inputs that each of its weights sees."""
     smoother = _Smoother(statistics, has_layer_norms=spec.decoder.layers[0].attention.norm.bias is not None)
-    return smoother.model(spec, byte_caches), smoother.inputs
+    return smoother.model(spec, int8_kv_cache), smoother.inputs
 
 
 def scale_outputs(linear: Linear, factors: Floats | float) -> Linear:
@@ -40,12 +40,12 @@ class _Smoother:
         self.has_layer_norms = has_layer_norms
         self.inputs: dict[Tensor, Moments] = {}
 
-    def model(self, spec: Spec, byte_caches: bool) -> Spec:
+    def model(self, spec: Spec, int8_kv_cache: bool) -> Spec:
         # The encoder's output is public, so one scale on the decoder's side serves every layer that reads it.
         blocks = [layer.cross_attention for layer in spec.decoder.layers if layer.cross_attention]
         memory = self.factors(*(part for block in blocks for part in (block.key, block.value)))
         self.memory = memory, Tensor.of(np.reciprocal(memory))
-        encoder, decoder = self.stack(spec.encoder, False), self.stack(spec.decoder, byte_caches)
+        encoder, decoder = self.stack(spec.encoder, False), self.stack(spec.decoder, int8_kv_cache)
         factors = self.factors(spec.head)
         scale = np.float32(spec.output_scale) / factors
         if decoder.final_norm:
@@ -53,37 +53,39 @@ class _Smoother:
         head = self.absorb(spec.head, factors, None if decoder.final_norm else Tensor.of(scale))
         return replace(spec, encoder=encoder, decoder=decoder, head=head, output_scale=1.0)
 
-    def stack(self, stack: Stack, byte_caches: bool) -> Stack:
+    def stack(self, stack: Stack, int8_kv_cache: bool) -> Stack:
         layers = tuple(
             Layer(
-                self.attention(layer.attention, stack.norm_first, byte_caches),
+                self.attention(layer.attention, stack.norm_first, int8_kv_cache),
                 self.feed_forward(layer.feed_forward, stack.norm_first),
                 layer.cross_attention
-                and self.attention(layer.cross_attention, stack.norm_first, byte_caches, cross=True),
+                and self.attention(layer.cross_attention, stack.norm_first, int8_kv_cache, cross=True),
             )
             for layer in stack.layers
         )
         return replace(stack, layers=layers)
 
     def attention(
-        self, block: Attention, norm_first: bool, byte_caches: bool, cross: bool = False
+        self, block: Attention, norm_first: bool, int8_kv_cache: bool, cross: bool = False
     ) -> Attention:
-        own = self.factors(block.query) if cross else self.factors(block.query, block.key, block.value)
+        inputs = self.factors(block.query) if cross else self.factors(block.query, block.key, block.value)
         # LongT5's global tokens normalize sums of the norm's output, which therefore must not change.
-        norm, scale = _fold(block.norm, own, norm_first and not (block.window and block.window.global_blocks))
-        seen = self.memory if cross else (own, scale)
-        mixed = self.factors(block.output)
+        norm, scale = _fold(
+            block.norm, inputs, norm_first and not (block.window and block.window.global_blocks)
+        )
+        seen = self.memory if cross else (inputs, scale)
+        attended = self.factors(block.output)
         query, key, value = (
             self.statistics[part].largest_outputs for part in (block.query, block.key, block.value)
         )
         return replace(
             block,
             norm=norm,
-            query=self.absorb(block.query, own, scale),
+            query=self.absorb(block.query, inputs, scale),
             key=self.absorb(block.key, *seen),
-            value=self.absorb(block.value, *seen, outputs=np.reciprocal(mixed)),
-            output=self.absorb(block.output, mixed),
-            byte_scales=byte_scales(block, query, key, value / mixed) if byte_caches else None,
+            value=self.absorb(block.value, *seen, outputs=np.reciprocal(attended)),
+            output=self.absorb(block.output, attended),
+            kv_scales=kv_scales(block, query, key, value / attended) if int8_kv_cache else None,
         )
 
     def feed_forward(self, block: FeedForward, norm_first: bool) -> FeedForward:
@@ -100,7 +102,7 @@ class _Smoother:
         )
 
     def factors(self, *readers: Linear) -> Floats:
-        """Balances each channel between the activations and the weights of the products that read it."""
+        """Balances each channel between the activations and the weights of the matmuls that read it."""
         ranges = self.statistics[readers[0]]
         blocks = (rows for reader in readers for rows in reader.weight.blocks())
         if self.has_layer_norms:

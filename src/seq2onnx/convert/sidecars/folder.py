@@ -5,18 +5,17 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from seq2onnx.convert.sidecars.generation import generation_config
 from seq2onnx.convert.sidecars.model_config import model_config
 from seq2onnx.convert.sidecars.tokenizer_files import (
     frame_source_language,
     has_tokenizer,
-    write_json,
     write_tokenizer_files,
 )
 from seq2onnx.errors import TokenizerError
+from seq2onnx.options.defaults import generation_config
 from seq2onnx.storage.hub import Source, read_json
+from seq2onnx.storage.json_files import Json, read_object, write_json
 from seq2onnx.tokenizer import Tokenizer
-from seq2onnx.tokenizer.config import Json, read_object
 
 if TYPE_CHECKING:
     from seq2onnx.convert.checkpoint import Checkpoint
@@ -36,7 +35,9 @@ def write_sidecars(
     """Write config.json, generation_config.json and the tokenizer. `generation` overrides the checkpoint."""
     write_tokenizer_files(folder, *_tokenizer_source(checkpoint, tokenizer))
     overrides = {key: value for key, value in generation.items() if key not in _LANGUAGE_OPTIONS}
-    settings = generation_config(checkpoint.config, _saved_generation(checkpoint), overrides, spec)
+    settings = generation_config(
+        checkpoint.config, _saved_generation(checkpoint), overrides, spec.decoder.max_length
+    )
     if languages := {key: generation[key] for key in _LANGUAGE_OPTIONS if generation.get(key) is not None}:
         _apply_languages(folder, languages, settings)
     write_json(folder / "generation_config.json", settings)

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from seq2onnx.convert.sidecars.generation import CONFIG_KEYS, TOKEN_KEYS
 from seq2onnx.convert.spec import Spec
+from seq2onnx.options.defaults import CONFIG_KEYS, TOKEN_KEYS
+from seq2onnx.storage.families import FAMILIES, is_t5
+from seq2onnx.storage.json_files import Json
 from seq2onnx.storage.manifest import SUFFIXES
-from seq2onnx.tokenizer.config import Json
 
 _JS_DTYPES = {"fp32": "fp32", "fp16": "fp16", "int8": "q8", "int4": "q4"}
-_T5_FAMILIES = ("t5", "mt5", "umt5", "longt5")
-# transformers.js refuses these model types. A consumer reads only shapes from the type, so a relative serves.
-_ALIASES = {"umt5": "mt5", "pegasus": "mbart"}
 
 
 def model_config(saved: Json, spec: Spec, precisions: list[str], generation: Json) -> Json:
@@ -18,10 +16,10 @@ def model_config(saved: Json, spec: Spec, precisions: list[str], generation: Jso
     config = {key: value for key, value in saved.items() if key not in (*CONFIG_KEYS, "_name_or_path")}
     config.pop("force_bos_token_to_be_generated", None)
     config |= {key: generation[key] for key in TOKEN_KEYS if isinstance(generation.get(key), int)}
-    model_type = _ALIASES.get(spec.family, spec.family)
+    model_type = FAMILIES[spec.family].exported_as or spec.family
     config |= {"model_type": model_type, "is_encoder_decoder": True, "use_cache": True}
     config.setdefault("vocab_size", spec.encoder.embedding.shape[0])
-    config |= _t5_shapes(saved, spec) if spec.family in _T5_FAMILIES else _bart_shapes(spec)
+    config |= _t5_shapes(saved, spec) if is_t5(saved) else _bart_shapes(spec)
     graphs = [
         f"{graph}{SUFFIXES[precision]}.onnx"
         for precision in precisions
@@ -37,13 +35,13 @@ def model_config(saved: Json, spec: Spec, precisions: list[str], generation: Jso
 def _t5_shapes(saved: Json, spec: Spec) -> Json:
     attention = spec.decoder.layers[0].attention
     shapes: Json = {
-        "d_model": spec.decoder.width,
+        "d_model": spec.decoder.hidden_size,
         "d_kv": attention.head_size,
         "num_heads": attention.heads,
         "num_layers": len(spec.encoder.layers),
         "num_decoder_layers": len(spec.decoder.layers),
     }
-    if attention.heads * attention.head_size != spec.decoder.width:
+    if attention.heads * attention.head_size != spec.decoder.hidden_size:
         # Optimum takes the head size of the first, empty cache as hidden_size // num_heads.
         shapes["hidden_size"] = attention.heads * attention.head_size
     if "scale_decoder_outputs" in saved:  # Transformers 5 says "tied" of every T5
@@ -53,7 +51,7 @@ def _t5_shapes(saved: Json, spec: Spec) -> Json:
 
 def _bart_shapes(spec: Spec) -> Json:
     shapes: Json = {
-        "d_model": spec.decoder.width,
+        "d_model": spec.decoder.hidden_size,
         "encoder_layers": len(spec.encoder.layers),
         "decoder_layers": len(spec.decoder.layers),
         "decoder_attention_heads": spec.decoder.layers[0].attention.heads,

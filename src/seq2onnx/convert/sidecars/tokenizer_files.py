@@ -2,63 +2,54 @@
 
 from __future__ import annotations
 
-import json
 import shutil
-import warnings
 from pathlib import Path
 
-from seq2onnx.errors import Seq2OnnxWarning, TokenizerError
+from seq2onnx.errors import TokenizerError, notify
 from seq2onnx.storage.hub import Source
+from seq2onnx.storage.json_files import Json, read_object, write_json
 from seq2onnx.tokenizer.backend import JsonCodec
 from seq2onnx.tokenizer.codec import open_codec
 from seq2onnx.tokenizer.config import (
-    CONFIG_FILES,
     FILE_NAMES,
     VOCABULARY_FILES,
-    Json,
-    Settings,
-    read_object,
-    read_settings,
+    TokenizerConfig,
+    damaged,
+    has_vocabulary,
+    read_tokenizer_config,
 )
 from seq2onnx.tokenizer.conversion import convert, template
 from seq2onnx.tokenizer.languages import CodeLanguages, read_languages
 
 
-def has_tokenizer(source: Source, config: Json) -> bool:
-    names = set(source.files())
-    if names & {"tokenizer.json", *VOCABULARY_FILES}:
-        return True
-    files = {name: source.fetch(name) for name in CONFIG_FILES if name in names}
-    return read_settings(files, config).kind == "ByT5"  # which needs no vocabulary
+def has_tokenizer(source: Source, model_config: Json) -> bool:
+    return has_vocabulary(source.fetch_present(FILE_NAMES), model_config)
 
 
-def write_tokenizer_files(folder: Path, source: Source, config: Json) -> None:
+def write_tokenizer_files(folder: Path, source: Source, model_config: Json) -> None:
     """Write `source`'s tokenizer into `folder`, always with a tokenizer.json and a tokenizer_config.json.
 
-    `config` is the model's config.json, which decides the tokenizer's class when its own files do not.
+    `model_config` decides the tokenizer's class when its own files do not.
     """
-    if not has_tokenizer(source, config):
+    if not has_tokenizer(source, model_config):
         raise TokenizerError(
             f"{source.name} has no tokenizer files. Name a model that does with --tokenizer."
         )
-    names = set(source.files())
-    files = {name: source.fetch(name) for name in FILE_NAMES if name in names}
-    settings = read_settings(files, config)
+    files = source.fetch_present(FILE_NAMES)
+    config = read_tokenizer_config(files, model_config)
     description = (
-        read_object(files["tokenizer.json"]) if "tokenizer.json" in files else convert(files, settings)
+        read_object(files["tokenizer.json"], damaged) if "tokenizer.json" in files else convert(files, config)
     )
     description |= {"truncation": None, "padding": None}
-    codec = JsonCodec.of(description, settings)
+    codec = JsonCodec.of(description, config)
     description["added_tokens"] = codec.added_tokens()
-    _frame(description, codec, settings)
-    if settings.kind in ("Marian", "M2M100"):
-        open_codec(files, settings)  # the run side reads more files than the conversion did
-    if settings.values.get("separate_vocabs"):
-        warnings.warn(
+    _frame(description, codec, config)
+    if config.kind in ("Marian", "M2M100"):
+        open_codec(files, config)  # the run side reads more files than the conversion did
+    if config.values.get("separate_vocabs"):
+        notify(
             "This model has a separate target vocabulary, and tokenizer.json can hold only the source's. "
-            "In transformers.js, decode the output ids with target_vocab.json.",
-            Seq2OnnxWarning,
-            stacklevel=2,
+            "In transformers.js, decode the output ids with target_vocab.json."
         )
 
     folder.mkdir(parents=True, exist_ok=True)
@@ -67,29 +58,23 @@ def write_tokenizer_files(folder: Path, source: Source, config: Json) -> None:
             shutil.copyfile(files[name], folder / name)
     # With this table in the config, Transformers needs no special_tokens_map.json or added_tokens.json.
     table = {str(token["id"]): _without_id(token) for token in description["added_tokens"]}
-    write_json(folder / "tokenizer_config.json", {**settings.values, "added_tokens_decoder": table})
-    if settings.kind == "Marian":
+    write_json(folder / "tokenizer_config.json", {**config.values, "added_tokens_decoder": table})
+    if config.kind == "Marian":
         description["added_tokens"] += _marian_tags(description)
     write_json(folder / "tokenizer.json", description, indent=None)
 
 
 def frame_source_language(folder: Path) -> None:
     """Bring a written tokenizer.json in line with a new `src_lang` in its tokenizer_config.json."""
-    settings = read_settings({"tokenizer_config.json": folder / "tokenizer_config.json"}, {})
-    description = read_object(folder / "tokenizer.json")
-    _frame(description, JsonCodec.of(description, settings), settings)
+    config = read_tokenizer_config({"tokenizer_config.json": folder / "tokenizer_config.json"}, {})
+    description = read_object(folder / "tokenizer.json", damaged)
+    _frame(description, JsonCodec.of(description, config), config)
     write_json(folder / "tokenizer.json", description, indent=None)
 
 
-def write_json(path: Path, value: Json, indent: int | None = 2) -> None:
-    separators = (",", ": " if indent else ":")
-    text = json.dumps(value, ensure_ascii=False, indent=indent, separators=separators)
-    path.write_bytes(f"{text}\n".encode())
-
-
-def _frame(description: Json, codec: JsonCodec, settings: Settings) -> None:
+def _frame(description: Json, codec: JsonCodec, config: TokenizerConfig) -> None:
     """Transformers sets the source language's token on loading; transformers.js takes it from the file."""
-    languages = read_languages(codec, settings, {})
+    languages = read_languages(codec, config, {})
     if isinstance(languages, CodeLanguages):
         names = {token["id"]: token["content"] for token in description["added_tokens"]}
         before, after = ([names[index] for index in side] for side in languages.source_frame(None))

@@ -9,17 +9,15 @@ from operator import ne
 import numpy as np
 
 from seq2onnx.runtime.decoding.candidates import Candidates
-from seq2onnx.runtime.decoding.processors import Rules
 from seq2onnx.runtime.decoding.request import FinishReason, Output, Request
 from seq2onnx.runtime.decoding.sampling import random_stream, shortlist
-from seq2onnx.runtime.decoding.step import Step, log_sum_exp
+from seq2onnx.runtime.decoding.step import Step, logsumexp
 from seq2onnx.runtime.protocol import Need
 
 Child = tuple[float, int, int]  # score, parent beam, token
-Fork = tuple[int, int, int]  # row, parent row, tokens that they share
 
 
-class Beams:
+class BeamSearch:
     """One source's beams, each in the row that holds its cache. A beam that scores -inf is unused."""
 
     def __init__(self, request: Request) -> None:
@@ -27,37 +25,42 @@ class Beams:
         self.outputs: list[Output] = []  # empty until finished
         self._settings = settings = request.settings
         self._options = options = settings.options
-        self._rules = Rules(request)
+        self._processors = settings.logits_processors(request.source)
         self._random = random_stream(request) if options.do_sample else None
-        self._width = options.num_beams
-        self._rows = [settings.prompt[:1] for _ in range(self._width)]
+        self._beam_size = options.num_beams
+        self._rows = [settings.prompt[:1] for _ in range(self._beam_size)]
         self._finished: list[tuple[float, list[int], FinishReason]] = []  # best first
-        self.scores = [0.0] + [-inf] * (self._width - 1)
+        self.scores = [0.0] + [-inf] * (self._beam_size - 1)
         # Enough to refill every beam even if each of them also ends in every possible way.
-        self.candidate_count = max(2, 1 + len(options.eos_token_id)) * self._width
+        self.candidate_count = max(2, 1 + len(options.eos_token_id)) * self._beam_size
 
     def plan(self, step: Step, first_row: int) -> None:
         step.need = Need.NORMALIZED
         step.tokens += [tokens[-1] for tokens in self._rows]
-        if len(self._rows[0]) in self._rules.idle:
+        step.beam_scores[first_row] = self.scores
+        step.candidate_count = max(step.candidate_count, self.candidate_count)
+        if len(self._rows[0]) in self._processors.idle:
             return
         for row, tokens in enumerate(self._rows, first_row):
-            self._rules.plan(step, row, tokens)
+            step.normalized.add(row)
+            self._processors(step, row, tokens)
         if self._options.renormalize_logits and not self._random:
-            step.renormalized += range(first_row, first_row + self._width)
+            step.renormalized += range(first_row, first_row + self._beam_size)
 
-    def advance(self, step: Step, first_row: int, best: Candidates) -> list[Fork]:
-        """Move every beam on by a token, and say which rows must take over another's cache."""
+    def advance(self, step: Step, first_row: int) -> None:
         prompt, length = self._settings.prompt, len(self._rows[0])
         if length < len(prompt):
             for tokens in self._rows:
                 tokens.append(prompt[length])
-            return []
-        children = self._sift(self._sample(step, first_row, self._random) if self._random else best)
+            return
+        if self._random:
+            children = self._sift(self._sample(step, first_row, self._random))
+        else:
+            children = self._sift(step.candidates[first_row // self._beam_size])
         if children and self._can_improve(children[0][0], length + 1):
-            return self._place(children, first_row)
-        self._finish()
-        return []
+            self._place(children, step, first_row)
+        else:
+            self._finish()
 
     def settled(self) -> list[int]:
         contenders = [tokens for tokens, score in zip(self._rows, self.scores, strict=True) if score > -inf]
@@ -73,22 +76,22 @@ class Beams:
             reason = finish_reason(token, length)
             if reason is None:
                 children.append((score, beam, token))
-            elif rank < self._width:
+            elif rank < self._beam_size:
                 self._record(score, [*self._rows[beam], token], reason)
         if self._random:
             children.sort(reverse=True)
-        return children[: self._width]
+        return children[: self._beam_size]
 
     def _record(self, score: float, tokens: list[int], reason: FinishReason) -> None:
         self._finished.append((self._penalized(score, len(tokens)), tokens, reason))
         self._finished.sort(key=lambda hypothesis: -hypothesis[0])
-        del self._finished[self._width :]
+        del self._finished[self._beam_size :]
 
     def _penalized(self, score: float, length: int) -> float:
         return float(score / max(1, length - len(self._settings.prompt)) ** self._options.length_penalty)
 
     def _can_improve(self, best_score: float, length: int) -> bool:
-        if len(self._finished) < self._width:
+        if len(self._finished) < self._beam_size:
             return True
         if self._options.early_stopping is True:
             return False
@@ -96,7 +99,7 @@ class Beams:
             length = min(self._settings.max_length, 10**9)  # a larger one could overflow its power
         return self._penalized(best_score, length) > self._finished[-1][0]
 
-    def _place(self, children: list[Child], first_row: int) -> list[Fork]:
+    def _place(self, children: list[Child], step: Step, first_row: int) -> None:
         """A beam's first child stays in its row. Further children take the rows of beams that had none."""
         rows = self._rows
         placed: dict[int, Child] = {}
@@ -104,13 +107,12 @@ class Beams:
         for child in children:
             if placed.setdefault(child[1], child) is not child:
                 homeless.append(child)
-        forks = []
-        free = [row for row in range(self._width) if row not in placed]
+        free = [row for row in range(self._beam_size) if row not in placed]
         for row, child in zip(free, homeless, strict=False):
             parent = child[1]
             shared = shared_length(rows[row], rows[parent])
             if shared < len(rows[row]):
-                forks.append((first_row + row, first_row + parent, shared))
+                step.forks.append((first_row + row, first_row + parent, shared))
                 rows[row] = rows[parent].copy()
             placed[row] = child
         # An unused row follows the best beam's token, which spares a fork after a forced first token.
@@ -118,10 +120,9 @@ class Beams:
         for row, tokens in enumerate(rows):
             self.scores[row], _, token = placed.get(row, unused)
             tokens.append(token)
-        return forks
 
     def _finish(self) -> None:
-        if not self._finished:  # the rules banned every continuation
+        if not self._finished:  # the logits processors banned every continuation
             score = max(self.scores)
             self._record(score, self._rows[self.scores.index(score)], "length")
         wanted = self._finished[: self._options.num_return_sequences]
@@ -133,9 +134,9 @@ class Beams:
         for beam, total in enumerate(self.scores):
             if total > -inf:
                 row = first_row + beam
-                ids, scores = shortlist(step.logits[row], options, self.candidate_count // self._width)
-                norm = float(step.log_norm[row]) / options.temperature
-                scores += total - (log_sum_exp(scores) if options.renormalize_logits else norm)
+                ids, scores = shortlist(step.logits[row], options, self.candidate_count // self._beam_size)
+                norm = float(step.logsumexp[row]) / options.temperature
+                scores += total - (logsumexp(scores) if options.renormalize_logits else norm)
                 parts.append((scores, np.full(len(ids), beam), ids))
         scores, beams, ids = (np.concatenate(column) for column in zip(*parts, strict=True))
         drawn = np.argsort(-scores - random.gumbel(size=len(scores)))[: self.candidate_count]

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from seq2onnx.runtime.decoding.step import Floats
-from seq2onnx.runtime.protocol import Ids
+from seq2onnx.runtime.protocol import Floats, Ids
 
 # NumPy pays about as much to start a block as to read 1,000 logits, so smaller blocks are slower.
 _BLOCK = 1024
@@ -23,16 +22,16 @@ class Candidates(NamedTuple):
     tokens: list[int]
 
 
-def best_candidates(logits: Floats, log_norm: Floats, beam_scores: Floats, count: int) -> list[Candidates]:
-    """Per source, up to `count` highest of log-probability plus beam score [sources, width], best first.
+def best_candidates(logits: Floats, logsumexp: Floats, beam_scores: Floats, count: int) -> list[Candidates]:
+    """Per source, up to `count` highest of log-probability plus beam score [sources, beam_size], best first.
 
     They lie within the `count` blocks of the vocabulary that have the highest maxima, and none is below the
     lowest of those maxima. So only those blocks are read again, and only a few scores are sorted.
     """
-    sources, width = beam_scores.shape
+    sources, beam_size = beam_scores.shape
     vocabulary = logits.shape[1]
     size = min(_BLOCK, vocabulary)
-    norms, totals = log_norm.reshape(-1, 1), beam_scores.reshape(-1, 1)
+    norms, totals = logsumexp.reshape(-1, 1), beam_scores.reshape(-1, 1)
     maxima = np.maximum.reduceat(logits, np.arange(0, vocabulary, size), axis=1) - norms + totals
     chosen, floors = _best_blocks(maxima.reshape(sources, -1), count)
     rows, blocks = np.divmod(chosen, maxima.shape[1])
@@ -45,7 +44,7 @@ def best_candidates(logits: Floats, log_norm: Floats, beam_scores: Floats, count
     scores += totals[rows]
 
     picks, offsets = np.divmod((scores.reshape(sources, -1) >= floors).ravel().nonzero()[0], size)
-    owners, beams = np.divmod(rows[picks], width)
+    owners, beams = np.divmod(rows[picks], beam_size)
     found = scores[picks, offsets]
     order = np.lexsort((-found, owners))
     columns = found[order], beams[order], (starts[picks] + offsets)[order]

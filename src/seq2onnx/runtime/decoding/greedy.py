@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-from seq2onnx.options import GenerationOptions
-from seq2onnx.runtime.decoding.processors import Rules
 from seq2onnx.runtime.decoding.request import Output, Request
 from seq2onnx.runtime.decoding.sampling import draw, random_stream
 from seq2onnx.runtime.decoding.step import Step
 from seq2onnx.runtime.protocol import Need
 
 
-class Path:
-    """One output, growing by a token a step. On its own it is the greedy search."""
+class GreedySearch:
+    """One output, growing by a token a step."""
 
     def __init__(self, request: Request) -> None:
         self.request = request
         self.tokens = request.settings.prompt[:1]
         self.outputs: list[Output] = []  # empty until finished
         self._settings = settings = request.settings
-        self._rules = Rules(request)
+        self._processors = settings.logits_processors(request.source)
         self._scored = settings.options.output_scores or settings.options.num_return_sequences > 1
         self._score = 0.0
 
@@ -27,14 +25,17 @@ class Path:
 
     def plan_after(self, tokens: list[int], step: Step, row: int) -> None:
         step.tokens.append(tokens[-1])
-        if len(tokens) not in self._rules.idle:
-            self._rules.plan(step, row, tokens)
+        if len(tokens) not in self._processors.idle:
+            self._processors(step, row, tokens)
             if self._scored:
                 step.preserve(row)
         if self._scored:
             step.need = Need.NORMALIZED
 
-    def advance(self, step: Step, row: int, token: int) -> None:
+    def advance(self, step: Step, row: int) -> None:
+        self.take(step, row, step.best_tokens[row])
+
+    def take(self, step: Step, row: int, token: int) -> None:
         """Take `token`, unless the prompt is still being fed."""
         tokens, settings = self.tokens, self._settings
         if len(tokens) < len(settings.prompt):
@@ -50,38 +51,30 @@ class Path:
         return self.tokens[1:]
 
 
-class Samples:
+class Sampling:
     """Independent samples of one source, a row each. They share its encoding and leave the batch together."""
 
     def __init__(self, request: Request) -> None:
         self.request = request
         self.outputs: list[Output] = []
-        self._paths = [Path(request) for _ in range(request.settings.width)]
+        self._samples = [GreedySearch(request) for _ in range(request.settings.beam_size)]
         self._random = random_stream(request)
 
     def plan(self, step: Step, first_row: int) -> None:
         step.require(Need.LOGITS)
-        for row, path in enumerate(self._paths, first_row):
-            if path.outputs:
-                step.tokens.append(path.tokens[-1])
+        for row, sample in enumerate(self._samples, first_row):
+            if sample.outputs:
+                step.tokens.append(sample.tokens[-1])
             else:
-                path.plan(step, row)
+                sample.plan(step, row)
 
     def advance(self, step: Step, first_row: int) -> None:
         options = self.request.settings.options
-        for row, path in enumerate(self._paths, first_row):
-            if not path.outputs:
-                path.advance(step, row, draw(step.logits[row], options, self._random))
-        if all(path.outputs for path in self._paths):
-            outputs = [path.outputs[0] for path in self._paths]
-            # Copies keep their scores, to be ranked once all have finished.
-            self.outputs = outputs if self.request.settings.copies > 1 else ranked(outputs, options)
+        for row, sample in enumerate(self._samples, first_row):
+            if not sample.outputs:
+                sample.take(step, row, draw(step.logits[row], options, self._random))
+        if all(sample.outputs for sample in self._samples):
+            self.outputs = [sample.outputs[0] for sample in self._samples]
 
     def settled(self) -> list[int]:
-        return self._paths[0].settled() if len(self._paths) == 1 else []
-
-
-def ranked(samples: list[Output], options: GenerationOptions) -> list[Output]:
-    """Best first, with their scores only if those were asked for."""
-    best_first = sorted(samples, key=lambda sample: -(sample.score or 0))
-    return best_first if options.output_scores else [sample._replace(score=None) for sample in best_first]
+        return self._samples[0].settled() if len(self._samples) == 1 else []

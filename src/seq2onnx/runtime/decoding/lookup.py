@@ -1,21 +1,21 @@
-"""Prompt lookup: guess that the output goes on as the input did, and check several tokens in one step."""
+"""Speculative decoding by prompt lookup: draft what followed in the input, and check it in one step."""
 
 from __future__ import annotations
 
-from seq2onnx.runtime.decoding.greedy import Path
+from seq2onnx.runtime.decoding.greedy import GreedySearch
 from seq2onnx.runtime.decoding.request import Request
 from seq2onnx.runtime.decoding.step import Step
-from seq2onnx.runtime.protocol import Batch
 
 # Longest first. A single token matches too often, and every wrong draft costs time.
 _MATCH_SIZES = (4, 2)
 
 
-class LookupPath(Path):
+class PromptLookup(GreedySearch):
     """A greedy search that can draft when it has a batch to itself."""
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)
+        self._drafted: list[int] = []
         source = request.source
         # Backwards, so that an n-gram's first occurrence is the one kept.
         self._continues_at = {
@@ -24,20 +24,20 @@ class LookupPath(Path):
             for end in range(len(source) - 1, size - 1, -1)
         }
 
-    def step_alone(self, batch: Batch, vocabulary: int) -> None:
+    def plan(self, step: Step, row: int) -> None:
         # Where source and target have separate vocabularies, a source id may not exist in the target's.
-        draft = [token for token in self._draft() if token < vocabulary]
-        step = Step()
-        for row in range(len(draft) + 1):
-            self.plan_after(self.tokens + draft[:row], step, row)
-        step.run(batch, len(draft) + 1)
-        for row, token in enumerate(step.logits.argmax(axis=1).tolist()):
-            self.advance(step, row, token)
-            if self.outputs or row == len(draft):
+        draft = self._draft() if step.sources == 1 else []
+        self._drafted = [token for token in draft if token < self.request.settings.vocabulary]
+        for count in range(len(self._drafted) + 1):
+            self.plan_after(self.tokens + self._drafted[:count], step, row + count)
+
+    def advance(self, step: Step, row: int) -> None:
+        super().advance(step, row)
+        for accepted, token in enumerate(self._drafted):
+            if self.outputs or self.tokens[-1] != token:
+                step.rejected = len(self._drafted) - accepted
                 return
-            if self.tokens[-1] != draft[row]:
-                batch.rewind(len(draft) - row)
-                return
+            super().advance(step, row + accepted + 1)
 
     def _draft(self) -> list[int]:
         settings = self.request.settings

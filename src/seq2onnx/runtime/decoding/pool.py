@@ -1,82 +1,195 @@
-"""Runs a known list of requests to the end, on as many threads as the engine asks for."""
+"""The decoding threads: a queue of requests, and a team of workers that each drive a scheduler."""
 
 from __future__ import annotations
 
+import math
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from seq2onnx.runtime.decoding.request import Request
 from seq2onnx.runtime.decoding.scheduler import Scheduler
 from seq2onnx.runtime.protocol import Engine
 
+OnStep = Callable[[Scheduler, list[Request]], None]  # a worker's batch, and the requests that just left it
+OnFailure = Callable[[Request, Exception], None]
 
-def run_requests(engine: Engine, requests: Sequence[Request], on_finish: Callable[[Request], None]) -> None:
-    """Decode requests of one width. `on_finish` is called from any worker, but never from two at once."""
-    if not requests:
-        return
-    # Longest first: neighbours pad little, and the batch does not end on one long straggler.
-    ordered = sorted(requests, key=lambda request: -len(request.source))
-    width = ordered[0].settings.width
-    wanted = engine.workers([len(request.source) for request in ordered], width)
-    _Pool(engine, ordered, max(1, min(wanted, len(ordered))), on_finish).run()
+_IDLE_SECONDS = 2.0
+# A prefill stalls a batch, and costs less per source for several. So a busy batch admits every few steps.
+_BUSY_SOURCES, _STEPS_BETWEEN_PREFILLS = 8, 3
 
 
-class _Pool:
-    """The queue is dealt into a lane per worker, so that even one batchful is split evenly by length.
+class Pool:
+    """Decodes requests of one beam size. Its callbacks come from the workers' threads.
 
-    A worker whose lane is empty takes from the longest one.
+    With `on_failure`, the requests of a batch that fails are run again one at a time, and only those that
+    fail alone are reported. Without it, the first failure stops every worker.
     """
 
     def __init__(
-        self, engine: Engine, requests: list[Request], workers: int, on_finish: Callable[[Request], None]
+        self, engine: Engine, beam_size: int, on_step: OnStep, on_failure: OnFailure | None = None
     ) -> None:
-        self._engine = engine
-        self._width = requests[0].settings.width
-        self._lanes = [deque(requests[worker::workers]) for worker in range(workers)]
-        self._on_finish = on_finish
-        self._queue_lock = threading.Lock()
-        self._finish_lock = threading.Lock()
-        self._errors: list[BaseException] = []  # any entry stops every worker at its next step
+        self._engine, self._beam_size = engine, beam_size
+        self._on_step, self._on_failure = on_step, on_failure
+        self._changed = threading.Condition()  # guards the fields below
+        self._waiting: deque[Request] = deque()
+        self._unfinished: set[Request] = set()  # the waiting and the running
+        self._team: list[_Worker] = []  # any other worker only finishes its batch
+        self._threads: list[threading.Thread] = []
+        self._expects_more = True
+        self._errors: list[BaseException] = []
 
-    def run(self) -> None:
-        threads = []
+    def run(self, requests: Sequence[Request]) -> Iterator[None]:
+        """Decode these and close. The calling thread is one of the workers, and yields after its steps."""
+        self._expects_more = False
         try:
-            for lane in self._lanes[1:]:
-                thread = threading.Thread(target=self._work_in_thread, args=(lane,), name="seq2onnx-worker")
-                thread.start()
-                threads.append(thread)
-            self._work(self._lanes[0])
-            for thread in threads:
-                thread.join()
-        except BaseException as error:
-            self._errors.append(error)
-            for thread in threads:
-                thread.join()
-            raise
+            with self._changed:
+                own, *others = self._enqueue(requests)
+                self._start(others)
+            yield from self._work(own)
+            self._join()
+        finally:
+            self.close()
         if self._errors:
             raise self._errors[0]
 
-    def _work_in_thread(self, lane: deque[Request]) -> None:
-        try:
-            self._work(lane)
-        except BaseException as error:
-            self._errors.append(error)
+    def submit(self, requests: Sequence[Request]) -> None:
+        """Decode these in the background."""
+        with self._changed:
+            self._start(self._enqueue(requests))
+            self._changed.notify_all()
 
-    def _work(self, lane: deque[Request]) -> None:
-        scheduler = Scheduler(self._engine, self._width, len(self._lanes))
-        while not self._errors:
-            if any(self._lanes):
-                scheduler.admit(self._take(scheduler, lane))
+    def cancel(self, requests: Iterable[Request]) -> None:
+        """Waiting requests go now, and running ones after their next step."""
+        with self._changed:
+            for request in self._unfinished.intersection(requests):
+                request.cancelled = True
+            self._release([request for request in self._waiting if request.cancelled])
+            self._waiting = deque(request for request in self._waiting if not request.cancelled)
+
+    def close(self) -> None:
+        """Cancel what is left, and wait for the workers."""
+        with self._changed:
+            self.cancel(list(self._unfinished))
+            self._team = []
+            self._changed.notify_all()
+        self._join()
+
+    def load(self) -> tuple[int, int]:
+        """How many requests are running, and how many are waiting."""
+        with self._changed:
+            return len(self._unfinished) - len(self._waiting), len(self._waiting)
+
+    def _enqueue(self, requests: Sequence[Request]) -> list[_Worker]:
+        """Returns a new team, if the load now needs one of another size."""
+        self._unfinished.update(requests)
+        lengths = [len(request.source) for request in self._unfinished]
+        if self._expects_more:
+            # Some clients are always between requests, so the load is rounded up. A team is kept down to a
+            # lower load than it is formed at, because changing over runs two sets of batches for a while.
+            lengths += lengths if len(self._team) > 1 else lengths[: len(lengths) // 3]
+        size = max(1, min(self._engine.workers(lengths, self._beam_size), len(lengths)))
+        # Longest first, so that neighbours pad little and no batch ends on one long straggler. There is
+        # one such run for each worker, so that even a single batchful is split evenly.
+        ordered = sorted(requests, key=lambda request: -len(request.source))
+        for first in range(size):
+            self._waiting += ordered[first::size]
+        if size == len(self._team):
+            return []
+        self._team = [_Worker(size) for _ in range(size)]
+        return self._team
+
+    def _start(self, workers: list[_Worker]) -> None:
+        self._threads = [thread for thread in self._threads if thread.is_alive()]
+        for worker in workers:
+            thread = threading.Thread(None, self._work_in_thread, "seq2onnx-worker", [worker], daemon=True)
+            thread.start()
+            self._threads.append(thread)
+
+    def _join(self) -> None:
+        for thread in self._threads:
+            thread.join()
+
+    def _work_in_thread(self, worker: _Worker) -> None:
+        try:
+            deque(self._work(worker), maxlen=0)
+        except BaseException as error:
+            with self._changed:
+                self._errors.append(error)
+                self.cancel(list(self._unfinished))
+
+    def _work(self, worker: _Worker) -> Iterator[None]:
+        while True:
+            try:
+                yield from self._drain(worker)
+            except Exception:
+                if self._on_failure is None:
+                    raise
+                self._isolate(worker, self._on_failure)
+            if not self._wait_for_work(worker):
+                return
+
+    def _drain(self, worker: _Worker, alone: Request | None = None) -> Iterator[None]:
+        if worker.scheduler is None:
+            worker.scheduler = Scheduler(self._engine, self._beam_size, worker.team_size)
+        scheduler, steps = worker.scheduler, 0
+        scheduler.prefill([alone] if alone else [])
+        while True:
+            is_due = (
+                not self._expects_more or len(scheduler) < _BUSY_SOURCES or steps >= _STEPS_BETWEEN_PREFILLS
+            )
+            if is_due and not alone and (taken := self._take(worker, scheduler)):
+                worker.held.update(taken)
+                scheduler.prefill(taken)
+                steps = 0
             if not len(scheduler):
                 return
-            for request in scheduler.step():
-                with self._finish_lock:
-                    self._on_finish(request)
+            left = scheduler.step()
+            self._on_step(scheduler, left)
+            if left:
+                worker.held.difference_update(left)
+                self._release(left)
+            steps += 1
+            yield
 
-    def _take(self, scheduler: Scheduler, lane: deque[Request]) -> list[Request]:
-        with self._queue_lock:
-            if lane:
-                return scheduler.take(lane)
-            longest = max(self._lanes, key=len)
-            return scheduler.take(longest, (len(longest) + 1) // 2) if longest else []
+    def _take(self, worker: _Worker, scheduler: Scheduler) -> list[Request]:
+        """The worker's even share, as far as its batch has room."""
+        with self._changed:
+            if not self._waiting or worker not in self._team:
+                return []
+            share = math.ceil(len(self._unfinished) / len(self._team)) - len(scheduler)
+            return scheduler.take(self._waiting, share) if share > 0 else []
+
+    def _isolate(self, worker: _Worker, on_failure: OnFailure) -> None:
+        with self._changed:
+            # With nothing held, the batch could not even be opened. The queue must still move.
+            suspects = list(worker.held) or ([self._waiting.popleft()] if self._waiting else [])
+        for request in suspects:
+            worker.scheduler, request.outputs = None, None
+            try:
+                deque(self._drain(worker, request), maxlen=0)
+            except Exception as error:
+                on_failure(request, error)
+                self._release([request])
+        worker.scheduler, worker.held = None, set()
+
+    def _wait_for_work(self, worker: _Worker) -> bool:
+        """False tells the worker to leave, which frees its batch's buffers."""
+        with self._changed:
+            while self._expects_more and worker in self._team and not self._waiting:
+                if not self._changed.wait(_IDLE_SECONDS) and not self._unfinished:
+                    self._team = []
+            return worker in self._team and bool(self._waiting)
+
+    def _release(self, requests: list[Request]) -> None:
+        with self._changed:
+            self._unfinished.difference_update(requests)
+        for request in requests:
+            request.owner = None  # breaks a cycle, so that memory is freed at once
+
+
+class _Worker:
+    def __init__(self, team_size: int) -> None:
+        self.team_size = team_size
+        self.scheduler: Scheduler | None = None
+        self.held: set[Request] = set()

@@ -1,44 +1,135 @@
-"""Which tokens a request forces, bans or penalizes next."""
+"""Logits processors: what a request forces, bans or penalizes next.
+
+They depend on tokens alone, so they run before the step and record their edits in it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Protocol
 
-from seq2onnx.runtime.decoding.request import Request
+import numpy as np
+
 from seq2onnx.runtime.decoding.step import Step
 from seq2onnx.runtime.protocol import Need
 
 # With more bans than this, the best token left may be outside the few that Need.BEST keeps exact.
 _FEW_BANS = 8
+# More standing bans than this are cheaper as an array than as a set.
+_FEW_SUPPRESSED = 32
+EVERY_LENGTH = range(sys.maxsize)
 
 
-class Repeats:
-    """Finds the tokens that would repeat an n-gram, without rescanning the output.
+class LogitsProcessor(Protocol):
+    @property
+    def lengths(self) -> range:
+        """The lengths of the output at which it applies."""
 
-    One index serves all of a request's rows. It lists the positions at which any row had each context, and a
-    row checks those against its own tokens, so forking a beam or dropping a draft copies nothing.
+    def __call__(self, step: Step, row: int, tokens: list[int]) -> None:
+        """Record the edits for the row of logits that follows `tokens`."""
+
+
+class LogitsProcessorList:
+    def __init__(self, processors: list[LogitsProcessor], prompt_length: int) -> None:
+        self._processors, self._prompt_length = processors, prompt_length
+        opening = [each.lengths.stop for each in processors if each.lengths.start <= prompt_length + 1]
+        ending = [each.lengths.start for each in processors if each.lengths.start > prompt_length + 1]
+        # Lengths at which none applies, so that a search can skip the call.
+        self.idle = range(max(opening, default=0), min(ending, default=sys.maxsize))
+
+    def __call__(self, step: Step, row: int, tokens: list[int]) -> None:
+        length = len(tokens)
+        if length < self._prompt_length:
+            return
+        for processor in self._processors:
+            if length in processor.lengths:
+                processor(step, row, tokens)
+        # A first token can be so certain that screening ranks the rest poorly.
+        if len(step.banned.get(row, ())) > (1 if length == 1 else _FEW_BANS) and row not in step.forced:
+            step.require(Need.LOGITS)
+
+
+@dataclass(frozen=True)
+class ForceTokens:
+    """One of these tokens comes next, whatever else bans it."""
+
+    allowed: Sequence[int]
+    lengths: range
+
+    def __call__(self, step: Step, row: int, tokens: list[int]) -> None:
+        step.forced[row] = self.allowed
+
+
+class SuppressTokens:
+    def __init__(self, banned: Collection[int], lengths: range = EVERY_LENGTH) -> None:
+        self._banned, self.lengths = banned, lengths
+        self._many = np.array(sorted(banned)) if len(banned) > _FEW_SUPPRESSED else None
+
+    def __call__(self, step: Step, row: int, tokens: list[int]) -> None:
+        if self._many is None:
+            step.ban(row, self._banned)
+        else:
+            step.suppressed.append((row, self._many))
+            step.require(Need.LOGITS)
+
+
+@dataclass(frozen=True)
+class RepetitionPenalty:
+    penalty: float
+    lengths: ClassVar[range] = EVERY_LENGTH
+
+    def __call__(self, step: Step, row: int, tokens: list[int]) -> None:
+        step.penalized.append((row, tokens, self.penalty))
+        step.require(Need.LOGITS)
+
+
+class BadWords:
+    """Bans the last token of sequences of two or more."""
+
+    lengths = EVERY_LENGTH
+
+    def __init__(self, words: Sequence[Sequence[int]]) -> None:
+        self._by_next_to_last: dict[int, list[list[int]]] = {}
+        for word in words:
+            self._by_next_to_last.setdefault(word[-2], []).append(list(word))
+
+    def __call__(self, step: Step, row: int, tokens: list[int]) -> None:
+        for word in self._by_next_to_last.get(tokens[-1], ()):
+            # As in Transformers, the start token cannot be the beginning of a bad word.
+            if len(word) <= len(tokens) and tokens[1 - len(word) :] == word[:-1]:
+                step.ban(row, word[-1:])
+
+
+class NoRepeatNGram:
+    """One index serves all of a request's rows, so that no output is scanned again.
+
+    It lists the positions at which any row had each context, and a row checks those against its own tokens.
+    So forking a beam or rejecting a speculated token copies nothing.
     """
 
-    def __init__(self, size: int) -> None:
+    lengths = EVERY_LENGTH
+
+    def __init__(self, size: int, prompt: list[int]) -> None:
         self._context = size - 1
         self._positions: dict[tuple[int, ...], set[int]] = {}
-        self.visit([])  # the start token is a 1-gram too
+        for end in range(size - 1, len(prompt)):
+            self._positions.setdefault(tuple(prompt[end - size + 1 : end]), set()).add(end)
 
-    def visit(self, tokens: list[int]) -> list[int]:
-        """The tokens banned after `tokens`. Every shorter prefix must have been visited."""
+    def __call__(self, step: Step, row: int, tokens: list[int]) -> None:
         end, size = len(tokens), self._context
         if end < size:
-            return []
+            return
         context = tokens[end - size :]
         positions = self._positions.setdefault(tuple(context), set())
         positions.add(end)
-        if len(positions) == 1:
-            return []
-        return [tokens[at] for at in positions if at < end and tokens[at - size : at] == context]
+        if len(positions) > 1:
+            step.ban(row, [tokens[at] for at in positions if at < end and tokens[at - size : at] == context])
 
 
-class Copies:
-    """Finds the tokens that would copy an n-gram of the source."""
+class EncoderNoRepeatNGram:
+    lengths = EVERY_LENGTH
 
     def __init__(self, size: int, source: Sequence[int], vocabulary: int) -> None:
         self._context = size - 1
@@ -47,74 +138,7 @@ class Copies:
             if source[at] < vocabulary:  # the source's vocabulary may be a larger one
                 self._following.setdefault(tuple(source[at - size + 1 : at]), set()).add(source[at])
 
-    def after(self, tokens: list[int]) -> set[int]:
+    def __call__(self, step: Step, row: int, tokens: list[int]) -> None:
         start = len(tokens) - self._context
-        return self._following.get(tuple(tokens[start:]), set()) if start >= 0 else set()
-
-
-class Rules:
-    """One request's rules. They depend on tokens alone, so they are planned before the step runs."""
-
-    def __init__(self, request: Request) -> None:
-        self._settings = settings = request.settings
-        self._options = options = settings.options
-        self._normalized = options.num_beams > 1
-        self._repeats = Repeats(size) if (size := options.no_repeat_ngram_size) else None
-        size = options.encoder_no_repeat_ngram_size
-        self._copies = Copies(size, request.source, settings.vocabulary) if size else None
-        self._first_free = len(settings.prompt) + (settings.forced_first is not None)
-        always = (
-            self._repeats
-            or self._copies
-            or settings.few_suppressed
-            or settings.many_suppressed is not None
-            or settings.bad_words
-            or options.repetition_penalty != 1
-        )
-        opening = max(settings.min_length, self._first_free + bool(options.begin_suppress_tokens))
-        # Lengths at which no rule applies, so that a search can skip `plan`.
-        self.idle = range(0) if always else range(opening, settings.max_length - 1)
-
-    def plan(self, step: Step, row: int, tokens: list[int]) -> None:
-        """Add the edits for the row of logits that follows `tokens`."""
-        settings = self._settings
-        repeats = self._repeats.visit(tokens) if self._repeats else []
-        if len(tokens) < len(settings.prompt):
-            return
-        if forced := self._forced(len(tokens)):
-            step.forced.append((row, forced, self._normalized))
-            return
-        if self._options.repetition_penalty != 1:
-            step.penalized.append((row, tokens, self._options.repetition_penalty, self._normalized))
-            step.require(Need.LOGITS)
-        if settings.many_suppressed is not None:
-            step.suppressed.append((row, settings.many_suppressed))
-            step.require(Need.LOGITS)
-        if banned := self._banned(tokens, repeats):
-            step.banned_rows += [row] * len(banned)
-            step.banned_tokens += banned
-            # A first token can be so certain that screening ranks the rest poorly.
-            if len(banned) > (1 if len(tokens) == 1 else _FEW_BANS):
-                step.require(Need.LOGITS)
-
-    def _forced(self, length: int) -> Sequence[int]:
-        if length == self._settings.max_length - 1 and self._options.forced_eos_token_id:
-            return self._options.forced_eos_token_id
-        if length == 1 and self._settings.forced_first is not None:
-            return (self._settings.forced_first,)
-        return ()
-
-    def _banned(self, tokens: list[int], repeats: list[int]) -> set[int]:
-        settings, length = self._settings, len(tokens)
-        banned = {*settings.few_suppressed, *repeats}
-        if length < settings.min_length:
-            banned |= settings.end_tokens
-        if length == self._first_free:
-            banned.update(self._options.begin_suppress_tokens)
-        if self._copies:
-            banned |= self._copies.after(tokens)
-        for word in settings.bad_words.get(tokens[-1], ()):
-            # As in Transformers, the start token cannot be the beginning of a bad word.
-            if len(word) <= length and tokens[1 - len(word) :] == word[:-1]:
-                banned.add(word[-1])
-        return banned
+        if start >= 0 and (banned := self._following.get(tuple(tokens[start:]))):
+            step.ban(row, banned)

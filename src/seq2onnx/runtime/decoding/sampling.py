@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 
 from seq2onnx.options import GenerationOptions
 from seq2onnx.runtime.decoding.request import Request
-from seq2onnx.runtime.decoding.step import Floats
-from seq2onnx.runtime.protocol import Ids
+from seq2onnx.runtime.protocol import Floats, Ids
 
 Doubles = NDArray[np.float64]
 

@@ -7,124 +7,64 @@ from itertools import islice
 
 import numpy as np
 
-from seq2onnx.runtime.decoding.beams import Beams, Fork
-from seq2onnx.runtime.decoding.candidates import best_candidates
-from seq2onnx.runtime.decoding.greedy import Path, Samples
-from seq2onnx.runtime.decoding.lookup import LookupPath
 from seq2onnx.runtime.decoding.request import Request
+from seq2onnx.runtime.decoding.search import Search, start_search
 from seq2onnx.runtime.decoding.step import Step
 from seq2onnx.runtime.protocol import Batch, Engine
-
-Search = Path | Samples | Beams
 
 WINDOW = 256  # how many waiting sources an engine is shown at once
 
 
 class Scheduler:
-    """Runs requests of one width, with any mix of options, on one thread.
+    """Runs requests of one beam size, with any mix of options, on one thread.
 
     After `step` raises, the batch is in an unknown state: fail `requests()` and open a new scheduler.
     """
 
-    def __init__(self, engine: Engine, width: int, workers: int = 1) -> None:
-        self.width = width
-        self._vocabulary = engine.limits.target_vocabulary
-        self._batch = engine.open(width, workers)
-        self._waiting: deque[Request] = deque()
+    def __init__(self, engine: Engine, beam_size: int, workers: int = 1) -> None:
+        self._beam_size = beam_size
+        self._batch = engine.open(beam_size, workers)
         self._searches: list[Search] = []  # in the order of the batch's sources
 
     def __len__(self) -> int:
-        """How many requests are running or waiting."""
-        return len(self._searches) + len(self._waiting)
+        return len(self._searches)
 
     def requests(self) -> list[Request]:
-        return [search.request for search in self._searches] + list(self._waiting)
-
-    def add(self, request: Request) -> None:
-        if request.settings.width != self.width:
-            raise ValueError(f"A request of width {request.settings.width} in a batch of width {self.width}.")
-        self._waiting.append(request)
-
-    def cancel(self, request: Request) -> None:
-        """Drop a running or waiting request. Any other is ignored."""
-        running = [index for index, search in enumerate(self._searches) if search.request is request]
-        if running:
-            self._remove(running)
-        elif request in self._waiting:
-            self._waiting.remove(request)
-
-    def step(self) -> list[Request]:
-        """Admit what fits, move every running request on, and return those that finished."""
-        if self._waiting:
-            self.admit(self.take(self._waiting))
-        searches = self._searches
-        if not searches:
-            return []
-        if len(searches) == 1 and isinstance(searches[0], LookupPath):
-            searches[0].step_alone(self._batch, self._vocabulary)
-        else:
-            self._step_together()
-        done = [index for index, search in enumerate(searches) if search.outputs]
-        if not done:
-            return []
-        for index in done:
-            searches[index].request.outputs = searches[index].outputs
-        self._remove(done)
-        return [searches[index].request for index in done]
+        return [search.request for search in self._searches]
 
     def take(self, queue: deque[Request], most: int = WINDOW) -> list[Request]:
-        """Pop as many requests as the batch has room for. They must go to `admit` next."""
+        """Pop as many requests as the batch has room for. They must go to `prefill` next."""
         count = self._batch.room([len(request.source) for request in islice(queue, min(most, WINDOW))])
         return [queue.popleft() for _ in range(count)]
 
-    def admit(self, requests: list[Request]) -> None:
-        if not requests:
-            return
+    def prefill(self, requests: list[Request]) -> None:
         for request in requests:
-            search = _start_search(request)
+            search = start_search(request)
             request.peek = search.settled
             self._searches.append(search)
-        self._batch.add([request.source for request in requests])
+        if requests:
+            self._batch.add([request.source for request in requests])
 
-    def _step_together(self) -> None:
-        step, width = Step(), self.width
-        for index, search in enumerate(self._searches):
-            search.plan(step, index * width)
-        step.run(self._batch)
-        if width == 1:
-            self._advance_single_rows(step)
-        else:
-            self._advance_groups(step)
-
-    def _advance_single_rows(self, step: Step) -> None:
-        best = step.logits.argmax(axis=1).tolist()
-        for row, search in enumerate(self._searches):
-            if isinstance(search, Path):
-                search.advance(step, row, best[row])
-            elif isinstance(search, Samples):
-                search.advance(step, row)
-
-    def _advance_groups(self, step: Step) -> None:
-        searches, width = self._searches, self.width
-        count = max((s.candidate_count for s in searches if isinstance(s, Beams)), default=0)
-        if count:
-            scores = [s.scores if isinstance(s, Beams) else [0.0] * width for s in searches]
-            best = best_candidates(step.logits, step.log_norm, np.array(scores, np.float32), count)
-        forks: list[Fork] = []
+    def step(self) -> list[Request]:
+        """Move every request on, and return those that left: the finished and the cancelled."""
+        searches, step = self._searches, Step(self._beam_size, len(self._searches))
         for index, search in enumerate(searches):
-            if isinstance(search, Beams):
-                forks += search.advance(step, index * width, best[index])
-            elif isinstance(search, Samples):
-                search.advance(step, index * width)
-        if forks:
-            rows, parents, shared = np.array(forks, np.int64).T.copy()
-            self._batch.fork(rows, parents, shared)
+            search.plan(step, index * self._beam_size)
+        step.process(self._batch.step(step.input_ids(), step.need))
+        for index, search in enumerate(searches):
+            search.advance(step, index * self._beam_size)
+        if step.forks:
+            self._batch.fork(*np.array(step.forks, np.int64).T.copy())
+        if step.rejected:
+            self._batch.rewind(step.rejected)
 
-    def _remove(self, indices: list[int]) -> None:
-        for index in indices:
-            self._searches[index].request.peek = None
-        order = drop_sources(self._batch, len(self._searches), indices)
-        self._searches = [self._searches[index] for index in order]
+        left = [index for index, search in enumerate(searches) if search.outputs or search.request.cancelled]
+        for index in left:
+            searches[index].request.outputs = searches[index].outputs or None
+            searches[index].request.peek = None
+        if left:
+            self._searches = [searches[index] for index in drop_sources(self._batch, len(searches), left)]
+        return [searches[index].request for index in left]
 
 
 def drop_sources(batch: Batch, size: int, dropped: list[int]) -> list[int]:
@@ -135,12 +75,3 @@ def drop_sources(batch: Batch, size: int, dropped: list[int]) -> list[int]:
         order.pop()
     batch.keep(np.array(order, np.int64))
     return order
-
-
-def _start_search(request: Request) -> Search:
-    options = request.settings.options
-    if options.num_beams > 1:
-        return Beams(request)
-    if options.do_sample:
-        return Samples(request)
-    return LookupPath(request) if options.prompt_lookup_num_tokens else Path(request)

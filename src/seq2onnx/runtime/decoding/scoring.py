@@ -42,10 +42,10 @@ def _score_group(batch: Batch, rows: list[tuple[Tokens, list[float]]], start: in
     while rows:
         remaining = max(len(target) for target, _ in rows) - position
         end = position + max(1, min(budget // len(rows), _MOST_TOKENS, remaining))
-        logits, log_norm = batch.step(tokens[:, position:end].copy(), Need.NORMALIZED)
-        assert log_norm is not None
+        logits, logsumexp = batch.step(tokens[:, position:end].copy(), Need.NORMALIZED)
+        assert logsumexp is not None
         labels = tokens[:, position + 1 : end + 1].ravel()
-        values = (logits[np.arange(len(labels)), labels] - log_norm).reshape(len(rows), -1)
+        values = (logits[np.arange(len(labels)), labels] - logsumexp).reshape(len(rows), -1)
         for (target, result), row_values in zip(rows, values.tolist(), strict=True):
             result += row_values[: len(target) - position]
         position = end

@@ -4,44 +4,46 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from seq2onnx.runtime.foreign.outline import Outline, Port
+from seq2onnx.runtime.foreign.outline import GraphValue, Outline
 from seq2onnx.runtime.foreign.reader import (
     GRAPH_INPUT,
     GRAPH_OUTPUT,
     GRAPH_VALUE_INFO,
     MODEL_GRAPH,
     mapped,
-    read_port,
+    read_graph_value,
 )
 from seq2onnx.storage.protobuf import Buffer, Field, encode, encode_header, fields
 
 
-def thawed(path: Path, outline: Outline) -> bytes:
+def with_dynamic_axes(path: Path, outline: Outline) -> bytes:
     parts: list[bytes] = []
     with mapped(path) as data:
         for field in fields(data):
             if field.number == MODEL_GRAPH:
-                graph = [_thawed_field(data, inner, outline) for inner in fields(data, field)]
+                graph = [_dynamic_field(data, inner, outline) for inner in fields(data, field)]
                 parts += [encode_header(MODEL_GRAPH, sum(map(len, graph))), *graph]
             else:
                 parts.append(data[field.tag : field.end])
     return b"".join(parts)
 
 
-def _thawed_field(data: Buffer, field: Field, outline: Outline) -> bytes:
+def _dynamic_field(data: Buffer, field: Field, outline: Outline) -> bytes:
     if field.number == GRAPH_VALUE_INFO:  # inferred from the old declarations
         return b""
     if field.number == GRAPH_OUTPUT:
-        return encode(GRAPH_OUTPUT, _declare(read_port(data, field), ()))
-    if field.number == GRAPH_INPUT and (port := read_port(data, field)).name in outline.inputs:
-        free = {2: (0, 1), 3: (0, 1), 4: (0, 2)}.get(len(port.shape), ())
-        shape = tuple(f"{port.name}_{axis}" if axis in free else size for axis, size in enumerate(port.shape))
-        return encode(GRAPH_INPUT, _declare(port, shape))
+        return encode(GRAPH_OUTPUT, _declare(read_graph_value(data, field), ()))
+    if field.number == GRAPH_INPUT and (value := read_graph_value(data, field)).name in outline.inputs:
+        free = {2: (0, 1), 3: (0, 1), 4: (0, 2)}.get(len(value.shape), ())
+        shape = tuple(
+            f"{value.name}_{axis}" if axis in free else size for axis, size in enumerate(value.shape)
+        )
+        return encode(GRAPH_INPUT, _declare(value, shape))
     return data[field.tag : field.end]
 
 
-def _declare(port: Port, shape: tuple[int | str, ...]) -> bytes:
+def _declare(value: GraphValue, shape: tuple[int | str, ...]) -> bytes:
     """A ValueInfoProto."""
     axes = b"".join(encode(1, encode(1 if isinstance(size, int) else 2, size)) for size in shape)
-    tensor_type = encode(1, port.element) + (encode(2, axes) if shape else b"")
-    return encode(1, port.name) + encode(2, encode(1, tensor_type))
+    tensor_type = encode(1, value.element) + (encode(2, axes) if shape else b"")
+    return encode(1, value.name) + encode(2, encode(1, tensor_type))

@@ -9,15 +9,16 @@ import numpy as np
 
 from seq2onnx.errors import FolderError
 from seq2onnx.runtime.foreign.batches import CachedBatch, Parts, PrefixBatch, caches_connect
-from seq2onnx.runtime.foreign.heads import T5_TYPES, TiedHead
+from seq2onnx.runtime.foreign.heads import TiedHead
 from seq2onnx.runtime.foreign.plans import EXPORT_AGAIN, Plan
 from seq2onnx.runtime.foreign.sessions import Array, Session
 from seq2onnx.runtime.ort.sessions import SessionSettings
 from seq2onnx.runtime.protocol import Limits, Need
-from seq2onnx.tokenizer.config import Json
+from seq2onnx.storage.families import is_t5
+from seq2onnx.storage.json_files import Json
 
 # How far logits may move, as a share of their range, when the same tokens are fed at another length.
-_THAW_TOLERANCE = {"fp32": 1e-3, "fp16": 2e-2, "int8": 0.15, "int4": 0.15}
+_DYNAMIC_AXES_TOLERANCE = {"fp32": 1e-3, "fp16": 2e-2, "int8": 0.15, "int4": 0.15}
 
 
 class ForeignEngine:
@@ -35,21 +36,21 @@ class ForeignEngine:
             TiedHead.read(plan.decoder, config) if plan.decoder.is_headless else None,
         )
         if any(graph.frozen for graph in plan.graphs):
-            self._check_thawed()
+            self._check_dynamic_axes()
         self.limits = self._limits(config)
 
-    def workers(self, lengths: Sequence[int], width: int) -> int:
+    def workers(self, lengths: Sequence[int], beam_size: int) -> int:
         return 1
 
-    def open(self, width: int, workers: int = 1) -> PrefixBatch:
-        return (CachedBatch if self.plan.has_cache else PrefixBatch)(self._parts, width)
+    def open(self, beam_size: int, workers: int = 1) -> PrefixBatch:
+        return (CachedBatch if self.plan.has_cache else PrefixBatch)(self._parts, beam_size)
 
     def _limits(self, config: Json) -> Limits:
         decoder = self.plan.decoder
         declared = None if decoder.is_headless else decoder.result.size(-1)
         target = declared or self._probe(1, 1).shape[-1]
         table = (self.plan.encoder or decoder).embedding("input_ids")
-        positions = None if config.get("model_type") in T5_TYPES else config.get("max_position_embeddings")
+        positions = None if is_t5(config) else config.get("max_position_embeddings")
         return Limits(table.shape[0] if table else target, target, positions, positions)
 
     def _probe(self, rows: int, length: int) -> Array:
@@ -57,12 +58,12 @@ class ForeignEngine:
         batch.add([[3, 4, 5]])
         return batch.step(np.tile(np.arange(3, 3 + length), (rows, 1)), Need.LOGITS).logits
 
-    def _check_thawed(self) -> None:
+    def _check_dynamic_axes(self) -> None:
         """Usually only the declaration is frozen, but tracing can also bake a length into the nodes."""
         short, long = self._probe(1, 1), self._probe(2, 4)
-        if len(long) != 8 or np.abs(long[0] - short[0]).max() > _THAW_TOLERANCE[self.plan.precision] * np.ptp(
-            short
-        ):
+        if len(long) != 8 or np.abs(long[0] - short[0]).max() > _DYNAMIC_AXES_TOLERANCE[
+            self.plan.precision
+        ] * np.ptp(short):
             raise FolderError(
                 f"{self._path} was traced at one length and gives wrong results at others. {EXPORT_AGAIN}."
             )

@@ -9,7 +9,16 @@ from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
 
-from seq2onnx.runtime.foreign.outline import BFLOAT16, FLOAT, FLOAT16, INT8, UINT8, Outline, Port, Weight
+from seq2onnx.runtime.foreign.outline import (
+    BFLOAT16,
+    FLOAT,
+    FLOAT16,
+    INT8,
+    UINT8,
+    GraphValue,
+    Outline,
+    Weight,
+)
 
 MEMORY = "encoder_hidden_states"
 
@@ -56,22 +65,22 @@ class Graph:
         return Role.ENCODER if is_plain else Role.OTHER
 
     @cached_property
-    def past(self) -> list[Port]:
-        """For each layer: its own keys and values, then the source's."""
-        return [port for name, port in self.outline.inputs.items() if _PAST.match(name)]
+    def past(self) -> list[GraphValue]:
+        """For each layer: the self-attention KV cache, then the cross-attention one."""
+        return [value for name, value in self.outline.inputs.items() if _PAST.match(name)]
 
     @cached_property
-    def present(self) -> list[Port]:
+    def present(self) -> list[GraphValue]:
         outputs = list(self.outline.outputs.values())
-        if named := [port for port in outputs if port.name.startswith("present")]:
+        if named := [value for value in outputs if value.name.startswith("present")]:
             return named
         # fastT5 names at most the first of them.
-        rest = [port for port in outputs[1:] if len(port.shape) in (0, 4)]
+        rest = [value for value in outputs[1:] if len(value.shape) in (0, 4)]
         return rest if len(rest) % 4 == 0 else []
 
     @property
     def has_named_caches(self) -> bool:
-        return all(port.name.endswith((".key", ".value")) for port in self.past + self.present)
+        return all(value.name.endswith((".key", ".value")) for value in self.past + self.present)
 
     @property
     def tokens(self) -> str:
@@ -79,7 +88,7 @@ class Graph:
         return "decoder_input_ids" if "decoder_input_ids" in self.outline.inputs else "input_ids"
 
     @cached_property
-    def result(self) -> Port:
+    def result(self) -> GraphValue:
         """The logits, or else the last hidden states."""
         outputs = self.outline.outputs
         return next((outputs[name] for name in ("logits", *_STATES) if name in outputs), None) or next(
@@ -94,22 +103,22 @@ class Graph:
         return self.result.name in _STATES or (table is not None and self.result.size(-1) == table.shape[1])
 
     @property
-    def width(self) -> int | None:
+    def hidden_size(self) -> int | None:
         """Of the states that pass from the encoder to the decoder."""
-        port = self.result if self.role is Role.ENCODER else self.outline.inputs.get(MEMORY)
-        return port.size(-1) if port else None
+        value = self.result if self.role is Role.ENCODER else self.outline.inputs.get(MEMORY)
+        return value.size(-1) if value else None
 
     @cached_property
-    def frozen(self) -> list[tuple[Port, int]]:
+    def frozen(self) -> list[tuple[GraphValue, int]]:
         """The inputs of token ids whose batch size (axis 0) or length (axis 1) is a fixed number."""
         found = [
-            (port, axis)
-            for port in self.outline.inputs.values()
+            (value, axis)
+            for value in self.outline.inputs.values()
             for axis in (1, 0)
-            if port.name.endswith("input_ids") and port.size(axis) is not None
+            if value.name.endswith("input_ids") and value.size(axis) is not None
         ]
         # One token at a time is all that such a decoder is for.
-        return [(port, axis) for port, axis in found if not (self.past and axis == 1 == port.size(1))]
+        return [(value, axis) for value, axis in found if not (self.past and axis == 1 == value.size(1))]
 
     @cached_property
     def precision(self) -> str:
@@ -129,7 +138,7 @@ class Graph:
         return "fp16" if sizes[FLOAT16] + sizes[BFLOAT16] > sizes[FLOAT] else "fp32"
 
     def embedding(self, ids: str) -> Weight | None:
-        """The table [vocabulary, width] in which this input is looked up."""
+        """The table [vocabulary, hidden_size] in which this input is looked up."""
         carriers, origins = {ids}, dict[str, str]()
         for node in self.outline.nodes:
             if not node.inputs or not node.outputs:

@@ -10,16 +10,13 @@ from numpy.typing import NDArray
 
 from seq2onnx.runtime.foreign.graphs import Graph
 from seq2onnx.runtime.foreign.outline import FLOAT, FLOAT16
-from seq2onnx.tokenizer.config import Json
-
-T5_TYPES = ("t5", "mt5", "umt5", "longt5")
-# Their head adds a bias, which starts as zeros and is not trained.
-ZERO_BIAS_TYPES = ("bart", "mbart", "pegasus")
+from seq2onnx.storage.families import family_of, is_t5
+from seq2onnx.storage.json_files import Json
 
 
 @dataclass(frozen=True)
 class TiedHead:
-    table: NDArray[np.float32]  # [vocabulary, width]
+    table: NDArray[np.float32]  # [vocabulary, hidden_size]
     scale: float
 
     @classmethod
@@ -30,7 +27,7 @@ class TiedHead:
         for block in graph.outline.blocks(stored):
             table[row : row + len(block)] = block
             row += len(block)
-        return cls(table, stored.shape[1] ** -0.5 if config["model_type"] in T5_TYPES else 1.0)
+        return cls(table, stored.shape[1] ** -0.5 if is_t5(config) else 1.0)
 
     def __call__(self, states: NDArray[Any]) -> NDArray[np.float32]:
         flat = states.reshape(-1, states.shape[-1]).astype(np.float32) * np.float32(self.scale)
@@ -40,15 +37,15 @@ class TiedHead:
 
 def why_head_is_lost(graph: Graph, config: Json) -> str | None:
     """None when the head is the graph's own embedding."""
-    model_type = config.get("model_type")
-    if not config.get("tie_word_embeddings", model_type != "mt5"):
+    family = family_of(config)
+    if family is None:
+        return f"how the head of model type {config.get('model_type')!r} uses the embedding is not known"
+    if not family.is_tied(config):
         return "the head is not tied to the embedding, so its weights are only in the checkpoint"
     if config.get("scale_decoder_outputs") is False:  # Transformers 5 says "tied" of every T5
         return "scale_decoder_outputs is false, which marks a head that is not tied to the embedding"
-    if model_type == "marian":
-        return "Marian's head adds a bias, which is only in the checkpoint"
-    if model_type not in (*T5_TYPES, *ZERO_BIAS_TYPES, "m2m_100"):
-        return f"how the head of model type {model_type!r} uses the embedding is not known"
+    if family.logits_bias == "trained":
+        return f"{family.name}'s head adds a bias, which is only in the checkpoint"
     table = graph.embedding(graph.tokens)
     if table is None or table.offset is None or table.element not in (FLOAT, FLOAT16):
         return "the graph holds no unquantized embedding to use as the head"

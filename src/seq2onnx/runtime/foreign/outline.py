@@ -28,7 +28,7 @@ DTYPES = {
 _BLOCK_ELEMENTS = 1 << 22
 
 
-class Port(NamedTuple):
+class GraphValue(NamedTuple):
     """An input or an output."""
 
     name: str
@@ -60,8 +60,8 @@ class Outline:
     path: Path
     ir_version: int = 0
     opset: int = 0
-    inputs: dict[str, Port] = field(default_factory=dict)
-    outputs: dict[str, Port] = field(default_factory=dict)
+    inputs: dict[str, GraphValue] = field(default_factory=dict)
+    outputs: dict[str, GraphValue] = field(default_factory=dict)
     nodes: list[Node] = field(default_factory=list)  # this and `weights` include those of subgraphs
     weights: dict[str, Weight] = field(default_factory=dict)
     data_files: dict[str, int] = field(default_factory=dict)  # by location: the size that the graph needs

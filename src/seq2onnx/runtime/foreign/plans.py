@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from seq2onnx.errors import FolderError
 from seq2onnx.runtime.foreign import names
 from seq2onnx.runtime.foreign.graphs import Graph, Role
-from seq2onnx.storage.location import Place
+from seq2onnx.runtime.foreign.reader import read_outline
+from seq2onnx.storage.location import Location
 
 EXPORT_AGAIN = "Export the checkpoint with `seq2onnx export CHECKPOINT OUT`"
 
@@ -45,22 +46,22 @@ class Plan:
 
 
 @dataclass
-class Survey:
+class Scan:
     """The files read so far."""
 
-    place: Place
+    location: Location
     graphs: list[Graph] = field(default_factory=list)
     unreadable: dict[str, FolderError] = field(default_factory=dict)
 
     def read(self, name: str) -> None:
         try:
-            self.graphs.append(self.place.read(name))
+            self.graphs.append(Graph(name, read_outline(self.location.source.fetch(name))))
         except FolderError as error:
             self.unreadable[name] = error
 
     def plans(self, precision: str | None = None) -> list[Plan]:
         """Best first. They all use the file that the user named, if any."""
-        named = self.place.file
+        named = self.location.file
         return sorted(
             (
                 plan
@@ -71,13 +72,13 @@ class Survey:
         )
 
     def why_none(self, precision: str | None = None) -> FolderError:
-        label, named = self.place.label, self.place.file
+        label, named = self.location.label, self.location.file
         if named in self.unreadable:
             return self.unreadable[named]
         if self.unreadable and not self.is_conclusive():
             return next(iter(self.unreadable.values()))
         if others := self.plans():
-            unread = set(self.place.graph_names()) - {graph.name for graph in self.graphs}
+            unread = set(self.location.graph_names()) - {graph.name for graph in self.graphs}
             held = {plan.precision for plan in others} | set(
                 map(names.likely_precision, () if named else unread)
             )
@@ -93,14 +94,14 @@ class Survey:
     def is_conclusive(self) -> bool:
         """Whether the named file is of a kind that no other file could complete."""
         parts = (Role.ENCODER, *_DECODERS, Role.LATER)
-        return any(graph.name == self.place.file and graph.role not in parts for graph in self.graphs)
+        return any(graph.name == self.location.file and graph.role not in parts for graph in self.graphs)
 
 
-def survey(place: Place, precision: str | None) -> Survey:
+def scan(location: Location, precision: str | None) -> Scan:
     """Read likely files first, and stop once no better plan is likely: on the Hub, each is a download."""
-    found, is_local = Survey(place), place.source.is_local
-    waiting = place.graph_names()
-    if place.file:
+    found, is_local = Scan(location), location.source.is_local
+    waiting = location.graph_names()
+    if location.file:
         found.read(named := waiting.pop(0))
         if found.unreadable or found.is_conclusive():
             return found
@@ -115,7 +116,7 @@ def survey(place: Place, precision: str | None) -> Survey:
         found.read(name)
         best = next(iter(found.plans(precision)), None)
         if best and best.has_cache and not best.decoder.is_headless and _is_uniform(best):
-            if precision or place.file or best.precision == "fp32" or not is_local:
+            if precision or location.file or best.precision == "fp32" or not is_local:
                 break
         elif best and not is_local and names.variant(name) not in map(names.variant, waiting[index + 1 :]):
             break
@@ -138,7 +139,7 @@ def _partner(decoder: Graph, role: Role, graphs: Sequence[Graph], named: str | N
         if role is Role.LATER:
             same_caches = len(other.past) == len(decoder.present)
             return same_caches and other.is_headless == decoder.is_headless
-        return None in (other.width, decoder.width) or other.width == decoder.width
+        return None in (other.hidden_size, decoder.hidden_size) or other.hidden_size == decoder.hidden_size
 
     def distance(other: Graph) -> tuple[bool, ...]:
         return (
@@ -168,8 +169,8 @@ def _preference(plan: Plan) -> tuple[object, ...]:
     )
 
 
-def _obstacle(graph: Graph, found: Survey) -> str:
-    subject, role = found.place.describe(graph.name), graph.role
+def _obstacle(graph: Graph, found: Scan) -> str:
+    subject, role = found.location.describe(graph.name), graph.role
     roles = {other.role for other in found.graphs}
     if role is Role.MONOLITH_WITH_PAST:
         return (
@@ -198,8 +199,8 @@ def _obstacle(graph: Graph, found: Survey) -> str:
         )
     if Role.LATER in roles:
         return (
-            f"The only decoder in {found.place.label} needs a filled cache. Copy the decoder for the first "
-            "step there too: Optimum calls it decoder_model.onnx, and fastT5 NAME-init-decoder.onnx."
+            f"The only decoder in {found.location.label} needs a filled KV cache. Copy the decoder for the "
+            "first step there too: Optimum calls it decoder_model.onnx, and fastT5 NAME-init-decoder.onnx."
         )
     return (
         f"{subject} is an encoder with no decoder beside it, so it is not an encoder-decoder model. If it is "
@@ -207,6 +208,6 @@ def _obstacle(graph: Graph, found: Survey) -> str:
     )
 
 
-def _some(ports: Iterable[str]) -> str:
-    listed = list(ports)
+def _some(values: Iterable[str]) -> str:
+    listed = list(values)
     return ", ".join(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "") or "nothing"

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from seq2onnx.errors import FolderError
-from seq2onnx.runtime.foreign.outline import DTYPES, Node, Outline, Port, Weight
+from seq2onnx.runtime.foreign.outline import DTYPES, GraphValue, Node, Outline, Weight
 from seq2onnx.storage.protobuf import Buffer, CutShortError, Field, by_number, fields, integers, text
 
 MODEL_GRAPH = 7
@@ -67,13 +67,13 @@ def mapped(path: Path) -> Iterator[Buffer]:
         yield data
 
 
-def read_port(data: Buffer, message: Field) -> Port:
+def read_graph_value(data: Buffer, message: Field) -> GraphValue:
     info = by_number(data, message)
     tensor_type = by_number(data, by_number(data, info.get(2)).get(1))
     axes = [by_number(data, axis) for axis in fields(data, tensor_type[2])] if 2 in tensor_type else []
     # A negative size, which some converters write for a free axis, arrives as a huge one.
     shape = tuple(a[1].value if 1 in a and a[1].value < 1 << 63 else text(data, a.get(2)) for a in axes)
-    return Port(text(data, info.get(1)), tensor_type[1].value if 1 in tensor_type else 0, shape)
+    return GraphValue(text(data, info.get(1)), tensor_type[1].value if 1 in tensor_type else 0, shape)
 
 
 def _read_model(data: Buffer, top: list[Field], outline: Outline) -> Outline:
@@ -87,7 +87,7 @@ def _read_model(data: Buffer, top: list[Field], outline: Outline) -> Outline:
         elif field.number == MODEL_GRAPH:
             _read_graph(data, field, outline, is_main=True)
     # Old exporters list every weight as an input too.
-    outline.inputs = {name: port for name, port in outline.inputs.items() if name not in outline.weights}
+    outline.inputs = {name: value for name, value in outline.inputs.items() if name not in outline.weights}
     return outline
 
 
@@ -98,8 +98,8 @@ def _read_graph(data: Buffer, graph: Field, outline: Outline, is_main: bool = Fa
         elif field.number == _GRAPH_INITIALIZER:
             _read_weight(data, field, outline)
         elif is_main and field.number in (GRAPH_INPUT, GRAPH_OUTPUT):
-            port = read_port(data, field)
-            (outline.inputs if field.number == GRAPH_INPUT else outline.outputs)[port.name] = port
+            value = read_graph_value(data, field)
+            (outline.inputs if field.number == GRAPH_INPUT else outline.outputs)[value.name] = value
 
 
 def _read_node(data: Buffer, message: Field, outline: Outline) -> None:

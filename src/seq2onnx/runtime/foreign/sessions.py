@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seq2onnx.errors import FolderError
-from seq2onnx.runtime.foreign.dynamic_axes import thawed
+from seq2onnx.runtime.foreign.dynamic_axes import with_dynamic_axes
 from seq2onnx.runtime.foreign.graphs import MEMORY, Graph
 from seq2onnx.runtime.foreign.outline import DTYPES
 from seq2onnx.runtime.foreign.plans import EXPORT_AGAIN
@@ -33,7 +33,7 @@ class Session:
         # fastT5 gives the lengths of the source and of the target one name, which makes them equal.
         if graph.frozen or not graph.has_named_caches:
             entries["session.model_external_initializers_file_folder_path"] = str(self._path.parent)
-            self._session = settings.open(thawed(self._path, graph.outline), entries)
+            self._session = settings.open(with_dynamic_axes(self._path, graph.outline), entries)
         else:
             self._session = settings.open(self._path, entries)
 
@@ -49,13 +49,13 @@ class Session:
 
 def _input_dtypes(graph: Graph, path: Path) -> dict[str, str]:
     inputs = graph.outline.inputs
-    if unknown := inputs.keys() - _KNOWN_INPUTS - {port.name for port in graph.past}:
+    if unknown := inputs.keys() - _KNOWN_INPUTS - {value.name for value in graph.past}:
         raise FolderError(
             f"{path} has inputs that seq2onnx cannot fill: {', '.join(sorted(unknown))}. {EXPORT_AGAIN}."
         )
-    for port in inputs.values():
-        if port.element not in DTYPES:
+    for value in inputs.values():
+        if value.element not in DTYPES:
             raise FolderError(
-                f"{path} takes {port.name} in a type that NumPy lacks, such as bf16. {EXPORT_AGAIN}."
+                f"{path} takes {value.name} in a type that NumPy lacks, such as bf16. {EXPORT_AGAIN}."
             )
-    return {name: DTYPES[port.element] for name, port in inputs.items()}
+    return {name: DTYPES[value.element] for name, value in inputs.items()}

@@ -27,8 +27,8 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def rows_of(sources: Ids, width: int) -> Ids:
-    return (sources[:, None] * width + np.arange(width)).reshape(-1)
+def rows_of(sources: Ids, beam_size: int) -> Ids:
+    return (sources[:, None] * beam_size + np.arange(beam_size)).reshape(-1)
 
 
 def scores_of(logits: NDArray[np.floating], need: Need) -> Scores:
@@ -39,11 +39,11 @@ def scores_of(logits: NDArray[np.floating], need: Need) -> Scores:
     return Scores(flat, best + np.log(np.exp(flat - best[:, None]).sum(axis=1)))
 
 
-def sources_within(budget: int, lengths: Sequence[int], width: int) -> int:
+def sources_within(budget: int, lengths: Sequence[int], beam_size: int) -> int:
     """How many of the first sources fit a budget of padded tokens. Always at least one."""
     longest = 0
     for count, length in enumerate(lengths):
         longest = max(longest, length)
-        if count and (count + 1) * width * longest > budget:
+        if count and (count + 1) * beam_size * longest > budget:
             return count
     return len(lengths)

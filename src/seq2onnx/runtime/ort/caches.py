@@ -1,4 +1,4 @@
-"""Keys or values for a batch: one array for each layer, which the step graph reads and writes in place."""
+"""A batch's KV cache: an array of keys or values for each layer, which the step graph updates in place."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from seq2onnx.runtime.protocol import Ids
 from seq2onnx.storage.manifest import Shapes
 
 
-class Cache:
+class KvCache:
     """`array` is [layers, sources, heads, length, size], with no gaps inside a layer.
 
     Attention is bound by memory, and reads one unbroken run several times faster than many short ones. So

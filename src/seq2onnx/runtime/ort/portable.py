@@ -30,11 +30,11 @@ class PortableEngine:
         caches = [value for value in self.decoder.get_inputs() if value.name.startswith(_PAST)]
         self.cache_shapes = {value.name.removeprefix(_PAST): value.shape for value in caches}
 
-    def workers(self, lengths: Sequence[int], width: int) -> int:
+    def workers(self, lengths: Sequence[int], beam_size: int) -> int:
         return 1
 
-    def open(self, width: int, workers: int = 1) -> PortableBatch:
-        return PortableBatch(self, width)
+    def open(self, beam_size: int, workers: int = 1) -> PortableBatch:
+        return PortableBatch(self, beam_size)
 
     def to_device(self, array: NDArray[Any]) -> ort.OrtValue:
         return ort.OrtValue.ortvalue_from_numpy(
@@ -57,19 +57,22 @@ class PortableEngine:
 class PortableBatch:
     """All rows are at one position, so sources join only an empty batch."""
 
-    def __init__(self, engine: PortableEngine, width: int) -> None:
-        self._engine, self._width = engine, width
+    def __init__(self, engine: PortableEngine, beam_size: int) -> None:
+        self._engine, self._beam_size = engine, beam_size
         self._mask: Ids = np.zeros((0, 0), np.int64)
         self._memory: NDArray[np.float32] = np.zeros((0, 0, 0), np.float32)
         self._caches: dict[str, ort.OrtValue] = {}
 
     def room(self, lengths: Sequence[int]) -> int:
-        return 0 if len(self._mask) else sources_within(_TOKEN_BUDGET, lengths, self._width)
+        return 0 if len(self._mask) else sources_within(_TOKEN_BUDGET, lengths, self._beam_size)
 
     def add(self, sources: Sequence[Sequence[int]]) -> None:
         ids, mask = padded(sources)
         (memory,) = self._engine.encoder.run(None, {"input_ids": ids, "attention_mask": mask})
-        self._mask, self._memory = mask.repeat(self._width, axis=0), memory.repeat(self._width, axis=0)
+        self._mask, self._memory = (
+            mask.repeat(self._beam_size, axis=0),
+            memory.repeat(self._beam_size, axis=0),
+        )
         self._caches = {
             name: self._engine.to_device(np.zeros((len(self._mask), heads, 0, size), np.float32))
             for name, (_, heads, _, size) in self._engine.cache_shapes.items()
@@ -101,7 +104,7 @@ class PortableBatch:
         self._take(order, "decoder")
 
     def keep(self, sources: Ids) -> None:
-        rows = rows_of(sources, self._width)
+        rows = rows_of(sources, self._beam_size)
         self._mask, self._memory = self._mask[rows], self._memory[rows]
         if len(rows):
             self._take(rows, "")

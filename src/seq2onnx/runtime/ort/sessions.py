@@ -38,7 +38,7 @@ class Device:
 class SessionSettings:
     threads: int
     device: Device = field(default_factory=Device)
-    # Packing speeds products up, but copies the weights. Without it they stay mapped from their file.
+    # Packing speeds matmuls up, but copies the weights. Without it they stay mapped from their file.
     pack_weights: bool = True
     # Our own graphs are fused already, and the search for fusions takes longer than the rest of loading.
     fuse: bool = False

@@ -16,10 +16,10 @@ _UNSEEN = 1 << 40  # a position in every query's future
 
 
 class Slots:
-    def __init__(self, width: int) -> None:
+    def __init__(self, beam_size: int) -> None:
         self.lengths: Ids = np.zeros(0, np.int64)  # how many tokens each source's rows have been fed
-        # [sources, width, slots]: the position of the token in each slot, as each row sees it.
-        self._positions: Ids = np.zeros((0, width, KEY_MULTIPLE), np.int64)
+        # [sources, beam_size, slots]: the position of the token in each slot, as each row sees it.
+        self._positions: Ids = np.zeros((0, beam_size, KEY_MULTIPLE), np.int64)
 
     @property
     def capacity(self) -> int:
@@ -32,14 +32,14 @@ class Slots:
 
     def claim(self, count: int) -> tuple[Ids, Ids]:
         """Slots for each row's next tokens, [sources, queries], and distances, [sources, queries, slots]."""
-        sources, width, _ = self._positions.shape
-        if width == 1:  # nothing forks, so a token's slot is its position
+        sources, beam_size, _ = self._positions.shape
+        if beam_size == 1:  # nothing forks, so a token's slot is its position
             slots = new = self.lengths[:, None] + np.arange(count)
             self._widen(int(new.max()) + 1)
         else:
-            self._widen(int(self._used().sum(axis=1).max()) + width)
-            slots, new = self._used().argsort(axis=1, kind="stable")[:, :width], self.lengths[:, None]
-        self._positions[np.arange(sources)[:, None], np.arange(width), slots] = new
+            self._widen(int(self._used().sum(axis=1).max()) + beam_size)
+            slots, new = self._used().argsort(axis=1, kind="stable")[:, :beam_size], self.lengths[:, None]
+        self._positions[np.arange(sources)[:, None], np.arange(beam_size), slots] = new
         distances = new[:, :, None] - self._positions
         self.lengths = self.lengths + count
         return slots, distances

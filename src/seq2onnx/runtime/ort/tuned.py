@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import threading
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from seq2onnx.errors import FolderError, Seq2OnnxWarning
+from seq2onnx.errors import FolderError, notify
 from seq2onnx.runtime.ort.sessions import SessionSettings
 from seq2onnx.runtime.ort.tuned_batch import LONG_SOURCE, TunedBatch, TunedSessions
 from seq2onnx.runtime.protocol import Limits
@@ -30,10 +29,10 @@ def limits_of(shapes: Shapes) -> Limits:
 
 class TunedEngine:
     def __init__(
-        self, read: Path, step: Path, data: Sequence[Path], shapes: Shapes, settings: SessionSettings
+        self, prefill: Path, step: Path, data: Sequence[Path], shapes: Shapes, settings: SessionSettings
     ) -> None:
         self.limits = limits_of(shapes)
-        self._read, self._step, self._data = read, step, data
+        self._prefill, self._step, self._data = prefill, step, data
         self._shapes, self._settings = shapes, settings
         is_small = sum(path.stat().st_size for path in data) <= _MAX_COPIED_BYTES
         self._team = min(settings.threads, _MAX_WORKERS) if is_small else 1
@@ -43,25 +42,23 @@ class TunedEngine:
         self._sessions = {1: self._load(1)}
         self._has_switched = False
 
-    def workers(self, lengths: Sequence[int], width: int) -> int:
-        has_enough = len(lengths) >= self._team and len(lengths) * width >= self._team * _ROWS_PER_WORKER
+    def workers(self, lengths: Sequence[int], beam_size: int) -> int:
+        has_enough = len(lengths) >= self._team and len(lengths) * beam_size >= self._team * _ROWS_PER_WORKER
         # Workers take turns to encode long sources, so work that is mostly those goes to one with every core.
         is_mostly_long = 2 * sum(length for length in lengths if length > LONG_SOURCE) > sum(lengths)
         return self._team if has_enough and not is_mostly_long else 1
 
-    def open(self, width: int, workers: int = 1) -> TunedBatch:
+    def open(self, beam_size: int, workers: int = 1) -> TunedBatch:
         with self._lock:
             if workers not in self._sessions:
                 self._add_layout(workers)
-            return TunedBatch(self._sessions[workers], self._shapes, width)
+            return TunedBatch(self._sessions[workers], self._shapes, beam_size)
 
     def _add_layout(self, workers: int) -> None:
         if self._sessions and self._stamps() != self._loaded_stamps:
-            warnings.warn(
+            notify(
                 f"{self._step.parent.parent} has changed since it was loaded. "
-                "The model keeps its old weights, but may be slower. Load it again.",
-                Seq2OnnxWarning,
-                stacklevel=2,
+                "The model keeps its old weights, but may be slower. Load it again."
             )
             self._sessions[workers] = next(iter(self._sessions.values()))
             return
@@ -76,15 +73,15 @@ class TunedEngine:
         settings = replace(self._settings, threads=max(1, self._settings.threads - workers + 1))
         # Each graph has its own threads, which must not spin while the other's work.
         entries = {"session.force_spinning_stop": "1"}
-        read = settings.open(self._read, entries)
+        prefill = settings.open(self._prefill, entries)
         step = replace(settings, keep_memory=True).open(self._step, entries)
         if self._stamps() != self._loaded_stamps:
             raise FolderError(f"{self._step.parent.parent} changed while it was being read. Load it again.")
-        return TunedSessions(read, step)
+        return TunedSessions(prefill, step)
 
     def _stamps(self) -> list[tuple[int, int, int]] | None:
         try:
-            files = [path.stat() for path in (self._read, self._step, *self._data)]
+            files = [path.stat() for path in (self._prefill, self._step, *self._data)]
         except OSError:
             return None
         return [(file.st_ino, file.st_size, file.st_mtime_ns) for file in files]

@@ -17,7 +17,7 @@ _LONGEST = 2**31
 
 
 @dataclass(frozen=True)
-class Request:
+class LoopInputs:
     """Sizes and lengths have shape [1]. A length counts the prompt."""
 
     ids: Value
@@ -30,7 +30,7 @@ class Request:
     max_length: Value
 
 
-def read_request(b: Builder, spec: Spec, settings: LoopSettings) -> Request:
+def declare_inputs(b: Builder, spec: Spec, settings: LoopSettings) -> LoopInputs:
     def optional(name: str, shape: Shape) -> Value:
         """An empty tensor stands for the default."""
         value = b.input(name, np.int64, shape)
@@ -58,7 +58,7 @@ def read_request(b: Builder, spec: Spec, settings: LoopSettings) -> Request:
         prompt = _require(b, prompt, fits, f"decoder_input_ids and the start token exceed {limit} tokens")
     length = b.size(prompt, 1)
     max_length = _max_length(b, new_tokens, length, limit, settings)
-    return Request(ids, mask, batch, beams, prompt, prompt_mask, length, max_length)
+    return LoopInputs(ids, mask, batch, beams, prompt, prompt_mask, length, max_length)
 
 
 def _checked_source(b: Builder, ids: Value, mask: Value, limit: int | None) -> Value:

@@ -15,15 +15,16 @@ import onnx_ir as ir
 from seq2onnx.convert.graph.attention import (
     FullBias,
     cached_self_attention,
+    cross_attention_kv,
     key_offsets,
     multi_head,
-    source_cache,
+    project,
     visible_keys,
 )
 from seq2onnx.convert.graph.builder import Builder, Value
-from seq2onnx.convert.graph.linear import Products
-from seq2onnx.convert.graph.loop.inputs import BATCH, Request, read_request
-from seq2onnx.convert.graph.loop.search import SEARCH_TYPES, Search, Searcher
+from seq2onnx.convert.graph.linear import LinearLayers
+from seq2onnx.convert.graph.loop.inputs import BATCH, LoopInputs, declare_inputs
+from seq2onnx.convert.graph.loop.search import STATE_TYPES, Searcher, SearchState
 from seq2onnx.convert.graph.loop.settings import LoopSettings
 from seq2onnx.convert.graph.portable import encode
 from seq2onnx.convert.graph.transformer import embed, head_input, run_stack
@@ -34,30 +35,30 @@ from seq2onnx.convert.spec import Attention, Linear
 
 def build_loop(model: StoredModel, settings: LoopSettings) -> Builder:
     b, spec = Builder("generate"), model.spec
-    request = read_request(b, spec, settings)
-    decoder = _Decoder(b, model, request)
-    searcher = Searcher(b, request, settings, spec.head.weight.shape[0])
+    inputs = declare_inputs(b, spec, settings)
+    decoder = _Decoder(b, model, inputs)
+    searcher = Searcher(b, inputs, settings, spec.head.weight.shape[0])
     start = searcher.start(b, decoder.first_visible)
 
     body = b.subgraph("step")
     body.input("step", np.int64, [])
     body.input("was_open", bool, [])
-    types = [*SEARCH_TYPES, *decoder.memory_types]
+    types = [*STATE_TYPES, *decoder.kv_cache_types]
     carried = [body.input(f"carried_{i}", dtype, [None] * rank) for i, (dtype, rank) in enumerate(types)]
-    state = Search(*carried[: len(start)])
-    logits, memory = decoder.step(body, state, carried[len(start) :])
+    state = SearchState(*carried[: len(start)])
+    logits, kv_cache = decoder.step(body, state, carried[len(start) :])
     state = searcher.advance(body, state, logits)
     body.output(
         body.cast(body("ReduceMax", body.cast(state.is_open, np.float32), keepdims=0), bool), bool, []
     )
-    for value, (dtype, rank) in zip([*state, *memory], types, strict=True):
+    for value, (dtype, rank) in zip([*state, *kv_cache], types, strict=True):
         body.output(value, dtype, [None] * rank)
 
-    steps = b("Squeeze", b("Sub", request.max_length, request.prompt_length))
+    steps = b("Squeeze", b("Sub", inputs.max_length, inputs.prompt_length))
     final = b.multiple(
-        "Loop", len(types), steps, np.array(True), *start, *decoder.first_memory, body=body.graph
+        "Loop", len(types), steps, np.array(True), *start, *decoder.empty_kv_cache, body=body.graph
     )
-    sequences, scores = searcher.result(b, Search(*final[: len(start)]))
+    sequences, scores = searcher.result(b, SearchState(*final[: len(start)]))
     b.output(sequences, np.int64, [BATCH, "sequence_length"], "sequences")
     b.output(scores, np.float32, [BATCH], "scores")
     _move_weights_to_branches(b.graph, body.graph)
@@ -65,7 +66,7 @@ def build_loop(model: StoredModel, settings: LoopSettings) -> Builder:
 
 
 def _move_weights_to_branches(root: ir.Graph, body: ir.Graph) -> None:
-    """ONNX Runtime packs a weight only for products at most one graph below it. Unpacked, they crawl."""
+    """ONNX Runtime packs a weight only for matmuls at most one graph below it. Unpacked, they crawl."""
     for graph in list(body.subgraphs()):
         for name, value in list(root.initializers.items()):
             if isinstance(value.const_value, ir.ExternalTensor) and all(
@@ -75,61 +76,62 @@ def _move_weights_to_branches(root: ir.Graph, body: ir.Graph) -> None:
 
 
 class _Decoder:
-    """Its memory is each layer's keys and values and, with a relative bias, each key's distance."""
+    """Its KV cache holds each layer's keys and values and, with a relative bias, each key's distance."""
 
-    def __init__(self, b: Builder, model: StoredModel, request: Request) -> None:
-        self._model, self._request = model, request
+    def __init__(self, b: Builder, model: StoredModel, inputs: LoopInputs) -> None:
+        self._model, self._inputs = model, inputs
         layers, first = model.spec.decoder.layers, model.spec.decoder.layers[0].attention
-        encoded = encode(Products(b, model.encoder), model.spec.encoder, request.ids, request.mask)
-        p = Products(b, model.decoder)
+        encoded = encode(LinearLayers(b, model.encoder), model.spec.encoder, inputs.ids, inputs.mask)
+        nn = LinearLayers(b, model.decoder)
         blocks = [layer.cross_attention for layer in layers if layer.cross_attention]
-        self._source = [source_cache(p, block, encoded) for block in blocks]
-        self._source_visible = visible_keys(b, request.mask)
-        self._by_source = b.join(request.batch, -1, model.spec.decoder.width)
+        self._source = [cross_attention_kv(nn, block, encoded) for block in blocks]
+        self._source_visible = visible_keys(b, inputs.mask)
+        self._by_source = b.join(inputs.batch, -1, model.spec.decoder.hidden_size)
 
-        offsets = key_offsets(b, request.prompt_length, request.prompt_length)
-        self.first_visible = b("And", b("Less", offsets, 1), visible_keys(b, request.prompt_mask))
-        empty = b("ConstantOfShape", b.join(request.batch, first.heads, 0, first.head_size))
-        self.first_memory = [empty] * (2 * len(layers))
-        self.memory_types: list[tuple[type[np.generic], int]] = [(np.float32, 4)] * len(self.first_memory)
+        offsets = key_offsets(b, inputs.prompt_length, inputs.prompt_length)
+        self.first_visible = b("And", b("Less", offsets, 1), visible_keys(b, inputs.prompt_mask))
+        empty = b("ConstantOfShape", b.join(inputs.batch, first.heads, 0, first.head_size))
+        self.empty_kv_cache = [empty] * (2 * len(layers))
+        self.kv_cache_types: list[tuple[type[np.generic], int]] = [(np.float32, 4)] * len(self.empty_kv_cache)
         self._is_relative = first.bias is not None
         if self._is_relative:
-            self.first_memory.append(offsets)
-            self.memory_types.append((np.int64, 3))
-            self._same_step = b("Expand", [0], b.join(1, 1, request.beams))
+            self.empty_kv_cache.append(offsets)
+            self.kv_cache_types.append((np.int64, 3))
+            self._same_step = b("Expand", [0], b.join(1, 1, inputs.beams))
 
-    def step(self, b: Builder, state: Search, memory: Sequence[Value]) -> tuple[Value, list[Value]]:
-        """The logits [rows, vocabulary] after each row's last token, and the memory for the next step."""
-        model, batch = self._model, self._request.batch
-        p, stack, queries = Products(b, model.decoder), model.spec.decoder, b.size(state.visible, 2)
-        own_bias = FullBias(p, state.visible, batch, queries, memory[-1] if self._is_relative else None)
-        source_bias = FullBias(p, self._source_visible, batch, queries, None)
+    def step(self, b: Builder, state: SearchState, kv_cache: Sequence[Value]) -> tuple[Value, list[Value]]:
+        """The logits [rows, vocabulary] after each row's last token, and the KV cache for the next step."""
+        model, batch = self._model, self._inputs.batch
+        nn, stack, queries = LinearLayers(b, model.decoder), model.spec.decoder, b.size(state.visible, 2)
+        self_bias = FullBias(nn, state.visible, batch, queries, kv_cache[-1] if self._is_relative else None)
+        cross_bias = FullBias(nn, self._source_visible, batch, queries, None)
         grown: list[Value] = []
 
         def attend(index: int, block: Attention, x: Value) -> Value:
-            past = memory[2 * index : 2 * index + 2]
-            mixed, *cache = cached_self_attention(p, block, x, own_bias(block), past)
+            past = kv_cache[2 * index : 2 * index + 2]
+            attended, *cache = cached_self_attention(nn, block, x, self_bias(block), past)
             grown.extend(cache)
-            return mixed
+            return attended
 
-        def attend_source(index: int, block: Attention, x: Value) -> Value:
+        def cross_attend(index: int, block: Attention, x: Value) -> Value:
             key, value = self._source[index]
-            return multi_head(b, block, p.linear(x, block.query), key, value, source_bias(block))
+            (query,) = project(nn, block, x, "query")
+            return multi_head(b, block, query, key, value, cross_bias(block))
 
-        position = b("Sub", b.size(state.tokens, 1), b.size(state.fed, 1)) if stack.positions else 0
-        embedded = embed(p, stack, state.fed, position, Products(b, model.target_embedding))
-        x = run_stack(p, stack, b("Reshape", embedded, self._by_source), attend, attend_source)
+        position = b("Sub", b.size(state.tokens, 1), b.size(state.decoder_ids, 1)) if stack.positions else 0
+        embedded = embed(nn, stack, state.decoder_ids, position, LinearLayers(b, model.target_embedding))
+        x = run_stack(nn, stack, b("Reshape", embedded, self._by_source), attend, cross_attend)
         last = b("Gather", b("Reshape", x, b("Shape", embedded)), [-1], axis=1)
         if self._is_relative:
-            earlier = b("Sub", b("Gather", memory[-1], [-1], axis=1), 1)
+            earlier = b("Sub", b("Gather", kv_cache[-1], [-1], axis=1), 1)
             grown.append(b("Concat", earlier, self._same_step, axis=2))
-        return b("Squeeze", self._head(b, head_input(p, model.spec, last)), [1]), grown
+        return b("Squeeze", self._head(b, head_input(nn, model.spec, last)), [1]), grown
 
     def _head(self, b: Builder, x: Value) -> Value:
-        model, head, request = self._model, self._model.spec.head, self._request
-        p = Products(b, model.decoder)
-        if head.weight is model.spec.encoder.embedding and not p.weights.is_quantized:
+        model, head, inputs = self._model, self._model.spec.head, self._inputs
+        nn = LinearLayers(b, model.decoder)
+        if head.weight is model.spec.encoder.embedding and not nn.weights.is_quantized:
             # The decoder's data file has its own copy of this table, which one graph does not need.
-            y = Products(b, model.encoder).head(p.scale_input(x, head), Linear(head.weight))
-            return p.add_bias(y, head)
-        return screened_head(p, head, x, lambda: b("Equal", b("Mul", request.batch, request.beams), 1))
+            y = LinearLayers(b, model.encoder).head(nn.scale_input(x, head), Linear(head.weight))
+            return nn.add_bias(y, head)
+        return screened_head(nn, head, x, lambda: b("Equal", b("Mul", inputs.batch, inputs.beams), 1))

@@ -8,7 +8,7 @@ from math import inf
 import numpy as np
 
 from seq2onnx.convert.graph.builder import Builder, Operand, Value
-from seq2onnx.convert.graph.loop.inputs import Request
+from seq2onnx.convert.graph.loop.inputs import LoopInputs
 from seq2onnx.options import GenerationOptions
 
 # Tokens, and whether each is banned. The tokens broadcast to the shape of the second, [rows, count].
@@ -16,23 +16,23 @@ Ban = tuple[Operand, Value]
 _NO_TOKEN = -1
 
 
-def apply_rules(
-    b: Builder, log_probs: Value, tokens: Value, request: Request, options: GenerationOptions
+def process_logits(
+    b: Builder, log_probs: Value, tokens: Value, inputs: LoopInputs, options: GenerationOptions
 ) -> Value:
     """`log_probs` is [rows, vocabulary], for what follows `tokens` [rows, length]."""
-    if bans := list(_bans(b, tokens, request, options)):
+    if bans := list(_bans(b, tokens, inputs, options)):
         ids = b("Concat", *(b("Expand", ids, b("Shape", banned)) for ids, banned in bans), axis=1)
         penalties = b("Where", b("Concat", *(banned for _, banned in bans), axis=1), -inf, 0.0)
         log_probs = b("ScatterElements", log_probs, ids, penalties, axis=1, reduction="add")
     if options.forced_bos_token_id is not None:
         log_probs = _force(b, log_probs, [options.forced_bos_token_id], b("Equal", b.size(tokens, 1), 1))
     if options.forced_eos_token_id:
-        is_last = b("Equal", b("Add", b.size(tokens, 1), 1), request.max_length)
+        is_last = b("Equal", b("Add", b.size(tokens, 1), 1), inputs.max_length)
         log_probs = _force(b, log_probs, options.forced_eos_token_id, is_last)
     return log_probs
 
 
-def _bans(b: Builder, tokens: Value, request: Request, options: GenerationOptions) -> Iterator[Ban]:
+def _bans(b: Builder, tokens: Value, inputs: LoopInputs, options: GenerationOptions) -> Iterator[Ban]:
     if options.no_repeat_ngram_size:
         yield tokens, _repeats(b, tokens, options.no_repeat_ngram_size - 1)
     # Transformers never bans an end token on its own.
@@ -42,7 +42,7 @@ def _bans(b: Builder, tokens: Value, request: Request, options: GenerationOption
     if ends and options.length_limits(0)[0]:
         least: Operand = options.length_limits(0)[0]
         if options.min_new_tokens is not None:
-            least = b("Add", request.prompt_length, least)
+            least = b("Add", inputs.prompt_length, least)
         too_short = b("Less", b.size(tokens, 1), least)
         yield ends, b("Expand", too_short, b.join(b.size(tokens, 0), len(ends)))
 

@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from seq2onnx.convert.graph.builder import Builder
+from seq2onnx.storage.protobuf import encode_header
 
 # Protobuf reads no larger message.
 SELF_CONTAINED_BYTES = 2**31 - 1
@@ -73,16 +74,7 @@ def _serialize(message: Any, weights: Mapping[str, ir.ExternalTensor]) -> list[P
 
 
 def _field(number: int, content: list[Piece]) -> list[Piece]:
-    """A length-delimited field."""
-    return [_varint(number << 3 | 2) + _varint(_size(content)), *content]
-
-
-def _varint(value: int) -> bytes:
-    encoded = bytearray()
-    while value > 0x7F:
-        encoded.append(value & 0x7F | 0x80)
-        value >>= 7
-    return bytes([*encoded, value])
+    return [encode_header(number, _size(content)), *content]
 
 
 def _size(pieces: list[Piece]) -> int:

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from seq2onnx.errors import OptionError
-from seq2onnx.options import GenerationOptions, read_defaults
+from seq2onnx.options import GenerationOptions
 from seq2onnx.options.generation import OPTIONS, UNSUPPORTED
-from seq2onnx.storage.manifest import Shapes
-from seq2onnx.tokenizer import Tokenizer
+from seq2onnx.storage.json_files import read_object
 
 _HONOURED = {
     *("max_new_tokens", "max_length", "min_new_tokens", "min_length"),
@@ -31,40 +29,20 @@ class LoopSettings:
     required_inputs: bool = False
 
     @classmethod
-    def read(cls, folder: Path, shapes: Shapes, required_inputs: bool = False) -> LoopSettings:
+    def read(
+        cls, folder: Path, options: GenerationOptions, vocabulary: int, required_inputs: bool
+    ) -> LoopSettings:
         """A folder's settings. One that the graph cannot honour is an error."""
-        saved = json.loads((folder / "generation_config.json").read_bytes())
+        saved = read_object(folder / "generation_config.json")
         _refuse_others(saved)
-        options = read_defaults(folder)
-        start, forced = Tokenizer.load(folder).target_start(
-            options.tgt_lang, options.decoder_start_token_id or 0, options.forced_bos_token_id
-        )
-        options = replace(options, decoder_start_token_id=start, forced_bos_token_id=forced)
-        settings = cls(options, start, saved.get("pad_token_id") or 0, required_inputs)
-        settings._check_tokens(shapes.target_vocabulary)
-        return settings
+        pad = saved.get("pad_token_id") or 0
+        options.check_token_ids(vocabulary, pad_token_id=[pad])
+        return cls(options, options.decoder_start_token_id or 0, pad, required_inputs)
 
     @property
     def beam_fill(self) -> int:
         """Transformers' beam search pads with the end token when the padding token's id is 0."""
         return self.pad or next(iter(self.options.eos_token_id), 0)
-
-    def _check_tokens(self, vocabulary: int) -> None:
-        options = self.options
-        named = {
-            "decoder_start_token_id": [self.start],
-            "pad_token_id": [self.pad],
-            "eos_token_id": options.eos_token_id,
-            "forced_bos_token_id": [options.forced_bos_token_id or 0],
-            "forced_eos_token_id": options.forced_eos_token_id,
-            "bad_words_ids": [token for phrase in options.bad_words_ids for token in phrase],
-        }
-        for name, tokens in named.items():
-            if outside := [token for token in tokens if not 0 <= token < vocabulary]:
-                raise OptionError(
-                    f"{name} holds {outside[0]}, but the model's token ids end at {vocabulary - 1}. "
-                    "Correct that setting."
-                )
 
 
 def _refuse_others(saved: dict[str, Any]) -> None:

@@ -1,0 +1,138 @@
+"""The family table: every fact about a model type, other than how its weights make a transformer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from seq2onnx.storage.json_files import Json
+
+
+@dataclass(frozen=True)
+class Family:
+    # How the names of its Transformers classes begin. `convert.families.<architecture>` has a class so named.
+    name: str
+    architecture: str
+    tokenizer: str  # Transformers' class, without "Tokenizer"
+    # What Transformers' config class assumes where config.json is silent.
+    defaults: Json
+    token_ids: Json
+    has_usual_ids: bool = True  # whether published checkpoints keep those ids
+    logits_bias: Literal["none", "zeros", "trained"] = "none"
+    # For a type that transformers.js refuses. Consumers read only shapes from the type, so a relative serves.
+    exported_as: str | None = None
+
+    def is_tied(self, config: Json) -> bool:
+        return bool(config.get("tie_word_embeddings", self.defaults["tie_word_embeddings"]))
+
+
+def _variant(base: Family, name: str, defaults: Json, **changes: object) -> Family:
+    return replace(base, name=name, defaults=base.defaults | defaults, **changes)  # type: ignore[arg-type]
+
+
+_T5 = Family(
+    "T5",
+    architecture="t5",
+    tokenizer="T5",
+    defaults={
+        "vocab_size": 32128,
+        "d_model": 512,
+        "d_kv": 64,
+        "d_ff": 2048,
+        "num_layers": 6,
+        "num_heads": 8,
+        "relative_attention_num_buckets": 32,
+        "relative_attention_max_distance": 128,
+        "layer_norm_epsilon": 1e-6,
+        "feed_forward_proj": "relu",
+        "tie_word_embeddings": True,
+    },
+    token_ids={"pad_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 0},
+)
+_MT5 = {
+    "vocab_size": 250112,
+    "d_ff": 1024,
+    "num_layers": 8,
+    "num_heads": 6,
+    "feed_forward_proj": "gated-gelu",
+}
+_FAIRSEQ_IDS = {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
+_BART = Family(
+    "Bart",
+    architecture="bart",
+    tokenizer="Bart",
+    defaults={
+        "vocab_size": 50265,
+        "d_model": 1024,
+        "max_position_embeddings": 1024,
+        "encoder_layers": 12,
+        "encoder_ffn_dim": 4096,
+        "encoder_attention_heads": 16,
+        "decoder_layers": 12,
+        "decoder_ffn_dim": 4096,
+        "decoder_attention_heads": 16,
+        "activation_function": "gelu",
+        "scale_embedding": False,
+        "tie_word_embeddings": True,
+    },
+    token_ids=_FAIRSEQ_IDS | {"decoder_start_token_id": 2, "forced_eos_token_id": 2},
+    logits_bias="zeros",
+)
+
+FAMILIES = {
+    "t5": _T5,
+    "mt5": _variant(_T5, "MT5", _MT5 | {"tie_word_embeddings": False}),
+    "umt5": _variant(_T5, "UMT5", _MT5, exported_as="mt5"),
+    "longt5": _variant(
+        _T5, "LongT5", {"encoder_attention_type": "local", "local_radius": 127, "global_block_size": 16}
+    ),
+    "bart": _BART,
+    "mbart": _variant(
+        _BART,
+        "MBart",
+        {},
+        tokenizer="MBart",
+        token_ids=_FAIRSEQ_IDS | {"forced_eos_token_id": 2},
+        has_usual_ids=False,
+    ),
+    "marian": _variant(
+        _BART,
+        "Marian",
+        {"vocab_size": 58101, "share_encoder_decoder_embeddings": True},
+        tokenizer="Marian",
+        token_ids={
+            "pad_token_id": 58100,
+            "eos_token_id": 0,
+            "decoder_start_token_id": 58100,
+            "forced_eos_token_id": 0,
+        },
+        has_usual_ids=False,
+        logits_bias="trained",
+    ),
+    "m2m_100": _variant(
+        _BART,
+        "M2M100",
+        {"vocab_size": 128112, "activation_function": "relu", "scale_embedding": True},
+        tokenizer="M2M100",
+        token_ids=_FAIRSEQ_IDS | {"decoder_start_token_id": 2},
+        logits_bias="none",
+    ),
+    "pegasus": _variant(
+        _BART,
+        "Pegasus",
+        {},
+        tokenizer="Pegasus",
+        token_ids=_T5.token_ids | {"forced_eos_token_id": 1},
+        exported_as="mbart",
+    ),
+}
+
+
+def family_of(config: Json) -> Family | None:
+    """For a config.json that may be of any model."""
+    return FAMILIES.get(str(config.get("model_type")))
+
+
+def is_t5(config: Json) -> bool:
+    family = family_of(config)
+    return family is not None and family.architecture == "t5"
