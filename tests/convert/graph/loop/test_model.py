@@ -138,8 +138,8 @@ def test_each_precision_has_a_file_that_follows_our_runtime(family, tiny, export
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     for precision, name in names.items():
         session, model = open_loop(folder / name), seq2onnx.load(folder, precision=precision)
-        if precision == "int8":
-            # The tuned graphs also round the cache to bytes. The portable pair has this file's arithmetic.
+        if precision in ("int8", "int4"):
+            # These round activations, which magnifies any difference. The portable pair has the same arithmetic.
             model.runner.engine = open_portable(folder, Manifest.read(folder), precision, SessionSettings(1))
         for text, beams in zip(TEXTS, (1, 3, 1), strict=True):
             options = {"num_beams": beams, "max_new_tokens": 6}
