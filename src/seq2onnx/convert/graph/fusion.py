@@ -19,7 +19,7 @@ def fuse_skip_norms(b: Builder, sums: Iterable[Value], result: Value) -> Value:
         epsilon = norm.attributes["epsilon"].value
         fused = b.multiple(f"Skip{norm.op_type}", 4, *add.inputs, *norm.inputs[1:], epsilon=epsilon)
         fused[1].name = fused[2].name = ""  # statistics for training, which WebGPU does not produce
-        b.graph.insert_before(add, b.graph[-1])
+        b.graph.insert_before(norm, b.graph[-1])
         ir.convenience.replace_all_uses_with([norm.outputs[0], total], [fused[0], fused[3]])
         result = fused[0] if result is norm.outputs[0] else result
         b.graph.remove([add, norm], safe=True)
