@@ -44,6 +44,14 @@ class Tensor:
         found = np.concatenate([self.read_rows(row, row + 1) for row in unique.tolist()])
         return found[inverse.reshape(rows.shape)]
 
+    def equals(self, other: Tensor) -> bool:
+        if self is other or self.shape != other.shape:
+            return self is other
+        # One row settles most cases without touching the rest of a large file.
+        if not np.array_equal(self.read_rows(0, 1), other.read_rows(0, 1)):
+            return False
+        return all(map(np.array_equal, self.blocks(), other.blocks()))
+
     def skip(self, rows: int) -> Tensor:
         """This tensor without its first rows."""
         shape = (self.shape[0] - rows, *self.shape[1:])

@@ -18,6 +18,8 @@ class Family:
     defaults: Json
     token_ids: Json
     has_usual_ids: bool = True  # whether published checkpoints keep those ids
+    # Whether Transformers 4 gives both stacks one embedding module, so that they share it even when untied.
+    has_one_embedding_module: bool = False
     logits_bias: Literal["none", "zeros", "trained"] = "none"
     # For a type that transformers.js refuses. Consumers read only shapes from the type, so a relative serves.
     exported_as: str | None = None
@@ -48,6 +50,7 @@ _T5 = Family(
         "tie_word_embeddings": True,
     },
     token_ids={"pad_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 0},
+    has_one_embedding_module=True,
 )
 _MT5 = {
     "vocab_size": 250112,
@@ -84,7 +87,10 @@ FAMILIES = {
     "mt5": _variant(_T5, "MT5", _MT5 | {"tie_word_embeddings": False}),
     "umt5": _variant(_T5, "UMT5", _MT5, exported_as="mt5"),
     "longt5": _variant(
-        _T5, "LongT5", {"encoder_attention_type": "local", "local_radius": 127, "global_block_size": 16}
+        _T5,
+        "LongT5",
+        {"encoder_attention_type": "local", "local_radius": 127, "global_block_size": 16},
+        has_one_embedding_module=False,
     ),
     "bart": _BART,
     "mbart": _variant(
@@ -107,6 +113,7 @@ FAMILIES = {
             "forced_eos_token_id": 0,
         },
         has_usual_ids=False,
+        has_one_embedding_module=True,
         logits_bias="trained",
     ),
     "m2m_100": _variant(
@@ -123,6 +130,7 @@ FAMILIES = {
         {},
         tokenizer="Pegasus",
         token_ids=_T5.token_ids | {"forced_eos_token_id": 1},
+        has_one_embedding_module=True,
         exported_as="mbart",
     ),
 }

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from seq2onnx.errors import CheckpointError, Seq2OnnxWarning
+from tests.support import tiny
 from tests.support.checkpoints import load_reference
 from tests.support.specs import (
     assert_same_log_probabilities,
@@ -33,6 +34,15 @@ def train_adapter(base, folder, added_tokens=0, **settings):
                 weight += 0.1 * torch.randn_like(weight)
     model.save_pretrained(folder)
     return model
+
+
+def test_an_adapter_is_merged_into_the_head_that_its_base_uses(tmp_path):
+    base = shutil.copytree(tiny.checkpoint("t5"), tmp_path / "base")
+    tensors = read_tensors(base)
+    write_tensors(base, tensors | {"lm_head.weight": -tensors["shared.weight"]})
+    model = train_adapter(base, tmp_path / "adapter", target_modules=["q", "lm_head"])
+    with pytest.warns(Seq2OnnxWarning, match="lm_head.weight differs"):
+        assert_same_log_probabilities(spec_of(tmp_path / "adapter"), model)
 
 
 @pytest.mark.parametrize(

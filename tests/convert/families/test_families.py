@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers
 
-from seq2onnx.errors import CheckpointError, Seq2OnnxWarning
+from seq2onnx.errors import CheckpointError
 from tests.support.checkpoints import FAMILIES, load_reference, make_checkpoint
 from tests.support.specs import (
     assert_same_log_probabilities,
@@ -127,13 +127,6 @@ def test_transformers_5_calls_every_model_tied(tmp_path, family, written):
     expected = describe(spec_of(make_checkpoint(tmp_path, family)))
     edit_json(tmp_path / "config.json", tie_word_embeddings=True, transformers_version="5.0.0", **written)
     assert describe(spec_of(tmp_path)) == expected
-
-
-def test_a_head_that_contradicts_the_config_warns(tmp_path):
-    edit_json(make_checkpoint(tmp_path, "t5v1_1") / "config.json", tie_word_embeddings=True)
-    with pytest.warns(Seq2OnnxWarning, match="lm_head.weight differs"):
-        spec = spec_of(tmp_path)
-    assert spec.head.weight is not spec.decoder.embedding
 
 
 def test_a_zero_logits_bias_is_dropped(tmp_path):

@@ -7,6 +7,11 @@ from typing import Any
 
 from seq2onnx.convert.checkpoint.adapter import Adapter, is_adapter
 from seq2onnx.convert.checkpoint.config import read_config
+from seq2onnx.convert.checkpoint.tying import (
+    saved_by_transformers_5,
+    tie_as_transformers_4,
+    tie_as_transformers_5,
+)
 from seq2onnx.convert.checkpoint.weight_files import read_weights
 from seq2onnx.convert.tensor import Tensor
 from seq2onnx.storage.hub import Source
@@ -21,6 +26,7 @@ class Checkpoint:
     config: dict[str, Any]
     tensors: dict[str, Tensor]
     unusable: dict[str, str] = field(default_factory=dict)  # tensors that cannot be read, and why
+    from_transformers_5: bool = False
 
 
 def open_checkpoint(source: Source) -> Checkpoint:
@@ -28,6 +34,11 @@ def open_checkpoint(source: Source) -> Checkpoint:
     base = adapter.locate_base() if adapter else source
     config = read_config(base)
     stored = read_weights(base)
+    from_transformers_5 = saved_by_transformers_5(config, stored)
+    if from_transformers_5:
+        stored = tie_as_transformers_5(config, stored)
+    else:
+        stored = tie_as_transformers_4(base.name, config, stored)
     if adapter:
         config, stored = adapter.merge(config, stored)
-    return Checkpoint(source, base, config, stored.tensors, stored.unusable)
+    return Checkpoint(source, base, config, stored.tensors, stored.unusable, from_transformers_5)

@@ -10,6 +10,7 @@ import numpy as np
 
 from seq2onnx.convert.checkpoint.adapter_settings import MERGE_ADVICE, AdapterSettings
 from seq2onnx.convert.checkpoint.stored import Stored, plain_name
+from seq2onnx.convert.checkpoint.tying import DECODER, ENCODER, HEAD, SHARED
 from seq2onnx.convert.checkpoint.weight_files import ADAPTER_FILES, MODEL_FILES, read_weights
 from seq2onnx.convert.tensor import Floats, Tensor
 from seq2onnx.errors import CheckpointError, HubError, notify
@@ -17,8 +18,7 @@ from seq2onnx.storage.families import FAMILIES
 from seq2onnx.storage.hub import Source, locate
 
 _LORA_NAME = re.compile(r"(?P<module>.+?)\.lora_(?P<part>.+)")
-_EMBEDDINGS = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
-_HEAD = "lm_head.weight"
+_EMBEDDINGS = (SHARED, ENCODER, DECODER)
 
 
 def is_adapter(source: Source) -> bool:
@@ -136,22 +136,22 @@ def _split(saved: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, dict[
 
 def _name_tied_weights(tensors: dict[str, Tensor], whole: dict[str, Tensor], config: dict[str, Any]) -> None:
     """Give a tied tensor all its names, since an adapter can change one of its uses alone."""
-    if "shared.weight" in whole:
-        tensors |= dict.fromkeys(_EMBEDDINGS, whole["shared.weight"])
+    if SHARED in whole:
+        tensors |= dict.fromkeys(_EMBEDDINGS, whole[SHARED])
     if embedding := next((tensors[name] for name in _EMBEDDINGS if name in tensors), None):
-        for name in _EMBEDDINGS[1:]:
+        for name in (ENCODER, DECODER):
             tensors.setdefault(name, embedding)
         if FAMILIES[config["model_type"]].is_tied(config):
-            tensors.setdefault(_HEAD, tensors[_EMBEDDINGS[2]])
+            tensors.setdefault(HEAD, tensors[DECODER])
 
 
 def _fit_vocabulary(
     config: dict[str, Any], tensors: dict[str, Tensor], whole: dict[str, Tensor]
 ) -> dict[str, Any]:
     """An adapter trained with added tokens carries the resized embedding, but not the resized config."""
-    if "shared.weight" not in whole:
+    if SHARED not in whole:
         return config
-    size = whole["shared.weight"].shape[0]
+    size = whole[SHARED].shape[0]
     bias = tensors.get("final_logits_bias")
     if bias and len(bias.shape) == 2:
         padding = [(0, 0), (0, max(0, size - bias.shape[1]))]

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from seq2onnx.convert.checkpoint import Checkpoint
+from seq2onnx.convert.checkpoint.tying import DECODER, ENCODER, HEAD
 from seq2onnx.convert.families.config import ModelConfig
 from seq2onnx.convert.families.weights import CheckpointWeights
 from seq2onnx.convert.spec import Attention, FeedForward, Layer, Linear, Norm, Positions, Spec, Stack
@@ -115,9 +116,8 @@ class Marian(Pegasus):
             return super().embeddings()
         sources = self.config.count("vocab_size")
         targets = self.config.count("decoder_vocab_size", sources)
-        head = ["lm_head.weight"] if self.tied else []
-        source = self.weights.get("encoder.embed_tokens.weight", sources, self.hidden_size)
-        target = self.weights.first(["decoder.embed_tokens.weight", *head], targets, self.hidden_size)
+        source = self.weights.get(ENCODER, sources, self.hidden_size)
+        target = self.weights.first([DECODER, HEAD] if self.tied else [DECODER], targets, self.hidden_size)
         return source, self.weights.tie(target, source)
 
 

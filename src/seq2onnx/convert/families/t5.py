@@ -30,6 +30,7 @@ class T5:
         self.hidden_size = self.config.count("d_model")
         self.heads = self.config.count("num_heads")
         self.tied = self.config.flag("tie_word_embeddings")
+        self.from_transformers_5 = checkpoint.from_transformers_5
         self.biases: list[RelativeBias] = []
 
     def build(self) -> Spec:
@@ -45,9 +46,10 @@ class T5:
         return Spec(self.config.get("model_type"), encoder, decoder, Linear(head), scale)
 
     def scales_output(self, head_is_embedding: bool) -> bool:
+        if not self.from_transformers_5:
+            return self.tied
         # Transformers 5 writes tie_word_embeddings: true for every model, so there it says nothing.
-        implied = self.tied and (head_is_embedding or not self.weights.from_transformers_5)
-        return self.config.flag("scale_decoder_outputs", implied)
+        return self.config.flag("scale_decoder_outputs", self.tied and head_is_embedding)
 
     def stack(self, side: str, embedding: Tensor, depth: int) -> Stack:
         layers = tuple(self.layer(side, index) for index in range(depth))
@@ -116,7 +118,7 @@ class T5:
 
 class MT5(T5):
     def scales_output(self, head_is_embedding: bool) -> bool:
-        return self.tied and not self.weights.from_transformers_5
+        return self.tied and not self.from_transformers_5
 
 
 class UMT5(T5):

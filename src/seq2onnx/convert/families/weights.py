@@ -6,9 +6,10 @@ import numpy as np
 
 from seq2onnx.convert.checkpoint import Checkpoint
 from seq2onnx.convert.checkpoint.stored import plain_name
+from seq2onnx.convert.checkpoint.tying import DECODER, ENCODER, HEAD, SHARED
 from seq2onnx.convert.spec import Linear
 from seq2onnx.convert.tensor import Tensor
-from seq2onnx.errors import CheckpointError, notify
+from seq2onnx.errors import CheckpointError
 
 
 class CheckpointWeights:
@@ -46,7 +47,7 @@ class CheckpointWeights:
         """The first of `others` that has the same values, else `tensor`: a saved copy is stored once."""
         if self._faults:
             return tensor
-        return next((other for other in others if _equal(tensor, other)), tensor)
+        return next((other for other in others if tensor.equals(other)), tensor)
 
     def ignore(self, *names: str) -> None:
         """Tensors that some checkpoints hold and that do not affect the output."""
@@ -54,37 +55,23 @@ class CheckpointWeights:
 
     def ignore_copy(self, name: str, original: Tensor) -> None:
         copy = self._checkpoint.tensors.get(self._saved_names.get(name, name))
-        if copy and (self._faults or _equal(copy, original)):
+        if copy and (self._faults or copy.equals(original)):
             self.ignore(name)
 
     def embeddings(self, vocabulary: int, hidden_size: int, *, tied: bool) -> tuple[Tensor, Tensor]:
         """The encoder's and the decoder's. Savers keep any one, or all, of a tied tensor's names."""
-        own = ["encoder.embed_tokens.weight", "decoder.embed_tokens.weight"]
-        common = ["shared.weight", *own, *(["lm_head.weight"] if tied else [])]
+        common = [SHARED, ENCODER, DECODER, *([HEAD] if tied else [])]
         encoder, decoder = (
-            self.first([name] if name in self else common, vocabulary, hidden_size) for name in own
+            self.first([name] if name in self else common, vocabulary, hidden_size)
+            for name in (ENCODER, DECODER)
         )
-        self.ignore("shared.weight")
+        self.ignore(SHARED)
         return encoder, self.tie(decoder, encoder)
 
     def head(self, embedding: Tensor, *, tied: bool) -> Tensor:
-        if tied and "lm_head.weight" not in self:
+        if tied and HEAD not in self:
             return embedding
-        weight = self.tie(self.get("lm_head.weight", *embedding.shape), embedding)
-        # An adapter may change the head alone, and Transformers 5 calls untied models tied too.
-        expected = self._checkpoint.base != self._checkpoint.source or self.from_transformers_5
-        if tied and weight is not embedding and not self._faults and not expected:
-            notify(
-                f"{self._checkpoint.source.name} sets tie_word_embeddings, but its lm_head.weight differs "
-                "from its embedding. Using the saved lm_head.weight; Transformers 4 would tie the two."
-            )
-        return weight
-
-    @property
-    def from_transformers_5(self) -> bool:
-        config = self._checkpoint.config
-        major = str(config.get("transformers_version")).partition(".")[0]
-        return "scale_decoder_outputs" in config or (major.isdecimal() and int(major) >= 5)
+        return self.tie(self.get(HEAD, *embedding.shape), embedding)
 
     def finish(self) -> None:
         """Raise for every tensor that was missing, damaged, misshaped or never asked for."""
@@ -108,12 +95,3 @@ class CheckpointWeights:
 
     def _has_prefix(self, prefix: str) -> bool:
         return any(name.startswith(prefix) for name in self._saved_names)
-
-
-def _equal(first: Tensor, second: Tensor) -> bool:
-    if first is second or first.shape != second.shape:
-        return first is second
-    # One row settles most cases without touching the rest of a large file.
-    if not np.array_equal(first.read_rows(0, 1), second.read_rows(0, 1)):
-        return False
-    return all(map(np.array_equal, first.blocks(), second.blocks()))
