@@ -139,7 +139,7 @@ def test_each_precision_has_a_file_that_follows_our_runtime(family, tiny, export
     for precision, name in names.items():
         session, model = open_loop(folder / name), seq2onnx.load(folder, precision=precision)
         if precision in ("int8", "int4"):
-            # These round activations, which magnifies any difference. The portable pair has the same arithmetic.
+            # These round activations, which magnifies any difference. The portable pair rounds alike.
             model.runner.engine = open_portable(folder, Manifest.read(folder), precision, SessionSettings(1))
         for text, beams in zip(TEXTS, (1, 3, 1), strict=True):
             options = {"num_beams": beams, "max_new_tokens": 6}
