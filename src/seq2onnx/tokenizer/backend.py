@@ -10,7 +10,7 @@ import tokenizers
 
 from seq2onnx.errors import TokenizerError
 from seq2onnx.storage.json_files import Json
-from seq2onnx.tokenizer.config import Files, TokenizerConfig, damaged
+from seq2onnx.tokenizer.config import AddedToken, Files, TokenizerConfig, damaged
 from seq2onnx.tokenizer.conversion import convert
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -24,9 +24,13 @@ class JsonCodec:
 
     def __init__(self, text: str, config: TokenizerConfig) -> None:
         self._backend = tokenizers.Tokenizer.from_str(text)
+        self.truncation_side: str | None = (self._backend.truncation or {}).get("direction")
         self._backend.no_padding()
         self._backend.no_truncation()
         self._declare(config)
+        self._rescue_erased_tokens()
+        self._unknown = config.unknown_token
+        self._unknown_id = self.token_id(self._unknown)
         added = self._backend.get_added_tokens_decoder()
         self._special = frozenset(index for index, token in added.items() if token.special)
 
@@ -50,15 +54,32 @@ class JsonCodec:
             ) from error
 
     def _declare(self, config: TokenizerConfig) -> None:
-        """Like Transformers, add the tokens that only the configuration names."""
+        """Like Transformers, add the tokens that only the configuration names or describes."""
         present = {token.content: token for token in self._backend.get_added_tokens_decoder().values()}
         missing = [
             tokenizers.AddedToken(token.content, **{flag: getattr(token, flag) for flag in _FLAGS})
             for token in config.added
-            if token.content not in present or (token.special and not present[token.content].special)
+            if token.content not in present or _supersedes(token, present[token.content])
         ]
         if missing:
             self._backend.add_tokens(missing)
+
+    def _rescue_erased_tokens(self) -> None:
+        """Match a token in the raw text if normalizing leaves nothing of it, as of a line break.
+
+        The library finds such a token everywhere, and then panics or takes all memory.
+        """
+        normalizer, tokens = self._backend.normalizer, self._backend.get_added_tokens_decoder().values()
+        erased = {
+            token.content
+            for token in tokens
+            if token.normalized and normalizer is not None and not normalizer.normalize_str(token.content)
+        }
+        if erased:
+            description = json.loads(self._backend.to_str())
+            for token in description["added_tokens"]:
+                token["normalized"] &= token["content"] not in erased
+            self._backend = tokenizers.Tokenizer.from_str(json.dumps(description))
 
     def added_tokens(self) -> list[Json]:
         """As tokenizer.json lists them."""
@@ -85,12 +106,30 @@ class JsonCodec:
         index: int | None = self._backend.token_to_id(token)
         return index
 
+    def has_token(self, index: int) -> bool:
+        return self._backend.id_to_token(index) is not None
+
+    def unknown_id(self, target: bool) -> int | None:
+        return self._unknown_id
+
+    def unknown_text(self, text: str, target: bool) -> str:
+        encoding = self._backend.encode(text, add_special_tokens=False)
+        spans = zip(encoding.ids, encoding.offsets, strict=True)
+        parts = (text[start:end] for index, (start, end) in spans if index == self._unknown_id)
+        return "".join(part for part in parts if part.strip() != self._unknown)
+
+    def added(self) -> list[str]:
+        return [token.content for token in self._backend.get_added_tokens_decoder().values()]
+
     def markers(self) -> list[str]:
-        first = (self._backend.id_to_token(index) for index in range(_RESERVED_IDS))
-        added = (token.content for token in self._backend.get_added_tokens_decoder().values())
-        return [token for token in (*first, *added) if token]
+        return [*filter(None, map(self._backend.id_to_token, range(_RESERVED_IDS))), *self.added()]
 
     def settles(self, index: int) -> bool:
         # One stray byte turns the whole run of byte tokens before it into replacement characters.
         token = self._backend.id_to_token(index) if 0 <= index < 1 << 32 else None
         return token is not None and index not in self._special and not _BYTE.fullmatch(token)
+
+
+def _supersedes(token: AddedToken, present: tokenizers.AddedToken) -> bool:
+    differs = token.overrides and any(getattr(token, flag) != getattr(present, flag) for flag in _FLAGS)
+    return differs or (token.special and not present.special)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from seq2onnx.errors import TokenizerError
@@ -38,6 +38,8 @@ _DEFAULTS: dict[str, Json] = {
 }
 # Paths on the machine that saved the tokenizer, and keys that only Transformers 5 understands.
 _DROPPED = ("name_or_path", "backend", "is_local", "model_specific_special_tokens")
+# Our own key. An export always has a tokenizer.json, so its files alone no longer tell.
+_SLOW_KEY = "seq2onnx_slow_tokenizer"
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class AddedToken:
     rstrip: bool = False
     single_word: bool = False
     normalized: bool = False
+    overrides: bool = False  # whether these flags replace the ones in tokenizer.json
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,20 @@ class TokenizerConfig:
     kind: str
     values: Json  # a tokenizer_config.json that Transformers 4 reads, with its defaults spelled out
     added: tuple[AddedToken, ...]  # those with an id first, in order
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether Transformers' slow class trained the model, with tokens added to the family's."""
+        return bool(self.values.get(_SLOW_KEY))
+
+    @property
+    def unknown_token(self) -> str:
+        return content(self.values.get("unk_token") or "<unk>")
+
+    @property
+    def role_tokens(self) -> set[str]:
+        """The end token, the pad token and so on."""
+        return {content(self.values[role]) for role in _ROLES if self.values.get(role)}
 
 
 def damaged(path: Path, cause: object) -> TokenizerError:
@@ -73,7 +90,11 @@ def read_tokenizer_config(files: Files, model_config: Json) -> TokenizerConfig:
         saved = _saved_values(files)
         kind = _kind(saved.get("tokenizer_class") or model_config.get("tokenizer_class"), model_config, files)
         values = _complete(kind, saved)
-        return TokenizerConfig(kind, values, _added_tokens(kind, values, files))
+        described = [
+            token for token in saved.get("additional_special_tokens") or () if isinstance(token, dict)
+        ]
+        config = TokenizerConfig(kind, values, _added_tokens(kind, values, described, files))
+        return config if "tokenizer.json" in files else _as_slow(config)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise TokenizerError(
             f"The tokenizer's configuration has a value that cannot be used ({error!r}). Correct "
@@ -106,7 +127,10 @@ def _saved_values(files: Files) -> Json:
     extra = values.pop("extra_special_tokens", None)
     if "special_tokens_map.json" in files and "added_tokens_decoder" not in values:
         older = read_object(files["special_tokens_map.json"], damaged)
-        values = {**older, **{key: value for key, value in values.items() if value is not None}}
+        key = "additional_special_tokens"
+        listed = [*(values.get(key) or ()), *(older.get(key) or ())]
+        values |= {name: value for name, value in older.items() if value is not None}
+        values |= {key: listed} if listed else {}
         extra = values.pop("extra_special_tokens", None) or extra
     if isinstance(extra, list):  # Transformers 5's name for the additional special tokens
         known = values.get("additional_special_tokens") or []
@@ -152,18 +176,25 @@ def _complete(kind: str, saved: Json) -> Json:
 
 def _additional_tokens(kind: str, values: Json) -> list[str]:
     listed = [content(token) for token in values.get("additional_special_tokens") or ()]
-    implied: list[str] = []
-    if kind in ("T5", "ByT5") and not any("<extra_id_" in token for token in listed):
-        implied = [f"<extra_id_{index}>" for index in range(values["extra_ids"])]
-    elif kind == "Pegasus" and not listed:
-        implied = [values["mask_token_sent"]] if values["mask_token_sent"] else []
-        implied += [f"<unk_{index}>" for index in range(2, values["offset"])]
-    elif kind != "Nllb" or not listed:
-        implied = list(language_tokens(kind, values))
-    return list(dict.fromkeys(listed + implied))
+    if kind in ("T5", "ByT5"):
+        is_complete = any("<extra_id_" in token for token in listed)
+    else:
+        is_complete = bool(listed) and kind in ("Pegasus", "Nllb")
+    return list(dict.fromkeys(listed if is_complete else listed + _usual_tokens(kind, values)))
 
 
-def _added_tokens(kind: str, values: Json, files: Files) -> tuple[AddedToken, ...]:
+def _usual_tokens(kind: str, values: Json) -> list[str]:
+    """The additional special tokens that every tokenizer of this kind has."""
+    if kind in ("T5", "ByT5"):
+        return [f"<extra_id_{index}>" for index in range(values["extra_ids"])]
+    if kind == "Pegasus":
+        unused = [f"<unk_{index}>" for index in range(2, values["offset"])]
+        return [content(values["mask_token_sent"]), *unused] if values["mask_token_sent"] else unused
+    return list(language_tokens(kind, values))
+
+
+def _added_tokens(kind: str, values: Json, described: list[Json], files: Files) -> tuple[AddedToken, ...]:
+    """`described` holds the additional special tokens that were saved with their flags."""
     special: dict[str, AddedToken] = {}
     for role in _ROLES:
         if saved := values.get(role):
@@ -171,20 +202,32 @@ def _added_tokens(kind: str, values: Json, files: Files) -> tuple[AddedToken, ..
             takes_space = role == "mask_token" and kind != "Pegasus"
             plain = AddedToken(content(saved), lstrip=strips or takes_space, rstrip=strips)
             special.setdefault(content(saved), plain if isinstance(saved, str) else _parse(saved, None, True))
+    special |= {content(saved): replace(_parse(saved, None, True), overrides=True) for saved in described}
     for name in values.get("additional_special_tokens") or ():
-        special.setdefault(name, AddedToken(name))
+        strips = kind == "T5" and name.startswith("<extra_id_") and "tokenizer.json" not in files
+        special.setdefault(name, AddedToken(name, lstrip=strips, rstrip=strips))
 
     numbered = []
     if "added_tokens_decoder" in values:
         for index, saved in values["added_tokens_decoder"].items():
-            numbered.append(_parse(saved, int(index), saved["content"] in special))
+            numbered.append(replace(_parse(saved, int(index), saved["content"] in special), overrides=True))
     elif "added_tokens.json" in files:
         for name, index in read_object(files["added_tokens.json"], damaged).items():
-            saved = vars(special[name]) if name in special else {"content": name}
-            numbered.append(_parse(saved, int(index), name in special))
+            token = special.get(name) or AddedToken(name, special=False, normalized=True)
+            numbered.append(replace(token, id=int(index)))
     numbered.sort(key=lambda token: token.id or 0)
     names = {token.content for token in numbered}
-    return (*numbered, *(token for name, token in special.items() if name not in names))
+    tokens = (*numbered, *(token for name, token in special.items() if name not in names))
+    return tuple(token for token in tokens if token.content)
+
+
+def _as_slow(config: TokenizerConfig) -> TokenizerConfig:
+    """Only a slow tokenizer saves no tokenizer.json, and it finds added tokens before it normalizes."""
+    usual = {*config.role_tokens, *_usual_tokens(config.kind, config.values)}
+    is_extended = any(token.content not in usual for token in config.added)
+    values = config.values | {_SLOW_KEY: True} if is_extended else config.values
+    added = tuple(replace(token, normalized=False, overrides=True) for token in config.added)
+    return TokenizerConfig(config.kind, values, added)
 
 
 def _parse(saved: Json, index: int | None, special: bool) -> AddedToken:

@@ -13,8 +13,10 @@ from seq2onnx.tokenizer import vocabulary
 from seq2onnx.tokenizer.config import PIECE_FILES, Files, TokenizerConfig, content, damaged
 from seq2onnx.tokenizer.vocabulary import required
 
+PIECE_KINDS = ("T5", "Pegasus", "MBart", "MBart50", "Nllb", "XLMRoberta")
+BYTE_LEVEL_KINDS = ("Bart", "Roberta")
+
 _SPACE = "▁"
-_PIECE_KINDS = ("T5", "Pegasus", "MBart", "MBart50", "Nllb", "XLMRoberta")
 _UNIGRAM, _BPE = 1, 2  # SentencePiece's model types
 _NORMAL, _CONTROL, _USER_DEFINED = 1, 3, 4  # and its piece types
 # For a token that has an id but that the SentencePiece model would never choose, per character.
@@ -30,11 +32,11 @@ def convert(files: Files, config: TokenizerConfig) -> Json:
         model = _read_model(required(files, config, piece_file(config)))
         ids = vocabulary.from_file(required(files, config, "vocab.json"), config)
         parts = _piece_parts(model, ids, config)
-    elif config.kind in _PIECE_KINDS:
+    elif config.kind in PIECE_KINDS:
         model = _read_model(required(files, config, *PIECE_FILES, "tokenizer.json"))
         ids = vocabulary.from_pieces([piece.piece for piece in model.pieces], config)
         parts = _piece_parts(model, ids, config)
-    elif config.kind in ("Bart", "Roberta"):
+    elif config.kind in BYTE_LEVEL_KINDS:
         ids = vocabulary.from_file(required(files, config, "vocab.json", "tokenizer.json"), config)
         parts = _byte_level_parts(ids, required(files, config, "merges.txt"), config)
     else:
@@ -42,11 +44,13 @@ def convert(files: Files, config: TokenizerConfig) -> Json:
             f"A {config.values['tokenizer_class']} needs a tokenizer.json, and there is none. "
             "Save the tokenizer with Transformers' fast class, or name another with --tokenizer."
         )
-    starts = config.kind in ("Bart", "Roberta", "XLMRoberta")
-    before = [content(config.values["bos_token"])] if starts else []
-    ending = template(before, [content(config.values["eos_token"])], ids)
+    ending = template(opening_tokens(config), [content(config.values["eos_token"])], ids)
     empty: Json = {"truncation": None, "padding": None, "added_tokens": [], "normalizer": None}
     return {"version": "1.0", **empty, "post_processor": ending, **parts}
+
+
+def opening_tokens(config: TokenizerConfig) -> list[str]:
+    return [content(config.values["bos_token"])] if config.kind in (*BYTE_LEVEL_KINDS, "XLMRoberta") else []
 
 
 def piece_file(config: TokenizerConfig) -> str:
@@ -91,7 +95,7 @@ def _read_model(path: Path) -> Any:
 
 
 def _piece_parts(model: Any, ids: dict[str, int], config: TokenizerConfig) -> Json:
-    unknown = content(config.values["unk_token"])
+    unknown = config.unknown_token
     bytes_too = model.trainer_spec.byte_fallback
     scores = {piece.piece: piece.score for piece in model.pieces}
     whole = [(piece.piece, piece.type) for piece in model.pieces if piece.type in (_CONTROL, _USER_DEFINED)]

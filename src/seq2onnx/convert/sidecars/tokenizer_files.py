@@ -40,9 +40,8 @@ def write_tokenizer_files(folder: Path, source: Source, model_config: Json) -> N
     description = (
         read_object(files["tokenizer.json"], damaged) if "tokenizer.json" in files else convert(files, config)
     )
-    description |= {"truncation": None, "padding": None}
     codec = JsonCodec.of(description, config)
-    description["added_tokens"] = codec.added_tokens()
+    description |= {"truncation": None, "padding": None, "added_tokens": codec.added_tokens()}
     _frame(description, codec, config)
     if config.kind in ("Marian", "M2M100"):
         open_codec(files, config)  # the run side reads more files than the conversion did
@@ -57,8 +56,9 @@ def write_tokenizer_files(folder: Path, source: Source, model_config: Json) -> N
         if name in files and not ((folder / name).exists() and (folder / name).samefile(files[name])):
             shutil.copyfile(files[name], folder / name)
     # With this table in the config, Transformers needs no special_tokens_map.json or added_tokens.json.
-    table = {str(token["id"]): _without_id(token) for token in description["added_tokens"]}
-    write_json(folder / "tokenizer_config.json", {**config.values, "added_tokens_decoder": table})
+    table = {str(token["id"]): _without_id(token) for token in _declared(description, config)}
+    side = {"truncation_side": "left"} if codec.truncation_side == "left" else {}
+    write_json(folder / "tokenizer_config.json", {**side, **config.values, "added_tokens_decoder": table})
     if config.kind == "Marian":
         description["added_tokens"] += _marian_tags(description)
     write_json(folder / "tokenizer.json", description, indent=None)
@@ -81,6 +81,12 @@ def _frame(description: Json, codec: JsonCodec, config: TokenizerConfig) -> None
         description["post_processor"] = template(
             before, after, {name: index for index, name in names.items()}
         )
+
+
+def _declared(description: Json, config: TokenizerConfig) -> list[Json]:
+    """A conversion adds SentencePiece's own symbols, at which a slow tokenizer must not split."""
+    names = {token.content for token in config.added}
+    return [token for token in description["added_tokens"] if token["content"] in names or not config.is_slow]
 
 
 def _marian_tags(description: Json) -> list[Json]:
