@@ -1,32 +1,18 @@
 """The model's interface, over a real tokenizer and an engine that copies its input."""
 
-import json
-
 import numpy as np
 import pytest
 
 from seq2onnx.errors import InputError, OptionError, Seq2OnnxWarning
-from seq2onnx.model import Model
-from seq2onnx.options import GenerationOptions
-from seq2onnx.runtime.protocol import Limits
-from seq2onnx.tokenizer import Tokenizer
-from tests.support.engines import ScriptedEngine
+from tests.support.copying import copying_model
 from tests.support.vocabularies import write_tokenizer
 
 TEXTS = ["the cat", "", "the old house is near the river", "a house"]
 
 
-def make_model(folder, family="t5", source_length=None):
-    size = write_tokenizer(folder, family)
-    (folder / "config.json").write_text(json.dumps({"model_type": "t5", "vocab_size": size}))
-
-    def script(source, fed):
-        logits = -np.arange(size) / size
-        logits[source[min(len(fed), len(source)) - 1]] = 20
-        return logits
-
-    engine = ScriptedEngine(script, Limits(size, size, source_length))
-    return Model(engine, Tokenizer.load(folder), GenerationOptions(decoder_start_token_id=0, eos_token_id=1))
+def make_model(folder, family="t5", **lengths):
+    write_tokenizer(folder, family)
+    return copying_model(folder, **lengths)
 
 
 @pytest.fixture(scope="module")
@@ -132,8 +118,9 @@ def test_the_position_table_limits_the_input(tmp_path):
 
 def test_the_runner_reports_each_bad_input_and_progress(model):
     runner, calls = model.runner, []
-    results = runner.generate_each(["a", [-1], "b"], runner.settings({}), lambda *call: calls.append(call))
-    assert (results[0].text, type(results[1]), results[2].text) == ("a", InputError, "b")
+    first, bad, last = runner.groups(["a", [-1], "b"], runner.settings({}))
+    results = runner.run([first, last], lambda *call: calls.append(call))
+    assert isinstance(bad, InputError) and [result.text for result in results] == ["a", "b"]
     assert calls == [(1, 2), (2, 2)]
 
 

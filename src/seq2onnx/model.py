@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from seq2onnx.errors import InputError, OptionError, notify
 from seq2onnx.options import GenerationOptions
 from seq2onnx.results import Result, TargetScore
+from seq2onnx.runtime.decoding.request import DecodingSettings
 from seq2onnx.runtime.decoding.scoring import score_targets
 from seq2onnx.runtime.inputs import Input, InputTokenizer, as_batch
+from seq2onnx.runtime.notices import cut_outputs, warn
 from seq2onnx.runtime.protocol import Engine
 from seq2onnx.runtime.runner import RequestGroup, Runner, TextStream
 
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _SCORE_OPTIONS = ("prefix", "src_lang", "tgt_lang", "max_input_tokens", "truncation")
+_RAISE_THE_LIMIT = "Raise max_new_tokens to get the rest."
 
 
 class Model:
@@ -49,6 +52,7 @@ class Model:
         items, single = as_batch(inputs)
         groups = _all_usable(self.runner.groups(items, settings), single)
         results = self.runner.run(groups)
+        self._warn_if_cut(results, settings, options)
         return results[0] if single else results
 
     def stream(self, text: Input, **options: Any) -> Iterator[str]:
@@ -59,7 +63,9 @@ class Model:
         items, single = as_batch(text)
         if not single:
             raise InputError("stream takes one string or one list of token ids. For several, call generate.")
-        return self._pieces(self.runner.group(items[0], settings))
+        group = self.runner.group(items[0], settings)
+        warn([group.notices])
+        return self._pieces(group)
 
     def score(
         self, sources: Input | Sequence[Input], targets: Input | Sequence[Input], **options: Any
@@ -75,10 +81,14 @@ class Model:
             raise InputError(
                 f"There are {len(source_items)} sources and {len(target_items)} targets. Pass them in pairs."
             )
-        start = self.runner.settings(chosen).prompt[0]
-        source_ids = _all_usable(self.runner.sources(chosen).tokenize(source_items), single)
-        target_ids = _all_usable(self._targets(chosen).tokenize(target_items), single)
-        rows = score_targets(self.runner.engine, source_ids, target_ids, start)
+        runner, settings = self.runner, self.runner.prepare(chosen, options)
+        inputs = runner.sources(settings.options)
+        labels = InputTokenizer(runner.tokenizer, runner.engine.limits, chosen, target=True)
+        source_ids = _all_usable(inputs.tokenize(source_items), single)
+        target_ids = _all_usable(labels.tokenize(target_items), single)
+        found = map(inputs.notices, source_items, source_ids), map(labels.notices, target_items, target_ids)
+        warn([of_source + of_target for of_source, of_target in zip(*found, strict=True)])
+        rows = score_targets(runner.engine, source_ids, target_ids, settings.prompt[0])
         return [TargetScore(ids, row, sum(row)) for ids, row in zip(target_ids, rows, strict=True)]
 
     def _pieces(self, group: RequestGroup) -> Iterator[str]:
@@ -86,21 +96,22 @@ class Model:
         for _ in chain(self.runner.steps([group]), [None]):  # once more, when other workers are done too
             if piece := stream.read():
                 yield piece
+        warn([self.runner.output_notices(group)])
         # A stream has no finish_reason to say so.
         if any(output.finish_reason == "length" for r in group.requests for output in r.outputs or ()):
-            message = "The output was cut at the length limit. Raise max_new_tokens to get the rest."
-            notify(message)
+            notify(f"{cut_outputs(1, 1)} {_RAISE_THE_LIMIT}")
 
-    def _targets(self, options: GenerationOptions) -> InputTokenizer:
-        limits, tokenizer = self.runner.engine.limits, self.runner.tokenizer
-        return InputTokenizer(
-            "target",
-            lambda texts: tokenizer.encode_targets(texts, options.tgt_lang),
-            tokenizer.truncate,
-            limits.target_vocabulary,
-            limits.target_length,
-            options,
-        )
+    def _warn_if_cut(
+        self, results: list[Result], settings: DecodingSettings, given: Mapping[str, Any]
+    ) -> None:
+        """A caller who sets the limit expects the cut."""
+        cut = sum(result.finish_reason == "length" for result in results)
+        if cut and settings.max_length < settings.options.length_limits(len(settings.prompt))[1]:
+            notify(
+                f"{cut_outputs(cut, len(results))} That is the most this model can write: split the input."
+            )
+        elif cut and given.get("max_new_tokens") is None and given.get("max_length") is None:
+            notify(f"{cut_outputs(cut, len(results))} {_RAISE_THE_LIMIT}")
 
 
 def _all_usable(items: Iterable[T | InputError], single: bool) -> list[T]:

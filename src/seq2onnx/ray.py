@@ -16,6 +16,7 @@ from seq2onnx.jobs.generating import Generator
 from seq2onnx.jobs.rows import fold
 from seq2onnx.loading.choice import ModelChoice
 from seq2onnx.runtime.cores import usable_cores
+from seq2onnx.runtime.notices import warn
 
 __all__ = ["Generate"]
 
@@ -52,6 +53,7 @@ class Generate:
         outcomes = self._generator.generate(
             [_input(cell) for cell in (cells.to_pylist() if is_arrow else cells)]
         )
+        warn([outcome.notices for outcome in outcomes])
         # Empty strings rather than nulls give every block the same column types.
         columns = (
             [outcome.text or "" for outcome in outcomes],

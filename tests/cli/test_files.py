@@ -38,6 +38,14 @@ def test_a_file_gets_what_generate_gives_and_a_summary(cli, tmp_path):
     assert re.search(rf"Wrote 21 rows .* [\d,]+ tokens per second, {cut} cut at the length limit", done.err)
 
 
+def test_unknown_characters_are_one_warning_for_the_whole_job(cli, tmp_path):
+    texts = ["a ☃", *[""] * 3000, "a", "Ł ☃"]  # the blank rows put these in different chunks
+    flags = [*write_table(tmp_path / "in.csv", texts), "--output", tmp_path / "out.csv"]
+    done = cli("generate", tiny_export(), *flags)
+    assert done.status == 0 and done.err.count("vocabulary lacks") == 1
+    assert "2 of 3,003 inputs had characters" in done.err and "'☃', 'Ł'." in done.err
+
+
 def test_documents_keep_their_paragraphs(cli, tmp_path):
     document, output = "The house is red. The cat is old.\n\nWe see a dog.", tmp_path / "out.jsonl"
     flags = [*write_table(tmp_path / "in.csv", [document]), "--output", output, "--min-new-tokens", 4]

@@ -17,7 +17,7 @@ def test_json_holds_what_python_returns(cli, checkpoint):
     flags = ["--prefix", "say: ", "--num-beams", 3, "--num-return-sequences", 2, "--max-new-tokens", 6]
     done = cli("generate", checkpoint, *TEXTS, "--json", *flags)
     options = {"num_beams": 3, "num_return_sequences": 2, "max_new_tokens": 6}
-    expected = seq2onnx.load(checkpoint).generate(["say: " + text for text in TEXTS], **options)
+    expected = seq2onnx.load(checkpoint).generate([text and f"say: {text}" for text in TEXTS], **options)
     assert [json.loads(line) for line in done.out.splitlines()] == [asdict(result) for result in expected]
 
 
@@ -49,11 +49,11 @@ def test_empty_standard_input_gives_no_output(cli, checkpoint):
 
 
 def test_cut_output_is_one_warning(cli, checkpoint):
-    done = cli("generate", checkpoint, *TEXTS, "--min-new-tokens", 3, "--max-new-tokens", 3)
+    done = cli("generate", checkpoint, "a house", "", "is red", "--min-new-tokens", 3, "--max-new-tokens", 3)
     assert done.status == 0
     assert (
         done.err
-        == "Warning: 3 of 3 outputs were cut at the length limit. Raise --max-new-tokens to get the rest.\n"
+        == "Warning: 2 of 3 outputs were cut at the length limit. Raise --max-new-tokens to get the rest.\n"
     )
 
 
@@ -61,3 +61,13 @@ def test_an_overlong_input_is_named(cli, checkpoint):
     done = cli("generate", checkpoint, "a", "a " * 50, "--max-input-tokens", 10)
     assert (done.status, done.out) == (1, "")
     assert done.err.startswith("Error: Input 2: ")
+
+
+def test_a_blank_argument_gives_a_blank_line(cli, checkpoint):
+    assert cli("generate", checkpoint, "", "--prefix", "say: ") == (0, "\n", "")
+
+
+def test_unknown_characters_are_one_warning(cli, checkpoint):
+    done = cli("generate", checkpoint, "a ☃", "a", "Ł ☃", "--max-new-tokens", 1)
+    assert done.status == 0 and done.err.count("vocabulary lacks") == 1
+    assert "Warning: 2 of 3 inputs had characters" in done.err and "'☃', 'Ł'." in done.err

@@ -15,7 +15,7 @@ SOURCES = [[index, 1] for index in range(2, 26)]
 class Bench:
     def __init__(self, engine):
         self.engine, self.updates, self.sizes = engine, queue.Queue(), []
-        self.runner = Runner(engine, SimpleNamespace(decode=str), None)
+        self.runner = Runner(engine, SimpleNamespace(missing_ids=lambda ids: [], decode=str), None)
         self.batcher = Batcher(engine, self.sizes.append)
 
     def submit(self, sources):

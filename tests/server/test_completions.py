@@ -169,3 +169,18 @@ def test_the_key_is_required(server):
     with pytest.raises(openai.AuthenticationError):
         server.client.with_options(api_key="wrong").completions.create(model="tiny", prompt=TEXT)
     assert [server.call(None, path, key="é")[0] for path in ("/metrics", "/v1/models")] == [401, 401]
+
+
+def test_a_blank_prompt_gives_an_empty_choice(server):
+    extra = {"prefix": "say: ", **LONG}
+    blank, other = server.complete(["", TEXT], extra).choices
+    assert (blank.text, blank.finish_reason) == ("", "stop") and other.text
+    assert streamed(server, " ", extra, temperature=1.0) == ("", "stop")
+
+
+def test_warnings_go_to_the_client_once(server):
+    [warning] = server.complete(["a ☃", TEXT, "Ł"]).warnings
+    assert warning.startswith("2 of 3 inputs had characters") and "'☃'" in warning and "'Ł'" in warning
+    chunks = server.complete("a ☃", LONG, stream=True, stream_options={"include_usage": True})
+    assert sum(len(getattr(chunk, "warnings", ())) for chunk in chunks) == 1
+    assert not hasattr(server.complete(TEXT), "warnings")

@@ -54,15 +54,6 @@ def test_a_language_in_the_generation_settings_counts_as_the_target(tmp_path, fa
     assert ours.encode_targets([TEXT]) == ours.encode_targets([TEXT], TARGETS[family])
 
 
-@pytest.mark.parametrize("family", TARGETS)
-def test_a_missing_target_language_is_refused(tmp_path, family):
-    tokenizer = exported(tmp_path, family)
-    with pytest.raises(OptionError, match=f"needs a target language.*{TARGETS[family]}"):
-        tokenizer.target_start(None, 2, 0)
-    with pytest.raises(OptionError, match="needs a target language"):
-        tokenizer.encode_targets([TEXT])
-
-
 @pytest.mark.parametrize(
     ("family", "wrong", "right"),
     [
@@ -91,8 +82,7 @@ def test_a_tag_names_the_target_language(tmp_path, family, code, tag):
     assert ours.encode([f"{tag} {TEXT}"]) == expected
     assert ours.encode([f"{tag} {TEXT}"], tgt_lang=code) == expected
     assert ours.target_start(code, 0, None) == ours.target_start(None, 0, None) == (0, None)
-    with pytest.raises(OptionError, match="needs a target language"):
-        ours.encode([TEXT])
+    assert ours.encode([TEXT]) == ours.encode_samples([TEXT])
     with pytest.raises(InputError, match="Give only one"):
         ours.encode([f"{tag} {TEXT}"], tgt_lang="fr")
     with pytest.raises(OptionError, match="language tag 'fra' is not"):

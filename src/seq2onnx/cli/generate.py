@@ -20,6 +20,7 @@ from seq2onnx.cli.flags import (
 from seq2onnx.cli.terminal import ProgressBars, warn
 from seq2onnx.errors import InputError, OptionError
 from seq2onnx.results import Result
+from seq2onnx.runtime.notices import cut_outputs
 from seq2onnx.storage.textfiles import decode_text, split_lines
 
 if TYPE_CHECKING:
@@ -86,13 +87,12 @@ def generate(
 
     with ProgressBars() as progress:
         loaded = ModelChoice(model, precision, device, threads, revision, tokenizer).load(progress)
-        results = _generate(loaded.runner, inputs, options, progress, skip_blank=not texts)
+        results = _generate(loaded.runner, inputs, options, progress)
     for result in results:
         print(_format(result, as_json, one_line=not texts))
     sys.stdout.flush()
     if cut := sum(result.finish_reason == "length" for result in results):
-        subject = "The output was" if len(results) == 1 else f"{cut} of {len(results)} outputs were"
-        warn(f"{subject} cut at the length limit. Raise --max-new-tokens to get the rest.")
+        warn(f"{cut_outputs(cut, len(results))} Raise --max-new-tokens to get the rest.")
 
 
 def _read_standard_input(encoding: str | None) -> list[str]:
@@ -102,10 +102,10 @@ def _read_standard_input(encoding: str | None) -> list[str]:
 
 
 def _generate(
-    runner: "Runner", inputs: list[str], options: dict[str, Any], progress: ProgressBars, skip_blank: bool
+    runner: "Runner", inputs: list[str], options: dict[str, Any], progress: ProgressBars
 ) -> list[Result]:
     groups = []
-    for number, group in enumerate(runner.groups(inputs, runner.settings(options), skip_blank), 1):
+    for number, group in enumerate(runner.groups(inputs, runner.settings(options)), 1):
         if isinstance(group, InputError):
             raise group if len(inputs) == 1 else InputError(f"Input {number}: {group}")
         groups.append(group)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from seq2onnx.errors import OptionError
 from seq2onnx.options import GenerationOptions
 from seq2onnx.storage.manifest import Shapes
 from seq2onnx.tokenizer import Tokenizer
@@ -94,9 +93,8 @@ def encode_pairs(
         return [token for token in ids if token < vocabulary][:limit] or [0]
 
     # Without its usual first tokens a decoder is erratic, and rounding changes its output far more.
-    try:
-        options = tokenizer.apply_target_language(replace(defaults, tgt_lang=None))
-    except OptionError:  # the model needs a target language and has no default
+    options = tokenizer.apply_target_language(replace(defaults, tgt_lang=None))
+    if tokenizer.lacks_target_language(options):
         options = tokenizer.apply_target_language(replace(defaults, tgt_lang=tokenizer.target_languages()[0]))
     sources = tokenizer.encode_samples([source for source, _ in pairs])
     labels = tokenizer.encode_targets([answer for _, answer in pairs], options.tgt_lang)

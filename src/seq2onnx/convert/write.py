@@ -16,6 +16,7 @@ from seq2onnx.convert.quantize.rounding import Moments
 from seq2onnx.convert.quantize.smoothing import smooth
 from seq2onnx.convert.spec import Spec, named_tensors
 from seq2onnx.convert.tensor import Tensor
+from seq2onnx.errors import notify
 from seq2onnx.options import GenerationOptions
 from seq2onnx.storage.manifest import SUFFIXES, Graphs, Shapes
 from seq2onnx.tokenizer import Tokenizer
@@ -55,6 +56,8 @@ def write_graphs(
     loop = None
     if single_file:
         options = tokenizer.apply_target_language(defaults)
+        if tokenizer.lacks_target_language(options, text=None):
+            notify(f"model.onnx will pick its own target language. {tokenizer.target_language_advice}")
         loop = LoopSettings.read(folder, options, spec.head.weight.shape[0], required_inputs)
     (folder / "onnx").mkdir(exist_ok=True)
     tuned.build_take_rows().save(folder / "onnx/take_rows.onnx")

@@ -8,16 +8,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from seq2onnx.errors import OptionError
 from seq2onnx.options import GenerationOptions
 from seq2onnx.storage.json_files import read_object
 from seq2onnx.storage.manifest import CARD_NAME, Manifest
 from seq2onnx.tokenizer import Tokenizer
+from seq2onnx.tokenizer.languages import START_OPTIONS
 
 # With the leading dot, transformers.js cannot take the path for a Hub id.
 _FOLDER = '"./path/to/this/folder"'
 _TEXT = "The house is wonderful."
-_START_KEYS = ("decoder_start_token_id", "forced_bos_token_id")
 
 
 @dataclass(frozen=True)
@@ -46,15 +45,14 @@ def write_card(
 
 def _example(folder: Path, tokenizer: Tokenizer, defaults: GenerationOptions) -> _Example:
     text, language = _task_prefix(read_object(folder / "config.json")) + _TEXT, None
-    try:
-        tagged, options = tokenizer.tagged(text), tokenizer.apply_target_language(defaults)
-    except OptionError:  # The model needs a target language.
+    tagged, options = tokenizer.tagged(text), tokenizer.apply_target_language(defaults)
+    if tokenizer.lacks_target_language(options):
         codes = tokenizer.target_languages()
         language = next((code for code in codes if re.match(r"deu?(_|$)", code)), codes[0])
         tagged = tokenizer.tagged(text, language)
         options = tokenizer.apply_target_language(replace(defaults, tgt_lang=language))
     changed = {
-        key: getattr(options, key) for key in _START_KEYS if getattr(options, key) != getattr(defaults, key)
+        key: getattr(options, key) for key in START_OPTIONS if getattr(options, key) != getattr(defaults, key)
     }
     return _Example(json.dumps(tagged, ensure_ascii=False), language if tagged == text else None, changed)
 

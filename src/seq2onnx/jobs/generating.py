@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from seq2onnx.errors import InputError, OptionError
 from seq2onnx.model import Model
-from seq2onnx.runtime.runner import OnDone
+from seq2onnx.runtime.notices import Notice
+from seq2onnx.runtime.runner import OnDone, RequestGroup
 
 
 class Outcome(NamedTuple):
@@ -15,6 +16,7 @@ class Outcome(NamedTuple):
     tokens: int = 0
     finish_reason: str | None = None
     error: str | None = None
+    notices: Sequence[Notice] = ()
 
 
 # Turns each list of texts into a list of outcomes, in order. It may read a few lists ahead.
@@ -29,7 +31,7 @@ class Generator:
             raise OptionError("Each row gets one result. Leave out num_return_sequences.")
         self._runner = model.runner
         self._settings = model.runner.settings(options)
-        # A missing source language would otherwise be found only once the output has been opened.
+        # An unknown source language would otherwise be found only once the output has been opened.
         self._runner.sources(self._settings.options).tokenize(["a"])
 
     def __call__(self, chunks: Iterator[list[str]], progress: OnDone) -> Iterator[list[Outcome]]:
@@ -37,11 +39,14 @@ class Generator:
 
     def generate(self, texts: Sequence[object], progress: OnDone | None = None) -> list[Outcome]:
         """A blank text gives an empty result, and an unusable one gives an error."""
-        return [
-            Outcome(None, error=str(result))
-            if isinstance(result, InputError)
-            else Outcome(
-                result.text, len(result.token_ids), result.finish_reason if result.token_ids else None
-            )
-            for result in self._runner.generate_each(texts, self._settings, progress)
-        ]
+        groups = list(self._runner.groups(texts, self._settings))
+        self._runner.decode([group for group in groups if isinstance(group, RequestGroup)], progress)
+        return list(map(self._outcome, groups))
+
+    def _outcome(self, group: RequestGroup | InputError) -> Outcome:
+        if isinstance(group, InputError):
+            return Outcome(None, error=str(group))
+        if not group.requests:
+            return Outcome("")
+        result, notices = self._runner.result(group), group.notices + self._runner.output_notices(group)
+        return Outcome(result.text, len(result.token_ids), result.finish_reason, notices=notices)

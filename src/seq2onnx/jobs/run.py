@@ -19,6 +19,7 @@ from seq2onnx.jobs.reading import read_sheet
 from seq2onnx.jobs.record import Identity, Tally
 from seq2onnx.jobs.rows import Row, format_of
 from seq2onnx.jobs.writing import Writer, choose_writer
+from seq2onnx.runtime.notices import Notices
 from seq2onnx.runtime.runner import OnDone
 
 # A chunk is what a kill can lose. It is several batches, so that few steps run half empty.
@@ -75,12 +76,14 @@ def run_job(
         resumed_rows, tokens = output.done.rows, 0
         if output.done.finished:
             return Summary(output.done, resumed_rows)
-        with open_backend() as backend:
+        with open_backend() as backend, Notices() as notices:
             output.begin(writer.header)
             started, chunks = time.perf_counter(), _chunks(islice(sheet.rows(), resumed_rows, None))
             for rows, outcomes in _generate(backend, chunks, lambda line: progress(line, file.line_count)):
                 output.commit(_write(rows, outcomes, writer, output.done, report))
                 tokens += sum(outcome.tokens for outcome in outcomes)
+                notices.add(outcome.notices for outcome in outcomes)
+                notices.warn(finished=False)
             output.finish()
             return Summary(output.done, resumed_rows, tokens, time.perf_counter() - started)
 

@@ -2,41 +2,47 @@
 
 from __future__ import annotations
 
+import re
 import reprlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from numbers import Integral
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from seq2onnx.errors import InputError
 from seq2onnx.options import DEFAULT_INPUT_TOKENS, GenerationOptions
+from seq2onnx.runtime import notices
+from seq2onnx.runtime.notices import Notice
+from seq2onnx.runtime.protocol import Limits
+
+if TYPE_CHECKING:
+    from seq2onnx.tokenizer import Tokenizer
 
 Input = str | Sequence[int]
 
-# Only the head of a very long text is tokenized, so that refusing it is quick. These are characters per
-# allowed token: the first head settles ordinary text, and the second covers long runs of spaces.
-_SHORT_HEAD, _LONG_HEAD = 16, 256
-# Tokens near a head's end may differ from the whole text's.
+# Of a very long text, only the end that truncation keeps is tokenized, so that refusing it is quick.
+# In characters per allowed token: the first settles ordinary text, and the second covers long runs of spaces.
+_SHORT_EXCERPT, _LONG_EXCERPT = 16, 256
+# Tokens near an excerpt's cut may differ from the whole text's.
 _UNSURE_TOKENS = 64
+# Anything but whitespace, control characters, and the marks of no width that editors leave behind.
+_VISIBLE = re.compile(r"[^\s\x00-\x1f\x7f-\x9f\xad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]")
+_IGNORED_LABEL = -100  # what Transformers pads labels with
 
 
-@dataclass(frozen=True)
 class InputTokenizer:
     """Tokenizes and checks one side of a model: its sources or its targets."""
 
-    noun: str
-    encode: Callable[[list[str]], list[list[int]]]
-    truncate: Callable[[list[int], int], list[int]]
-    vocabulary: int
-    model_limit: int | None
-    options: GenerationOptions
-    prefix: str = ""
-
-    @property
-    def limit(self) -> int:
-        limits = [limit for limit in (self.options.max_input_tokens, self.model_limit) if limit]
-        return min(limits, default=DEFAULT_INPUT_TOKENS)
+    def __init__(
+        self, tokenizer: Tokenizer, limits: Limits, options: GenerationOptions, *, target: bool = False
+    ) -> None:
+        self._tokenizer, self._options, self._is_target = tokenizer, options, target
+        self._noun, self._prefix = ("target", "") if target else ("input", options.prefix)
+        self._vocabulary = limits.target_vocabulary if target else limits.source_vocabulary
+        self._model_limit = limits.target_length if target else limits.source_length
+        stated = [limit for limit in (options.max_input_tokens, self._model_limit) if limit]
+        self.limit = min(stated, default=DEFAULT_INPUT_TOKENS)
 
     def tokenize(self, inputs: Sequence[object]) -> list[list[int] | InputError]:
         """Each input's token ids, or what is wrong with it."""
@@ -51,72 +57,134 @@ class InputTokenizer:
                 results.append(error.with_traceback(None))
         return results
 
+    def notices(self, item: object, ids: list[int]) -> list[Notice]:
+        """What the caller should know about an input that `tokenize` gave these ids."""
+        found = list(self._unknown_characters(item, ids))
+        if self._is_target:
+            return found
+        tokenizer, text = self._tokenizer, self._prefix + item if isinstance(item, str) else None
+        expected = tokenizer.expected_prefix.strip()
+        if expected and text is not None and not text.lstrip().startswith(expected):
+            found.append(notices.missing_prefix(tokenizer.expected_prefix))
+        if tokenizer.lacks_target_language(self._options, text):
+            found.append(notices.missing_target_language(tokenizer.target_language_advice))
+        return found
+
+    def _unknown_characters(self, item: object, ids: list[int]) -> Iterator[Notice]:
+        if isinstance(item, str) and self._tokenizer.unknown_id(self._is_target) in ids:
+            for excerpt, _ in self._excerpts(item):
+                if characters := self._tokenizer.unknown_characters(excerpt, self._is_target):
+                    yield notices.unknown_characters(characters)
+                    return
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        if self._is_target:
+            return self._tokenizer.encode_targets(texts, self._options.tgt_lang)
+        return self._tokenizer.encode(texts, self._options.src_lang, self._options.tgt_lang)
+
     def _encode_together(self, inputs: Sequence[object]) -> dict[int, list[int]]:
         """The texts of ordinary length, by index. None of them if one is bad: each is then tried alone."""
-        most = self._head_size(_SHORT_HEAD)
+        most = self._excerpt_size(_SHORT_EXCERPT)
         texts = {at: item for at, item in enumerate(inputs) if isinstance(item, str) and len(item) <= most}
         try:
-            rows = self.encode([self.prefix + text for text in texts.values()]) if texts else []
+            rows = self._encode([self._prefix + text for text in texts.values()]) if texts else []
         except InputError:
             return {}
         return dict(zip(texts, rows, strict=True))
 
-    def _head_size(self, per_token: int) -> int:
+    def _excerpt_size(self, per_token: int) -> int:
         return (self.limit + _UNSURE_TOKENS) * per_token
 
     def _tokenize_one(self, item: object) -> list[int]:
         if isinstance(item, str):
-            return self._encode_head(item)
+            return self._encode_excerpt(item)
         if not (isinstance(item, list | tuple) or (isinstance(item, np.ndarray) and item.ndim == 1)):
             raise InputError(
-                f"The {self.noun} is a {type(item).__name__}. Pass a string or a list of token ids."
+                f"The {self._noun} is a {type(item).__name__}. Pass a string or a list of token ids."
             )
-        if self.prefix:
+        if self._prefix:
             raise InputError("prefix cannot be put before token ids. Pass text, or include the prefix's ids.")
+        item = self._without_padding(item)
         self._refuse_if_long(len(item))
         for token in item:
             if not isinstance(token, Integral) or isinstance(token, bool):
-                raise InputError(f"The {self.noun} holds {reprlib.repr(token)}. Token ids must be integers.")
+                raise InputError(f"The {self._noun} holds {reprlib.repr(token)}. Token ids must be integers.")
         return [int(token) for token in item]
 
-    def _encode_head(self, text: str) -> list[int]:
-        for size in map(self._head_size, (_SHORT_HEAD, _LONG_HEAD)):
-            ids = self.encode([self.prefix + text[:size]])[0]
-            if len(text) <= size:
+    def _without_padding(self, ids: Any) -> Any:
+        """A row of a padded batch, without the ids that its attention mask would hide."""
+        padding = (self._tokenizer.pad_id, _IGNORED_LABEL if self._is_target else None)
+        ends = self._options.eos_token_id
+
+        def is_among(index: int, tokens: Sequence[int | None]) -> bool:
+            return isinstance(ids[index], Integral) and ids[index] in tokens
+
+        start, stop = 0, len(ids)
+        while stop and is_among(stop - 1, padding):
+            stop -= 1
+        if stop < len(ids) and is_among(stop, ends):  # the end token doubles as padding
+            stop += 1
+        if self._is_target:
+            # A model can generate the pad token. It is padding only after the end token or its language code.
+            has_ended = any(is_among(index, ends) for index in range(max(stop - 2, 0), stop))
+            return ids[:stop] if has_ended else ids
+        while start < stop - 1 and is_among(start, padding):
+            start += 1
+        return ids[start:stop]
+
+    def _excerpts(self, text: str) -> Iterator[tuple[str, bool]]:
+        """Growing parts of the text after the prefix, and whether each is all of it."""
+        for size in map(self._excerpt_size, (_SHORT_EXCERPT, _LONG_EXCERPT)):
+            part = text[-size:] if self._tokenizer.truncates_left else text[:size]
+            yield self._prefix + part, len(text) <= size
+
+    def _encode_excerpt(self, text: str) -> list[int]:
+        for excerpt, is_whole in self._excerpts(text):
+            ids = self._encode([excerpt])[0]
+            if is_whole:
                 return ids
             if len(ids) > self.limit + _UNSURE_TOKENS:
                 break
-        if not self.options.truncation:
+        if not self._options.truncation:
             raise self._too_long(f"{len(text):,} characters")
         return ids
 
     def _checked(self, ids: list[int]) -> list[int]:
         if not ids:
-            raise InputError(f"The {self.noun} has no tokens. Pass at least one.")
+            raise InputError(f"The {self._noun} has no tokens. Pass at least one.")
         self._refuse_if_long(len(ids))
         if len(ids) > self.limit:
-            ids = self.truncate(ids, self.limit)
+            ids = self._truncate(ids)
         for token in (min(ids), max(ids)):
-            if not 0 <= token < self.vocabulary:
+            if not 0 <= token < self._vocabulary:
                 raise InputError(
-                    f"The {self.noun} holds the token id {token}, which is outside the model's vocabulary. "
-                    f"Use ids from 0 to {self.vocabulary - 1}, from the model's own tokenizer."
+                    f"The {self._noun} holds the token id {token}, which is outside the model's vocabulary. "
+                    f"Use ids from 0 to {self._vocabulary - 1}, from the model's own tokenizer."
                 )
         return ids
 
+    def _truncate(self, ids: list[int]) -> list[int]:
+        if self._is_target:
+            return self._tokenizer.truncate_target(ids, self.limit, self._options.tgt_lang)
+        return self._tokenizer.truncate(ids, self.limit)
+
     def _refuse_if_long(self, tokens: int) -> None:
-        if tokens > self.limit and not self.options.truncation:
+        if tokens > self.limit and not self._options.truncation:
             raise self._too_long(f"{tokens:,} tokens")
 
     def _too_long(self, size: str) -> InputError:
-        if self.limit == self.model_limit:
+        if self.limit == self._model_limit:
             reason, remedy = "the model takes at most", "Shorten it"
         else:
             reason, remedy = "max_input_tokens allows", "Raise max_input_tokens"
         return InputError(
-            f"The {self.noun} has {size}, and {reason} {self.limit:,} tokens. {remedy}, or cut it with "
+            f"The {self._noun} has {size}, and {reason} {self.limit:,} tokens. {remedy}, or cut it with "
             "truncation. To translate a document, use split_sentences."
         )
+
+
+def is_blank(item: object) -> bool:
+    return isinstance(item, str) and not _VISIBLE.search(item)
 
 
 def as_batch(inputs: object) -> tuple[list[object], bool]:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 from seq2onnx.errors import InputError
 from seq2onnx.options import GenerationOptions
 from seq2onnx.results import Hypothesis, Result
+from seq2onnx.runtime import notices
 from seq2onnx.runtime.decoding.pool import Pool
 from seq2onnx.runtime.decoding.request import DecodingSettings, Output, Request
 from seq2onnx.runtime.decoding.scheduler import Scheduler
-from seq2onnx.runtime.inputs import InputTokenizer
+from seq2onnx.runtime.inputs import InputTokenizer, is_blank
+from seq2onnx.runtime.notices import Notice
 from seq2onnx.runtime.protocol import Engine
 
 if TYPE_CHECKING:
@@ -32,6 +34,7 @@ class RequestGroup:
     requests: list[Request]
     options: GenerationOptions
     join: Callable[[list[str]], str] | None = None  # puts the sentences' outputs back into paragraphs
+    notices: list[Notice] = field(default_factory=list)  # about the input
 
     @property
     def finished(self) -> bool:
@@ -48,24 +51,18 @@ class Runner:
         self.tokenizer = tokenizer
         self.defaults = defaults
 
-    def settings(self, overrides: Mapping[str, Any] | GenerationOptions) -> DecodingSettings:
-        """A caller's options over the model's defaults, or complete options, checked against the model."""
-        options = overrides if isinstance(overrides, GenerationOptions) else self.defaults.merge(overrides)
-        options = self.tokenizer.apply_target_language(options)
+    def settings(self, overrides: Mapping[str, Any]) -> DecodingSettings:
+        """A caller's options over the model's defaults, checked against the model."""
+        return self.prepare(self.defaults.merge(overrides), overrides)
+
+    def prepare(self, options: GenerationOptions, given: Collection[str]) -> DecodingSettings:
+        """The same for complete options, of which the caller chose those named in `given`."""
+        options = self.tokenizer.apply_target_language(options, given)
         prefix = self.tokenizer.encode_prefix(options.target_prefix) if options.target_prefix else []
         return DecodingSettings(options, self.engine.limits, prefix)
 
     def sources(self, options: GenerationOptions) -> InputTokenizer:
-        limits, tokenizer = self.engine.limits, self.tokenizer
-        return InputTokenizer(
-            "input",
-            lambda texts: tokenizer.encode(texts, options.src_lang, options.tgt_lang),
-            tokenizer.truncate,
-            limits.source_vocabulary,
-            limits.source_length,
-            options,
-            options.prefix,
-        )
+        return InputTokenizer(self.tokenizer, self.engine.limits, options)
 
     def group(self, item: object, settings: DecodingSettings) -> RequestGroup:
         group = next(self.groups([item], settings))
@@ -74,23 +71,31 @@ class Runner:
         return group
 
     def groups(
-        self, inputs: Sequence[object], settings: DecodingSettings, skip_blank: bool = False
+        self, inputs: Sequence[object], settings: DecodingSettings
     ) -> Iterator[RequestGroup | InputError]:
         """A group for each input, or what is wrong with that input.
 
-        A model makes something up for a blank text, so with `skip_blank` that gets no request.
+        A model makes something up for a blank text, so that gets no request.
         """
         tokenizer, options = self.sources(settings.options), settings.options
+        shared = self._target_prefix_notices(options.target_prefix)
         for start in range(0, len(inputs), _TOKENIZED_AT_ONCE):
             part = inputs[start : start + _TOKENIZED_AT_ONCE]
             rows = tokenizer.tokenize([] if options.split_sentences else part)
             for item, ids in zip_longest(part, rows):
-                if skip_blank and isinstance(item, str) and not item.strip():
-                    yield RequestGroup([], options)
-                elif options.split_sentences:
+                if options.split_sentences:
                     yield _document_group(item, tokenizer, settings)
+                elif is_blank(item):
+                    yield RequestGroup([], options)
+                elif isinstance(ids, InputError):
+                    yield ids
                 else:
-                    yield ids if isinstance(ids, InputError) else _group([ids], settings)
+                    found = tokenizer.notices(item, ids) + shared
+                    yield RequestGroup(_requests([ids], settings), options, notices=found)
+
+    def _target_prefix_notices(self, prefix: str) -> list[Notice]:
+        characters = prefix and self.tokenizer.unknown_characters(prefix, target=True)
+        return [notices.unknown_characters(characters)] if characters else []
 
     def steps(self, groups: Sequence[RequestGroup], progress: OnDone | None = None) -> Iterator[None]:
         """Decode groups of one beam size. Progress counts inputs or sentences, and comes from any thread."""
@@ -108,18 +113,24 @@ class Runner:
         if requests:
             yield from Pool(self.engine, requests[0].settings.beam_size, count).run(requests)
 
-    def run(self, groups: Sequence[RequestGroup], progress: OnDone | None = None) -> list[Result]:
+    def decode(self, groups: Sequence[RequestGroup], progress: OnDone | None = None) -> None:
         for _ in self.steps(groups, progress):
             pass
+
+    def run(self, groups: Sequence[RequestGroup], progress: OnDone | None = None) -> list[Result]:
+        """The results of one call, with its warnings."""
+        notices.warn([group.notices for group in groups])
+        self.decode(groups, progress)
+        notices.warn([self.output_notices(group) for group in groups])
         return [self.result(group) for group in groups]
 
-    def generate_each(
-        self, inputs: Sequence[object], settings: DecodingSettings, progress: OnDone | None = None
-    ) -> list[Result | InputError]:
-        """A result for each usable input, and an error in the place of each other one."""
-        groups = list(self.groups(inputs, settings, skip_blank=True))
-        results = iter(self.run([group for group in groups if isinstance(group, RequestGroup)], progress))
-        return [next(results) if isinstance(group, RequestGroup) else group for group in groups]
+    def output_notices(self, group: RequestGroup) -> list[Notice]:
+        """What the caller should know about the outputs that a group has so far."""
+        ends = group.options.eos_token_id
+        outputs = (output for request in group.requests for output in request.outputs or ())
+        missing = [token for output in outputs for token in self.tokenizer.missing_ids(output.token_ids)]
+        missing = [token for token in missing if token not in ends]
+        return [notices.missing_ids(missing)] if missing else []
 
     def result(self, group: RequestGroup) -> Result:
         """The result of a finished group."""
@@ -159,11 +170,8 @@ class TextStream:
         return text + self._streamer.finish() if self._closed else text
 
 
-def _group(
-    sources: list[list[int]], settings: DecodingSettings, join: Callable[[list[str]], str] | None = None
-) -> RequestGroup:
-    requests = [Request(ids, settings, copy=copy) for ids in sources for copy in range(settings.copies)]
-    return RequestGroup(requests, settings.options, join)
+def _requests(sources: list[list[int]], settings: DecodingSettings) -> list[Request]:
+    return [Request(ids, settings, copy=copy) for ids in sources for copy in range(settings.copies)]
 
 
 def _ranked_samples(samples: list[Output], with_scores: bool) -> list[Output]:
@@ -174,17 +182,18 @@ def _ranked_samples(samples: list[Output], with_scores: bool) -> list[Output]:
 def _document_group(
     item: object, tokenizer: InputTokenizer, settings: DecodingSettings
 ) -> RequestGroup | InputError:
-    from seq2onnx.tokenizer.sentences import split_document
+    from seq2onnx.tokenizer.sentences import Document, split_document
 
     if not isinstance(item, str):
         return InputError("split_sentences needs text. Pass a string, or turn the option off.")
-    document = split_document(item, settings.options.src_lang)
-    sources = []
-    for number, ids in enumerate(tokenizer.tokenize(document.sentences), 1):
+    document = Document([], [item]) if is_blank(item) else split_document(item, settings.options.src_lang)
+    sources, found = [], []
+    for index, ids in enumerate(tokenizer.tokenize(document.sentences)):
         if isinstance(ids, InputError):
-            return InputError(f"Sentence {number}: {ids}")
+            return InputError(f"Sentence {index + 1}: {ids}")
         sources.append(ids)
-    return _group(sources, settings, document.join)
+        found += tokenizer.notices(document.sentences[index], ids)
+    return RequestGroup(_requests(sources, settings), settings.options, document.join, found)
 
 
 def _joined(parts: list[Hypothesis], join: Callable[[list[str]], str]) -> Hypothesis:

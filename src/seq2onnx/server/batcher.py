@@ -29,7 +29,7 @@ class Batcher:
     def submit(self, tasks: Sequence[Task]) -> None:
         """The tasks share one beam size."""
         for task in tasks:
-            if not task.group.requests:  # a blank document
+            if not task.group.requests:  # a blank text
                 task.finish_one()
             for request in task.group.requests:
                 request.owner = task

@@ -12,6 +12,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
+from seq2onnx.runtime.notices import Notices
 from seq2onnx.runtime.runner import RequestGroup, Runner
 from seq2onnx.server.batcher import Batcher
 from seq2onnx.server.config import ApiError, Config
@@ -148,12 +149,15 @@ class _Inbox:
             self._loop.call_soon_threadsafe(self._queue.put_nowait, update)
 
     async def read(self, reply: Reply) -> AsyncIterator[list[Update]]:
-        """Whatever has arrived, until every prompt has ended. The tokens are counted into `reply`."""
+        """Whatever has arrived, until every prompt has ended. Tokens and warnings go into `reply`."""
+        notices = Notices()
         while self._left:
             ready = [self._checked(await self._queue.get())]
             ready += [self._checked(self._queue.get_nowait()) for _ in range(self._queue.qsize())]
             self._left -= sum(update.is_last for update in ready)
             reply.output_tokens += sum(choice.tokens for update in ready for choice in update.choices)
+            notices.add(update.notices for update in ready if update.is_last)
+            reply.warnings = [] if self._left else notices.messages()
             yield ready
 
     def close(self) -> None:

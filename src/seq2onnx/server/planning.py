@@ -26,6 +26,7 @@ class Planner:
         if not has_own_length and defaults.length_limits()[1] - 1 > config.max_output_tokens:
             defaults = defaults.merge({"max_new_tokens": config.max_output_tokens})
         self._defaults = defaults
+        runner.tokenizer.apply_target_language(defaults, config.options)  # refuses flags that disagree
         self._input_limit = runner.sources(defaults).limit
         try:
             self._check_limits(defaults, defaults.length_limits()[1])
@@ -46,7 +47,7 @@ class Planner:
         options = self._defaults.merge(self._choose_search(dict(completion.options)))
         if completion.stream and options.num_return_sequences > 1:
             raise ApiError("A stream has one choice for each prompt. Set n to 1, or turn stream off.", "n")
-        settings = self._runner.settings(options)
+        settings = self._runner.prepare(options, completion.options)
         self._check_limits(options, settings.max_length)
         return settings
 
@@ -108,7 +109,7 @@ class Planner:
 def _fix_seeds(groups: list[RequestGroup]) -> None:
     """A request that is run again after a neighbour's failure must repeat what it has streamed."""
     for group in groups:
-        if group.join is None:
+        if group.join is None and group.requests:
             settings = copy.copy(group.requests[0].settings)
             settings.options = replace(settings.options, seed=secrets.randbits(63))
             for request in group.requests:

@@ -26,6 +26,7 @@ _ERROR_HEADERS = {
 class Reply:
     def __init__(self, model: str, input_tokens: int) -> None:
         self.input_tokens, self.output_tokens = input_tokens, 0
+        self.warnings: list[str] = []
         self._head = {
             "id": f"cmpl-{uuid.uuid4().hex}",
             "object": "text_completion",
@@ -44,7 +45,9 @@ class Reply:
             "completion_tokens": self.output_tokens,
             "total_tokens": self.input_tokens + self.output_tokens,
         }
-        return {**self._head, "choices": choices, "usage": usage if with_usage else None}
+        body = {**self._head, "choices": choices, "usage": usage if with_usage else None}
+        warnings, self.warnings = self.warnings, []  # a stream sends them once
+        return body | {"warnings": warnings} if warnings else body
 
 
 def event(body: Mapping[str, Any]) -> bytes:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from seq2onnx.results import Hypothesis
+from seq2onnx.runtime.notices import Notice
 from seq2onnx.runtime.runner import RequestGroup, Runner, TextStream
 
 
@@ -26,6 +27,7 @@ class Update:
     choices: list[Choice] = field(default_factory=list)
     is_last: bool = False
     error: Exception | None = None
+    notices: Sequence[Notice] = ()
 
 
 class Task:
@@ -87,7 +89,8 @@ class Task:
             self.is_over = True
             for request in self.group.requests:
                 request.cancelled = True
-            self._notify(Update(self._index, choices, True, error))
+            notices = self.group.notices + self._runner.output_notices(self.group)
+            self._notify(Update(self._index, choices, True, error, notices))
 
 
 def _first_stop(text: str, stops: Sequence[str]) -> int | None:

@@ -13,22 +13,23 @@ from seq2onnx.tokenizer.config import TokenizerConfig, content
 
 Frame = tuple[list[int], list[int]]  # the ids before and after a text
 
+START_OPTIONS = ("decoder_start_token_id", "forced_bos_token_id")  # which a target language may set
 _CODE_PATTERNS = {
     "MBart": r"([a-z]{2,3}_[A-Z]{2})",
     "MBart50": r"([a-z]{2,3}_[A-Z]{2})",
     "Nllb": r"([a-z]{3}_[A-Z][a-z]{3})",
-    "M2M100": r"__(\w+)__",
+    "M2M100": r"__(.+)__",
 }
-_TAG_BRACKETS = {"Marian": (">>", "<<"), "T5": ("<2", ">"), "PreTrained": ("<2", ">")}
-_TAG_CODE = r"[A-Za-z][\w-]*"
+_MADLAD_TAG = r"<2([A-Za-z][\w-]*)>"
+_TAG_PATTERNS = {"Marian": r">>([^<>\s]+)<<", "T5": _MADLAD_TAG, "PreTrained": _MADLAD_TAG}
+_TAGS_LISTED = 64
 
 
 def read_languages(codec: Codec, config: TokenizerConfig, generation: Json) -> Languages:
     if config.kind in _CODE_PATTERNS:
         return CodeLanguages(codec, config, generation)
-    if config.kind in _TAG_BRACKETS:
-        opening, closing = _TAG_BRACKETS[config.kind]
-        pattern = re.compile(f"{opening}({_TAG_CODE}){closing}")
+    if config.kind in _TAG_PATTERNS:
+        pattern = re.compile(_TAG_PATTERNS[config.kind])
         if tags := {found[1]: found[0] for found in map(pattern.fullmatch, codec.markers()) if found}:
             return TagLanguages(codec, config, tags, pattern)
     return Languages(codec, config)
@@ -36,6 +37,8 @@ def read_languages(codec: Codec, config: TokenizerConfig, generation: Json) -> L
 
 class Languages:
     """A model without a choice of language. A Marian model accepts the pair that it was trained on."""
+
+    advice = ""  # how to name a target language
 
     def __init__(self, codec: Codec, config: TokenizerConfig) -> None:
         self._frame = codec.frame()
@@ -46,6 +49,15 @@ class Languages:
 
     def tagged(self, text: str, tgt_lang: str | None) -> str:
         return text
+
+    def lacks_target(
+        self, text: str | None, tgt_lang: str | None, start: int | None, forced: int | None
+    ) -> bool:
+        """Whether the model is left to choose among its languages, given its decoder's first tokens.
+
+        `text` is None for an input of token ids.
+        """
+        return False
 
     def source_frame(self, src_lang: str | None) -> Frame:
         self._refuse("src_lang", src_lang, self._config.get("source_lang"))
@@ -79,9 +91,13 @@ class TagLanguages(Languages):
         super().__init__(codec, config)
         self._tags = tags
         self._pattern = pattern
-        self._default: str | None = config.values.get("tgt_lang")
+        default = config.values.get("tgt_lang")
+        self._default: str | None = default if default in (*tags, *tags.values()) else None
         # Some Marian models have one target language, and tags only for its varieties.
         self._needs_tag = len(tags) > 1 and config.values.get("target_lang") not in tags
+        listed = ", ".join(sorted(tags.values())[:_TAGS_LISTED])
+        more = f" and {len(tags) - _TAGS_LISTED} more" if len(tags) > _TAGS_LISTED else ""
+        self.advice = f"Set tgt_lang (--tgt-lang), or start the text with one of its tags: {listed}{more}."
 
     def targets(self) -> list[str]:
         return sorted(self._tags)
@@ -92,13 +108,15 @@ class TagLanguages(Languages):
             if tgt_lang is not None and tag != self._tag(tgt_lang):
                 raise InputError(f"The text starts with {tag}, but tgt_lang is {tgt_lang!r}. Give only one.")
             return text.lstrip()
-        if code := tgt_lang or self._default:
-            return f"{self._tag(code)} {text}"
-        if self._needs_tag:
-            raise _missing_target(
-                self._tags, f", or start the text with a tag like {min(self._tags.values())}"
-            )
-        return text
+        code = tgt_lang or self._default
+        return f"{self._tag(code)} {text}" if code else text
+
+    def lacks_target(
+        self, text: str | None, tgt_lang: str | None, start: int | None, forced: int | None
+    ) -> bool:
+        if not self._needs_tag or tgt_lang or self._default or text is None:
+            return False
+        return not self._pattern.match(text.lstrip())
 
     def check_target(self, tgt_lang: str | None) -> None:
         if tgt_lang is not None:
@@ -117,21 +135,35 @@ class CodeLanguages(Languages):
 
     def __init__(self, codec: Codec, config: TokenizerConfig, generation: Json) -> None:
         super().__init__(codec, config)
-        pattern = re.compile(_CODE_PATTERNS[config.kind])
-        matches = filter(None, map(pattern.fullmatch, codec.markers()))
-        self._ids = {found[1]: index for found in matches if (index := codec.token_id(found[0])) is not None}
+        self._ids = _code_ids(codec, config)
+        self._code_ids = frozenset(self._ids.values())
         end = codec.token_id(content(config.values["eos_token"]))
         self._end = [] if end is None else [end]
+        self._bos = codec.token_id(content(config.values.get("bos_token") or ""))
         self._code_last = config.kind == "MBart" or bool(config.values.get("legacy_behaviour"))
         self._code_starts = config.kind == "MBart"
+        # As in Transformers, a saved code that the vocabulary lacks becomes the unknown token.
+        self._saved_source = self._ids.get(config.values["src_lang"], codec.unknown_id(target=False))
+        self._saved_target = self._ids.get(config.values.get("tgt_lang") or "")
         chosen = (generation.get("forced_bos_token_id"), generation.get("decoder_start_token_id"))
         self._trained_target = next((index for index in chosen if index in self._ids.values()), None)
+        self.advice = (
+            f"Set tgt_lang (--tgt-lang) to one of its {len(self._ids)} codes, such as {_examples(self._ids)}."
+        )
 
     def targets(self) -> list[str]:
-        return sorted(self._ids)
+        return list(self._ids)
+
+    def lacks_target(
+        self, text: str | None, tgt_lang: str | None, start: int | None, forced: int | None
+    ) -> bool:
+        if start in self._code_ids or forced not in (None, self._bos):
+            return False
+        # An mBART with a start token of its own was trained for one language. <s> is only the fallback.
+        return start == self._bos or not self._code_starts
 
     def source_frame(self, src_lang: str | None) -> Frame:
-        return self._framed(self._id("src_lang", self._config["src_lang"] if src_lang is None else src_lang))
+        return self._framed(self._saved_source if src_lang is None else self._id("src_lang", src_lang))
 
     def target_frame(self, tgt_lang: str | None) -> Frame:
         if tgt_lang is None and self._trained_target is not None:
@@ -139,26 +171,23 @@ class CodeLanguages(Languages):
         return self._framed(self._target(tgt_lang))
 
     def check_target(self, tgt_lang: str | None) -> None:
-        if tgt_lang is not None:
-            self._id("tgt_lang", tgt_lang)
+        self._target(tgt_lang)
 
     def target_start(self, tgt_lang: str | None, start: int, forced: int | None) -> tuple[int, int | None]:
-        start_is_code, forced_is_code = (index in self._ids.values() for index in (start, forced))
-        if tgt_lang is None and (start_is_code or forced_is_code):
-            return start, forced
+        start_is_code, forced_is_code = start in self._code_ids, forced in self._code_ids
         target = self._target(tgt_lang)
+        if target is None or (tgt_lang is None and (start_is_code or forced_is_code)):
+            return start, forced
         if (self._code_starts or start_is_code) and not forced_is_code:
             return target, forced
         return start, target
 
-    def _target(self, tgt_lang: str | None) -> int:
-        code = self._config.get("tgt_lang") if tgt_lang is None else tgt_lang
-        if code is None:
-            raise _missing_target(self._ids)
-        return self._id("tgt_lang", code)
+    def _target(self, tgt_lang: str | None) -> int | None:
+        return self._saved_target if tgt_lang is None else self._id("tgt_lang", tgt_lang)
 
-    def _framed(self, code: int) -> Frame:
-        return ([], [*self._end, code]) if self._code_last else ([code], self._end)
+    def _framed(self, code: int | None) -> Frame:
+        codes = [] if code is None else [code]
+        return ([], self._end + codes) if self._code_last else (codes, self._end)
 
     def _id(self, option: str, code: str) -> int:
         if code not in self._ids:
@@ -166,11 +195,13 @@ class CodeLanguages(Languages):
         return self._ids[code]
 
 
-def _missing_target(codes: Collection[str], alternative: str = "") -> OptionError:
-    return OptionError(
-        f"This model needs a target language. Set tgt_lang (--tgt-lang) to one of its {len(codes)} codes, "
-        f"such as {_examples(codes)}{alternative}."
-    )
+def _code_ids(codec: Codec, config: TokenizerConfig) -> dict[str, int]:
+    """The codes in the family's spelling, then every other added token, which may be a fine-tune's code."""
+    pattern = re.compile(_CODE_PATTERNS[config.kind])
+    usual = {found[1]: found[0] for found in map(pattern.fullmatch, sorted(codec.markers())) if found}
+    others = sorted(set(codec.added()) - set(usual.values()) - config.role_tokens)
+    tokens = usual | {token: token for token in others if token not in usual}
+    return {code: index for code, token in tokens.items() if (index := codec.token_id(token)) is not None}
 
 
 def _unknown(subject: str, code: str, codes: Collection[str]) -> OptionError:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from seq2onnx.errors import InputError, OptionError, TokenizerError
 from seq2onnx.options import GenerationOptions
 from seq2onnx.storage.json_files import Json, read_object
+from seq2onnx.tokenizer.backend import JsonCodec
 from seq2onnx.tokenizer.codec import open_codec
-from seq2onnx.tokenizer.config import FILE_NAMES, Files, damaged, read_tokenizer_config
-from seq2onnx.tokenizer.languages import Frame, read_languages
+from seq2onnx.tokenizer.config import FILE_NAMES, Files, content, damaged, read_tokenizer_config
+from seq2onnx.tokenizer.languages import START_OPTIONS, Frame, read_languages
 from seq2onnx.tokenizer.streaming import Streamer, clean_up
 
 
@@ -23,7 +24,14 @@ class Tokenizer:
         self._codec = open_codec(files, config)
         self._languages = read_languages(self._codec, config, generation)
         self._cleans_up: bool = config.values["clean_up_tokenization_spaces"]
-        self._cuts_start = config.values.get("truncation_side") == "left"
+        last_side = self._codec.truncation_side if isinstance(self._codec, JsonCodec) else None
+        self.truncates_left: bool = config.values.get("truncation_side", last_side) == "left"
+        pad = self._codec.token_id(content(config.values.get("pad_token") or ""))
+        self.pad_id: int | None = generation.get("pad_token_id") if pad is None else pad
+        self.target_language_advice = self._languages.advice
+        # Transformers' pipelines and training scripts put this before each text, but `generate` does not.
+        prefix = model_config.get("prefix") or generation.get("prefix")
+        self.expected_prefix = prefix if isinstance(prefix, str) else ""
 
     @classmethod
     def load(cls, folder: Path) -> Tokenizer:
@@ -47,7 +55,7 @@ class Tokenizer:
         return _framed(self._codec.split(tagged, target=False), frame)
 
     def encode_samples(self, texts: Sequence[str]) -> list[list[int]]:
-        """Like `encode`, but asks for no language tag: for texts whose translation nobody reads."""
+        """Like `encode`, but adds no language tag: for texts whose translation nobody reads."""
         frame = self._languages.source_frame(None)
         return _framed(self._codec.split(_checked(texts), target=False), frame)
 
@@ -60,12 +68,12 @@ class Tokenizer:
         """The start of an output, without special tokens."""
         return self._codec.split(_checked([text]), target=True)[0]
 
-    def truncate(self, ids: Sequence[int], limit: int) -> list[int]:
-        """At most `limit` of the ids from `encode`. The special tokens around the text are kept."""
+    def truncate(self, ids: Sequence[int], limit: int, frame: Frame | None = None) -> list[int]:
+        """At most `limit` of the ids. The special tokens around a source, or those of `frame`, are kept."""
         ids = list(ids)
         if len(ids) <= limit:
             return ids
-        before, after = map(len, self._languages.source_frame(None))
+        before, after = map(len, frame or self._languages.source_frame(None))
         room = limit - before - after
         if room < 0:
             raise OptionError(
@@ -73,8 +81,22 @@ class Tokenizer:
                 "Raise max_input_tokens."
             )
         end = len(ids) - after
-        start = end - room if self._cuts_start else before
+        start = end - room if self.truncates_left else before
         return ids[:before] + ids[start : start + room] + ids[end:]
+
+    def truncate_target(self, ids: Sequence[int], limit: int, tgt_lang: str | None = None) -> list[int]:
+        return self.truncate(ids, limit, self._languages.target_frame(tgt_lang))
+
+    def unknown_id(self, target: bool = False) -> int | None:
+        return self._codec.unknown_id(target)
+
+    def unknown_characters(self, text: str, target: bool = False) -> list[str]:
+        """The characters that the vocabulary lacks, each once and in the text's order."""
+        return list(dict.fromkeys("".join(self._codec.unknown_text(text, target).split())))
+
+    def missing_ids(self, ids: Iterable[int]) -> list[int]:
+        """The output ids that have no token, and that `decode` therefore leaves out."""
+        return [index for index in ids if not self._codec.has_token(index)]
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text, without special tokens and without ids that have no token."""
@@ -92,11 +114,28 @@ class Tokenizer:
         """The text after its target language's tag, for a model that reads one."""
         return self._languages.tagged(text, tgt_lang)
 
-    def apply_target_language(self, options: GenerationOptions) -> GenerationOptions:
-        """The options with the decoder's start token and forced first token set for their `tgt_lang`."""
-        given = options.decoder_start_token_id, options.forced_bos_token_id
-        if given[0] is None or (chosen := self.target_start(options.tgt_lang, given[0], given[1])) == given:
+    def lacks_target_language(self, options: GenerationOptions, text: str | None = "") -> bool:
+        """Whether a multilingual model is left to pick its own. The options have their language applied."""
+        start, forced = options.decoder_start_token_id, options.forced_bos_token_id
+        return self._languages.lacks_target(text, options.tgt_lang, start, forced)
+
+    def apply_target_language(
+        self, options: GenerationOptions, given: Collection[str] = ()
+    ) -> GenerationOptions:
+        """The options with the decoder's start token and forced first token set for their `tgt_lang`.
+
+        `given` names the options that the caller chose. Those are never replaced, as defaults are.
+        """
+        start, forced = options.decoder_start_token_id, options.forced_bos_token_id
+        if start is None or (chosen := self.target_start(options.tgt_lang, start, forced)) == (start, forced):
             return options
+        for name, old, new in zip(START_OPTIONS, (start, forced), chosen, strict=True):
+            if name in given and old not in (None, new):
+                if options.tgt_lang is None:
+                    return options
+                raise OptionError(
+                    f"tgt_lang {options.tgt_lang!r} is the token {new}, but {name} is {old}. Give only one."
+                )
         return replace(options, decoder_start_token_id=chosen[0], forced_bos_token_id=chosen[1])
 
     def target_start(

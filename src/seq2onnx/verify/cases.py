@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
 
 from seq2onnx.convert import samples
-from seq2onnx.errors import InputError, OptionError
+from seq2onnx.errors import InputError
 from seq2onnx.runtime.inputs import InputTokenizer
 from seq2onnx.verify.subjects import Subject
 
@@ -29,10 +28,7 @@ class Cases:
 
 
 def make_cases(subject: Subject, texts: list[str] | None, new_tokens: int) -> Cases:
-    options = subject.defaults
-    # Without a target language the output is useless, but it is as good a test of the graphs.
-    with suppress(OptionError):
-        options = subject.tokenizer.apply_target_language(options)
+    options = subject.tokenizer.apply_target_language(subject.defaults)
     start, forced = options.decoder_start_token_id or 0, options.forced_bos_token_id
     prompt = [start] if forced is None else [start, forced]
     # M2M100 numbers the positions after a padding token differently with a cache, in Transformers too.
@@ -46,18 +42,8 @@ def make_cases(subject: Subject, texts: list[str] | None, new_tokens: int) -> Ca
 
 
 def _encode(subject: Subject, texts: list[str], cut: bool) -> list[list[int]]:
-    tokenizer, limits = subject.tokenizer, subject.limits
     options = replace(subject.defaults, truncation=cut or subject.defaults.truncation)
-
-    def encode(batch: list[str]) -> list[list[int]]:
-        try:
-            return tokenizer.encode(batch, options.src_lang, options.tgt_lang)
-        except OptionError:  # no target language was chosen
-            return tokenizer.encode_samples(batch)
-
-    reader = InputTokenizer(
-        "text", encode, tokenizer.truncate, limits.source_vocabulary, limits.source_length, options
-    )
+    reader = InputTokenizer(subject.tokenizer, subject.limits, options)
     sources = []
     for number, ids in enumerate(reader.tokenize(texts), 1):
         if isinstance(ids, InputError):

@@ -12,10 +12,12 @@ from seq2onnx.convert.sidecars.tokenizer_files import (
     write_tokenizer_files,
 )
 from seq2onnx.errors import TokenizerError
+from seq2onnx.options import GenerationOptions
 from seq2onnx.options.defaults import generation_config
 from seq2onnx.storage.hub import Source, read_json
 from seq2onnx.storage.json_files import Json, read_object, write_json
 from seq2onnx.tokenizer import Tokenizer
+from seq2onnx.tokenizer.languages import START_OPTIONS
 
 if TYPE_CHECKING:
     from seq2onnx.convert.checkpoint import Checkpoint
@@ -39,7 +41,7 @@ def write_sidecars(
         checkpoint.config, _saved_generation(checkpoint), overrides, spec.decoder.max_length
     )
     if languages := {key: generation[key] for key in _LANGUAGE_OPTIONS if generation.get(key) is not None}:
-        _apply_languages(folder, languages, settings)
+        _apply_languages(folder, languages, settings, overrides)
     write_json(folder / "generation_config.json", settings)
     write_json(folder / "config.json", model_config(checkpoint.config, spec, precisions, settings))
 
@@ -65,18 +67,16 @@ def _saved_generation(checkpoint: Checkpoint) -> Json | None:
     return None
 
 
-def _apply_languages(folder: Path, languages: Json, settings: Json) -> None:
+def _apply_languages(folder: Path, languages: Json, settings: Json, given: Json) -> None:
     """Make the languages the folder's defaults, in the places where each consumer looks."""
     tokenizer = Tokenizer.load(folder)
     if "src_lang" in languages:
         tokenizer.encode([], src_lang=languages["src_lang"])  # refuses an unknown code
     if "tgt_lang" in languages:
-        start, forced = settings["decoder_start_token_id"], settings.get("forced_bos_token_id")
-        settings["decoder_start_token_id"], forced = tokenizer.target_start(
-            languages["tgt_lang"], start, forced
-        )
-        if forced is not None:
-            settings["forced_bos_token_id"] = forced
+        start = {name: settings.get(name) for name in START_OPTIONS}
+        options = GenerationOptions().merge({"tgt_lang": languages["tgt_lang"], **start})
+        options = tokenizer.apply_target_language(options, given)
+        settings |= {name: token for name in START_OPTIONS if (token := getattr(options, name)) is not None}
     write_json(
         folder / "tokenizer_config.json", {**read_object(folder / "tokenizer_config.json"), **languages}
     )

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from seq2onnx.runtime.decoding.scheduler import WINDOW, drop_sources
+from seq2onnx.runtime.decoding.step import refuse_nan
 from seq2onnx.runtime.protocol import Batch, Engine, Need
 
 Tokens = Sequence[int]
@@ -46,6 +47,7 @@ def _score_group(batch: Batch, rows: list[tuple[Tokens, list[float]]], start: in
         assert logsumexp is not None
         labels = tokens[:, position + 1 : end + 1].ravel()
         values = (logits[np.arange(len(labels)), labels] - logsumexp).reshape(len(rows), -1)
+        refuse_nan(values)
         for (target, result), row_values in zip(rows, values.tolist(), strict=True):
             result += row_values[: len(target) - position]
         position = end

@@ -59,11 +59,7 @@ class Step:
         """Take the engine's scores and edit them in place."""
         self.logits = scores.logits
         # A NaN in a hidden state reaches every logit, and would reach other rows through the reused cache.
-        if np.isnan(self.logits[:, 0]).any():
-            raise FolderError(
-                "The model gave NaN scores: its weights are damaged, or they overflow in fp16. "
-                "Export it again from a sound checkpoint, in fp32."
-            )
+        refuse_nan(self.logits[:, 0])
         if scores.logsumexp is not None:
             self.logsumexp = scores.logsumexp
         for row in self.unedited:
@@ -122,6 +118,14 @@ class Step:
         self.logsumexp[rows] += np.log1p(-removed[rows])
         for row in rewritten.intersection(self.renormalized):
             self.logsumexp[row] = logsumexp(self.logits[row])
+
+
+def refuse_nan(scores: NDArray[np.floating]) -> None:
+    if np.isnan(scores).any():
+        raise FolderError(
+            "The model gave NaN scores: its weights are damaged, or they overflow in fp16. "
+            "Export it again from a sound checkpoint, in fp32."
+        )
 
 
 def logsumexp(values: NDArray[np.floating]) -> float:

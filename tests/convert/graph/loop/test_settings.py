@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 import seq2onnx
-from seq2onnx.errors import OptionError
+from seq2onnx.errors import OptionError, Seq2OnnxWarning
 
 
 def refused(checkpoint, folder, message, **options):
@@ -53,4 +53,5 @@ def test_a_setting_that_our_runtime_lacks_fails_too(tiny, tmp_path):
 
 
 def test_a_model_that_needs_a_target_language_says_so(tiny, tmp_path):
-    refused(tiny("nllb"), tmp_path / "out", "tgt_lang")
+    with pytest.warns(Seq2OnnxWarning, match="model.onnx will pick its own target language.*tgt_lang"):
+        seq2onnx.export(tiny("nllb"), tmp_path / "out", single_file=True, check=False)

@@ -1,0 +1,100 @@
+"""What a caller should know about its inputs and outputs, told once for a whole call or job."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from seq2onnx.errors import notify
+
+_EXAMPLES_SHOWN = 8
+
+
+class Notice(NamedTuple):
+    """Plain data, since it may come from another machine."""
+
+    # With examples, this follows a count of the inputs or outputs, and its braces take the first few.
+    text: str
+    noun: str = ""
+    examples: Sequence[object] = ()
+
+
+def unknown_characters(characters: Sequence[str]) -> Notice:
+    text = "had characters that the model's vocabulary lacks, so the model never saw them: {}."
+    remedy = "Replace them, or use a model that has them."
+    return Notice(f"{text} {remedy}", "input", characters[: _EXAMPLES_SHOWN + 1])
+
+
+def missing_ids(ids: Sequence[int]) -> Notice:
+    text = "had token ids that the tokenizer lacks, which are left out of the text: {}."
+    remedy = "Use the tokenizer that the model was trained with (--tokenizer)."
+    return Notice(f"{text} {remedy}", "output", list(dict.fromkeys(ids))[: _EXAMPLES_SHOWN + 1])
+
+
+def missing_prefix(prefix: str) -> Notice:
+    return Notice(
+        f"The checkpoint's config.json has the prefix {prefix!r}, and an input does not start with it. "
+        "If the model was trained with it, pass it as prefix (--prefix)."
+    )
+
+
+def missing_target_language(advice: str) -> Notice:
+    return Notice(f"This model has several target languages, and picks one itself when given none. {advice}")
+
+
+class Notices:
+    """Gathers the notices of many inputs into one message of each kind."""
+
+    def __init__(self, each_input: Iterable[Sequence[Notice]] = ()) -> None:
+        self._inputs = 0
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._examples: dict[tuple[str, str], dict[object, None]] = {}
+        self._told: set[tuple[str, str]] = set()
+        self.add(each_input)
+
+    def __enter__(self) -> Notices:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """A job that was stopped warns too, since the run that resumes it will not see these inputs."""
+        self.warn()
+
+    def add(self, each_input: Iterable[Sequence[Notice]]) -> None:
+        for notices in each_input:
+            self._inputs += 1
+            self._counts.update({(notice.text, notice.noun) for notice in notices})
+            for text, noun, examples in notices:
+                seen = self._examples.setdefault((text, noun), {})
+                if len(seen) <= _EXAMPLES_SHOWN:
+                    seen.update(dict.fromkeys(examples))
+
+    def messages(self) -> list[str]:
+        return list(map(self._message, self._examples))
+
+    def warn(self, *, finished: bool = True) -> None:
+        """Give the warnings not yet given. One that counts inputs waits until all are `finished`."""
+        for kind, examples in self._examples.items():
+            if kind not in self._told and (finished or not examples):
+                self._told.add(kind)
+                notify(self._message(kind))
+
+    def _message(self, kind: tuple[str, str]) -> str:
+        (text, noun), examples = kind, list(map(repr, self._examples[kind]))
+        if not examples:
+            return text
+        shown = examples[:_EXAMPLES_SHOWN] + ["and more"] * (len(examples) > _EXAMPLES_SHOWN)
+        return f"{share(self._counts[kind], self._inputs, noun)} {text.format(', '.join(shown))}"
+
+
+def warn(each_input: Sequence[Sequence[Notice]]) -> None:
+    if any(each_input):
+        Notices(each_input).warn()
+
+
+def share(count: int, total: int, noun: str) -> str:
+    return f"The {noun}" if total == 1 else f"{count:,} of {total:,} {noun}s"
+
+
+def cut_outputs(count: int, total: int) -> str:
+    return f"{share(count, total, 'output')} {'was' if total == 1 else 'were'} cut at the length limit."
