@@ -9,10 +9,11 @@ def test_each_precision_reports_its_check(cli, checkpoint, tmp_path):
     done = cli("export", checkpoint, tmp_path, "--precision", "int8", "--precision", "fp32", "--num-beams", 2)
     assert done.status == 0
     checks = Manifest.read(tmp_path).checks
-    for line, precision in zip(done.out.splitlines(), ["int8", "fp32"], strict=False):
-        assert line.startswith(f"{precision}: ")
-        assert checks[precision]
-        assert all(f"{value:.3g}" in line for value in checks[precision].values())
+    int8, fp32, _ = done.out.splitlines()
+    assert int8.startswith(f"int8: close to the checkpoint: KL divergence {checks['int8']['kl']:.2g} ")
+    assert "(close up to 0.02, limit 0.1)" in int8
+    assert f"{checks['int8']['top1_agreement']:.0%} of positions" in int8
+    assert fp32.startswith("fp32: matches the checkpoint: every log-probability within the limit of 0.001")
     assert json.loads((tmp_path / "generation_config.json").read_text())["num_beams"] == 2
 
 

@@ -154,7 +154,9 @@ def test_a_wrong_output_scale_fails(precision, sound, source, tmp_path):
 def test_an_ignored_mask_fails_without_a_source(graph, precision, sound, tmp_path):
     folder = copy_of(sound, tmp_path, precision)
     edit_graph(folder, f"onnx/{graph}{SUFFIXES[precision]}.onnx", ignore_mask)
-    assert failures(run(folder)) == {(f"{precision} portable graphs", "padded against alone")}
+    report = run(folder)
+    assert failing(report) == {f"{precision} portable graphs"}
+    assert (f"{precision} portable graphs", "padded against alone") in failures(report)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8"])

@@ -9,7 +9,7 @@ from seq2onnx.convert.quantize import rounding
 from seq2onnx.errors import CheckError, Seq2OnnxWarning
 from seq2onnx.runtime.ort import tuned_batch
 from seq2onnx.storage.manifest import Manifest
-from seq2onnx.verify import measures
+from seq2onnx.verify import limits
 from tests.support import tiny
 
 
@@ -60,6 +60,9 @@ def test_real_int8_reports_figures_far_below_the_ceiling(exported):
 
 
 def test_a_poor_precision_warns(tmp_path, monkeypatch):
-    monkeypatch.setitem(measures.KL_LIMITS, "int4", (1e-4, 10))
+    monkeypatch.setitem(limits.KL_LIMITS, "int4", (1e-4, 10))
     with pytest.warns(Seq2OnnxWarning, match="int4 follows fp32 poorly"):
         seq2onnx.export(tiny.checkpoint("t5"), tmp_path / "out", "int4")
+    verdict = limits.verdict("int4", Manifest.read(tmp_path / "out").checks["int4"])
+    assert verdict.startswith("follows the checkpoint poorly")
+    assert "(close up to 0.0001, limit 10)" in verdict

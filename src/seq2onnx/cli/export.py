@@ -9,6 +9,7 @@ from seq2onnx.cli.flags import Revision, TokenizerName, with_generation_flags
 from seq2onnx.cli.terminal import ProgressBars, say
 from seq2onnx.errors import OptionError
 from seq2onnx.storage.manifest import Manifest
+from seq2onnx.verify.limits import verdict
 
 _OPTIMUM = "Accepted for optimum-cli scripts"
 _TASKS = ("auto", "text2text-generation", "seq2seq-lm", "translation", "summarization")
@@ -122,8 +123,6 @@ def _precisions_for(optimize: str | None, named: list[str]) -> list[str]:
 
 def _report(manifest: Manifest, folder: Path) -> None:
     for precision in manifest.precisions:
-        checks = manifest.checks.get(precision, {})
-        figures = ", ".join(f"{name.replace('_', ' ')} {value:.3g}" for name, value in checks.items())
-        print(f"{precision}: {figures or 'not checked'}")
+        print(f"{precision}: {verdict(precision, manifest.checks.get(precision))}")
     megabytes = sum(record.size for record in manifest.files.values()) / 1e6
     print(f"Exported {manifest.source} to {folder} ({megabytes:,.1f} MB)", flush=True)

@@ -7,11 +7,14 @@ from itertools import cycle, islice
 
 from seq2onnx.convert import samples
 from seq2onnx.errors import InputError
+from seq2onnx.options import GenerationOptions
 from seq2onnx.runtime.inputs import InputTokenizer
+from seq2onnx.storage.json_files import Json
 from seq2onnx.verify.subjects import Subject
 
 _T5_MAX_DISTANCE = 128
 _PAST_THE_EDGE = 12
+_MOST_SEARCHED = 4
 # A position table is run to its last row, unless it is longer than this.
 _LONGEST_SOURCE = 1024
 
@@ -23,6 +26,8 @@ class Cases:
     stops: frozenset[int]
     max_length: int  # the most tokens fed for one answer
     lengths: list[tuple[list[int], list[int]]]  # sources and decoder input ids, from very short to long
+    searched: list[list[int]]  # sources, which go through every search
+    searched_tokens: int = 12
     cached_steps: int = 16  # a long target fills the KV cache at once, and only its end is fed token by token
     unscored: int = 0  # how many first positions of those are not compared with the reference
 
@@ -31,14 +36,20 @@ def make_cases(subject: Subject, texts: list[str] | None, new_tokens: int) -> Ca
     options = subject.tokenizer.apply_target_language(subject.defaults)
     start, forced = options.decoder_start_token_id or 0, options.forced_bos_token_id
     prompt = [start] if forced is None else [start, forced]
-    # M2M100 numbers the positions after a padding token differently with a cache, in Transformers too.
-    pad = subject.config.get("pad_token_id")
-    stops = frozenset([*options.eos_token_id, *([] if pad is None else [pad])])
+    stops = stop_tokens(options, subject.config)
     most = len(prompt) + new_tokens - 1
     own = _encode(subject, [source for source, _ in samples.CHECK], cut=True)
     sources = own if texts is None else _encode(subject, texts, cut=False)
     max_length = min(most, subject.limits.target_length or most)
-    return Cases(sources, prompt, stops, max_length, _lengths(subject, prompt, stops))
+    return Cases(
+        sources, prompt, stops, max_length, _lengths(subject, prompt, stops), sources[:_MOST_SEARCHED]
+    )
+
+
+def stop_tokens(options: GenerationOptions, config: Json) -> frozenset[int]:
+    # M2M100 numbers the positions after a padding token differently with a cache, in Transformers too.
+    pad = config.get("pad_token_id")
+    return frozenset([*options.eos_token_id, *([] if pad is None else [pad])])
 
 
 def _encode(subject: Subject, texts: list[str], cut: bool) -> list[list[int]]:

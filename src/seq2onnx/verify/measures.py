@@ -10,14 +10,8 @@ import numpy as np
 from seq2onnx.convert.reference import log_softmax
 from seq2onnx.convert.tensor import Floats
 from seq2onnx.tokenizer import Tokenizer
+from seq2onnx.verify.limits import FP32_TOLERANCE, NEAR_TIES
 from seq2onnx.verify.report import CheckResult, Difference
-
-# In fp32, the most that a log-probability may differ: an absolute error above -1, and a relative one below.
-FP32_TOLERANCE = 1e-3
-# Otherwise, the mean KL divergence from the checkpoint above which an export warns, and above which it fails.
-KL_LIMITS = {"fp16": (0.002, 0.02), "int8": (0.02, 0.1), "int4": (0.15, 1.5)}
-# The margin, in log-probability, within which a precision's rounding can swap two tokens.
-NEAR_TIES = {"fp32": 2 * FP32_TOLERANCE, "fp16": 0.05, "int8": 0.5, "int4": 2.0}
 
 # From a source and the decoder's input ids, to logits [tokens, vocabulary].
 Scorer = Callable[[list[int], list[int]], Floats]

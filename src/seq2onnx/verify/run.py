@@ -17,6 +17,7 @@ from seq2onnx.verify.files import check_hashes
 from seq2onnx.verify.measures import Matches, Reference
 from seq2onnx.verify.references import open_reference
 from seq2onnx.verify.report import CheckResult, Report
+from seq2onnx.verify.searches import check_searches
 from seq2onnx.verify.single_file import LoopRunner, check_loop
 from seq2onnx.verify.steps import StepChecks, run_uncached
 from seq2onnx.verify.subjects import StepGraphs, Subject, foreign_export, our_export
@@ -99,6 +100,8 @@ def _check_graphs(
     with _recording(findings, graphs.name, "runs"):
         engine = graphs.open()
         findings += StepChecks(graphs, engine, cases, reference, subject.tokenizer).run()
+        with _recording(findings, graphs.name, "searches"):
+            findings += check_searches(graphs, engine, cases)
         if reference is None:
             vocabulary = subject.limits.target_vocabulary
             reference = Reference("self", graphs.name, "", vocabulary, partial(run_uncached, engine))

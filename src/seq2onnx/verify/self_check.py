@@ -13,16 +13,20 @@ from seq2onnx.errors import CheckError, notify
 from seq2onnx.options import GenerationOptions
 from seq2onnx.runtime.cores import usable_cores
 from seq2onnx.runtime.ort.sessions import SessionSettings
+from seq2onnx.storage.json_files import read_object
 from seq2onnx.storage.manifest import Manifest
 from seq2onnx.tokenizer import Tokenizer
-from seq2onnx.verify.cases import Cases
-from seq2onnx.verify.measures import KL_LIMITS, Reference
+from seq2onnx.verify.cases import Cases, stop_tokens
+from seq2onnx.verify.limits import is_poor
+from seq2onnx.verify.measures import Reference
 from seq2onnx.verify.report import CheckResult
+from seq2onnx.verify.searches import check_searches
 from seq2onnx.verify.single_file import LoopRunner, judge_outputs
 from seq2onnx.verify.steps import StepChecks
 from seq2onnx.verify.subjects import StepGraphs, our_graphs
 
 _TOKENS, _CACHED_STEPS, _LOOP_STEPS = 48, 4, 6
+_SEARCHED_TOKENS = 4
 _LOSSY_REMEDY = "Try --calibration with your own texts, or a higher precision."
 _OUR_FAULT = "This is a fault in seq2onnx: please report it with the model's config.json."
 
@@ -30,12 +34,14 @@ _OUR_FAULT = "This is a fault in seq2onnx: please report it with the model's con
 def check_export(
     spec: Spec, folder: Path, manifest: Manifest, tokenizer: Tokenizer, defaults: GenerationOptions
 ) -> dict[str, dict[str, float]]:
-    """Each precision's figures against the checkpoint, rounded so that they do not vary between runs."""
+    """Each precision's figures on its worse engine, rounded so that they do not vary between runs."""
     sources, decoder_ids = samples.encode_pairs(tokenizer, defaults, samples.CHECK, manifest.shapes, _TOKENS)
     # Nothing reads the scores for a forced first token, and a model is free to make them erratic.
     unscored = int(defaults.forced_bos_token_id is not None)
     pairs = list(zip(sources, decoder_ids, strict=True))
-    cases = Cases([], [], frozenset(), 0, pairs, _CACHED_STEPS, unscored)
+    prompt, stops = decoder_ids[0][: 1 + unscored], stop_tokens(defaults, read_object(folder / "config.json"))
+    searched = [min(sources, key=len)]
+    cases = Cases([], prompt, stops, 0, pairs, searched, _SEARCHED_TOKENS, _CACHED_STEPS, unscored)
     expected = Forward(spec).logits(sources, decoder_ids)
     if not all(np.isfinite(logits[unscored:]).all() for logits in expected):
         raise CheckError("The checkpoint itself gives NaN or infinite scores. Its weights are damaged.")
@@ -48,11 +54,13 @@ def check_export(
     for precision in manifest.precisions:
         # Unpacked weights cost no memory, but int4's kernel would expand them again at every step.
         settings = SessionSettings(usable_cores(), pack_weights=precision == "int4")
-        for graphs in our_graphs(folder, manifest, precision, settings):
-            figures = _check_graphs(graphs, cases, reference, tokenizer, defaults)
-        kl, top1 = figures["kl"], figures["top1_agreement"]
+        engines = [
+            _check_graphs(graphs, cases, reference, tokenizer, defaults)
+            for graphs in our_graphs(folder, manifest, precision, settings)
+        ]
+        kl, top1 = max(each["kl"] for each in engines), min(each["top1_agreement"] for each in engines)
         checks[precision] = {"kl": round(kl, 5), "top1_agreement": round(top1, 3)}
-        if precision != "fp32" and kl > KL_LIMITS[precision][0]:
+        if is_poor(precision, checks[precision]):
             message = f"KL divergence {kl:.3f}, the same best token at {top1:.0%} of positions"
             notify(f"{precision} follows fp32 poorly ({message}). {_LOSSY_REMEDY}")
     return checks
@@ -66,6 +74,8 @@ def _check_graphs(
     _require(cached, "change their output with a cache", remedy)
     _require(padded, "change their output with padding", remedy)
     _require(compared, "differ from the checkpoint", remedy)
+    for searched in check_searches(graphs, engine, cases):
+        _require(searched, f"fail the check of {searched.check}", remedy)
     if graphs.single_file:
         runner = LoopRunner(*graphs.single_file, tokenizer, defaults, engine.limits)
         sources = [source for source, _ in cases.lengths]

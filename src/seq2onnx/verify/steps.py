@@ -8,18 +8,16 @@ from typing import TypeVar
 import numpy as np
 
 from seq2onnx.convert.tensor import Floats
-from seq2onnx.runtime.protocol import Engine, Need
+from seq2onnx.runtime.protocol import Batch, Engine, Need
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.verify.cases import Cases
-from seq2onnx.verify.measures import KL_LIMITS, Matches, Reference, Tally
+from seq2onnx.verify.limits import KL_LIMITS, OWN_KL_LIMITS
+from seq2onnx.verify.measures import Matches, Reference, Tally
 from seq2onnx.verify.report import CheckResult
 from seq2onnx.verify.subjects import StepGraphs
 
 T = TypeVar("T")
 
-# The mean KL divergence allowed between two runs of one of our graphs. Their weights are the same, so only
-# the rounding of activations differs, and int4 rounds those to 8 bits.
-_OWN_KL_LIMITS = {"fp16": 0.002, "int8": 0.02, "int4": 0.02}
 _BATCH = 4
 
 
@@ -35,7 +33,7 @@ class StepChecks:
         self._name, self._engine, self._cases, self._reference = graphs.name, engine, cases, reference
         limit = None if graphs.precision == "fp32" else KL_LIMITS[graphs.precision][1]
         # Other tools give a whole batch one scale, so a row depends on its neighbours as much as on rounding.
-        own_limit = _OWN_KL_LIMITS.get(graphs.precision) if graphs.is_ours else limit
+        own_limit = OWN_KL_LIMITS.get(graphs.precision) if graphs.is_ours else limit
         self._cache = Tally("cached against uncached", own_limit)
         self._padding = Tally("padded against alone", own_limit)
         name = reference.name if reference else ""
@@ -72,9 +70,7 @@ class StepChecks:
         batch, opening = self._engine.open(1), max(1, len(decoder_ids) - self._cases.cached_steps)
         batch.add([source])
         steps = [decoder_ids[:opening], *([token] for token in decoder_ids[opening:])]
-        logits = np.concatenate(
-            [batch.step(np.array([ids], np.int64), Need.LOGITS).logits.copy() for ids in steps]
-        )
+        logits = np.concatenate([_feed(batch, [ids])[0] for ids in steps])
         self._cache.add(run_uncached(self._engine, source, decoder_ids), logits)
         if self._reference:
             scored = slice(self._cases.unscored, None)
@@ -98,8 +94,7 @@ class StepChecks:
         tokens = list(cases.prompt)
         logits: list[Floats] = []
         while len(logits) < cases.max_length:
-            decoder_ids = np.array([[tokens[len(logits)]]], np.int64)
-            logits.append(batch.step(decoder_ids, Need.LOGITS).logits[0].copy())
+            logits.append(_feed(batch, [[tokens[len(logits)]]])[0, 0])
             if len(logits) == len(tokens):
                 tokens.append(int(logits[-1].argmax()))
                 if tokens[-1] in cases.stops:
@@ -107,19 +102,30 @@ class StepChecks:
         return tokens, np.stack(logits)
 
 
+def _feed(batch: Batch, tokens: Sequence[Sequence[int]]) -> Floats:
+    """All the logits after each token: [rows, tokens, vocabulary]."""
+    ids = np.array(tokens, np.int64)
+    return batch.step(ids, Need.LOGITS).logits.reshape(*ids.shape, -1).copy()
+
+
+def run_together(engine: Engine, sources: list[list[int]], decoder_ids: list[list[int]]) -> list[Floats]:
+    """For each source of one batch, [tokens, vocabulary], from one step over all the tokens."""
+    batch, longest = engine.open(1), max(map(len, decoder_ids))
+    batch.add(sources)
+    logits = _feed(batch, [(ids + ids[-1:] * longest)[:longest] for ids in decoder_ids])
+    return [rows[: len(ids)] for rows, ids in zip(logits, decoder_ids, strict=True)]
+
+
 def run_uncached(engine: Engine, source: list[int], decoder_ids: list[int]) -> Floats:
-    """[tokens, vocabulary], from one step over all the tokens."""
-    batch = engine.open(1)
-    batch.add([source])
-    return batch.step(np.array([decoder_ids], np.int64), Need.LOGITS).logits.copy()
+    return run_together(engine, [source], [decoder_ids])[0]
 
 
 def run_cached(engine: Engine, sources: list[list[int]], decoder_ids: list[list[int]]) -> list[Floats]:
     """For each source of one batch, [tokens, vocabulary], from one step for each token."""
-    batch, tokens = engine.open(1), np.array(decoder_ids, np.int64)
+    batch = engine.open(1)
     batch.add(sources)
-    steps = [batch.step(tokens[:, [i]], Need.LOGITS).logits.copy() for i in range(tokens.shape[1])]
-    return list(np.stack(steps, axis=1))
+    steps = [_feed(batch, [[token] for token in column]) for column in zip(*decoder_ids, strict=True)]
+    return list(np.concatenate(steps, axis=1))
 
 
 def run_stepwise(engine: Engine, source: list[int], decoder_ids: list[int]) -> Floats:

@@ -62,6 +62,7 @@ def our_export(folder: Path, manifest: Manifest, threads: int) -> Subject:
 def our_graphs(
     folder: Path, manifest: Manifest, precision: str, settings: SessionSettings
 ) -> list[StepGraphs]:
+    """Every engine that can run this precision. The self-check and `verify` run just these."""
     arguments = folder, manifest, precision, settings
     graphs = [StepGraphs(f"{precision} portable graphs", precision, partial(open_portable, *arguments))]
     if manifest.tuned_version == TUNED_VERSION:

@@ -5,7 +5,8 @@ from seq2onnx.convert import reference
 from seq2onnx.runtime.engines import open_portable, open_tuned
 from seq2onnx.runtime.ort.sessions import SessionSettings
 from seq2onnx.storage.manifest import Manifest
-from seq2onnx.verify.measures import KL_LIMITS, Comparison
+from seq2onnx.verify.limits import KL_LIMITS
+from seq2onnx.verify.measures import Comparison
 from seq2onnx.verify.steps import run_uncached
 from tests.support import tiny
 from tests.support.checkpoints import FAMILIES

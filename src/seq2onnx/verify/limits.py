@@ -1,0 +1,35 @@
+"""How far each precision may stray, and what its figures mean in words."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+# In fp32, the most that a log-probability may differ: an absolute error above -1, and a relative one below.
+FP32_TOLERANCE = 1e-3
+# Otherwise, the mean KL divergence from the checkpoint above which an export warns, and above which it fails.
+KL_LIMITS = {"fp16": (0.002, 0.02), "int8": (0.02, 0.1), "int4": (0.15, 1.5)}
+# The mean KL divergence allowed between two runs of one of our engines. The weights are the same, so only
+# the rounding of activations differs, and int4 rounds those to 8 bits.
+OWN_KL_LIMITS = {"fp16": 0.002, "int8": 0.02, "int4": 0.02}
+# The margin, in log-probability, within which a precision's rounding can swap two tokens.
+NEAR_TIES = {"fp32": 2 * FP32_TOLERANCE, "fp16": 0.05, "int8": 0.5, "int4": 2.0}
+# The most that `replay_error` may be within one precision: for any output of the single file, and on average
+# for a search. Integer matmuls round their inputs, which magnifies last-digit differences between two runs.
+LOOP_TOLERANCES = {"fp32": FP32_TOLERANCE, "fp16": 1e-3, "int8": 0.15, "int4": 0.15}
+SEARCH_TOLERANCES = {"fp32": FP32_TOLERANCE, "fp16": 0.02, "int8": 0.1, "int4": 0.1}
+
+
+def is_poor(precision: str, figures: Mapping[str, float]) -> bool:
+    return precision != "fp32" and figures["kl"] > KL_LIMITS[precision][0]
+
+
+def verdict(precision: str, figures: Mapping[str, float] | None) -> str:
+    """For the figures of a self-check that passed, or None if it was skipped."""
+    if not figures:
+        return "not checked"
+    same = f"the same best token at {figures['top1_agreement']:.0%} of positions"
+    if precision == "fp32":
+        return f"matches the checkpoint: every log-probability within the limit of {FP32_TOLERANCE:g}, {same}"
+    close, limit = KL_LIMITS[precision]
+    words = "follows the checkpoint poorly" if is_poor(precision, figures) else "close to the checkpoint"
+    return f"{words}: KL divergence {figures['kl']:.2g} (close up to {close:g}, limit {limit:g}), {same}"
