@@ -54,7 +54,8 @@ def test_the_single_file_snippet(required_inputs, run, folder_of, checkpoint_of)
 @pytest.mark.parametrize("runtime", RUNTIMES)
 @pytest.mark.parametrize("family", ["madlad", "mbart", "nllb"])
 def test_the_snippets_name_a_language_when_the_folder_has_none(family, runtime, run, exported, checkpoint_of):
-    folder = exported(checkpoint_of(family), max_new_tokens=256)
+    start = {"decoder_start_token_id": 0} if family == "mbart" else {}  # <s>, as in mbart-large-cc25
+    folder = exported(checkpoint_of(family), max_new_tokens=256, **start)
     language = {"madlad": "de", "mbart": "de_DE", "nllb": "deu_Latn"}[family]
     assert (
         run(folder, runtime)
