@@ -1,10 +1,15 @@
 import json
+import shutil
+import warnings
 
 import pytest
 from transformers import BartConfig, GenerationConfig
 
+import seq2onnx
 from seq2onnx.errors import FolderError, Seq2OnnxWarning
 from seq2onnx.options import GenerationOptions, read_defaults
+from tests.support import tiny
+from tests.support.specs import edit_json
 
 pytestmark = pytest.mark.filterwarnings("error::seq2onnx.errors.Seq2OnnxWarning")
 
@@ -41,3 +46,26 @@ def test_a_broken_file_is_named(tmp_path, content):
     (tmp_path / "generation_config.json").write_text(content)
     with pytest.raises(FolderError, match="generation_config"):
         read_defaults(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("saved", "given", "length", "top_k"),
+    [
+        ({}, {"max_length": 20}, 20, 50),
+        ({"max_length": 20}, {}, 257, 50),
+        ({"max_length": 20, "transformers_version": "5.27.1"}, {}, 20, 50),
+        ({"max_length": 30, "top_k": 5}, {"max_length": 20, "top_k": 50}, 20, 50),
+        ({"top_k": None}, {}, 257, 0),
+    ],
+    ids=str,
+)
+def test_an_export_tells_a_chosen_value_from_transformers_placeholder(tmp_path, saved, given, length, top_k):
+    source = shutil.copytree(tiny.checkpoint("t5"), tmp_path / "source")
+    edit_json(source / "generation_config.json", **saved)
+    folder = seq2onnx.export(source, tmp_path / "export", check=False, **given)
+    options = read_defaults(folder)
+    assert (options.length_limits()[1], options.top_k) == (length, top_k)
+    assert GenerationConfig.from_pretrained(folder).max_length == length
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*(length|limit)")
+        assert len(seq2onnx.load(folder).generate([5, 6, 1], suppress_tokens=[1]).token_ids) == length - 1

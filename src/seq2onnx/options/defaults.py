@@ -13,10 +13,11 @@ from seq2onnx.options.generation import (
     GenerationOptions,
     convert,
 )
-from seq2onnx.storage.families import FAMILIES
+from seq2onnx.storage.families import family_of, transformers_major
 from seq2onnx.storage.json_files import Json, read_object
 
 _TRANSFORMERS_MAX_LENGTH = 20
+OVERRIDES_KEY = "seq2onnx_generation_overrides"
 TOKEN_KEYS = ("decoder_start_token_id", "bos_token_id", "eos_token_id", "pad_token_id")
 # The generation settings that older checkpoints keep in config.json, with the values that mean "not set".
 CONFIG_KEYS: Json = {
@@ -35,7 +36,17 @@ CONFIG_KEYS: Json = {
 
 def read_defaults(folder: Path) -> GenerationOptions:
     """The settings in a folder's generation_config.json, or else in its config.json."""
-    settings = _read_settings(folder)
+    return as_options(_read_settings(folder))
+
+
+def recorded_overrides(config: Json) -> Json | None:
+    """The settings that were given to the export with this config.json. None if it has no such record."""
+    record = config.get(OVERRIDES_KEY)
+    return record if isinstance(record, dict) else None
+
+
+def as_options(settings: Json) -> GenerationOptions:
+    settings = {key: value for key, value in settings.items() if key != "prefix"}  # for pipelines alone
     for name, off in UNSUPPORTED.items():
         if settings.get(name) not in (None, off):
             notify(f"The checkpoint sets {name}={settings[name]!r}, which is not supported and is ignored.")
@@ -50,8 +61,8 @@ def read_defaults(folder: Path) -> GenerationOptions:
 
 def generation_config(config: Json, saved: Json | None, overrides: Json, max_positions: int | None) -> Json:
     """An export's generation_config.json, from the checkpoint's. An override of None removes a setting."""
-    config = FAMILIES[config["model_type"]].token_ids | config
-    settings = _from_config(config) if saved is None else dict(saved)
+    config = family.token_ids | config if (family := family_of(config)) else config
+    settings = _without_placeholders(_from_config(config) if saved is None else saved)
     # This flag would make Transformers rebuild the settings from config.json.
     settings.pop("_from_model_config", None)
     for spellings in LENGTH_LIMITS:
@@ -76,13 +87,20 @@ def generation_config(config: Json, saved: Json | None, overrides: Json, max_pos
 def _read_settings(folder: Path) -> Json:
     paths = folder / "config.json", folder / "generation_config.json"
     config, saved = (read_object(path) if path.exists() else {} for path in paths)
-    settings = _with_token_ids(saved or config, config)
-    if "top_k" in (saved or config):  # where null means "off", which is not the default
-        settings.setdefault("top_k", 0)
-    # Transformers writes this value into configs that never chose a length, and itself reads it as unset.
-    if settings.get("max_length") == _TRANSFORMERS_MAX_LENGTH:
-        del settings["max_length"]
-    settings.pop("prefix", None)  # in a config this belongs to pipelines; generate never applies it
+    settings = saved or config
+    if recorded_overrides(config) is None:  # an export has resolved them, so there each value means itself
+        settings = _without_placeholders(settings)
+    return _with_token_ids(settings, config)
+
+
+def _without_placeholders(settings: Json) -> Json:
+    """Transformers 4 has two values that do not mean what they say. In 5 they do."""
+    settings = dict(settings)
+    if transformers_major(settings) < 5:
+        if settings.get("max_length") == _TRANSFORMERS_MAX_LENGTH:  # written where no length was chosen
+            del settings["max_length"]
+        if "top_k" in settings and settings["top_k"] is None:  # "off", which is not the default
+            settings["top_k"] = 0
     return settings
 
 

@@ -141,6 +141,12 @@ def family_of(config: Json) -> Family | None:
     return FAMILIES.get(str(config.get("model_type")))
 
 
+def transformers_major(config: Json) -> int:
+    """The major version of the Transformers that saved a config. 0 for one too old to say."""
+    major = str(config.get("transformers_version")).partition(".")[0]
+    return int(major) if major.isdecimal() else 0
+
+
 def is_t5(config: Json) -> bool:
     family = family_of(config)
     return family is not None and family.architecture == "t5"

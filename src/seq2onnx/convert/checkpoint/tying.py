@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from seq2onnx.convert.checkpoint.stored import Stored, plain_name
 from seq2onnx.errors import notify
-from seq2onnx.storage.families import FAMILIES
+from seq2onnx.storage.families import FAMILIES, transformers_major
 from seq2onnx.storage.json_files import Json
 
 SHARED, HEAD = "shared.weight", "lm_head.weight"
@@ -17,15 +17,14 @@ ENCODER, DECODER = "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"
 
 
 def saved_by_transformers_5(config: Json, stored: Stored) -> bool:
-    major = str(config.get("transformers_version")).partition(".")[0]
-    if major.isdecimal() and int(major) >= 5:
+    if (major := transformers_major(config)) >= 5:
         return True
     if "scale_decoder_outputs" not in config:
         return False
     # Only 5 makes this key, but 4 passes it on. If 4 had saved the weights too, it would have tied the head.
     tensors = {plain_name(name): tensor for name, tensor in stored.tensors.items()}
     has_own_head = HEAD in tensors and SHARED in tensors and not tensors[HEAD].equals(tensors[SHARED])
-    return has_own_head or not major.isdecimal()
+    return has_own_head or not major
 
 
 def tie_as_transformers_5(config: Json, stored: Stored) -> Stored:

@@ -13,7 +13,7 @@ from seq2onnx.convert.sidecars.tokenizer_files import (
 )
 from seq2onnx.errors import TokenizerError
 from seq2onnx.options import GenerationOptions
-from seq2onnx.options.defaults import generation_config
+from seq2onnx.options.defaults import OVERRIDES_KEY, generation_config
 from seq2onnx.storage.hub import Source, read_json
 from seq2onnx.storage.json_files import Json, read_object, write_json
 from seq2onnx.tokenizer import Tokenizer
@@ -43,7 +43,8 @@ def write_sidecars(
     if languages := {key: generation[key] for key in _LANGUAGE_OPTIONS if generation.get(key) is not None}:
         _apply_languages(folder, languages, settings, overrides)
     write_json(folder / "generation_config.json", settings)
-    write_json(folder / "config.json", model_config(checkpoint.config, spec, precisions, settings))
+    config = model_config(checkpoint.config, spec, precisions, settings)
+    write_json(folder / "config.json", config | {OVERRIDES_KEY: generation})
 
 
 def _tokenizer_source(checkpoint: Checkpoint, named: Source | None) -> tuple[Source, Json]:
