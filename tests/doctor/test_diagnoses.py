@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +14,9 @@ import pytest
 import torch
 from optimum.onnxruntime import ORTModelForSeq2SeqLM
 
+from seq2onnx.storage.manifest import Manifest
 from tests.support import other_exports as made
+from tests.support import tiny
 from tests.support.checkpoints import load_reference
 from tests.support.specs import edit_json
 
@@ -144,6 +147,45 @@ def test_a_damaged_export_of_ours_is_named(doctor, exported, tmp_path):
     ours = exported(made.checkpoint("t5"), ["fp32", "int8", "fp16", "int4"])
     report = doctor(made.copy_of(ours, tmp_path / "m", without=["encoder_model_q4.onnx_data"]))
     assert set(report.problems) == {"external-data", "damaged-export"}
+
+
+@pytest.mark.parametrize(
+    "name", ["onnx/decoder_model_merged_quantized.onnx_data", "onnx/encoder_model.onnx_data", "spiece.model"]
+)
+def test_a_file_of_ours_that_changed_but_kept_its_size_is_named(name, doctor, exported, tmp_path):
+    ours = exported(made.checkpoint("t5"), ["fp32", "int8", "fp16", "int4"])
+    folder = shutil.copytree(ours, tmp_path / "m")
+    data = (folder / name).read_bytes()
+    (folder / name).write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
+    report = doctor(folder)
+    assert f"{name} has changed" in report.problems["damaged-export"]["cause"]
+    assert report["sample"] is None
+    assert doctor(folder, "--precision", "fp16")["ok"] is name.startswith("onnx/")
+
+
+def test_edited_settings_of_ours_are_a_caveat(doctor, exported, tmp_path):
+    folder = shutil.copytree(
+        exported(made.checkpoint("t5"), ["fp32", "int8", "fp16", "int4"]), tmp_path / "m"
+    )
+    (folder / "README.md").write_text("My model.")
+    assert doctor(folder)["ok"]
+    assert "edited-settings" not in str(doctor(folder)["findings"])
+    edit_json(folder / "generation_config.json", max_length=30)
+    report = doctor(folder)
+    assert (report["ok"], bool(report["sample"])) == (True, True)
+    assert "edited-settings" in [finding["code"] for finding in report["findings"]]
+
+
+def test_each_of_our_graphs_is_given_its_own_precision(doctor, exported):
+    # With this many tokens, int8's single file screens with a 4-bit copy of its head.
+    source = tiny.checkpoint("t5", vocab_size=8200)
+    folder = exported(source, ["int8", "int4", "fp16", "fp32"], single_file=True, check=False)
+    expected = {
+        name: precision
+        for precision, graphs in Manifest.read(folder).precisions.items()
+        for name in (graphs.encoder, graphs.decoder, graphs.single_file)
+    }
+    assert {file["name"]: file["precision"] for file in doctor(folder)["files"]} == expected
 
 
 def test_sound_exports_of_other_tools_pass(doctor, sound):

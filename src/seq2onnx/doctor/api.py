@@ -6,6 +6,7 @@ from pathlib import Path
 
 from seq2onnx.doctor.case import Case, gather
 from seq2onnx.doctor.graph_checks import check_graphs, check_manifest, check_storage, explain_no_plan
+from seq2onnx.doctor.hashes import DAMAGED, check_hashes
 from seq2onnx.doctor.mending import export_again
 from seq2onnx.doctor.optimum import check_optimum, is_made_for_optimum
 from seq2onnx.doctor.report import Diagnosis, Effect, FileSummary, Finding, Runtime, Sample, everywhere
@@ -46,9 +47,10 @@ def diagnose(
     findings, skipped = [*check_storage(case), *check_manifest(case)], list[str]()
     sample = None
     if plan := case.plan:
-        is_intact = not findings
         size = sum(graph.outline.total_bytes for graph in plan.graphs)
         loads = size <= LARGE_BYTES if generate is None else generate
+        findings += list(check_hashes(case, findings, loads, skipped))
+        is_intact = all(max(finding.effects.values()) is Effect.CAVEAT for finding in findings)
         findings += [*check_graphs(case, plan), *check_settings(case)]
         findings += [*check_optimum(case, plan), *check_transformers_js(case, plan)]
         if is_intact:
@@ -79,7 +81,7 @@ def _scannable(case: Case, downloads: bool, skipped: list[str]) -> list[Graph]:
 
 
 def _try_out(case: Case, trial: Trial, findings: list[Finding], skipped: list[str]) -> Sample | None:
-    if any(finding.effects.get(Runtime.SEQ2ONNX) is Effect.FAILS for finding in findings):
+    if any(each.code == DAMAGED or each.effects.get(Runtime.SEQ2ONNX) is Effect.FAILS for each in findings):
         return None
     try:
         return trial.run(case)

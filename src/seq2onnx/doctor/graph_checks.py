@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from seq2onnx.doctor.case import Case
+from seq2onnx.doctor.hashes import DAMAGED
 from seq2onnx.doctor.mending import export_again
 from seq2onnx.doctor.report import Effect, Finding, Runtime, everywhere
 from seq2onnx.errors import FolderError, Seq2OnnxError
@@ -40,7 +41,7 @@ def check_manifest(case: Case) -> Iterator[Finding]:
                 check_files(Path(case.location.source.name), precision)
             except FolderError as error:
                 mend = export_again(case, precision=precision)
-                yield Finding("damaged-export", str(error), {Runtime.SEQ2ONNX: Effect.FAILS}, mend)
+                yield Finding(DAMAGED, str(error), {Runtime.SEQ2ONNX: Effect.FAILS}, mend)
 
 
 def explain_no_plan(case: Case) -> Iterator[Finding]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,11 +11,17 @@ from seq2onnx.storage.manifest import CARD_NAME, FileRecord, Manifest
 from seq2onnx.verify.report import CheckResult
 
 
-def check_hashes(folder: Path, manifest: Manifest) -> CheckResult:
-    records = {name: record for name, record in manifest.files.items() if name != CARD_NAME}
+def faulty_files(folder: Path, records: Mapping[str, FileRecord]) -> dict[str, str]:
+    """What is wrong with each file that does not match its record."""
+    names = [name for name in records if name != CARD_NAME]
     with ThreadPoolExecutor(4) as pool:
-        faults = list(pool.map(lambda name: _fault(folder / name, records[name]), records))
-    named = [f"{name} {fault}" for name, fault in zip(records, faults, strict=True) if fault]
+        faults = list(pool.map(lambda name: _fault(folder / name, records[name]), names))
+    return {name: f"{name} {fault}" for name, fault in zip(names, faults, strict=True) if fault}
+
+
+def check_hashes(folder: Path, manifest: Manifest) -> CheckResult:
+    records = manifest.files.keys() - {CARD_NAME}
+    named = list(faulty_files(folder, manifest.files).values())
     summary = f"all {len(records)} files match the manifest"
     if named:
         summary = f"{'; '.join(named)}. Export or download the model again."

@@ -25,6 +25,7 @@ MEMORY = "encoder_hidden_states"
 _PAST = re.compile(r"past_key_values[._]|pkv_\d")
 _STATES = ("last_hidden_state", "hidden_states")
 _RESHAPES = ("Reshape", "Cast", "Identity", "Squeeze", "Unsqueeze")
+_INT8_MATMULS = ("MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul")
 _LOOK_UPS = ("Gather", "GatherBlockQuantized")
 
 
@@ -123,10 +124,9 @@ class Graph:
     @cached_property
     def precision(self) -> str:
         nodes = self.outline.nodes
-        if any(
-            n.operator == "MatMulBnb4" or (n.operator == "MatMulNBits" and n.settings.get("bits", 4) <= 4)
-            for n in nodes
-        ):
+        bits = [n.settings.get("bits", 4) for n in nodes if n.operator in ("MatMulBnb4", "MatMulNBits")]
+        # By majority: an int8 graph may screen with a 4-bit copy of its head.
+        if sum(each <= 4 for each in bits) > sum(n.operator in _INT8_MATMULS for n in nodes):
             return "int4"
         sizes: Counter[int] = Counter()
         for weight in self.outline.weights.values():
