@@ -96,7 +96,7 @@ def test_every_graph_of_a_sound_export_passes(sound, source):
     graphs = {
         f"{p} {name}" for p, file in FILES.items() for name in ("portable graphs", "tuned graphs", file)
     }
-    assert {finding.subject for finding in report.findings} == {"files", *graphs}
+    assert {finding.subject for finding in report.findings} == {"files", "source", *graphs}
     exact = [f.figures.get("exact_matches") for f in report.findings if f.subject.startswith("fp32")]
     assert [count for count in exact if count is not None] == [3, 3, 3]
 
@@ -222,5 +222,5 @@ def test_optimums_export_is_verified_without_hashes(source, tmp_path):
     report = run(folder, source)
     assert failures(report) == set()
     decoders = {"fp32 decoder_model.onnx", "fp32 decoder_model_merged.onnx"}
-    assert {finding.subject for finding in report.findings} == decoders
+    assert {finding.subject for finding in report.findings} == {"source", *decoders}
     assert failing(run(folder, make_checkpoint(tmp_path / "other", seed=1))) == decoders

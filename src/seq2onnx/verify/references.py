@@ -12,7 +12,10 @@ from seq2onnx.convert.tensor import Floats
 from seq2onnx.errors import CheckpointError, notify
 from seq2onnx.storage.hub import Source
 from seq2onnx.storage.location import Location
-from seq2onnx.verify.measures import Reference
+from seq2onnx.verify.limits import FP32_TOLERANCE
+from seq2onnx.verify.measures import Comparison, Reference
+
+_PROBE = [5, 6, 7, 8]  # past every family's special tokens
 
 
 def open_reference(source: Source) -> Reference:
@@ -23,12 +26,39 @@ def open_reference(source: Source) -> Reference:
     if is_adapter(source):
         return _through_numpy(source, "Transformers alone does not load an adapter.")
     try:
-        return _through_transformers(source)
+        found, missing = _through_transformers(source)
     except Exception as error:  # Transformers' errors have no common base
         # If the checkpoint is at fault, our reader raises the clearer error.
         found = _through_numpy(source, "Transformers could not load it.")
         notify(f"Transformers cannot load {source.name}: {error}")
         return found
+    if cause := _why_misread(source, found, missing):
+        notify(f"{cause} seq2onnx's NumPy forward pass is the reference instead.")
+        return _through_numpy(source, cause)
+    return found
+
+
+def _why_misread(source: Source, found: Reference, missing: list[str]) -> str | None:
+    """Any disagreement with our reader counts against the export, unless Transformers has a known excuse."""
+    import transformers
+
+    try:
+        checkpoint = open_checkpoint(source)
+        saver, version = 5 if checkpoint.from_transformers_5 else 4, transformers.__version__
+        if version.startswith(f"{saver}.") and not missing:
+            return None
+        spec = build_spec(checkpoint)
+    except CheckpointError:  # other tools export families that we do not
+        return None
+    expected, given = reference.logits(spec, _PROBE, _PROBE), found.logits(_PROBE, _PROBE)
+    if expected.shape == given.shape and Comparison.of(expected, given).largest_error <= 10 * FP32_TOLERANCE:
+        return None
+    misreads = f"Transformers {version} misreads {source.name}"
+    if version.startswith(f"{saver}."):
+        return f"{misreads}: it fills {missing[0]} with random values."
+    return (
+        f"{misreads}, which Transformers {saver} saved. Install Transformers {saver} to compare through it."
+    )
 
 
 def _through_numpy(source: Source, reason: str) -> Reference:
@@ -41,13 +71,20 @@ def _through_numpy(source: Source, reason: str) -> Reference:
     return Reference("numpy", "the source", note, spec.head.weight.shape[0], logits)
 
 
-def _through_transformers(source: Source) -> Reference:
+def _through_transformers(source: Source) -> tuple[Reference, list[str]]:
+    """And the names of the weights that it did not find."""
     import torch
     import transformers
 
-    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(
-        source.name, revision=source.revision, dtype=torch.float32, trust_remote_code=False
-    ).eval()
+    model, loading = transformers.AutoModelForSeq2SeqLM.from_pretrained(
+        source.name,
+        revision=source.revision,
+        dtype=torch.float32,
+        trust_remote_code=False,
+        use_kernels=False,  # they would be fetched from the Hub
+        output_loading_info=True,
+    )
+    model.eval()
 
     def logits(ids: list[int], decoder_ids: list[int]) -> Floats:
         inputs = {"input_ids": torch.tensor([ids]), "decoder_input_ids": torch.tensor([decoder_ids])}
@@ -57,4 +94,5 @@ def _through_transformers(source: Source) -> Reference:
         return scores
 
     note = f"Compared with {source.name} through Transformers {transformers.__version__}, in fp32."
-    return Reference("transformers", "the source", note, len(model.get_output_embeddings().weight), logits)
+    vocabulary = len(model.get_output_embeddings().weight)
+    return Reference("transformers", "the source", note, vocabulary, logits), sorted(loading["missing_keys"])

@@ -18,6 +18,7 @@ from seq2onnx.verify.measures import Matches, Reference
 from seq2onnx.verify.references import open_reference
 from seq2onnx.verify.report import CheckResult, Report
 from seq2onnx.verify.searches import check_searches
+from seq2onnx.verify.sidecars import SourceSidecars, check_generation, check_tokenizer
 from seq2onnx.verify.single_file import LoopRunner, check_loop
 from seq2onnx.verify.steps import StepChecks, run_uncached
 from seq2onnx.verify.subjects import StepGraphs, Subject, foreign_export, our_export
@@ -54,13 +55,17 @@ def verify(
         return Report(location.label, "self", ["No graph was run."], findings)
 
     cases = make_cases(subject, texts, new_tokens)
-    source = None if against is None else _source(locate(against, revision), subject, findings)
+    source, notes = None, []
+    if against is not None:
+        checkpoint = locate(against, revision)
+        if source := _source(checkpoint, subject, findings):
+            notes = _check_sidecars(SourceSidecars(checkpoint), source, subject, texts, findings)
     reference = source
     for done, graphs in enumerate(subject.graphs):
         if progress:
             progress("Verifying", done, len(subject.graphs))
         reference = _check_graphs(graphs, subject, cases, reference, findings)
-    notes = [source.note if source else _NO_SOURCE, *subject.notes]
+    notes = [source.note if source else _NO_SOURCE, *notes, *subject.notes]
     return Report(location.label, source.kind if source else "self", notes, findings)
 
 
@@ -87,6 +92,25 @@ def _source(source: Source, subject: Subject, findings: list[CheckResult]) -> Re
     )
     findings.append(CheckResult("source", "vocabulary", False, summary))
     return None
+
+
+def _check_sidecars(
+    sidecars: SourceSidecars,
+    reference: Reference,
+    subject: Subject,
+    texts: list[str] | None,
+    findings: list[CheckResult],
+) -> list[str]:
+    """Notes on what could not be compared."""
+    notes = []
+    with _recording(findings, "source", "tokenizer"):
+        if sidecars.tokenizer is None:
+            notes.append(f"{sidecars.source.name} has no tokenizer, so the export's is not compared.")
+        else:
+            findings.append(check_tokenizer(sidecars, subject, texts, reference.kind == "transformers"))
+    with _recording(findings, "source", "generation settings"):
+        findings.append(check_generation(sidecars, subject))
+    return notes
 
 
 def _check_graphs(

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from seq2onnx.options import GenerationOptions, read_defaults
+from seq2onnx.options.defaults import recorded_overrides
 from seq2onnx.runtime.engines import open_portable, open_tuned
 from seq2onnx.runtime.foreign.opening import open_foreign
 from seq2onnx.runtime.foreign.plans import Plan, Scan
@@ -17,7 +18,7 @@ from seq2onnx.runtime.ort.sessions import SessionSettings
 from seq2onnx.runtime.ort.tuned import limits_of
 from seq2onnx.runtime.protocol import Engine, Limits
 from seq2onnx.storage.hub import locate
-from seq2onnx.storage.json_files import read_object
+from seq2onnx.storage.json_files import Json, read_object
 from seq2onnx.storage.location import Location
 from seq2onnx.storage.manifest import PRECISIONS, TUNED_VERSION, Manifest
 from seq2onnx.tokenizer import Tokenizer
@@ -43,6 +44,8 @@ class Subject:
     config: dict[str, Any]
     notes: list[str]
     faults: list[str] = field(default_factory=list)  # why some files cannot be run
+    overrides: Json = field(default_factory=dict)  # the generation settings that were given to the export
+    may_hide_overrides: bool = False  # our first release recorded none
 
 
 def our_export(folder: Path, manifest: Manifest, threads: int) -> Subject:
@@ -56,7 +59,11 @@ def our_export(folder: Path, manifest: Manifest, threads: int) -> Subject:
     if manifest.tuned_version != TUNED_VERSION:
         notes.append("The tuned graphs are from another release. This one neither uses nor runs them.")
     config = read_object(folder / "config.json")
-    return Subject(graphs, tokenizer, defaults, limits_of(manifest.shapes), config, notes)
+    subject = Subject(graphs, tokenizer, defaults, limits_of(manifest.shapes), config, notes)
+    if (overrides := recorded_overrides(config)) is not None:
+        return replace(subject, overrides=overrides)
+    src_lang = read_object(folder / "tokenizer_config.json").get("src_lang")
+    return replace(subject, overrides={"src_lang": src_lang}, may_hide_overrides=True)
 
 
 def our_graphs(
