@@ -1,4 +1,4 @@
-"""Greedy decoding over the encoder and decoder of any fp32 export, to port to another language.
+"""Greedy decoding over the encoder and decoder of any export, to port to another language.
 
 python step_loop.py FOLDER TEXT...
 """
@@ -17,8 +17,10 @@ folder, texts = Path(sys.argv[1]), sys.argv[2:]
 settings = json.loads((folder / "generation_config.json").read_bytes())
 tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
 tokenizer.enable_padding(pad_id=settings["pad_token_id"])
-encoder = InferenceSession(folder / "onnx/encoder_model.onnx")
-decoder = InferenceSession(folder / "onnx/decoder_model_merged.onnx")
+precisions = json.loads((folder / "seq2onnx.json").read_bytes())["precisions"]
+graphs = next(iter(precisions.values()))  # the first is the folder's default
+encoder = InferenceSession(folder / graphs["encoder"])
+decoder = InferenceSession(folder / graphs["decoder"])
 
 encoded = tokenizer.encode_batch(texts)
 ids = np.array([text.ids for text in encoded], np.int64)

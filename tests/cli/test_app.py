@@ -1,12 +1,15 @@
 import os
+import re
 import signal
 import subprocess
 import sys
 from importlib.metadata import version
 
 import pytest
+import typer
 
 from seq2onnx.cli import terminal
+from seq2onnx.cli.app import app
 
 COMMAND = [sys.executable, "-m", "seq2onnx"]
 
@@ -19,6 +22,43 @@ def test_version():
 def test_help_has_an_example(cli, command):
     done = cli(command, "--help")
     assert (done.status, "Example:" in done.out) == (0, True)
+
+
+@pytest.mark.parametrize("columns", [60, 80])
+@pytest.mark.parametrize("command", typer.main.get_command(app).commands.values(), ids=lambda each: each.name)
+def test_help_gives_whole_names_and_no_python_types(cli, monkeypatch, command, columns):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    text = cli(command.name, "--help").out
+    flags = {flag for each in command.params for flag in each.opts + each.secondary_opts if flag[0] == "-"}
+    assert flags <= set(text.replace(",", " ").split())
+    assert not re.search(r"<\w|…", text)
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ("--num-beams 0", "Error: --num-beams must be an integer"),
+        ("--temperature -1", "Error: --temperature must be a number"),
+        ("--num-return-sequences 3", "--num-return-sequences is 3 but --num-beams is 1. Raise --num-beams,"),
+        ("--min-new-tokens 9 --max-new-tokens 2", "raise --max-new-tokens."),
+        ("--max-input-tokens 2", "--max-input-tokens"),
+        ("--threads 0", "Error: --threads must be"),
+        ("--tgt-lang num_beams", "--tgt-lang is 'num_beams'"),
+        (
+            "--temperature 0.5 --top-k 3 --max-new-tokens 1",
+            "Without --do-sample there is no sampling, so these have no effect: --temperature, --top-k.",
+        ),
+        ("--pad-token-id 0", "Transformers' option '--pad-token-id' is not needed"),
+    ],
+)
+def test_messages_name_flags(cli, checkpoint, arguments, message):
+    assert message in cli("generate", checkpoint, "the house is small", *arguments.split()).err
+
+
+def test_a_full_disk_behind_standard_output_is_named(checkpoint):
+    with open("/dev/full", "wb") as full:  # noqa: PTH123
+        done = subprocess.run([*COMMAND, "generate", checkpoint, "a"], stdout=full, stderr=subprocess.PIPE)
+    assert (done.returncode, b"The disk is full. Free some space" in done.stderr) == (1, True)
 
 
 def test_a_failure_is_one_line(cli, tmp_path):

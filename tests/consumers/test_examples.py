@@ -46,6 +46,13 @@ def test_the_step_loop_gives_transformers_text(folder):
     assert run_python("step_loop.py", folder, *PROMPTS) == oracle_for(T5).texts(PROMPTS, max_new_tokens=256)
 
 
+@pytest.mark.parametrize("precision", ["int8", "fp16"])
+def test_the_step_loop_takes_the_folders_default_precision(folder_of, precision):
+    folder = folder_of(T5, precision)
+    assert not (folder / "onnx/encoder_model.onnx").exists()
+    assert run_python("step_loop.py", folder, PROMPTS[0]) == [GERMAN]
+
+
 def test_the_single_file_in_python_gives_transformers_beam_result(folder):
     expected = oracle_for(T5).texts(PROMPTS, num_beams=4, max_new_tokens=256)
     assert run_python("single_file.py", folder, *PROMPTS) == expected

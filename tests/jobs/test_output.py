@@ -1,10 +1,12 @@
+import errno
 import json
+import os
 import shutil
 from pathlib import Path
 
 import pytest
 
-from seq2onnx.errors import InputError, OptionError
+from seq2onnx.errors import InputError, OptionError, Seq2OnnxError, Seq2OnnxWarning
 from seq2onnx.jobs import run
 from seq2onnx.jobs.output import exclusive
 
@@ -72,7 +74,7 @@ def test_an_edited_output_is_left_alone(stopped, edited):
     [
         (lambda text: text[:40], "damaged"),
         (lambda text: text.replace('"rows": 2', '"rows": "2"'), "damaged"),
-        (lambda text: json.dumps({"format_version": 2}), "format version 2.*Upgrade"),
+        (lambda text: json.dumps({"format_version": 3}), "format version 3.*Upgrade"),
     ],
 )
 def test_an_unreadable_record_is_explained(stopped, edit, message):
@@ -88,6 +90,52 @@ def test_a_stored_record_of_format_version_1_resumes(jobs):
     written = jobs.run("in.csv", column="text", resume=True, options=options)
     assert written == 'id,text,output\n1,a,A\n2,"b,c",\n3,d,D\n4,e,E\n'
     assert (jobs.seen, jobs.summary.done.first_failed_lines) == (["d", "e"], [3])
+
+
+def as_version_1(jobs):
+    record = jobs.folder / "out.csv.resume"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 1}))
+
+
+def test_a_job_goes_on_in_the_encoding_that_it_began_in(jobs, monkeypatch):
+    monkeypatch.setattr(run, "CHUNK_ROWS", 1)
+    content = "a\nСегодня хорошая погода, и мы гуляли в парке.\n".encode("cp1251")
+    with pytest.raises(KeyError):
+        jobs.run("in.txt", content, encoding="cp1252", model={"a": "A"}.__getitem__)
+    as_version_1(jobs)
+    with pytest.warns(Seq2OnnxWarning, match="as cp1252.*--encoding"):
+        assert '\n"Ñåãîäíÿ' in jobs.run("in.txt", resume=True)
+    assert jobs.summary.resumed_rows == 1
+
+
+def test_a_job_whose_rows_version_1_merged_starts_again(jobs, monkeypatch):
+    monkeypatch.setattr(run, "CHUNK_ROWS", 1)
+    content = 'id\ttext\n1\t"a\n2\tb"\n3\t"c" d\n'
+    with pytest.raises(KeyError):
+        jobs.run("in.tsv", content, column="text", model={'"a': "merged"}.__getitem__)
+    as_version_1(jobs)
+    with pytest.warns(Seq2OnnxWarning, match="starts from row 1"):
+        assert "merged" not in jobs.run("in.tsv", column="text", resume=True)
+    assert (jobs.summary.resumed_rows, jobs.summary.done.rows) == (0, 3)
+
+
+@pytest.mark.parametrize("call", ["open", "fsync"])
+@pytest.mark.parametrize(
+    "code, message",
+    [
+        (errno.ENOSPC, "disk is full. Free"),
+        (errno.EROFS, "read-only. Choose"),
+        (errno.EACCES, "may write to"),
+    ],
+)
+def test_a_disk_that_refuses_is_explained_and_the_job_resumes(stopped, monkeypatch, call, code, message):
+    def refuse(*_, **__):
+        raise OSError(code, os.strerror(code))
+
+    with monkeypatch.context() as patch, pytest.raises(Seq2OnnxError, match=rf"out\.csv cannot.*{message}"):
+        patch.setattr(os, call, refuse)
+        resume(stopped)
+    assert resume(stopped) == WHOLE
 
 
 def test_files_that_no_job_wrote_are_safe(jobs):

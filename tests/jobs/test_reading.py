@@ -1,9 +1,4 @@
-import csv
-import io
-
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from seq2onnx.errors import InputError, OptionError, Seq2OnnxWarning
 from seq2onnx.jobs import lines
@@ -11,6 +6,7 @@ from seq2onnx.jobs import lines
 pytestmark = pytest.mark.filterwarnings("ignore::seq2onnx.Seq2OnnxWarning")
 
 TABLE = 'id,text\n1,"café, €2"\n2,b\n'
+GERMAN = "„Grüße“ für 2 €, schön"
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
@@ -18,13 +14,13 @@ TABLE = 'id,text\n1,"café, €2"\n2,b\n'
     "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 )
 def test_encodings_and_line_endings(jobs, encoding, ending):
-    content = TABLE.replace("\n", ending).encode(encoding)
-    assert jobs.run("in.csv", content, "out.txt", column="text") == "CAFÉ, €2\nB\n"
+    content = TABLE.replace("café, €2", GERMAN).replace("\n", ending).encode(encoding)
+    assert jobs.run("in.csv", content, "out.txt", column="text") == f"{GERMAN.upper()}\nB\n"
 
 
 def test_windows_1252_is_noticed_however_late_it_shows(jobs):
-    with pytest.warns(Seq2OnnxWarning, match="Windows-1252"):
-        assert jobs.run("in.txt", b"a" * 70_000 + b"\ncaf\xe9", "out.txt").endswith("\nCAFÉ\n")
+    with pytest.warns(Seq2OnnxWarning, match="cp1252.*--encoding"):
+        assert jobs.run("in.txt", (b"a" * 999 + b"\n") * 1100 + b"caf\xe9", "out.txt").endswith("\nCAFÉ\n")
 
 
 @pytest.mark.parametrize(
@@ -34,10 +30,43 @@ def test_other_scripts(jobs, content, encoding):
     assert jobs.run("in.txt", content, "out.txt", encoding=encoding) == "ДА НЕТ\n"
 
 
-@pytest.mark.parametrize("damage", [b"\xff", b"\0", b"\0x"])
-def test_damage_spoils_only_its_own_line(jobs, damage):
-    assert jobs.run("in.txt", "é\nb".encode() + damage + "\nü\n".encode(), "out.txt") == "É\n\nÜ\n"
+@pytest.mark.parametrize(
+    "encoding, text",
+    [
+        ("shift_jis", "駅前の店は朝九時に開きますが、日曜日は休みです。"),
+        ("euc_jp", "駅前の店は朝九時に開きますが、日曜日は休みです。"),
+        ("gbk", "车站前面的商店早上九点开门，星期天休息。"),
+        ("big5", "車站前面的商店早上九點開門，星期天休息。"),
+        ("euc_kr", "역 앞의 가게는 아침 아홉 시에 문을 엽니다."),
+        ("cp1251", "Магазин у вокзала открывается в девять часов утра."),
+        ("koi8-r", "Магазин у вокзала открывается в девять часов утра."),
+        ("cp1250", "Sklep przy dworcu jest już otwarty, ale właściciel się spóźnił."),
+        ("cp1253", "Το κατάστημα δίπλα στον σταθμό ανοίγει στις εννέα."),
+        ("cp1254", "İstasyonun yanındaki mağaza sabah dokuzda açılıyor."),
+        ("cp1256", "يفتح المتجر القريب من المحطة في التاسعة صباحا."),
+    ],
+)
+def test_legacy_encodings_are_detected_and_named(jobs, encoding, text):
+    with pytest.warns(Seq2OnnxWarning, match="is read as .*--encoding"):
+        jobs.run("in.csv", f"id;text\r\n1;{text}\r\n".encode(encoding), column="text")
+    assert jobs.seen == [text]
+
+
+@pytest.mark.parametrize("damage, encoding", [(b"\xff", "utf-8"), (b"\0", None), (b"\0x", "utf-8")])
+def test_damage_spoils_only_its_own_line(jobs, damage, encoding):
+    content = "a good café\nbad".encode() + damage + "\nüber alles\n".encode()
+    assert jobs.run("in.txt", content, "out.txt", encoding=encoding) == "A GOOD CAFÉ\n\nÜBER ALLES\n"
     assert jobs.failed_lines == [2]
+
+
+def test_utf16_without_a_mark_is_a_guess_too(jobs):
+    with pytest.warns(Seq2OnnxWarning, match="utf-16-le.*--encoding"):
+        jobs.run("in.csv", TABLE.encode("utf-16-le"), column="text")
+
+
+def test_damaged_utf8_is_told_how_to_fail_only_its_row(jobs):
+    with pytest.warns(Seq2OnnxWarning, match="--encoding utf-8 fails only the rows"):
+        jobs.run("in.txt", "a good café\nbad".encode() + b"\xff\n", "out.txt")
 
 
 @pytest.mark.parametrize(
@@ -131,16 +160,3 @@ def test_unusable_files_are_refused_before_anything_is_written(jobs, name, conte
     with pytest.raises(error, match=message):
         jobs.run(name, content, column=column)
     assert not list(jobs.folder.glob("out*"))
-
-
-@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(
-    st.lists(st.lists(st.text(',;\t"\r\n a0é', max_size=6), min_size=3, max_size=3), max_size=5),
-    st.sampled_from(",;"),
-)
-def test_any_cells_pass_through(jobs, rows, delimiter):
-    file = io.StringIO()
-    csv.writer(file, delimiter=delimiter).writerows([["a", "text", "b"], *rows])
-    written = jobs.run("in.csv", file.getvalue(), column="text", overwrite=True)
-    _, *found = csv.reader(io.StringIO(written, newline=""), delimiter=delimiter)
-    assert [row[:3] for row in found] == rows

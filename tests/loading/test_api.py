@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -51,14 +52,47 @@ def test_a_changed_checkpoint_replaces_its_entry(tmp_path, entries):
 
 
 @pytest.mark.parametrize("version", ["FORMAT_VERSION", "TUNED_VERSION"])
-def test_a_new_version_replaces_the_entry(checkpoint, entries, monkeypatch, version):
-    with monkeypatch.context() as patch:
-        patch.setattr(manifest, version, getattr(manifest, version) + 1)
-        seq2onnx.load(checkpoint)
-    (stale,) = entries()
+def test_releases_keep_their_own_entries_while_they_use_them(checkpoint, entries, monkeypatch, version):
+    def load_in_other_release(**more):
+        with monkeypatch.context() as patch:
+            patch.setattr(manifest, version, getattr(manifest, version) + 1)
+            seq2onnx.load(checkpoint, **more)
+
+    load_in_other_release()
+    (theirs,) = entries()
     seq2onnx.load(checkpoint)
-    (fresh,) = entries()
-    assert fresh != stale
+    load_in_other_release(progress=lambda *_: pytest.fail("exported again"))
+    (ours,) = set(entries()) - {theirs}
+    assert ours.parent != theirs.parent  # the first release deletes whatever lies beside its entry
+    os.utime(theirs, (0, 0))
+    shutil.rmtree(ours)
+    seq2onnx.load(checkpoint)
+    assert entries() == [ours]
+
+
+def test_an_entry_is_kept_while_another_process_runs_it(tmp_path, entries):
+    script = "import sys, seq2onnx; model = seq2onnx.load(sys.argv[1]); print(flush=True); input()"
+    seq2onnx.load(make_checkpoint(tmp_path / "model", seed=0))
+    command = [sys.executable, "-c", script, tmp_path / "model"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+        server.stdout.readline()
+        seq2onnx.load(make_checkpoint(tmp_path / "model", seed=1))
+        assert len(entries()) == 2
+        server.kill()
+    seq2onnx.load(make_checkpoint(tmp_path / "model", seed=2))
+    assert len(entries()) == 1
+
+
+def test_a_path_that_is_not_utf8_is_named_as_the_cause(checkpoint, folder, tmp_path, monkeypatch):
+    latin = tmp_path / os.fsdecode(b"mod\xe8le")
+    message = r"mod\\xe8le.* not UTF-8"
+    with pytest.raises(FolderError, match=message):
+        seq2onnx.export(checkpoint, latin / "out")
+    with pytest.raises(FolderError, match=f"{message}.*Rename"):
+        seq2onnx.load(folder.rename(latin))
+    monkeypatch.setenv("SEQ2ONNX_CACHE", str(latin))
+    with pytest.raises(FolderError, match=f"{message}.*SEQ2ONNX_CACHE"):
+        seq2onnx.load(checkpoint)
 
 
 def test_a_damaged_entry_is_made_again(checkpoint, entries):

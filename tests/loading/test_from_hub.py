@@ -1,8 +1,11 @@
+import os
 import shutil
 
 import pytest
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import seq2onnx
+from seq2onnx.errors import HubError, Seq2OnnxWarning
 from tests.support.checkpoints import make_checkpoint
 from tests.support.fake_hub import FakeHub
 
@@ -21,9 +24,15 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "downloads"))
     monkeypatch.setenv("SEQ2ONNX_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("time.sleep", lambda _: None)  # between retries
     yield server
     server.shutdown()
     server.server_close()
+
+
+@pytest.fixture(scope="module")
+def retrained(tmp_path_factory):
+    return make_checkpoint(tmp_path_factory.mktemp("models") / "retrained", seed=1)
 
 
 def contents(folder):
@@ -55,10 +64,69 @@ def test_a_cached_checkpoint_works_offline_even_without_its_download(hub, checkp
     assert score("org/model") == expected
 
 
-def test_a_new_commit_is_noticed_and_a_pinned_revision_is_kept(hub, checkpoint, tmp_path):
+def test_a_new_commit_is_noticed_and_a_pinned_revision_is_kept(hub, checkpoint, retrained, tmp_path):
     first = hub.publish("org/model", contents(checkpoint))
     before = score("org/model")
-    hub.publish("org/model", contents(make_checkpoint(tmp_path / "retrained", seed=1)))
+    hub.publish("org/model", contents(retrained))
     assert score("org/model") != before
     assert len(list(tmp_path.glob("cache/exports/*/*"))) == 1
     assert score("org/model", revision=first) == before
+
+
+@pytest.mark.parametrize("is_export", [False, True])
+@pytest.mark.filterwarnings("ignore:The Hub cannot be asked")
+def test_a_new_commit_that_cannot_be_downloaded_leaves_the_cached_one(
+    hub, checkpoint, retrained, exported, is_export
+):
+    old, new = (exported(each) if is_export else each for each in (checkpoint, retrained))
+    first = hub.publish("org/model", contents(old))
+    before = score("org/model")
+    hub.publish("org/model", contents(new))
+    hub.outage = "hang up"
+    for hub.failing in (".onnx_data" if is_export else ".safetensors", ""):
+        with pytest.warns(Seq2OnnxWarning, match=f"cached commit {first[:8]}"):
+            assert score("org/model") == before
+    hub.outage = None
+    assert score("org/model") == score(exported(retrained)) != before
+
+
+def test_with_no_whole_commit_the_newest_ones_failure_is_told(hub, checkpoint):
+    hub.publish("org/model", contents(checkpoint))
+    hub.outage, hub.failing = 503, ".safetensors"
+    with pytest.raises(HubError, match=r"model\.safetensors of org/model .*HTTP 503"):
+        score("org/model")
+
+
+def test_transformers_finds_the_last_whole_download_offline(hub, checkpoint, retrained, tmp_path):
+    def found():
+        offline = {"cache_dir": tmp_path / "downloads", "local_files_only": True}
+        assert AutoTokenizer.from_pretrained("org/model", **offline)("the house").input_ids
+        return AutoModelForSeq2SeqLM.from_pretrained("org/model", **offline).config._commit_hash
+
+    first = hub.publish("org/model", contents(checkpoint))
+    score("org/model")
+    assert found() == first
+    second = hub.publish("org/model", contents(retrained))
+    hub.outage, hub.failing = "hang up", ".safetensors"
+    with pytest.warns(Seq2OnnxWarning, match="cached commit"):
+        score("org/model")
+    assert found() == first
+    hub.outage = None
+    seq2onnx.export("org/model", tmp_path / "out", check=False)
+    assert found() == second
+
+
+def test_links_to_a_replaced_or_long_unused_download_are_pruned(
+    hub, checkpoint, retrained, exported, tmp_path
+):
+    for name in ("org/a", "org/b"):
+        hub.publish(name, contents(exported(checkpoint)))
+        score(name)
+    hub.publish("org/a", contents(exported(retrained)))
+    score("org/a")
+    linked = list(tmp_path.glob("cache/linked/*"))
+    assert len(linked) == 2
+    for folder in linked:
+        os.utime(folder, (0, 0))
+    score("org/a")
+    assert len(list(tmp_path.glob("cache/linked/*"))) == 1

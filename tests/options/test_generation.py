@@ -1,8 +1,9 @@
 import dataclasses
+import inspect
 from pathlib import Path
 
 import pytest
-from transformers import GenerationConfig
+from transformers import GenerationConfig, GenerationMixin, T5ForConditionalGeneration
 
 from seq2onnx.errors import OptionError, Seq2OnnxWarning
 from seq2onnx.options import GenerationOptions
@@ -81,6 +82,19 @@ def test_none_switches_an_option_off():
 def test_impossible_options_are_refused(overrides, message):
     with pytest.raises(OptionError, match=message):
         SUMMARIZER.merge(overrides)
+
+
+def test_no_name_that_transformers_knows_is_taken_for_a_typo():
+    calls = GenerationMixin.generate, T5ForConditionalGeneration.forward
+    names = {
+        *GenerationConfig().to_dict(),
+        *(name for call in calls for name in inspect.signature(call).parameters),
+    }
+    names -= {"self", "kwargs", *(option.name for option in dataclasses.fields(GenerationOptions))}
+    assert {"pad_token_id", "prefix_allowed_tokens_fn"} < names
+    for name in sorted(name for name in names if not name.startswith("_")):
+        with pytest.raises(OptionError, match=f"^Transformers' option '{name}' is not"):
+            SUMMARIZER.merge({name: 0})
 
 
 @pytest.mark.parametrize("overrides", [{"temperature": 0.7}, {"prompt_lookup_num_tokens": 4}])

@@ -119,7 +119,8 @@ def test_concurrent_requests_with_different_options_share_batches(server, genera
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": 5, "max_new_tokens": 5}, "max_tokens"),
         ({"max_tokens": 10**9}, "max_tokens"),
-        ({"max_length": 10**9}, "max_tokens"),
+        ({"max_length": 10**9}, "max_length"),
+        ({"max_new_tokens": 10**9}, "max_new_tokens"),
         ({"num_beams": 17}, "num_beams"),
         ({"n": 17, "temperature": 1}, "n"),
         ({"max_input_tokens": 10**6}, "max_input_tokens"),
@@ -132,8 +133,8 @@ def test_concurrent_requests_with_different_options_share_batches(server, genera
         ({"prompt": [10**30]}, "prompt"),
         ({"prompt": ["a", {}]}, "prompt"),
         ({"prompt": "\ud800"}, "prompt"),
-        ({"eos_token_id": 10**6}, None),
-        ({"tgt_lang": "xx"}, None),
+        ({"eos_token_id": 10**6}, "eos_token_id"),
+        ({"tgt_lang": "xx"}, "tgt_lang"),
     ],
     ids=lambda value: "+".join(map(ascii, value)) if isinstance(value, dict) else "",
 )
@@ -142,6 +143,20 @@ def test_what_cannot_be_honoured_is_refused_by_name(server, fields, param):
     error = json.loads(body)["error"]
     assert (status, error["type"], error["param"]) == (400, "invalid_request_error", param)
     assert error["message"]
+
+
+@pytest.mark.parametrize(
+    "fields, message",
+    [
+        ({"n": 3, "temperature": 0}, "n is 3 but num_beams is 1."),
+        ({"num_return_sequences": 3, "temperature": 0}, "num_return_sequences is 3 but"),
+        ({"max_tokens": 2, "min_new_tokens": 9}, "raise max_tokens."),
+        ({"max_new_tokens": 2, "min_new_tokens": 9}, "raise max_new_tokens."),
+        ({"max_length": 2, "min_new_tokens": 9}, "raise max_length."),
+    ],
+)
+def test_an_error_names_the_clients_own_field(server, fields, message):
+    assert message in json.loads(server.call({"prompt": TEXT} | fields)[1])["error"]["message"]
 
 
 @pytest.mark.parametrize("body", [b"", b"{", b"[]", b"\xff\xfe{", b"[" * 100_000], ids=len)

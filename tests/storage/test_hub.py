@@ -8,8 +8,9 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from seq2onnx.convert.checkpoint.weight_files import read_weights
-from seq2onnx.errors import CheckpointError, HubError
-from seq2onnx.storage.hub import cache_folder, cached_locate, locate, read_json
+from seq2onnx.errors import CheckpointError, HubError, Seq2OnnxWarning
+from seq2onnx.storage.cache import cache_folder
+from seq2onnx.storage.hub import cached_locate, locate, read_json
 from tests.support.fake_hub import TOKEN, FakeHub
 
 FILES = {"config.json": b'{"a": 1}', "onnx/graph.onnx": b"graph", "onnx/graph.onnx_data": b"weights"}
@@ -28,6 +29,13 @@ def hub(tmp_path, monkeypatch):
     yield server
     server.shutdown()
     server.server_close()
+
+
+@pytest.fixture(autouse=True)
+def waits(monkeypatch):
+    seconds = []
+    monkeypatch.setattr("time.sleep", seconds.append)
+    return seconds
 
 
 @pytest.fixture
@@ -83,10 +91,36 @@ def test_only_a_cached_model_survives_an_outage(hub, outage):
     online = locate("org/m")
     online.fetch("config.json")
     hub.outage = outage
-    assert locate("org/m") == cached_locate("org/m") == online
+    with pytest.warns(Seq2OnnxWarning, match="cached copy is used"):
+        assert locate("org/m") == cached_locate("org/m") == online
     assert read_json(locate("org/m"), "config.json") == {"a": 1}
     with pytest.raises(HubError, match="cannot be reached"):
         locate("org/other")
+
+
+@pytest.mark.parametrize("failing", ["/api/", "/resolve/"])
+@pytest.mark.filterwarnings("ignore:The Hub is busy")
+def test_a_busy_hub_is_asked_again_when_it_says(hub, waits, failing):
+    hub.publish("org/m", FILES)
+    hub.failing, hub.refusals = failing, [(429,), (429, {"Retry-After": "7"})]
+    assert read_json(locate("org/m"), "config.json") == {"a": 1}
+    assert waits == [1, 7]
+
+
+def test_a_first_lookup_outlasts_a_server_error(hub):
+    commit = hub.publish("org/m", FILES)
+    hub.refusals = [(502,)]
+    assert locate("org/m").revision == commit
+
+
+@pytest.mark.parametrize("refusals", [[(429,)] * 5, [(429, {"Retry-After": "3600"})]])
+@pytest.mark.filterwarnings("ignore:The Hub is busy")
+def test_a_lasting_rate_limit_is_named(hub, waits, refusals):
+    hub.publish("org/m", FILES)
+    hub.refusals = list(refusals)
+    with pytest.raises(HubError, match=r"too many requests.*HF_TOKEN"):
+        locate("org/m")
+    assert sum(waits) <= 15
 
 
 def test_offline_mode_names_the_file_that_is_not_cached(hub, monkeypatch):

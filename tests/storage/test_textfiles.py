@@ -1,33 +1,40 @@
 import pytest
 
 from seq2onnx.errors import InputError, OptionError, Seq2OnnxWarning
-from seq2onnx.storage.textfiles import decode_text, read_lines, split_lines
+from seq2onnx.storage.textfiles import decode_lines, read_lines, split_lines
 
 TEXT = "Grüße aus 東京\r\nzwei\r\n"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.filterwarnings("ignore:.* read as utf-16-[lb]e")
 def test_unicode_encodings_are_detected(tmp_path, encoding):
     (tmp_path / "text").write_bytes(TEXT.encode(encoding))
     assert read_lines(tmp_path / "text") == ["Grüße aus 東京", "zwei"]
 
 
 def test_windows_1252_is_read_with_a_notice():
-    with pytest.warns(Seq2OnnxWarning, match="Windows-1252"):
-        assert decode_text("“Grüße”".encode("cp1252"), "file") == "“Grüße”"
+    with pytest.warns(Seq2OnnxWarning, match="cp1252"):
+        assert decode_lines("“Grüße”".encode("cp1252"), "file") == ["“Grüße”"]
+
+
+def test_another_script_is_not_read_as_windows_1252():
+    text = "Магазин у вокзала открывается в девять часов утра."
+    with pytest.warns(Seq2OnnxWarning, match="cp1251"):
+        assert decode_lines(text.encode("cp1251"), "file") == [text]
 
 
 def test_a_named_encoding_wins():
-    assert decode_text("東京".encode("shift_jis"), "file", "shift_jis") == "東京"
+    assert decode_lines("東京".encode("shift_jis"), "file", "shift_jis") == ["東京"]
     with pytest.raises(OptionError, match="klingon"):
-        decode_text(b"a", "file", "klingon")
+        decode_lines(b"a", "file", "klingon")
 
 
 @pytest.mark.parametrize("data", [b"\x89PNG\r\n\x1a\n\0\0\0\r", b"a\0\0\0b", b"\xff\xfe\x00"])
 @pytest.mark.filterwarnings("ignore::seq2onnx.Seq2OnnxWarning")
 def test_binary_data_is_refused(data):
     with pytest.raises(InputError, match="UTF-8"):
-        decode_text(data, "file")
+        decode_lines(data, "file")
 
 
 def test_only_line_ends_split_and_blank_lines_stay():

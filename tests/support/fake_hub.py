@@ -17,6 +17,8 @@ class FakeHub(ThreadingHTTPServer):
         self.commits, self.branches, self.access = {}, {}, {}
         self.downloads = []
         self.outage = None  # an HTTP status, or "hang up"
+        self.failing = ""  # the outage hits only the paths that hold this
+        self.refusals = []  # the statuses and headers with which the next such requests are refused
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def publish(self, name, files, branch="main", access="public"):
@@ -29,7 +31,9 @@ class FakeHub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
-        if hub.outage:
+        if hub.refusals and hub.failing in path:
+            return self.reply(*hub.refusals.pop(0))
+        if hub.outage and hub.failing in path:
             return None if hub.outage == "hang up" else self.reply(hub.outage)
         route = re.fullmatch(r"/api/models/(.+?)(?:/revision/(.+))?()", path)
         route = route or re.fullmatch(r"/(.+?)/resolve/([^/]+)/(.+)", path)
@@ -48,6 +52,8 @@ class _Handler(BaseHTTPRequestHandler):
         if not file:
             info = {"id": name, "sha": commit, "siblings": [{"rfilename": each} for each in files]}
             return self.reply(200, body=json.dumps(info).encode())
+        if file not in files:
+            return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         if self.command == "GET":
             hub.downloads.append(file)
         etag = f'"{hashlib.sha256(files[file]).hexdigest()}"'

@@ -1,5 +1,6 @@
 """The list of commands, and how their failures reach the user."""
 
+import errno
 import os
 import sys
 from typing import Annotated
@@ -7,8 +8,10 @@ from typing import Annotated
 import typer
 
 from seq2onnx.cli import doctor, export, generate, serve, verify
-from seq2onnx.cli.terminal import say, use_plain_output
-from seq2onnx.errors import OptionError, Seq2OnnxError
+from seq2onnx.cli.command import Command
+from seq2onnx.cli.terminal import say, use_plain_output, with_flags
+from seq2onnx.errors import InputError, OptionError, Seq2OnnxError
+from seq2onnx.storage.disks import explain_write_failure
 from seq2onnx.version import __version__
 
 FAILURE = 1
@@ -17,14 +20,12 @@ WRONG_USAGE = 2
 app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
+    rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("export")(export.export)
-app.command("generate")(generate.generate)
-app.command("serve")(serve.serve)
-app.command("verify")(verify.verify)
-app.command("doctor")(doctor.doctor)
+for command in (export.export, generate.generate, serve.serve, verify.verify, doctor.doctor):
+    app.command(cls=Command)(command)
 
 
 def _show_version(wanted: bool) -> None:
@@ -48,13 +49,16 @@ def run(arguments: list[str] | None = None) -> None:
         with use_plain_output():
             app(arguments, prog_name="seq2onnx")
     except Seq2OnnxError as error:
-        say(f"Error: {error}")
+        # The other errors are about files, whose settings have Python's names.
+        say(f"Error: {with_flags(error) if isinstance(error, OptionError | InputError) else error}")
         sys.exit(WRONG_USAGE if isinstance(error, OptionError) else FAILURE)
     except MemoryError:
         say("Error: Out of memory. Try a smaller precision, fewer beams or shorter inputs.")
         sys.exit(FAILURE)
     except OSError as error:
-        if not isinstance(error, BrokenPipeError):
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
+            say(f"Error: {error.filename or 'The output'} cannot be written. {explain_write_failure(error)}")
+        elif not isinstance(error, BrokenPipeError):
             say(f"Error: {error}")
         # Python flushes standard output as it exits, which would fail again with a traceback.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from seq2onnx.cli.terminal import ProgressBars, say, warn
+from seq2onnx.cli.terminal import ProgressBars, say, warn, with_flags
 from seq2onnx.errors import InputError, OptionError
 
 if TYPE_CHECKING:
@@ -25,6 +25,9 @@ OutputPath = Annotated[
 ]
 Column = Annotated[str | None, _flag("--column", "NAME", "The column that holds the inputs.")]
 OutputColumn = Annotated[str | None, _flag("--output-column", "NAME", "The new column. Default: output.")]
+Quoting = Annotated[
+    str | None, _flag("--quoting", "csv|none", "Whether a table's quotes are CSV's. Default: detect it.")
+]
 Resume = Annotated[bool, _flag("--resume", None, "Continue a job that was stopped.")]
 Overwrite = Annotated[bool, _flag("--overwrite", None, "Replace an existing output.")]
 RayAddress = Annotated[str | None, _flag("--ray", "ADDRESS", "Run on this Ray cluster: HOST:PORT or auto.")]
@@ -60,7 +63,7 @@ def generate_file(job: "FileJob", model: "ModelChoice", ray: str | None, ray_wor
                 model.fingerprint,
                 open_backend,
                 lambda done, total: progress("Generating", done, total),
-                lambda line, problem: say(f"{job.input}, line {line}: {problem}"),
+                lambda line, problem: say(f"{job.input}, line {line}: {with_flags(problem)}"),
             )
     except KeyboardInterrupt:
         say("Stopped. To go on, run the command again with --resume.")

@@ -9,9 +9,11 @@ from typing import Annotated, Any
 
 import typer
 
+from seq2onnx.cli.terminal import FLAGS
 from seq2onnx.errors import OptionError
 from seq2onnx.options import GenerationOptions
 from seq2onnx.options.generation import convert
+from seq2onnx.options.naming import rename_options
 
 ModelName = Annotated[
     str, typer.Argument(metavar="MODEL", help="A Hub id, a checkpoint, an export or an ONNX file.")
@@ -69,7 +71,7 @@ def _parameter(field: Field[Any]) -> inspect.Parameter:
     option = typer.Option(
         f"--{flag}/--no-{flag}" if parsed is bool else f"--{flag}",
         metavar=metavar,
-        help=field.metadata["help"] + hint,
+        help=rename_options(field.metadata["help"], FLAGS) + hint,
         rich_help_panel=f"Generation: {field.metadata['group'].lower()}",
         show_default=False,
     )

@@ -21,7 +21,7 @@ from seq2onnx.cli.terminal import ProgressBars, warn
 from seq2onnx.errors import InputError, OptionError
 from seq2onnx.results import Result
 from seq2onnx.runtime.notices import cut_outputs
-from seq2onnx.storage.textfiles import decode_text, split_lines
+from seq2onnx.storage.textfiles import decode_lines, split_lines
 
 if TYPE_CHECKING:
     from seq2onnx.runtime.runner import Runner
@@ -44,6 +44,7 @@ def generate(
     output_path: files.OutputPath = None,
     column: files.Column = None,
     output_column: files.OutputColumn = None,
+    quoting: files.Quoting = None,
     resume: files.Resume = False,
     overwrite: files.Overwrite = False,
     ray: files.RayAddress = None,
@@ -64,7 +65,9 @@ def generate(
         from seq2onnx.loading.choice import ModelChoice
 
         files.refuse_flags("cannot be used with --input. Leave it out", TEXT=texts, json=as_json)
-        job = FileJob(input_path, output_path, column, output_column, encoding, options, resume, overwrite)
+        job = FileJob(
+            input_path, output_path, column, output_column, encoding, options, resume, overwrite, quoting
+        )
         choice = ModelChoice(model, precision, device, threads, revision, tokenizer)
         files.generate_file(job, choice, ray, ray_workers)
         return
@@ -74,6 +77,7 @@ def generate(
         output=output_path,
         column=column,
         output_column=output_column,
+        quoting=quoting,
         resume=resume,
         overwrite=overwrite,
         ray=ray,
@@ -98,7 +102,7 @@ def generate(
 def _read_standard_input(encoding: str | None) -> list[str]:
     if sys.stdin is None or sys.stdin.isatty():
         raise OptionError("There is no text. Give it after MODEL, or pipe lines to standard input.")
-    return split_lines(decode_text(sys.stdin.buffer.read(), "Standard input", encoding))
+    return decode_lines(sys.stdin.buffer.read(), "Standard input", encoding, "pass the right --encoding")
 
 
 def _generate(

@@ -11,19 +11,29 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from seq2onnx.errors import Seq2OnnxWarning
+from seq2onnx.options.generation import OPTIONS
+from seq2onnx.options.naming import rename_options
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
 
 _QUIET_SECONDS = 0.5
+_KEYWORDS = (*OPTIONS, "threads", "single_file", "required_inputs", "output_column")
+FLAGS = {name: "--" + name.replace("_", "-") for name in _KEYWORDS}
 
 
 def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+def with_flags(message: object) -> str:
+    """The message, with a flag in the place of each Python keyword."""
+    text = str(message)
+    return text if "config.json" in text else rename_options(text, FLAGS)
+
+
 def warn(message: object, *_: object, **__: object) -> None:
-    say("Warning: " + " ".join(str(message).split()))
+    say("Warning: " + " ".join(with_flags(message).split()))
 
 
 @contextmanager

@@ -15,7 +15,8 @@ from seq2onnx.errors import ExportError, InputError, OptionError, notify
 from seq2onnx.exporting.build import Recipe, build
 from seq2onnx.exporting.publish import check_replaceable, publish, staging
 from seq2onnx.options.generation import convert as convert_option
-from seq2onnx.storage.hub import Source, locate
+from seq2onnx.storage.disks import check_path
+from seq2onnx.storage.hub import Source, locate, uses_hub
 from seq2onnx.storage.location import Location
 from seq2onnx.storage.manifest import MANIFEST_NAME, parse_precisions
 from seq2onnx.storage.textfiles import read_lines
@@ -31,6 +32,7 @@ _OUR_OPTIONS = (
 )
 
 
+@uses_hub
 def export(
     model: str | Path,
     output: str | Path,
@@ -61,6 +63,7 @@ def export(
         generation: `GenerationOptions` fields, which become the folder's defaults.
     """
     folder = Path(output).expanduser().resolve()
+    check_path(folder, "Name another folder for the output.")
     precisions = parse_precisions(precision)
     if required_inputs and not single_file:
         raise OptionError("required_inputs applies to model.onnx only. Add single_file (--single-file).")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from seq2onnx.errors import ExportError, FolderError, notify
 from seq2onnx.exporting.swap import restore, swap
+from seq2onnx.storage.disks import explain_write_failure
 from seq2onnx.storage.json_files import read_object
 from seq2onnx.storage.locks import locked
 from seq2onnx.storage.manifest import MANIFEST_NAME
@@ -141,8 +141,4 @@ def _explained(output: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            remedy = "The disk is full: free some space, or choose a folder on another disk."
-        else:
-            remedy = f"Check that {output.parent} is a folder that you may write to, with space to spare."
-        raise ExportError(f"{output} could not be written ({error}). {remedy}") from error
+        raise ExportError(f"{output} could not be written. {explain_write_failure(error)}") from error

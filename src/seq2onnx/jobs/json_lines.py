@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 
 from seq2onnx.errors import InputError
-from seq2onnx.jobs.lines import InputFile, Line
+from seq2onnx.jobs.lines import BYTE_ORDER_MARK, InputFile, Line
 from seq2onnx.jobs.rows import Row, Sheet, find_column, fold
 
 _MAX_NAMES = 16_384  # a spreadsheet's columns
@@ -59,7 +59,8 @@ def _skip(typed: str, position: int) -> int:
 
 
 def _filled_lines(file: InputFile) -> Iterator[Line]:
-    return (line for line in file.lines() if line.problem or line.text.strip())
+    lines = (line._replace(text=line.text.lstrip(BYTE_ORDER_MARK)) for line in file.lines())
+    return (line for line in lines if line.problem or line.text.strip())
 
 
 def _parse(line: Line) -> dict[str, object] | str:

@@ -10,12 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from seq2onnx.errors import InputError, OptionError, notify
-from seq2onnx.storage.textfiles import marked_encoding
+from seq2onnx.errors import InputError, notify
+from seq2onnx.storage.encodings import canonical_encoding, guess_encoding, is_certain
 
 MAX_ROW_CHARACTERS = 1 << 24
+BYTE_ORDER_MARK = "\ufeff"
 
 _BLOCK = 1 << 16
+_OTHER_FORMATS = (b"PK\3\4", b"\x1f\x8b", b"%PDF-")
 # No decoder gives a surrogate, so one marks undecodable bytes and spoils only its own line.
 _MARK, _MARKING = "\udcff", "seq2onnx-mark"
 codecs.register_error(_MARKING, lambda error: (_MARK, error.end))
@@ -47,56 +49,55 @@ class InputFile:
                     while text and not text.endswith(("\n", "\r")):
                         text = file.readline(MAX_ROW_CHARACTERS)
                     yield Line(number, "\n", f"It has over {MAX_ROW_CHARACTERS:,} characters. Split it.")
-                elif _DAMAGE.search(text):
-                    problem = f"It holds bytes that are not {self.encoding} text. Save the file as UTF-8."
-                    problem = problem if _MARK in text else "It holds a NUL character. Remove it."
-                    yield Line(number, _DAMAGE.sub("\ufffd", text).lstrip("\ufeff"), problem)
+                    continue
+                if number == 1:
+                    text = text.lstrip(BYTE_ORDER_MARK)
+                if _DAMAGE.search(text):
+                    yield Line(number, _DAMAGE.sub("\ufffd", text), self._explain_damage(text))
                 else:
-                    # Joining files leaves byte order marks at the start of later lines too.
-                    yield Line(number, text.lstrip("\ufeff"), None)
+                    yield Line(number, text, None)
+
+    def _explain_damage(self, text: str) -> str:
+        if _MARK not in text:
+            return "It holds a NUL character. Remove it."
+        return f"It holds bytes that are not {self.encoding} text. Mend them, or pass the right --encoding."
 
 
 def open_input(path: Path, encoding: str | None) -> InputFile:
-    """Reads the file once, because the first byte that is not UTF-8 may be its last."""
-    if not path.is_file():
-        state = "is not a regular file" if path.exists() else "does not exist"
-        raise InputError(f"{path} {state}. Name a file, or pipe lines to the command without --input.")
-    digest, decoder = hashlib.sha256(), codecs.getincrementaldecoder("utf-8")("surrogateescape")
-    feeds = returns = invalid = multibyte = 0
-    with path.open("rb") as file:
-        head = block = file.read(_BLOCK)
-        while block:
-            digest.update(block)
-            feeds, returns = feeds + block.count(b"\n"), returns + block.count(b"\r")
-            following = file.read(_BLOCK)
-            text = decoder.decode(block, final=not following)
-            if not text.isascii():
-                valid = text.encode(errors="ignore").decode()
-                invalid += len(text) - len(valid)
-                multibyte += len(valid) - len(valid.encode("ascii", "ignore"))
-            block = following
-    chosen = _known(encoding) if encoding else marked_encoding(head)
-    start = head.decode(chosen or "utf-8", "replace")
-    if start.count("\0") > 2 + len(start) // 1000 or head.startswith((b"PK\3\4", b"\x1f\x8b", b"%PDF-")):
-        raise InputError(f"{path} is not {chosen or 'plain'} text. Save it as CSV or text, in UTF-8.")
-    chosen = chosen or _unmarked_encoding(path, invalid, multibyte)
-    is_plain_utf8 = chosen == "utf-8" and not head.startswith(codecs.BOM_UTF8)
+    digest, feeds, returns = hashlib.sha256(), 0, 0
+    try:
+        if not path.is_file():
+            state = "is not a regular file" if path.exists() else "does not exist"
+            raise InputError(f"{path} {state}. Name a file, or pipe lines to the command without --input.")
+        with path.open("rb") as file:
+            chosen = canonical_encoding(encoding) if encoding else guess_encoding(file)
+            file.seek(0)
+            head = block = file.read(_BLOCK)
+            while block:
+                digest.update(block)
+                feeds, returns = feeds + block.count(b"\n"), returns + block.count(b"\r")
+                block = file.read(_BLOCK)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read ({error.strerror}). Check that you may read it.") from error
+    start = _decode_start(head, chosen, path)
+    if not encoding and not is_certain(chosen):
+        notify(
+            f"{path} is not UTF-8, so it is read as {chosen}. If that is wrong, pass --encoding. "
+            "For UTF-8 with damaged bytes, --encoding utf-8 fails only the rows that hold them."
+        )
+    is_plain_utf8 = chosen == "utf-8" and not start.startswith(BYTE_ORDER_MARK)
     has_crlf = "\r\n" in start[: start.find("\n") + 1]
     return InputFile(path, chosen, digest.hexdigest(), max(feeds, returns) + 1, has_crlf, is_plain_utf8)
 
 
-def _unmarked_encoding(path: Path, invalid: int, multibyte: int) -> str:
-    # Other encodings seldom form valid UTF-8 by chance, so a file that mostly does is UTF-8 with damage.
-    if invalid <= multibyte:
-        return "utf-8"
-    message = f"{path} is not UTF-8, so it is read as Windows-1252. If that is wrong, pass --encoding."
-    notify(message)
-    return "cp1252"
-
-
-def _known(encoding: str) -> str:
+def _decode_start(head: bytes, encoding: str, path: Path) -> str:
+    refusal = InputError(
+        f"{path} is not {encoding} text. Save it as CSV or text in UTF-8, or pass the right --encoding."
+    )
     try:
-        "a".encode(encoding)
-    except LookupError:
-        raise OptionError(f"There is no encoding named {encoding!r}. Try utf-8 or cp1252.") from None
-    return codecs.lookup(encoding).name
+        start = codecs.getincrementaldecoder(encoding)("replace").decode(head)
+    except UnicodeError as error:  # "utf-16" and "utf-32" need a byte order mark
+        raise refusal from error
+    if start.count("\0") > 2 + len(start) // 1000 or head.startswith(_OTHER_FORMATS):
+        raise refusal
+    return start

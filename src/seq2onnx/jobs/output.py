@@ -4,53 +4,69 @@ from __future__ import annotations
 
 import hashlib
 import os
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from seq2onnx.errors import InputError, OptionError
+from seq2onnx.errors import InputError, OptionError, Seq2OnnxError
 from seq2onnx.jobs.record import START_AGAIN, Identity, Record, Tally
+from seq2onnx.storage.disks import explain_write_failure
 from seq2onnx.storage.locks import locked
 
 _BLOCK = 1 << 16
 
 
-def exclusive(path: Path) -> AbstractContextManager[None]:
+@contextmanager
+def exclusive(path: Path) -> Iterator[None]:
     """Keep other jobs off this output."""
-    if path.exists() and not path.is_file():
-        raise OptionError(f"{path} is not a regular file. Give --output a file's name.")
-    if not path.parent.is_dir():
-        raise OptionError(f"There is no folder {path.parent}. Create it, or choose another --output.")
 
     def refuse() -> None:
         raise InputError(f"Another job is writing {path}. Wait for it, or choose another --output.")
 
-    return locked(_beside(path, ".resume.lock"), refuse)
+    with ExitStack() as stack:
+        with _explained(path):
+            if path.exists() and not path.is_file():
+                raise OptionError(f"{path} is not a regular file. Give --output a file's name.")
+            if not path.parent.is_dir():
+                raise OptionError(f"There is no folder {path.parent}. Create it, or choose another --output.")
+            stack.enter_context(locked(_beside(path, ".resume.lock"), refuse))
+        yield
+
+
+def record_of(path: Path) -> Record | None:
+    """None unless both the output and its record exist."""
+    with _explained(path):
+        record_path = _beside(path, ".resume")
+        return Record.read(record_path) if path.exists() and record_path.exists() else None
 
 
 class OutputFile:
     """Use it inside `exclusive`. Nothing is written before `begin`."""
 
     def __init__(self, path: Path, job: Identity, *, resume: bool, overwrite: bool) -> None:
-        self.done = Tally()
         self._path, self._record_path, self._job = path, _beside(path, ".resume"), job
-        self._digest = hashlib.sha256()
+        self.resumed_version: int | None = None
+        self.start_again()
         if overwrite or not path.exists():
             return
-        has_record = self._record_path.exists()
-        if resume and has_record:
-            self._take_up(Record.read(self._record_path))
+        if resume and (record := record_of(path)):
+            with _explained(path):
+                self._take_up(record)
         elif resume:
             raise InputError(
                 f"{path} exists, but its record {self._record_path.name} does not. {START_AGAIN}"
             )
         else:
-            other = ", or --resume to go on with its job" if has_record else ""
+            other = ", or --resume to go on with its job" if self._record_path.exists() else ""
             raise InputError(f"{path} exists. Pass --overwrite to replace it{other}.")
+
+    def start_again(self) -> None:
+        self.done, self._digest = Tally(), hashlib.sha256()
 
     def begin(self, header: str) -> None:
         # The record comes first, so that there is never an output without one.
-        Record(self._job, self.done).write(self._record_path)
-        with self._path.open("ab") as file:
+        self._write_record()
+        with _explained(self._path, self.done.rows), self._path.open("ab") as file:
             file.truncate(self.done.output_bytes)
         if not self.done.output_bytes:
             self.commit(header)
@@ -58,7 +74,7 @@ class OutputFile:
     def commit(self, text: str) -> None:
         """Append rows that `done` already counts."""
         data = text.encode(errors="backslashreplace")  # JSON can spell a lone surrogate
-        with self._path.open("r+b") as file:
+        with _explained(self._path, self.done.rows), self._path.open("r+b") as file:
             file.seek(self.done.output_bytes)
             file.write(data)
             file.flush()
@@ -66,11 +82,15 @@ class OutputFile:
         self._digest.update(data)
         self.done.output_bytes += len(data)
         self.done.output_sha256 = self._digest.hexdigest()
-        Record(self._job, self.done).write(self._record_path)
+        self._write_record()
 
     def finish(self) -> None:
         self.done.finished = True
-        Record(self._job, self.done).write(self._record_path)
+        self._write_record()
+
+    def _write_record(self) -> None:
+        with _explained(self._path, self.done.rows):
+            Record(self._job, self.done).write(self._record_path)
 
     def _take_up(self, record: Record) -> None:
         if changed := self._job.differences(record.job):
@@ -85,7 +105,16 @@ class OutputFile:
             has_grown = record.done.finished and bool(file.read(1))
         if has_grown or self._digest.hexdigest() != record.done.output_sha256:
             raise InputError(f"{self._path} was changed after its job wrote it. {START_AGAIN}")
-        self.done = record.done
+        self.done, self.resumed_version = record.done, record.format_version
+
+
+@contextmanager
+def _explained(path: Path, rows: int = 0) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        resume = " To keep the rows that are written, run the command again with --resume." if rows else ""
+        raise Seq2OnnxError(f"{path} cannot be written. {explain_write_failure(error)}{resume}") from error
 
 
 def _beside(path: Path, suffix: str) -> Path:

@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
+from seq2onnx.errors import OptionError
 from seq2onnx.jobs.json_lines import read_json_lines
-from seq2onnx.jobs.lines import InputFile, Line
+from seq2onnx.jobs.lines import BYTE_ORDER_MARK, InputFile, Line
 from seq2onnx.jobs.rows import Row, Sheet, format_of
-from seq2onnx.jobs.tables import read_table
+from seq2onnx.jobs.tables.reader import read_table
 
 _TEXT_COLUMN = "input"
+_IS_CSV = {None: None, "csv": True, "none": False}
 
 
-def read_sheet(file: InputFile, column: str | None) -> Sheet:
+def read_sheet(file: InputFile, column: str | None, quoting: str | None = None) -> Sheet:
+    if quoting not in _IS_CSV:
+        raise OptionError(f"--quoting takes csv or none, not {quoting!r}.")
     kind = format_of(file.path)
+    # Excel's "Unicode Text" is a table with tabs in a .txt file.
+    if kind in ("csv", "tsv") or (kind == "text" and column is not None):
+        return read_table(file, column, "," if kind == "csv" else "\t", _IS_CSV[quoting])
+    if quoting:
+        raise OptionError(f"--quoting applies to CSV and TSV, and {file.path} is neither. Leave it out.")
     if kind == "jsonl":
         return read_json_lines(file, column)
-    if kind == "text" and column is None:
-        return Sheet([_TEXT_COLUMN], _TEXT_COLUMN, lambda: map(_text_row, file.lines()))
-    # Excel's "Unicode Text" is a table with tabs in a .txt file.
-    return read_table(file, column, "," if kind == "csv" else "\t")
+    return Sheet([_TEXT_COLUMN], _TEXT_COLUMN, lambda: map(_text_row, file.lines()))
 
 
 def _text_row(line: Line) -> Row:
-    text = line.text.rstrip("\r\n")
+    # Joining files leaves byte order marks at the start of later lines too.
+    text = line.text.rstrip("\r\n").lstrip(BYTE_ORDER_MARK)
     return Row(line.number, [text], text, line.problem)

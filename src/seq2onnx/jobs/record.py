@@ -12,7 +12,7 @@ from typing import Any
 from seq2onnx.errors import InputError
 from seq2onnx.storage.json_files import read_object
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 START_AGAIN = "Pass --overwrite instead of --resume to start again."
 
 
@@ -50,12 +50,13 @@ class Tally:
 class Record:
     job: Identity
     done: Tally
+    format_version: int = FORMAT_VERSION
 
     def write(self, path: Path) -> None:
         """A kill leaves the earlier record or this one, never a part."""
         temporary = path.with_name(path.name + ".new")
         with temporary.open("w", encoding="utf-8") as file:
-            file.write(json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2) + "\n")
+            file.write(json.dumps(asdict(self), indent=2) + "\n")
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)
@@ -84,4 +85,5 @@ class Record:
         for name, value in done.items():
             if type(value) is not type(getattr(blank, name)) or (isinstance(value, int) and value < 0):
                 raise ValueError(f"{name} is {value!r}")
-        return cls(Identity(job["input_sha256"], job["model"], dict(job["options"])), Tally(**done))
+        identity = Identity(job["input_sha256"], job["model"], dict(job["options"]))
+        return cls(identity, Tally(**done), saved["format_version"])

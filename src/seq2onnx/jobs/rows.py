@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -40,6 +41,8 @@ class Sheet:
     column: str
     rows: Callable[[], Iterator[Row]]
     delimiter: str | None = None
+    is_unquoted: bool = False  # a table whose quotes are part of its text
+    needs_quotes: re.Pattern[str] | None = None  # the cells that a quoted table's writer quoted, if it shows
 
 
 def format_of(path: Path) -> Format:

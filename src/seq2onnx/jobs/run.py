@@ -5,22 +5,24 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from seq2onnx.errors import OptionError
+from seq2onnx.errors import OptionError, notify
 from seq2onnx.jobs.generating import Backend, Outcome
 from seq2onnx.jobs.lines import open_input
 from seq2onnx.jobs.output import OutputFile, exclusive
 from seq2onnx.jobs.reading import read_sheet
 from seq2onnx.jobs.record import Identity, Tally
+from seq2onnx.jobs.resuming import recorded_encoding, version_1_misread
 from seq2onnx.jobs.rows import Row, format_of
 from seq2onnx.jobs.writing import Writer, choose_writer
 from seq2onnx.runtime.notices import Notices
 from seq2onnx.runtime.runner import OnDone
+from seq2onnx.storage.hub import uses_hub
 
 # A chunk is what a kill can lose. It is several batches, so that few steps run half empty.
 CHUNK_ROWS = 512
@@ -39,13 +41,15 @@ class FileJob:
     options: Mapping[str, Any] = field(default_factory=dict)
     resume: bool = False
     overwrite: bool = False
+    quoting: str | None = None
 
     def check(self) -> None:
         format_of(self.input), format_of(self.output)
         if self.resume and self.overwrite:
             raise OptionError("--resume continues a job and --overwrite starts it again. Pass only one.")
-        if self.input.exists() and self.output.exists() and self.input.samefile(self.output):
-            raise OptionError(f"{self.output} is the input. Choose another --output.")
+        with suppress(OSError):  # a file that is missing or out of reach is explained when it is opened
+            if self.input.samefile(self.output):
+                raise OptionError(f"{self.output} is the input. Choose another --output.")
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,7 @@ class Summary:
     seconds: float = 0.0
 
 
+@uses_hub  # so that the fingerprint is of the commit that is loaded
 def run_job(
     job: FileJob,
     model_fingerprint: Callable[[], str],
@@ -65,17 +70,22 @@ def run_job(
 ) -> Summary:
     """`report` gets each failed row's line and cause. Every refusal comes before the output is touched."""
     job.check()
-    file = open_input(job.input, job.encoding)
-    sheet = read_sheet(file, job.column)
+    file = open_input(job.input, job.encoding or (recorded_encoding(job.output) if job.resume else None))
+    sheet = read_sheet(file, job.column, job.quoting)
     result_name = job.output_column or "output"
     writer = choose_writer(format_of(job.output), file, sheet, result_name)
     reading = {"column": sheet.column, "output_column": result_name, "encoding": file.encoding}
+    if job.quoting:
+        reading["quoting"] = job.quoting
     with exclusive(job.output):
         identity = Identity(file.sha256, model_fingerprint(), {**reading, **job.options})
         output = OutputFile(job.output, identity, resume=job.resume, overwrite=job.overwrite)
-        resumed_rows, tokens = output.done.rows, 0
         if output.done.finished:
-            return Summary(output.done, resumed_rows)
+            return Summary(output.done, output.done.rows)
+        if output.resumed_version == 1 and version_1_misread(sheet, output.done.rows):
+            notify(f"An earlier release may have misread rows of {job.input}, so the job starts from row 1.")
+            output.start_again()
+        resumed_rows, tokens = output.done.rows, 0
         with open_backend() as backend, Notices() as notices:
             output.begin(writer.header)
             started, chunks = time.perf_counter(), _chunks(islice(sheet.rows(), resumed_rows, None))

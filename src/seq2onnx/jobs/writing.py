@@ -8,7 +8,7 @@ from typing import Protocol
 
 from seq2onnx.errors import OptionError
 from seq2onnx.jobs.json_lines import cells_of
-from seq2onnx.jobs.lines import InputFile
+from seq2onnx.jobs.lines import BYTE_ORDER_MARK, InputFile
 from seq2onnx.jobs.rows import Format, Row, Sheet, fold
 
 # Everything that some reader takes for the end of a line.
@@ -61,11 +61,17 @@ class _JsonWriter:
 
 class _TableWriter:
     def __init__(self, kind: Format, file: InputFile, sheet: Sheet, result_name: str) -> None:
-        self._names, self._is_tsv, self._needs_quotes = sheet.names, kind == "tsv", _NEEDS_QUOTES[kind]
+        self._names, self._is_tsv = sheet.names, kind == "tsv"
+        # A TSV goes back quoted as it came, so that its rows stay the same byte for byte.
+        stays_tsv = self._is_tsv and sheet.delimiter == "\t"
+        self._is_unquoted = stays_tsv and sheet.is_unquoted
+        self._needs_quotes = (stays_tsv and sheet.needs_quotes) or _NEEDS_QUOTES[kind]
         self._delimiter = "\t" if self._is_tsv else ";" if sheet.delimiter == ";" else ","
         self._ending = "\r\n" if file.has_crlf else "\n"
         # Such an input probably came from Excel, which reads UTF-8 only after a byte order mark.
-        self.header = ("" if file.is_plain_utf8 else "\ufeff") + self._line([*sheet.names, result_name])
+        self.header = ("" if file.is_plain_utf8 else BYTE_ORDER_MARK) + self._line(
+            [*sheet.names, result_name]
+        )
 
     def row(self, row: Row, result: str | None) -> str:
         cells, text = row.cells, result or ""
@@ -74,11 +80,16 @@ class _TableWriter:
             cells = [fields.get(name, "") for name in self._names]
         if self._is_tsv:  # `cut` and `awk` know nothing of quotes
             text = _BREAKS.sub(" ", text).replace("\t", " ")
-        if _FORMULA.match(text) and not _NUMBER.fullmatch(text):
+        # A spreadsheet takes the quotes off an unquoted table's cell, and then reads what is left.
+        if _FORMULA.match(text.lstrip('"') if self._is_unquoted else text) and not _NUMBER.fullmatch(text):
             text = "'" + text
         return self._line([*cells, text])
 
     def _line(self, cells: list[str]) -> str:
+        if self._is_unquoted:
+            # A row with too many cells keeps its surplus out of the result's column.
+            last, *surplus = cells[-2].split("\t")
+            return "\t".join([*cells[:-2], last, cells[-1], *surplus]) + self._ending
         # csv.writer would leave a semicolon unquoted, and half the world's spreadsheets split there.
         quoted = (
             '"' + cell.replace('"', '""') + '"' if self._needs_quotes.search(cell) else cell for cell in cells

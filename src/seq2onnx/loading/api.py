@@ -9,11 +9,12 @@ from seq2onnx.errors import OptionError
 from seq2onnx.loading.cache import cached_export
 from seq2onnx.loading.exported import fetch_export, open_export
 from seq2onnx.model import Model
-from seq2onnx.storage.hub import locate
+from seq2onnx.storage.hub import locate, uses_hub
 from seq2onnx.storage.location import find_location
 from seq2onnx.storage.manifest import parse_precision
 
 
+@uses_hub
 def load(
     model: str | Path,
     precision: str | None = None,

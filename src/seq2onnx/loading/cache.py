@@ -1,4 +1,4 @@
-"""Exports made on first use, at `<cache>/exports/<model>/<state>-<precision>`."""
+"""Exports made on first use, at `<cache>/exports/<model>@<release>/<state>-<precision>`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from pathlib import Path
 from seq2onnx.errors import ExportError, FolderError, notify
 from seq2onnx.loading.exported import check_files
 from seq2onnx.storage import manifest
-from seq2onnx.storage.hub import Source, cache_folder
+from seq2onnx.storage.cache import cache_folder, hold, long_unused, prune
+from seq2onnx.storage.hub import Source
 from seq2onnx.version import __version__
 
 
@@ -26,14 +27,15 @@ def cached_export(
     """The export of the checkpoint as it is now, made if need be. `revision` is as the user named it."""
     readable = re.sub(r"[^\w.-]", "_", Path(source.name).name)[:48]
     identity = _digest(source.name, revision, tokenizer and tokenizer.name)
-    versions = (__version__, manifest.FORMAT_VERSION, manifest.TUNED_VERSION)
-    state = _digest(versions, fingerprints(source, tokenizer))
-    entry = cache_folder() / "exports" / f"{readable}-{identity}" / f"{state}-{precision}"
+    # Each release has a folder of its own, and finds only its own exports stale.
+    release = _digest(__version__, manifest.FORMAT_VERSION, manifest.TUNED_VERSION)
+    state = _digest(identity, release, fingerprints(source, tokenizer))
+    entry = cache_folder() / "exports" / f"{readable}-{identity}@{release}" / f"{state}-{precision}"
+    hold(entry)
     if not _is_sound(entry, source):
         _export(source, tokenizer, precision, entry, progress)
-        for other in entry.parent.iterdir():
-            if state not in other.name:
-                shutil.rmtree(other, ignore_errors=True)
+        prune(other for other in entry.parent.iterdir() if state not in other.name)
+        prune(other for other in long_unused(f"exports/*-{identity}@*/*") if other.parent != entry.parent)
     return entry
 
 

@@ -9,10 +9,10 @@ from seq2onnx.options.generation import (
     DEFAULT_NEW_TOKENS,
     LENGTH_LIMITS,
     OPTIONS,
-    UNSUPPORTED,
     GenerationOptions,
     convert,
 )
+from seq2onnx.options.transformers_names import UNSUPPORTED
 from seq2onnx.storage.families import family_of, transformers_major
 from seq2onnx.storage.json_files import Json, read_object
 

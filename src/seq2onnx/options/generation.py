@@ -11,31 +11,11 @@ from typing import Any, Literal
 
 from seq2onnx.errors import OptionError, notify
 from seq2onnx.options.kinds import FLAG, PHRASES, STOPPING, TEXT, TOKEN, TOKENS, Kind, integer, number
+from seq2onnx.options.transformers_names import explain_transformers_name
 
 DEFAULT_NEW_TOKENS = 256
 DEFAULT_INPUT_TOKENS = 4096
 
-# Transformers' options that would change the output and that we lack, with the value that turns each off.
-UNSUPPORTED: Mapping[str, object] = {
-    "constraints": None,
-    "diversity_penalty": 0.0,
-    "dola_layers": None,
-    "encoder_repetition_penalty": 1.0,
-    "epsilon_cutoff": 0.0,
-    "eta_cutoff": 0.0,
-    "exponential_decay_length_penalty": None,
-    "force_words_ids": None,
-    "guidance_scale": 1.0,
-    "max_time": None,
-    "num_beam_groups": 1,
-    "penalty_alpha": 0.0,
-    "remove_invalid_values": False,
-    "sequence_bias": None,
-    "stop_strings": None,
-    "token_healing": False,
-    "typical_p": 1.0,
-    "watermarking_config": None,
-}
 _MINIMUM = ("min_new_tokens", "min_length")
 LENGTH_LIMITS = (("max_new_tokens", "max_length"), _MINIMUM)
 SAMPLING = ("temperature", "top_k", "top_p", "min_p")
@@ -231,8 +211,8 @@ def convert(name: str, value: object) -> Any:
 
 
 def _unknown(name: str) -> str:
-    if name in UNSUPPORTED:
-        return f"Transformers' option {name!r} is not supported. Leave it out."
+    if known := explain_transformers_name(name):
+        return known
     nearest = difflib.get_close_matches(name[:100].lower(), OPTIONS, n=1, cutoff=0.5)
     remedy = f"Did you mean {nearest[0]!r}?" if nearest else f"The options are: {', '.join(OPTIONS)}."
     return f"Unknown option {name[:100]!r}. {remedy}"

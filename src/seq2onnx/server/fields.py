@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from seq2onnx.errors import OptionError
-from seq2onnx.options.generation import convert
+from seq2onnx.options.generation import OPTIONS, convert
+from seq2onnx.options.naming import mentioned_options, rename_options
 from seq2onnx.server.config import ApiError, Config
 
 _OUR_NAMES = {"max_tokens": "max_new_tokens", "n": "num_return_sequences"}
@@ -32,6 +33,16 @@ class Completion:
     stops: list[str]
     stream: bool
     stream_usage: bool
+    sent: frozenset[str]  # the names of the option fields, as the client spelled them
+
+    def refusal(self, message: str, param: str | None = None) -> ApiError:
+        """An error in the client's own words: the field that it sent, or else OpenAI's."""
+        names = {name: name for name in OPTIONS}
+        names |= {ours: theirs for theirs, ours in _OUR_NAMES.items() if ours not in self.sent}
+        if "max_length" in self.sent and "max_new_tokens" not in self.options:
+            names["max_new_tokens"] = "max_length"
+        at_fault = param or next((name for name in mentioned_options(message) if name in names), None)
+        return ApiError(rename_options(message, names), at_fault and names.get(at_fault, at_fault))
 
 
 def parse_completion(body: bytes, config: Config) -> Completion:
@@ -48,7 +59,7 @@ def parse_completion(body: bytes, config: Config) -> Completion:
     stream = bool(_typed(fields, "stream", bool, "true or false"))
     stream_usage = _wants_usage(_typed(fields, "stream_options", dict, "an object"), stream)
     stops = _stops(fields.pop("stop", []))
-    return Completion(prompts, _options(fields), stops, stream, stream_usage)
+    return Completion(prompts, _options(fields), stops, stream, stream_usage, frozenset(fields))
 
 
 def check_model(name: object, config: Config) -> None:

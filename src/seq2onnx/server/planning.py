@@ -37,8 +37,8 @@ class Planner:
         try:
             settings = self._settings(completion)
             groups = self._tokenize(completion.prompts, settings)
-        except Seq2OnnxError as error:
-            raise ApiError(str(error)) from None
+        except (ApiError, Seq2OnnxError) as error:
+            raise completion.refusal(str(error), getattr(error, "param", None)) from None
         if settings.options.do_sample and settings.options.seed is None:
             _fix_seeds(groups)
         return groups
@@ -46,7 +46,10 @@ class Planner:
     def _settings(self, completion: Completion) -> DecodingSettings:
         options = self._defaults.merge(self._choose_search(dict(completion.options)))
         if completion.stream and options.num_return_sequences > 1:
-            raise ApiError("A stream has one choice for each prompt. Set n to 1, or turn stream off.", "n")
+            raise ApiError(
+                "A stream has one choice for each prompt. Set num_return_sequences to 1, or turn stream off.",
+                "num_return_sequences",
+            )
         settings = self._runner.prepare(options, completion.options)
         self._check_limits(options, settings.max_length)
         return settings
@@ -68,13 +71,13 @@ class Planner:
     def _check_limits(self, options: GenerationOptions, max_length: int) -> None:
         config = self._config
         for name, asked, most, flag in (
-            ("max_tokens", max_length - 1, config.max_output_tokens, "--max-output-tokens"),
+            ("max_new_tokens", max_length - 1, config.max_output_tokens, "--max-output-tokens"),
             ("num_beams", options.num_beams, config.max_width, "--max-width"),
-            ("n", options.num_return_sequences, config.max_width, "--max-width"),
+            ("num_return_sequences", options.num_return_sequences, config.max_width, "--max-width"),
             ("max_input_tokens", options.max_input_tokens or 0, self._input_limit, "--max-input-tokens"),
         ):
             if asked > most and (name != "max_input_tokens" or asked != self._defaults.max_input_tokens):
-                counted = " with target_prefix" if name == "max_tokens" and options.target_prefix else ""
+                counted = " with target_prefix" if name == "max_new_tokens" and options.target_prefix else ""
                 raise ApiError(
                     f"{name} is {asked:,}{counted}, and this server allows {most:,}. "
                     f"Lower it, or start the server with a higher {flag}.",

@@ -4,22 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import functools
 import hashlib
-import json
 import os
 import posixpath
 import re
 import shutil
 import uuid
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
-from urllib.parse import quote
+from typing import ParamSpec, TypeVar
 
-from platformdirs import user_cache_path
-
-from seq2onnx.errors import CheckpointError, FolderError, HubError
+from seq2onnx.errors import CheckpointError, HubError, Seq2OnnxError, notify
+from seq2onnx.storage.cache import cache_folder, hold, long_unused, prune
+from seq2onnx.storage.commits import remember_commit, seen_commits
+from seq2onnx.storage.disks import check_path
 from seq2onnx.storage.json_files import Json, read_object
+from seq2onnx.storage.retries import SERVER_ERRORS, TOO_MANY_REQUESTS, http_status, with_retries
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -33,6 +39,8 @@ class Source:
     revision: str | None = None  # the commit, for a Hub id
     is_local: bool = True
     listing: tuple[str, ...] = field(default=(), repr=False, compare=False)
+    branch: str = field(default="main", compare=False)  # or a tag or commit, as the user named it
+    outage: str | None = field(default=None, compare=False)  # why the Hub is not asked for files
 
     def files(self) -> list[str]:
         """File names with forward slashes. A local folder is listed one subfolder deep."""
@@ -49,10 +57,19 @@ class Source:
             raise HubError(f"{self.name} has no file {name}. Use a complete copy of the model.")
         from huggingface_hub import hf_hub_download
 
+        def download() -> str:
+            return hf_hub_download(
+                self.name,
+                name,
+                revision=self.revision,
+                endpoint=_endpoint(),
+                local_files_only=bool(self.outage),
+            )
+
         try:
-            return Path(hf_hub_download(self.name, name, revision=self.revision, endpoint=_endpoint()))
+            return Path(with_retries(download, [TOO_MANY_REQUESTS]))
         except Exception as error:  # The HTTP library, and so the error types, differ between versions.
-            raise _explain(error, self.name, self.revision, name) from error
+            raise _explain(error, self, name) from error
 
     def fetch_present(self, names: Iterable[str], folder: str = "") -> dict[str, Path]:
         """Those of these files that the folder has."""
@@ -64,7 +81,9 @@ class Source:
         paths = {name: self.fetch(name) for name in names}
         if not any(path.is_symlink() for path in paths.values()):
             return next((path.parents[name.count("/")] for name, path in paths.items()), Path(self.name))
-        folder = cache_folder() / "linked" / self.fingerprint()
+        model = Source(self.name, self.branch, False).fingerprint()[:12]
+        folder = cache_folder() / "linked" / f"{model}-{self.fingerprint()}"
+        hold(folder)
         try:
             for name, path in paths.items():
                 _link_or_copy(path.resolve(), folder / name)
@@ -72,6 +91,8 @@ class Source:
             raise HubError(
                 f"Cannot write to {folder}: {error.strerror}. Set SEQ2ONNX_CACHE to a folder with free space."
             ) from error
+        # A hard link keeps its file on the disk after the download has been deleted.
+        prune({*folder.parent.glob(f"{model}-*"), *long_unused("linked/*")} - {folder})
         return folder
 
     def fingerprint(self) -> str:
@@ -84,42 +105,79 @@ class Source:
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
 
+class _UnreachableHubError(HubError):
+    def __init__(self, message: str, source: Source | None = None) -> None:
+        super().__init__(message)
+        self.source = source  # with its outage
+
+
+@dataclass
+class _Attempts:
+    failed: list[Source] = field(default_factory=list)  # commits with a file that could not be had
+    current: list[Source] = field(default_factory=list)  # commits that the Hub has just named
+
+
+_attempts: ContextVar[_Attempts | None] = ContextVar("attempts", default=None)
+
+
+def uses_hub(action: Callable[P, T]) -> Callable[P, T]:
+    """For an action that locates and reads models, and can be run again until it has read them.
+
+    If a commit's files cannot be had, the action starts again with the commit seen before it, so that no
+    model is made of two commits. Once it has worked, Transformers can find its downloads offline.
+    """
+
+    @functools.wraps(action)
+    def run(*arguments: P.args, **keywords: P.kwargs) -> T:
+        outer = _attempts.get()
+        attempts = outer or _Attempts()
+        token = _attempts.set(attempts)
+        try:
+            call = functools.partial(action, *arguments, **keywords)
+            result = call() if outer else _first_that_works(call, attempts)
+        finally:
+            _attempts.reset(token)
+        while attempts.current:
+            _record_branch(attempts.current.pop())
+        return result
+
+    return run
+
+
 def locate(model: str | Path, revision: str | None = None) -> Source:
     """A local folder, or a Hub repository at its current commit (the cached one when offline)."""
     if local := _locate_folder(model, revision):
         return local
-    from huggingface_hub import HfApi
+    from huggingface_hub import HfApi, constants
 
-    name = str(model)
+    name, branch, attempts = str(model), revision or "main", _attempts.get() or _Attempts()
+    failed = [each for each in attempts.failed if (each.name, each.branch) == (name, branch)]
+    cached = next((each for each in _cached(name, branch) if each not in failed), None)
+    if cached and failed:
+        return replace(cached, outage=failed[0].outage)
     try:
-        info = HfApi(_endpoint()).model_info(name, revision=revision, timeout=_LOOKUP_TIMEOUT_SECONDS)
+        info = with_retries(
+            lambda: HfApi(_endpoint()).model_info(name, revision=revision, timeout=_LOOKUP_TIMEOUT_SECONDS),
+            () if cached else (TOO_MANY_REQUESTS, *SERVER_ERRORS),
+        )
     except Exception as error:  # The HTTP library, and so the error types, differ between versions.
-        cached = cached_locate(name, revision)
-        if cached and _status(error) != 404:
-            return cached
-        raise _explain(error, name, revision) from error
-    if not _COMMIT.fullmatch(info.sha or ""):
+        if not cached or http_status(error) == 404:
+            raise _explain(error, Source(name, revision, False, branch=branch)) from error
+        if not constants.HF_HUB_OFFLINE and branch != cached.revision:
+            notify(f"The Hub cannot be asked about {name} ({_reason(error)}), so the cached copy is used.")
+        # A Hub that answers at all may still serve files.
+        return cached if http_status(error) else replace(cached, outage=_reason(error))
+    if not info.sha or not _COMMIT.fullmatch(info.sha):
         raise HubError(f"The Hub named no commit for {name}. Check HF_ENDPOINT, or pass a local folder.")
-    source = Source(name, info.sha, False, tuple(sorted(file.rfilename for file in info.siblings or [])))
-    _remember(source, revision)
-    return source
+    files = tuple(sorted(file.rfilename for file in info.siblings or []))
+    remember_commit(name, branch, info.sha, files)
+    attempts.current.append(Source(name, info.sha, False, files, branch))
+    return attempts.current[-1]
 
 
 def cached_locate(model: str | Path, revision: str | None = None) -> Source | None:
     """As `locate`, with no network: None for a Hub id that this machine has not seen."""
-    if local := _locate_folder(model, revision):
-        return local
-    name = str(model)
-    with contextlib.suppress(FolderError, KeyError, TypeError):
-        record = read_object(_record_path(name, revision))
-        return Source(name, record["commit"], False, tuple(record["files"]))
-    from huggingface_hub import snapshot_download
-
-    try:  # Another tool may have downloaded it.
-        snapshot = Path(snapshot_download(name, revision=revision, local_files_only=True))
-    except (OSError, ValueError):
-        return None
-    return Source(name, snapshot.name, False, tuple(_list_folder(snapshot)))
+    return _locate_folder(model, revision) or next(_cached(str(model), revision or "main"), None)
 
 
 def read_json(source: Source, name: str) -> Json:
@@ -131,11 +189,57 @@ def read_json(source: Source, name: str) -> Json:
     return read_object(source.fetch(name), damaged)
 
 
-def cache_folder() -> Path:
-    """SEQ2ONNX_CACHE, else the platform's user cache. It may not exist yet."""
-    if chosen := os.environ.get("SEQ2ONNX_CACHE"):
-        return Path(chosen).expanduser().absolute()
-    return user_cache_path("seq2onnx", appauthor=False, opinion=False)
+def _cached(name: str, branch: str) -> Iterator[Source]:
+    """The commits that this machine may have files of, newest first."""
+    for commit, files in seen_commits(name, branch).items():
+        yield Source(name, commit, False, files, branch)
+    from huggingface_hub import snapshot_download
+
+    try:  # Another tool may have downloaded it.
+        snapshot = Path(snapshot_download(name, revision=branch, local_files_only=True))
+    except (OSError, ValueError):
+        return
+    yield Source(name, snapshot.name, False, tuple(_list_folder(snapshot)), branch)
+
+
+def _first_that_works(action: Callable[[], T], attempts: _Attempts) -> T:
+    errors: list[Seq2OnnxError] = []
+    while True:
+        try:
+            return action()
+        except Seq2OnnxError as error:
+            source = _unreachable_source(error)
+            if source is None:
+                raise
+            errors.append(error)
+        is_new = source not in attempts.failed
+        attempts.failed.append(source)
+        attempts.current.clear()
+        earlier = (each for each in _cached(source.name, source.branch) if each not in attempts.failed)
+        if not is_new or not (fallback := next(earlier, None)):
+            raise errors[0]
+        notify(
+            f"Commit {source.revision:.8} of {source.name} cannot be downloaded ({source.outage}), so the "
+            f"cached commit {fallback.revision:.8} is used if it is whole."
+        )
+
+
+def _unreachable_source(error: BaseException | None) -> Source | None:
+    if isinstance(error, _UnreachableHubError):
+        return error.source
+    return _unreachable_source(error.__cause__) if error else None
+
+
+def _record_branch(source: Source) -> None:
+    """A download by commit leaves no note of its branch in the Hub's cache. One by branch does."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    for name in (name for name in source.listing if name.endswith(".json")):
+        if isinstance(path := try_to_load_from_cache(source.name, name, revision=source.revision), str):
+            if path != try_to_load_from_cache(source.name, name, revision=source.branch):
+                with contextlib.suppress(Exception):  # the model is here, and the next use tries again
+                    hf_hub_download(source.name, name, revision=source.branch, endpoint=_endpoint())
+            return
 
 
 def _locate_folder(model: str | Path, revision: str | None) -> Source | None:
@@ -147,6 +251,7 @@ def _locate_folder(model: str | Path, revision: str | None) -> Source | None:
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on an overlong name)
         if revision is not None:
             raise HubError(f"{text} is a local folder, so it has no revision {revision!r}. Leave that out.")
+        check_path(path.resolve())
         return Source(str(path.resolve()))
     if os.path.lexists(path):
         raise HubError(f"{text} is a file. Pass the folder that holds the model: {path.absolute().parent}")
@@ -198,39 +303,27 @@ def _endpoint() -> str | None:
     return os.environ.get("HF_ENDPOINT", "").rstrip("/") or None
 
 
-def _record_path(name: str, revision: str | None) -> Path:
-    return cache_folder() / "hub" / name.replace("/", "--") / f"{quote(revision or 'main', safe='')}.json"
+def _reason(error: Exception) -> str:
+    from huggingface_hub import constants
+
+    if constants.HF_HUB_OFFLINE:
+        return "HF_HUB_OFFLINE is set"
+    return f"HTTP {http_status(error)}" if http_status(error) else type(error.__cause__ or error).__name__
 
 
-def _remember(source: Source, revision: str | None) -> None:
-    """Downloads by commit leave no note of which commit a branch meant, and offline use needs one."""
-    path = _record_path(source.name, revision)
-    with contextlib.suppress(OSError):  # A read-only cache only costs the offline use.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f".{uuid.uuid4().hex}")
-        partial.write_text(json.dumps({"commit": source.revision, "files": source.listing}))
-        partial.replace(path)
-
-
-def _status(error: BaseException) -> int | None:
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    return status or (_status(error.__cause__) if error.__cause__ else None)
-
-
-def _explain(error: Exception, name: str, revision: str | None, file: str | None = None) -> HubError:
+def _explain(error: Exception, source: Source, file: str | None = None) -> HubError:
     from huggingface_hub import constants, errors
 
+    name, revision, status = source.name, source.revision, http_status(error)
     log_in = "log in with `hf auth login` or set HF_TOKEN"
     subject = f"{file} of {name}" if file else name
     if isinstance(error, errors.GatedRepoError):
         return HubError(f"{name} is gated. Ask for access at https://huggingface.co/{name}, then {log_in}.")
     if isinstance(error, errors.RevisionNotFoundError):
         return HubError(f"{name} has no revision {revision!r}. Name one of its branches, tags or commits.")
-    if file and _status(error) in (401, 403, 404):
-        return HubError(
-            f"The Hub would not serve {subject} (HTTP {_status(error)}). If it is private, {log_in}."
-        )
-    if _status(error) in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+    if file and status in (401, 403, 404):
+        return HubError(f"The Hub would not serve {subject} (HTTP {status}). If it is private, {log_in}.")
+    if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
         return HubError(
             f"{name} is neither a local folder nor a Hub model that you can access."
             f"{_similar_folder(Path(name))} Check the spelling; for a private model, {log_in}."
@@ -240,10 +333,17 @@ def _explain(error: Exception, name: str, revision: str | None, file: str | None
             f"Cannot save {subject} in {constants.HF_HUB_CACHE}: {error.strerror}. "
             "Make room there, or set HF_HUB_CACHE to another folder."
         )
+    reason = source.outage or _reason(error)
     if constants.HF_HUB_OFFLINE:
-        return HubError(f"{subject} is not cached, and HF_HUB_OFFLINE is set. Unset it, or pass a folder.")
-    reason = f"HTTP {_status(error)}" if _status(error) else type(error).__name__
-    return HubError(
-        f"{subject} is not on this machine, and the Hub cannot be reached ({reason})."
-        f"{_similar_folder(Path(name))} Check the connection and try again, or pass a local folder."
-    )
+        message = f"{subject} is not cached, and HF_HUB_OFFLINE is set. Unset it, or pass a folder."
+    elif status == TOO_MANY_REQUESTS:
+        message = (
+            f"The Hub would not serve {subject}, because it has had too many requests from here ({reason}). "
+            f"Wait a few minutes, or {log_in} for a higher limit."
+        )
+    else:
+        message = (
+            f"{subject} is not on this machine, and the Hub cannot be reached ({reason})."
+            f"{_similar_folder(Path(name))} Check the connection and try again, or pass a local folder."
+        )
+    return _UnreachableHubError(message, replace(source, outage=reason) if file else None)

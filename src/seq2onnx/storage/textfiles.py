@@ -1,21 +1,15 @@
-"""Text as people save it: with or without a byte order mark, in any usual encoding and line ending."""
+"""Text that fits in memory, as people save it: in any usual encoding, with any line ending."""
 
 from __future__ import annotations
 
-import codecs
+import io
 import re
 from pathlib import Path
 
-from seq2onnx.errors import InputError, OptionError, notify
+from seq2onnx.errors import InputError, notify
+from seq2onnx.storage.encodings import canonical_encoding, guess_encoding, is_certain
 
-# UTF-32 comes first because its little-endian mark starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+_DOS_END_OF_FILE = "\x1a"
 
 
 def read_lines(path: Path) -> list[str]:
@@ -23,7 +17,31 @@ def read_lines(path: Path) -> list[str]:
         data = path.read_bytes()
     except OSError as error:
         raise InputError(f"{path} cannot be read ({error.strerror}). Name a text file.") from error
-    return split_lines(decode_text(data, str(path)))
+    return decode_lines(data, str(path))
+
+
+def decode_lines(
+    data: bytes, name: str, encoding: str | None = None, remedy: str = "save it as UTF-8"
+) -> list[str]:
+    """For messages, `name` says where the bytes came from, and `remedy` how to mend a wrong encoding."""
+    chosen = canonical_encoding(encoding) if encoding else guess_encoding(io.BytesIO(data))
+    try:
+        text = data.decode(chosen)
+    except UnicodeError as error:
+        before = data[: getattr(error, "start", 0)].decode(chosen, "replace")
+        raise InputError(
+            f"{name} is not {chosen} text: line {_next_line(before)} has other bytes. Mend that line, "
+            f"or {remedy}."
+        ) from error
+    if "\0" in text:
+        line = _next_line(text[: text.index("\0")])
+        raise InputError(f"{name} holds binary data, not text: line {line} has a NUL. Save it as UTF-8 text.")
+    if not encoding and not is_certain(chosen):
+        notify(f"{name} is not UTF-8, so it is read as {chosen}. If that is wrong, {remedy}.")
+    # Joining files leaves byte order marks at the start of later lines too.
+    return [
+        line.lstrip("\ufeff") for line in split_lines(text.lstrip("\ufeff").removesuffix(_DOS_END_OF_FILE))
+    ]
 
 
 def split_lines(text: str) -> list[str]:
@@ -32,43 +50,6 @@ def split_lines(text: str) -> list[str]:
     return lines if lines[-1] else lines[:-1]
 
 
-def decode_text(data: bytes, name: str, encoding: str | None = None) -> str:
-    """`name` says in messages where the bytes came from."""
-    encoding = encoding or guess_encoding(data, name)
-    try:
-        text = data.decode(encoding)
-    except LookupError as error:
-        raise OptionError(f"There is no encoding named {encoding!r}. Try utf-8 or cp1252.") from error
-    except UnicodeError as error:
-        raise InputError(f"{name} is not {encoding} text ({error}). Save it as UTF-8.") from error
-    if "\0" in text:
-        line = len(split_lines(text[: text.index("\0") + 1]))
-        raise InputError(f"{name} holds binary data, not text: line {line} has a NUL. Save it as UTF-8 text.")
-    return text.removeprefix("\ufeff")
-
-
-def marked_encoding(data: bytes) -> str | None:
-    """The encoding that the first bytes give away, if they do."""
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # A few zeros in otherwise ordinary text are padding. Other scripts in UTF-16 look like control codes.
-    is_dense = 4 * data.count(0) > len(data) or re.search(
-        "[\x01-\x08\ufffd]", data[:4096].decode(errors="replace")
-    )
-    if b"\0" in data and len(data) % 2 == 0 and is_dense:
-        # UTF-16 with no mark: spaces, line ends and Latin letters put zeros on one side.
-        return "utf-16-le" if data[1::2].count(0) >= data[::2].count(0) else "utf-16-be"
-    return None
-
-
-def guess_encoding(data: bytes, name: str) -> str:
-    if encoding := marked_encoding(data):
-        return encoding
-    try:
-        data.decode("utf-8")
-    except UnicodeDecodeError:
-        message = f"{name} is not UTF-8, so it is read as Windows-1252. If that is wrong, save it as UTF-8."
-        notify(message)
-        return "cp1252"
-    return "utf-8"
+def _next_line(before: str) -> int:
+    """The number of the line that the character after `before` is on."""
+    return len(split_lines(before + " "))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from seq2onnx.errors import FolderError, OptionError, Seq2OnnxError
 from seq2onnx.runtime.cores import usable_cores
-from seq2onnx.storage.hub import Source, locate
+from seq2onnx.storage.hub import Source, locate, uses_hub
 from seq2onnx.storage.location import Location, find_location
 from seq2onnx.storage.manifest import MANIFEST_NAME, Manifest
 from seq2onnx.verify.cases import Cases, make_cases
@@ -26,6 +26,7 @@ from seq2onnx.verify.subjects import StepGraphs, Subject, foreign_export, our_ex
 _NO_SOURCE = "Not compared with the source: add --against CHECKPOINT to prove the weights too."
 
 
+@uses_hub
 def verify(
     model: str | Path,
     against: str | Path | None = None,

@@ -8,7 +8,8 @@ from typing import Any
 
 from seq2onnx.errors import OptionError
 from seq2onnx.options import GenerationOptions
-from seq2onnx.options.generation import OPTIONS, UNSUPPORTED
+from seq2onnx.options.generation import OPTIONS
+from seq2onnx.options.transformers_names import UNSUPPORTED
 from seq2onnx.storage.json_files import read_object
 
 _HONOURED = {

@@ -1,0 +1,43 @@
+"""A command's help, and what it says about a flag that it lacks."""
+
+from typing import Any
+
+from typer.core import TyperCommand
+
+from seq2onnx.errors import OptionError
+from seq2onnx.options.transformers_names import explain_transformers_name
+
+_NAME_COLUMNS = 26
+
+
+# Newer Typer has its own copy of Click, so the types of contexts and formatters have no stable name.
+class Command(TyperCommand):
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        """Plain sections, because Typer's tables cut long names to fit the terminal."""
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                is_option = parameter.param_type_name == "option"
+                title = getattr(parameter, "rich_help_panel", None) or (
+                    "Options" if is_option else "Arguments"
+                )
+                name = _option_name(parameter) if is_option else str(parameter.metavar)
+                sections.setdefault(title, []).append((name, record[1]))
+        for title, rows in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(rows, col_max=_NAME_COLUMNS)
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:
+            flag = getattr(error, "option_name", "")
+            name = flag.removeprefix("--").removeprefix("no-").replace("-", "_")
+            if hasattr(error, "possibilities") and (message := explain_transformers_name(name, flag)):
+                raise OptionError(message) from None
+            raise
+
+
+def _option_name(option: Any) -> str:
+    names = ", ".join([*sorted(option.opts, key=len), *option.secondary_opts])
+    return names if option.is_flag else f"{names} {option.metavar or 'NAME'}"

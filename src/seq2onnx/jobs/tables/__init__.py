@@ -1,0 +1,1 @@
+"""CSV and TSV, as spreadsheets, programs and people write them."""

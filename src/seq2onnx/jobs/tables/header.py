@@ -1,0 +1,104 @@
+"""Finding a table's delimiter and its header, which may stand below a title."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from seq2onnx.errors import InputError
+from seq2onnx.jobs.lines import InputFile, Line
+from seq2onnx.jobs.rows import fold
+from seq2onnx.jobs.tables.records import Record, csv_records
+
+HEADER_WITHIN = 30  # rows that are not blank
+
+_DELIMITERS = ",;\t|"
+_EXCELS_HINT = re.compile(r"sep=.\r?\n?")
+_SAMPLE_LINES, _SAMPLE_CHARACTERS = 300, 1 << 20
+# A number, what follows a comma in a sentence, or a sentence's end.
+_NOT_A_NAME = re.compile(r"\A[-+]?[\d.,]+\Z|\A \S|\w\w[.!?]\Z")
+
+
+@dataclass(frozen=True)
+class Header:
+    """A row that may be the header."""
+
+    record: Record
+    delimiter: str
+    rows_above: int
+    below: list[Record]  # the next few rows that are not blank
+
+    @property
+    def width(self) -> int:
+        return len(self.record.cells)
+
+    @property
+    def holds_rows(self) -> bool:
+        """It has several columns, and most rows have no more. Some programs leave off empty last cells."""
+        return self._is_backed(sum(row.filled <= self.width for row in self.below))
+
+    @property
+    def matches_rows(self) -> bool:
+        """It has several columns, and most rows have just as many."""
+        return self._is_backed(sum(self.width in (len(row.cells), row.filled) for row in self.below))
+
+    @property
+    def reads_as_names(self) -> bool:
+        cells = self.record.cells
+        # Joining files repeats the whole header. Otherwise, what recurs in a column is a value.
+        others = (row.cells for row in self.below if row.cells != cells)
+        recurs = any(name and name == cell for row in others for name, cell in zip(cells, row, strict=False))
+        return not recurs and not any(map(_NOT_A_NAME.search, cells))
+
+    def _is_backed(self, rows: int) -> bool:
+        has_support = 2 * rows >= len(self.below) if self.below else not self.rows_above
+        return self.record.filled > 1 and has_support
+
+
+def find_header(file: InputFile, column: str | None, usual_delimiter: str) -> Header:
+    """The first row that names `column`. If none does, the row whose names the user should be shown."""
+    sample = list(_sample(file))
+    delimiters = dict.fromkeys(usual_delimiter + _DELIMITERS)
+    rows = [row for delimiter in delimiters for row in _candidates(sample, delimiter)]
+    if not rows:
+        raise InputError(f"{file.path} is empty. A table needs a header row that names its columns.")
+    rows.sort(key=lambda row: row.record.line)
+    named = [row for row in rows if column is not None and fold(column) in map(fold, row.record.cells)]
+    if not named:
+        return _likeliest(rows)
+    first = next((row for row in named if row.record.line == named[0].record.line and row.holds_rows), None)
+    if first is None:
+        # A title may repeat a column's name, but it does not have the shape of the rows below it.
+        return next((row for row in named if row.matches_rows and row.reads_as_names), named[0])
+    if first.reads_as_names:
+        return first
+    # The name may be a value, in a table that has no such column.
+    above = (row for row in rows if row.delimiter == first.delimiter and row.rows_above < first.rows_above)
+    return next((row for row in above if row.record.filled >= first.width and row.reads_as_names), first)
+
+
+def _likeliest(rows: list[Header]) -> Header:
+    """Commas in a column of sentences do not make a table: the parts of a sentence are not names."""
+    top = [row for row in rows if row.record.line == rows[0].record.line]
+    tables = [row for row in top if row.holds_rows and row.reads_as_names]
+    tables += [row for row in rows if row.matches_rows and row.reads_as_names]
+    tables += [row for row in top if row.matches_rows]
+    return tables[0] if tables else top[0]
+
+
+def _sample(file: InputFile) -> Iterator[Line]:
+    size = 0
+    for line in islice(file.lines(), _SAMPLE_LINES):
+        if line.number > 1 or not _EXCELS_HINT.fullmatch(line.text):
+            yield line
+        size += len(line.text)
+        if size > _SAMPLE_CHARACTERS:
+            return
+
+
+def _candidates(sample: list[Line], delimiter: str) -> Iterator[Header]:
+    records = [record for record in csv_records(sample, delimiter) if record.filled]
+    for position, record in enumerate(records[:HEADER_WITHIN]):
+        yield Header(record, delimiter, position, records[position + 1 :])

@@ -1,0 +1,87 @@
+"""Lines split into cells, with quotes read as CSV's or as text."""
+
+from __future__ import annotations
+
+import csv
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from seq2onnx.jobs.lines import MAX_ROW_CHARACTERS, Line
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """One row of the file, which a quoted cell may spread over several lines."""
+
+    lines: list[Line]
+    cells: list[str]
+    breaks_quoting: bool = False  # then the cells are as typed
+
+    @property
+    def line(self) -> int:
+        return self.lines[0].number
+
+    @property
+    def typed(self) -> str:
+        return without_break("".join(line.text for line in self.lines))
+
+    @property
+    def problem(self) -> str | None:
+        return next((line.problem for line in self.lines if line.problem), None)
+
+    @property
+    def filled(self) -> int:
+        """How many cells there are without the blank ones at the end."""
+        return next((count for count in range(len(self.cells), 0, -1) if self.cells[count - 1].strip()), 0)
+
+
+def without_break(text: str) -> str:
+    return text.removesuffix("\n").removesuffix("\r")
+
+
+def plain_records(lines: Iterable[Line], delimiter: str) -> Iterator[Record]:
+    return (Record([line], without_break(line.text).split(delimiter)) for line in lines)
+
+
+def csv_records(lines: Iterable[Line], delimiter: str) -> Iterator[Record]:
+    """Unlike `csv.reader` alone, this does not let a stray quote swallow the rows after it."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    source, again = iter(lines), deque[Line]()
+
+    def feed(taken: list[Line]) -> Iterator[str]:
+        size = 0
+        while size < MAX_ROW_CHARACTERS and (line := again.popleft() if again else next(source, None)):
+            taken.append(line)
+            size += len(line.text)
+            yield line.text
+
+    while True:
+        taken: list[Line] = []
+        try:
+            cells = next(csv.reader(feed(taken), delimiter=delimiter, strict=True), None)
+        except csv.Error:
+            again.extendleft(reversed(taken[1:]))
+            typed = without_break(taken[0].text)
+            yield Record(taken[:1], typed.split(delimiter), breaks_quoting='"' in typed)
+            continue
+        if cells is None:
+            return
+        yield Record(taken, cells)
+
+
+def join_stray_returns(lines: Iterable[Line], delimiter: str, width: int) -> Iterator[Line]:
+    """A lone CR inside a row is text, where the parts on both sides of it make just one row."""
+    parts: list[Line] = []
+    delimiters = size = 0
+    for line in lines:
+        parts.append(line)
+        delimiters, size = delimiters + line.text.count(delimiter), size + len(line.text)
+        if line.text.endswith("\r") and delimiters < width and size < MAX_ROW_CHARACTERS:
+            continue
+        if len(parts) > 1 and delimiters == width - 1:
+            whole = Record(parts, [])
+            parts = [Line(whole.line, "".join(part.text for part in parts), whole.problem)]
+        yield from parts
+        parts, delimiters, size = [], 0, 0
+    yield from parts

@@ -1,0 +1,63 @@
+"""Names that Transformers 4.57 or 5 takes and that are not options here. None of them is a typo."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+# Those that would change the output, with the value that turns each off.
+UNSUPPORTED: Mapping[str, object] = {
+    "constraints": None,
+    "diversity_penalty": 0.0,
+    "dola_layers": None,
+    "encoder_repetition_penalty": 1.0,
+    "epsilon_cutoff": 0.0,
+    "eta_cutoff": 0.0,
+    "exponential_decay_length_penalty": None,
+    "force_words_ids": None,
+    "guidance_scale": 1.0,
+    "max_time": None,
+    "num_beam_groups": 1,
+    "penalty_alpha": 0.0,
+    "remove_invalid_values": False,
+    "sequence_bias": None,
+    "stop_strings": None,
+    "token_healing": False,
+    "typical_p": 1.0,
+    "watermarking_config": None,
+}
+_OTHERS = {
+    "is not needed, because it does not change the text": """
+        bos_token_id pad_token_id use_cache cache_implementation cache_config return_legacy_cache low_memory
+        compile_config disable_compile prefill_chunk_size synced_gpus use_model_defaults use_kernels
+        continuous_batching_config max_cache_len transformers_version batch_size num_workers padding
+        pad_to_multiple_of attention_mask decoder_attention_mask
+    """,
+    "is not needed, because a result has its text and token_ids, and with output_scores its score": """
+        return_dict return_dict_in_generate return_tensors return_text return_type
+    """,
+    "is not supported, but prompt_lookup_num_tokens also speeds up greedy search": """
+        assistant_model assistant_tokenizer assistant_confidence_threshold assistant_early_exit
+        assistant_lookbehind target_lookbehind is_assistant num_assistant_tokens
+        num_assistant_tokens_schedule max_matching_ngram_size
+    """,
+    "is not supported, but Model.stream gives the text piece by piece": "streamer",
+    "is not supported, but target_prefix sets how the output starts": "decoder_input_ids forced_decoder_ids",
+    "is not supported, but each of its fields can be passed by name": "generation_config",
+    "is not needed, because text or token ids go in as the input": "inputs input_ids",
+    "is not supported": """
+        logits_processor stopping_criteria prefix_allowed_tokens_fn custom_generate trust_remote_code
+        negative_prompt_ids negative_prompt_attention_mask top_h output_attentions output_hidden_states
+        output_logits encoder_outputs past_key_values inputs_embeds decoder_inputs_embeds head_mask
+        decoder_head_mask cross_attn_head_mask cache_position labels tokenizer add_special_tokens
+        skip_special_tokens clean_up_tokenization_spaces
+    """,
+}
+_VERDICTS = dict.fromkeys(UNSUPPORTED, "is not supported") | {
+    name: verdict for verdict, names in _OTHERS.items() for name in names.split()
+}
+
+
+def explain_transformers_name(name: str, spelled: str | None = None) -> str | None:
+    """None unless Transformers knows the name. `spelled` is how the user wrote it."""
+    verdict = _VERDICTS.get(name)
+    return verdict and f"Transformers' option {spelled or name!r} {verdict}. Leave it out."

@@ -1,0 +1,54 @@
+"""Which encoding a user's text is in. chardet decides."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from typing import BinaryIO
+
+from seq2onnx.errors import OptionError
+
+_SAMPLE_BYTES = 1 << 20
+# NUL is part of UTF-16, and ESC $ starts ISO-2022-JP.
+_BEYOND_ASCII = re.compile(rb"[\0\x80-\xff]|\x1b\$")
+_ALIGNMENT = 64  # a multiple of UTF-32's four bytes
+# What spreadsheets and editors save. Among all that chardet knows, a few words often match a rare one.
+_CANDIDATES = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *(f"cp{page}" for page in (850, 866, 874, 932, 949, *range(1250, 1259))),
+    *("big5hkscs", "gb18030", "euc_jis_2004", "iso2022_jp_2"),
+    *("iso8859-2", "iso8859-5", "koi8-r", "koi8-u", "mac-roman"),
+)
+
+
+def guess_encoding(file: BinaryIO) -> str:
+    """Python's name for it. ASCII, and bytes that chardet has no name for, are read as UTF-8."""
+    import chardet
+
+    sample = _sample(file)
+    found = chardet.detect(
+        sample, max_bytes=_SAMPLE_BYTES, include_encodings=_CANDIDATES, compat_names=False
+    )["encoding"]
+    return "utf-8" if found in (None, "ascii", "utf-8-sig") else canonical_encoding(str(found))
+
+
+def is_certain(encoding: str) -> bool:
+    """Whether a guess rests on UTF-8's strict form or on a byte order mark, and not on statistics."""
+    return encoding in ("utf-8", "utf-16", "utf-32")
+
+
+def canonical_encoding(name: str) -> str:
+    try:
+        "a".encode(name)  # unlike a lookup, this refuses codecs such as base64
+    except (LookupError, ValueError):
+        raise OptionError(f"There is no encoding named {name!r}. Try utf-8 or cp1252.") from None
+    return codecs.lookup(name).name
+
+
+def _sample(file: BinaryIO) -> bytes:
+    """A file may be larger than memory, and the ASCII that it starts with says nothing about the rest."""
+    while block := file.read(_SAMPLE_BYTES):
+        if found := _BEYOND_ASCII.search(block):
+            start = found.start() - found.start() % _ALIGNMENT
+            return block[start:] + file.read(start)
+    return b""
