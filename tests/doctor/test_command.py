@@ -3,11 +3,13 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from seq2onnx.storage.protobuf import encode, encode_header
 from tests.support import other_exports as made
+from tests.support import tiny
 from tests.support.fake_hub import FakeHub
 
 IDS = ["b", "n"]
@@ -124,3 +126,23 @@ def test_gigabytes_of_inline_weights_are_not_loaded(tmp_path):
     assert report["findings"][0]["code"] == "head-size"
     assert report["skipped"] == ["No text was generated, as that loads 3.8 GB. Ask with --generate."]
     assert int(result.stderr.split("VmHWM:")[1].split()[0]) < 250_000  # kB
+
+
+def test_our_export_on_the_hub_has_its_hashes_checked_once_it_is_downloaded(doctor, tmp_path, monkeypatch):
+    hub, folder = FakeHub(), tiny.export("t5", ("int8",))
+    monkeypatch.setenv("HF_ENDPOINT", hub.url)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    paths = filter(Path.is_file, folder.rglob("*"))
+    files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+    name = "onnx/encoder_model_quantized.onnx_data"
+    hub.publish("someone/sound", files)
+    hub.publish("someone/zeroed", files | {name: bytes(len(files[name]))})
+    try:
+        assert doctor("someone/sound")["ok"]
+        assert "to check their hashes" in str(doctor("someone/zeroed", "--no-generate"))
+        assert name in doctor("someone/zeroed").problems["damaged-export"]["cause"]
+    finally:
+        hub.shutdown()
+        hub.server_close()
