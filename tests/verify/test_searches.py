@@ -79,7 +79,7 @@ def plant(monkeypatch, fault, index):
 
 
 FAULTS = {
-    lost_forks: {"beams"},
+    lost_forks: {"beams", "forked against parent"},
     lost_rewinds: {"prompt lookup"},
     wrong_logsumexp: {"batched greedy", "beams", "sampling", "scoring"},
     screening_that_misses_the_best: {"greedy"},
@@ -102,8 +102,8 @@ def test_a_fault_that_only_a_search_meets_fails_verify_even_in_int8(fault, monke
 @pytest.mark.parametrize(("fault", "index"), list(zip(FAULTS, [-1, 0, 0, -1], strict=True)), ids=NAMES)
 def test_a_fault_that_only_a_search_meets_fails_the_self_check(fault, index, tmp_path, monkeypatch):
     plant(monkeypatch, fault, index)
-    with pytest.raises(CheckError, match="against replay"):
-        seq2onnx.export(tiny.checkpoint("t5"), tmp_path / "out")
+    with pytest.raises(CheckError, match=r"against replay|when a beam forks"):
+        seq2onnx.export(tiny.checkpoint("t5"), tmp_path / "out", "int8" if fault is lost_forks else "fp32")
 
 
 @pytest.mark.parametrize("index", [0, -1])

@@ -70,9 +70,10 @@ def _check_graphs(
     graphs: StepGraphs, cases: Cases, reference: Reference, tokenizer: Tokenizer, defaults: GenerationOptions
 ) -> dict[str, float]:
     engine, remedy = graphs.open(), _OUR_FAULT if graphs.precision == "fp32" else _LOSSY_REMEDY
-    cached, padded, compared = StepChecks(graphs, engine, cases, reference, tokenizer).run()
+    cached, padded, forked, compared = StepChecks(graphs, engine, cases, reference, tokenizer).run()
     _require(cached, "change their output with a cache", remedy)
     _require(padded, "change their output with padding", remedy)
+    _require(forked, "change their output when a beam forks", remedy)
     _require(compared, "differ from the checkpoint", remedy)
     for searched in check_searches(graphs, engine, cases):
         _require(searched, f"fail the check of {searched.check}", remedy)

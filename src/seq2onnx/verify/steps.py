@@ -8,6 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from seq2onnx.convert.tensor import Floats
+from seq2onnx.runtime.decoding.beams import shared_length
 from seq2onnx.runtime.protocol import Batch, Engine, Need
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.verify.cases import Cases
@@ -19,6 +20,7 @@ from seq2onnx.verify.subjects import StepGraphs
 T = TypeVar("T")
 
 _BATCH = 4
+_FORKED_STEPS = 4
 
 
 class StepChecks:
@@ -36,6 +38,7 @@ class StepChecks:
         own_limit = OWN_KL_LIMITS.get(graphs.precision) if graphs.is_ours else limit
         self._cache = Tally("cached against uncached", own_limit)
         self._padding = Tally("padded against alone", own_limit)
+        self._fork = Tally("forked against parent", own_limit)
         name = reference.name if reference else ""
         self._texts, self._lengths = (
             Tally(f"texts against {name}", limit),
@@ -49,7 +52,8 @@ class StepChecks:
         self._check_padding(
             [self._check_length(source, decoder_ids) for source, decoder_ids in self._cases.lengths]
         )
-        findings = [self._cache.finding(self._name), self._padding.finding(self._name)]
+        self._check_fork()
+        findings = [tally.finding(self._name) for tally in (self._cache, self._padding, self._fork)]
         if self._reference:
             if self._cases.texts:
                 findings.append(self._matches.added_to(self._texts.finding(self._name)))
@@ -86,6 +90,19 @@ class StepChecks:
             # A row with no padding would only water the mean down.
             if len(source) < max(lengths) or len(lengths) == 1:
                 self._padding.add(expected[:steps], found[: len(decoder_ids)])
+
+    def _check_fork(self) -> None:
+        """The rows start unalike: a real search's beams are so alike that rounding can hide a lost fork."""
+        ids = max((decoder_ids for _, decoder_ids in self._cases.lengths), key=len)
+        *parent, last = ids[:_FORKED_STEPS]
+        child = [ids[0], *reversed(ids)][: len(parent)]
+        batch = self._engine.open(2)
+        batch.add(self._cases.searched[:1])
+        for tokens in zip(parent, child, strict=True):
+            _feed(batch, [[token] for token in tokens])
+        if parent != child:
+            batch.fork(*np.array([[1], [0], [shared_length(parent, child)]], np.int64))
+        self._fork.add(*_feed(batch, [[last], [last]]))
 
     def _answer(self, source: list[int]) -> tuple[list[int], Floats]:
         """The model's plain greedy output with its prompt, and the logits after each token but the last."""
