@@ -107,6 +107,6 @@ def _exporter_digest() -> str:
     digest = hashlib.sha256()
     for path in sorted(root.rglob("*")):
         top = path.relative_to(root).parts[0].removesuffix(".py")
-        if path.is_file() and path.suffix != ".pyc" and top not in _RUN_SIDE:
+        if path.is_file() and path.suffix == ".py" and top not in _RUN_SIDE:
             digest.update(path.read_bytes())
     return digest.hexdigest()[:10]

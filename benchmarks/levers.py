@@ -3,6 +3,7 @@
 import argparse
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -10,8 +11,6 @@ import seq2onnx
 from benchmarks import conversions
 from benchmarks.report import markdown
 from benchmarks.workloads import FIXED_LENGTH, GREEDY, RANDOM_MODEL, articles, prompts
-from seq2onnx.runtime.ort.tuned_batch import TunedBatch
-from seq2onnx.runtime.protocol import Need
 
 
 def speed_up(plain: Callable[[], object], tuned: Callable[[], object], rounds: int) -> str:
@@ -27,17 +26,14 @@ def speed_up(plain: Callable[[], object], tuned: Callable[[], object], rounds: i
 
 
 def screening(folder: Path, texts: list[str], settings: dict[str, int], rounds: int) -> str:
-    model, step = seq2onnx.load(folder), TunedBatch.step
+    model = seq2onnx.load(folder)
+    programs = model.runner.engine.programs
 
-    def screened() -> object:
+    def run(screened: object) -> object:
+        programs.screened = screened
         return [model.generate(text, **settings) for text in texts]
 
-    def unscreened() -> None:
-        TunedBatch.step = lambda batch, tokens, _: step(batch, tokens, Need.LOGITS)
-        screened()
-        TunedBatch.step = step
-
-    return speed_up(unscreened, screened, rounds)
+    return speed_up(partial(run, None), partial(run, programs.screened), rounds)
 
 
 def lookup(folder: Path, texts: list[str], rounds: int) -> str:

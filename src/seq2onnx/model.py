@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
@@ -33,6 +33,18 @@ class Model:
 
     def __init__(self, engine: Engine, tokenizer: Tokenizer, defaults: GenerationOptions) -> None:
         self.runner = Runner(engine, tokenizer, defaults)  # internal: for file jobs and the server
+        self.reload: Callable[[], Model] | None = None  # internal: set by `load`
+
+    def __reduce__(self) -> tuple[Callable[[], Model], tuple[()]]:
+        """A pickle holds where the model came from, not its weights."""
+        if self.reload is None:
+            raise TypeError("Only a model from seq2onnx.load can be pickled.")
+        return self.reload, ()
+
+    @property
+    def engine(self) -> str:
+        """Which engine runs the model: "native" or "onnxruntime"."""
+        return self.runner.engine.name
 
     @property
     def defaults(self) -> GenerationOptions:

@@ -35,13 +35,14 @@ class Generate:
         *,
         precision: str | None = None,
         device: str = "cpu",
+        engine: str | None = None,
         threads: int | None = None,
         revision: str | None = None,
         tokenizer: str | None = None,
         **options: Any,
     ) -> None:
         threads = _assigned_cores() if threads is None else threads
-        choice = ModelChoice(str(model), precision, device, threads, revision, tokenizer)
+        choice = ModelChoice(str(model), precision, device, threads, revision, tokenizer, engine)
         self._generator = Generator(choice.load(), options)
         self._column = column
         self._added = [output_column, f"{output_column}_finish_reason", f"{output_column}_error"]

@@ -1,6 +1,6 @@
 """Folders written by earlier releases. Never regenerate one: add a folder for each new format version.
 
-`format_1` is a tiny random T5. `format_1.json` has Transformers' answers for its checkpoint.
+Each `format_N` is a tiny random T5, and `format_N.json` has Transformers' answers for its checkpoint.
 """
 
 import json
@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 
 import seq2onnx
-from seq2onnx.errors import FolderError
+from seq2onnx.errors import FolderError, Seq2OnnxWarning
 from seq2onnx.storage.manifest import FORMAT_VERSION, FileRecord, Manifest
 
 HERE = Path(__file__).parent
 every_version = pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-pytestmark = pytest.mark.filterwarnings("ignore:.*has tuned graphs from another release")
+pytestmark = pytest.mark.filterwarnings("ignore:.*exported before that engine existed")
 
 
 def answers(version):
@@ -51,6 +51,12 @@ def test_every_precision_gives_transformers_log_probabilities(version, precision
     )
     found = np.concatenate([score.token_logprobs for score in scores])
     assert np.abs(found - np.concatenate(expected["logprobs"])).mean() < limit
+
+
+def test_format_1_runs_on_onnx_runtime_and_says_how_to_run_faster():
+    with pytest.warns(Seq2OnnxWarning, match="export it again"):
+        assert seq2onnx.load(HERE / "format_1").engine == "onnxruntime"
+    assert seq2onnx.load(HERE / "format_2").engine == "native"
 
 
 def test_a_newer_format_is_refused(tmp_path):

@@ -51,11 +51,10 @@ def test_a_changed_checkpoint_replaces_its_entry(tmp_path, entries):
     assert len(entries()) == 1
 
 
-@pytest.mark.parametrize("version", ["FORMAT_VERSION", "TUNED_VERSION"])
-def test_releases_keep_their_own_entries_while_they_use_them(checkpoint, entries, monkeypatch, version):
+def test_releases_keep_their_own_entries_while_they_use_them(checkpoint, entries, monkeypatch):
     def load_in_other_release(**more):
         with monkeypatch.context() as patch:
-            patch.setattr(manifest, version, getattr(manifest, version) + 1)
+            patch.setattr(manifest, "FORMAT_VERSION", manifest.FORMAT_VERSION + 1)
             seq2onnx.load(checkpoint, **more)
 
     load_in_other_release()

@@ -6,28 +6,27 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from seq2onnx.convert import reference
-from seq2onnx.runtime.engines import open_portable, open_tuned
-from seq2onnx.runtime.ort.sessions import SessionSettings
-from seq2onnx.runtime.protocol import Need
+from seq2onnx.runtime.engines import open_engine
+from seq2onnx.runtime.protocol import ENGINES, Need
 from seq2onnx.storage.manifest import Manifest
 from seq2onnx.verify.steps import run_cached, run_uncached
 from tests.support import tiny
 from tests.support.checkpoints import FAMILIES
 from tests.support.specs import spec_of
 
-both_engines = pytest.mark.parametrize("opener", [open_tuned, open_portable])
+both_engines = pytest.mark.parametrize("engine", ENGINES)
 
 
-def engine_for(opener, family, precision="fp32", **config):
+def engine_for(engine, family, precision="fp32", **config):
     folder = tiny.export(family, **config)
-    return opener(folder, Manifest.read(folder), precision, SessionSettings(1))
+    return open_engine(folder, Manifest.read(folder), precision, "cpu", 1, engine)
 
 
 class Mirror:
     """A batch, and beside it what each row has been fed."""
 
-    def __init__(self, opener, family, width):
-        self.batch = engine_for(opener, family).open(width)
+    def __init__(self, engine, family, width):
+        self.batch = engine_for(engine, family).open(width)
         self.spec, self.width = spec_of(tiny.checkpoint(family)), width
         self.rows, self.random = [], np.random.default_rng(0)
 
@@ -38,7 +37,7 @@ class Mirror:
 
     def step(self, count=1):
         tokens = self.random.integers(5, 60, (len(self.rows), count))
-        logits, logsumexp = self.batch.step(tokens, Need.NORMALIZED)
+        logits, logsumexp, *_ = self.batch.step(tokens, Need(logsumexp=True))
         self.rows = [(s, fed + new) for (s, fed), new in zip(self.rows, tokens.tolist(), strict=True)]
         expected = np.concatenate([reference.logits(self.spec, *row)[-count:] for row in self.rows])
         np.testing.assert_allclose(logits - logsumexp[:, None], reference.log_softmax(expected), atol=3e-4)
@@ -60,8 +59,8 @@ class Mirror:
 
 @both_engines
 @pytest.mark.parametrize("family", FAMILIES)
-def test_padded_batches_of_every_family(opener, family):
-    mirror = Mirror(opener, family, 1)
+def test_padded_batches_of_every_family(engine, family):
+    mirror = Mirror(engine, family, 1)
     mirror.add(1, 2, 3, 4, 5, 6, 16, 17, 43)
     for count in (1, 15, 1):
         mirror.step(count)
@@ -69,8 +68,8 @@ def test_padded_batches_of_every_family(opener, family):
 
 @both_engines
 @pytest.mark.parametrize("family", ["t5", "bart"])
-def test_forking_dropping_and_reordering(opener, family):
-    mirror = Mirror(opener, family, 3)
+def test_forking_dropping_and_reordering(engine, family):
+    mirror = Mirror(engine, family, 3)
     mirror.add(4, 20, 9)
     for row, parent in [(1, 0), (5, 3), (1, 0), (6, 8)]:
         mirror.step()
@@ -84,8 +83,8 @@ def test_forking_dropping_and_reordering(opener, family):
 
 
 @both_engines
-def test_rewinding_and_growing_past_the_first_capacity(opener):
-    mirror = Mirror(opener, "t5", 1)
+def test_rewinding_and_growing_past_the_first_capacity(engine):
+    mirror = Mirror(engine, "t5", 1)
     mirror.add(7)
     mirror.step(62)
     mirror.rewind(3)
@@ -96,7 +95,7 @@ def test_rewinding_and_growing_past_the_first_capacity(opener):
 @settings(max_examples=15)
 @given(st.sampled_from(["umt5", "marian"]), st.integers(1, 2), st.lists(st.integers(0, 40), max_size=10))
 def test_sources_join_and_leave_a_running_batch(family, width, events):
-    mirror = Mirror(open_tuned, family, width)
+    mirror = Mirror("native", family, width)
     for event in [9, *events]:
         count = len(mirror.rows) // width
         if event % 3 == 0 and count > 1:
@@ -108,36 +107,36 @@ def test_sources_join_and_leave_a_running_batch(family, width, events):
 
 @pytest.mark.parametrize("family", ["t5", "mt5", "bart"])
 def test_int8_gives_the_same_bits_alone_and_in_a_batch(family):
-    engine = engine_for(open_tuned, family, "int8")
+    engine = engine_for("native", family, "int8")
     sources, fed = tiny.random_ids(0, 3, 21, 40, 150), tiny.random_ids(1, 6, 6, 6, 6)
     for source, tokens, together in zip(sources, fed, run_cached(engine, sources, fed), strict=True):
         np.testing.assert_array_equal(run_cached(engine, [source], [tokens])[0], together)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
 @pytest.mark.parametrize("family", ["t5", "bart"])
-def test_screening_gives_the_full_heads_best_logits(family):
-    engine = engine_for(open_tuned, family, "int8", precisions=("int8",), vocab_size=9001)
+def test_screening_gives_the_full_heads_best_logits(family, precision):
+    engine = engine_for("native", family, precision, vocab_size=9001)
+    assert engine.programs.screened
     (source,), (fed,) = tiny.random_ids(0, 9), tiny.random_ids(1, 20)
     batch = engine.open(1)
     batch.add([source])
     for token, full in zip(fed, run_cached(engine, [source], [fed])[0], strict=True):
-        screened = batch.step(np.array([[token]]), Need.BEST).logits[0]
-        best = np.argsort(-full)[:4]
-        np.testing.assert_array_equal(screened[best], full[best])
-        assert screened.argmax() == best[0]
-        assert (screened != full).mean() > 0.9, "the rest come from the sketch"
+        screened, best = batch.step(np.array([[token]]), Need(4)), np.argsort(-full)[:4]
+        np.testing.assert_array_equal(screened.ids[0], best)
+        np.testing.assert_array_equal(screened.logits[0], full[best])
 
 
 def test_a_source_may_fill_a_position_table_of_any_length():
     config = {"max_position_embeddings": 21}
-    engine = engine_for(open_tuned, "bart", precisions=("fp32",), **config)
+    engine = engine_for("native", "bart", precisions=("fp32",), **config)
     source, fed = tiny.random_ids(0, 21, 21)
     expected = reference.logits(spec_of(tiny.checkpoint("bart", **config)), source, fed)
     np.testing.assert_allclose(run_uncached(engine, source, fed), expected, atol=3e-4)
 
 
 @both_engines
-def test_room_is_bounded_but_never_refuses_an_empty_batch(opener):
-    batch = engine_for(opener, "t5").open(4)
+def test_room_is_bounded_but_never_refuses_an_empty_batch(engine):
+    batch = engine_for(engine, "t5").open(4)
     assert batch.room([100_000, 5]) == 1
     assert 1 < batch.room([30] * 1000) < 100

@@ -1,4 +1,3 @@
-import dataclasses
 import shutil
 
 import numpy as np
@@ -8,8 +7,9 @@ import pytest
 import seq2onnx
 from seq2onnx.errors import DeviceError, FolderError, OptionError, Seq2OnnxWarning
 from seq2onnx.runtime import cores
-from seq2onnx.runtime.protocol import Need
-from seq2onnx.storage.manifest import Manifest
+from seq2onnx.runtime.native import batch as native_batch
+from seq2onnx.runtime.native import build, library
+from seq2onnx.runtime.protocol import ALL_LOGITS, ENGINES
 from tests.support import tiny
 
 SOURCES = tiny.random_ids(0, 5, 12, 30)
@@ -20,20 +20,56 @@ def folder(tmp_path):
     return shutil.copytree(tiny.export("t5"), tmp_path / "copy")
 
 
-def test_tuned_graphs_of_another_version_give_way_to_the_portable_pair(folder):
-    expected = seq2onnx.load(folder).generate(SOURCES, num_beams=3, max_new_tokens=12)
-    dataclasses.replace(Manifest.read(folder), tuned_version=0).write(folder)
-    with pytest.warns(Seq2OnnxWarning, match="portable graphs are used"):
-        model = seq2onnx.load(folder)
-    found = model.generate(SOURCES, num_beams=3, max_new_tokens=12)
+def test_the_native_engine_is_the_default(folder):
+    native, portable = seq2onnx.load(folder), seq2onnx.load(folder, engine="ONNXRuntime")
+    assert (native.engine, portable.engine) == ("native", "onnxruntime")
+    found, expected = (
+        model.generate(SOURCES, num_beams=3, max_new_tokens=12) for model in (native, portable)
+    )
     assert [result.token_ids for result in found] == [result.token_ids for result in expected]
 
 
-def test_a_damaged_graph_is_reported_when_loading(folder):
-    graph = folder / "onnx/tuned_step.onnx"
-    graph.write_bytes(b"\xff" * graph.stat().st_size)
-    with pytest.raises(FolderError, match=r"cannot load .*tuned_step\.onnx"):
+def test_a_library_that_cannot_load_gives_way_to_onnx_runtime_with_one_notice(folder, monkeypatch):
+    expected = seq2onnx.load(folder).generate(SOURCES, max_new_tokens=4)
+    monkeypatch.setattr(build, "LIBRARIES", folder)
+    monkeypatch.setattr(library, "_open", library._open.__wrapped__)
+    with pytest.warns(Seq2OnnxWarning, match="runs on ONNX Runtime.*cannot load") as notices:
+        model = seq2onnx.load(folder)
+        assert model.generate(SOURCES, max_new_tokens=4) == expected
+    assert (model.engine, len(notices)) == ("onnxruntime", 1)
+    with pytest.raises(FolderError, match="install seq2onnx again"):
+        seq2onnx.load(folder, engine="native")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [({"engine": "tuned"}, "native, onnxruntime"), ({"engine": "native", "device": "cuda"}, 'runs on "cpu"')],
+)
+def test_an_engine_that_cannot_be_used_is_refused(folder, arguments, message):
+    with pytest.raises(OptionError, match=message):
+        seq2onnx.load(folder, **arguments)
+
+
+def test_the_instruction_set_can_be_capped(monkeypatch, folder):
+    monkeypatch.setenv("SEQ2ONNX_ISA", " Generic")
+    assert library.best_instruction_set() == "generic"
+    monkeypatch.setenv("SEQ2ONNX_ISA", "mmx")
+    with pytest.raises(OptionError, match=r"SEQ2ONNX_ISA.*generic"):
         seq2onnx.load(folder)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_an_absurd_thread_count_is_capped(folder, engine):
+    with pytest.warns(Seq2OnnxWarning, match="1,000,000 threads"):
+        model = seq2onnx.load(folder, engine=engine, threads=10**6)
+    assert model.generate(SOURCES[0], max_new_tokens=3).token_ids
+
+
+def test_a_damaged_graph_is_reported_when_loading(folder):
+    graph = folder / "onnx/encoder_model.onnx"
+    graph.write_bytes(b"\xff" * graph.stat().st_size)
+    with pytest.raises(FolderError, match=r"cannot load .*encoder_model\.onnx"):
+        seq2onnx.load(folder, engine="onnxruntime")
 
 
 def test_a_missing_device_is_an_error(folder, monkeypatch):
@@ -57,31 +93,12 @@ def test_several_workers_give_the_output_of_one(folder):
     assert one == three
 
 
-@pytest.mark.parametrize("change", ["replaced", "deleted"])
-def test_a_loaded_model_outlives_its_folder(folder, change):
-    sources = tiny.random_ids(1, *range(1, 20))
-    expected = seq2onnx.load(folder, threads=1).generate(sources, max_new_tokens=6)
-    model = seq2onnx.load(folder, threads=2)
-    if change == "replaced":
-        seq2onnx.export(tiny.checkpoint("mt5"), folder)
-    else:
-        shutil.rmtree(folder)
-    with pytest.warns(Seq2OnnxWarning, match="keeps its old weights"):
-        assert model.generate(sources, max_new_tokens=6) == expected
-    assert model.generate(sources[5], max_new_tokens=6) == expected[5]
-
-
-def test_mostly_long_sources_get_one_worker(folder):
-    engine = seq2onnx.load(folder, threads=2).runner.engine
-    assert engine.workers([2000] * 16, 1) == 1
-    assert engine.workers([2000] + [30] * 100, 1) == 2
-
-
-def test_a_long_output_limits_how_many_sources_join_it(folder):
+def test_a_long_output_limits_how_many_sources_join_it(folder, monkeypatch):
+    monkeypatch.setattr(native_batch, "_MAX_CACHED_TOKENS", 500)
     batch = seq2onnx.load(folder).runner.engine.open(1)
     batch.add([[5, 6]])
-    assert batch.room([10] * 100) == 63
-    batch.step(np.full((1, 2048), 5), Need.LOGITS)
+    assert batch.room([10] * 100) == 47
+    batch.step(np.full((1, 470), 5), ALL_LOGITS)
     assert batch.room([10] * 100) == 2
 
 

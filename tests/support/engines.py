@@ -7,13 +7,13 @@ import numpy as np
 from seq2onnx.options import GenerationOptions
 from seq2onnx.runtime.decoding.pool import Pool
 from seq2onnx.runtime.decoding.request import DecodingSettings, Request
-from seq2onnx.runtime.protocol import Limits, Need, Scores
-
-EXACT_WHEN_SCREENED = 12
+from seq2onnx.runtime.protocol import Limits, Scores
 
 
 class ScriptedEngine:
     """`script(source, fed)` gives the logits that follow the tokens fed to a row."""
+
+    name = "scripted"
 
     def __init__(self, script, limits, capacity=3, workers=1, continuous=True):
         self.script, self.limits = script, limits
@@ -23,7 +23,7 @@ class ScriptedEngine:
     def workers(self, lengths, width):
         return self.worker_count
 
-    def open(self, width, workers=1):
+    def open(self, width):
         self.batches.append(batch := ScriptedBatch(self, width))
         return batch
 
@@ -56,12 +56,9 @@ class ScriptedBatch:
                 assert len(fed) <= (self.engine.limits.target_length or len(fed))
                 rows.append(self.engine.script(self.sources[index // self.width], tuple(fed)))
         logits = np.array(rows, np.float32)
-        if need == Need.BEST and logits.shape[1] > EXACT_WHEN_SCREENED:
-            # As a screened head may: all but the highest logits are wrong.
-            floor = np.sort(logits)[:, -EXACT_WHEN_SCREENED, None]
-            logits = np.where(logits < floor, floor - 1, logits)
-        logsumexp = np.logaddexp.reduce(logits.astype(np.float64), axis=1).astype(np.float32)
-        return Scores(logits, logsumexp if need == Need.NORMALIZED else None)
+        # As the native engine does, which gives no more than it is asked for.
+        is_short = 0 < need.top_k < logits.shape[1] - (0 if need.named is None else need.named.shape[1])
+        return shortlists(logits, need) if is_short else Scores(logits, logsumexp(logits, need))
 
     def fork(self, rows, parents, shared):
         assert not set(rows) & set(parents) and len(set(rows)) == len(rows)
@@ -81,6 +78,23 @@ class ScriptedBatch:
     def rewind(self, count):
         assert count > 0
         self.rows = [fed[:-count] for fed in self.rows]
+
+
+def shortlists(logits, need):
+    named = np.zeros((len(logits), 0), np.int64) if need.named is None else need.named
+    others = logits.copy()
+    for row, tokens in enumerate(named):
+        assert (np.diff(tokens[tokens >= 0]) > 0).all()
+        others[row, tokens[tokens >= 0]] = -np.inf
+    ids = np.hstack([named, np.argsort(-others, axis=1, kind="stable")[:, : need.top_k]])
+    chosen = np.where(ids < 0, np.float32(-np.inf), np.take_along_axis(logits, ids, axis=1))
+    return Scores(chosen, logsumexp(logits, need), ids, logsumexp(others, need))
+
+
+def logsumexp(logits, need):
+    return (
+        np.logaddexp.reduce(logits.astype(np.float64), axis=1).astype(np.float32) if need.logsumexp else None
+    )
 
 
 def random_engine(vocabulary=30, target_length=None, **keywords):

@@ -9,6 +9,7 @@ import onnx
 import pytest
 
 from seq2onnx.errors import CheckpointError, FolderError, InputError
+from seq2onnx.storage.layout import Layout
 from seq2onnx.storage.manifest import FileRecord, Manifest
 from seq2onnx.verify import references
 from seq2onnx.verify.run import verify
@@ -94,7 +95,7 @@ def test_every_graph_of_a_sound_export_passes(sound, source):
     assert failures(report) == set()
     assert report.reference == "transformers"
     graphs = {
-        f"{p} {name}" for p, file in FILES.items() for name in ("portable graphs", "tuned graphs", file)
+        f"{p} {name}" for p, file in FILES.items() for name in ("portable graphs", "native kernels", file)
     }
     assert {finding.subject for finding in report.findings} == {"files", "source", *graphs}
     exact = [f.figures.get("exact_matches") for f in report.findings if f.subject.startswith("fp32")]
@@ -137,15 +138,17 @@ def test_a_changed_weight_with_an_updated_hash_differs_from_the_source(source, e
     unproven = run(folder)
     assert unproven.passed
     assert "Not compared with the source" in unproven.as_text()
-    assert failing(run(folder, source)) == {"fp32 portable graphs", "fp32 tuned graphs"}
+    assert failing(run(folder, source)) == {"fp32 portable graphs", "fp32 native kernels"}
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8", "int4"])
 def test_a_wrong_output_scale_fails(precision, sound, source, tmp_path):
     folder = copy_of(sound, tmp_path, precision)
-    edit_graph(folder, f"onnx/tuned_step{SUFFIXES[precision]}.onnx", drop_output_scale)
+    layout = folder / Manifest.read(folder).precisions[precision].layout
+    replace(Layout.read(layout), output_scale=1.0).write(layout)
+    update_hashes(folder)
     report = run(folder, source)
-    assert (f"{precision} tuned graphs", "texts against the source") in failures(report)
+    assert (f"{precision} native kernels", "texts against the source") in failures(report)
     assert f"{precision} portable graphs" not in failing(report)
 
 
@@ -169,7 +172,7 @@ def test_a_fault_in_the_single_file_fails(fault, precision, sound, tmp_path):
 
 def test_the_wrong_source_fails_every_precision_with_a_clear_margin(sound, tmp_path):
     report = run(sound, make_checkpoint(tmp_path / "other", seed=1))
-    assert failing(report) == {f"{p} {name} graphs" for p in FILES for name in ("portable", "tuned")}
+    assert failing(report) == {f"{p} {name}" for p in FILES for name in ("portable graphs", "native kernels")}
     first = next(finding for finding in report.findings if finding.differences)
     assert first.figures["exact_matches"] == 0
     assert not any(difference.near_tie for difference in first.differences)
@@ -185,8 +188,8 @@ def test_missing_and_cut_files_fail_and_the_rest_still_runs(sound, tmp_path):
     (folder / "onnx/encoder_model.onnx_data").unlink()
     (folder / "model_int8.onnx").write_bytes(b"cut")
     report = run(folder)
-    assert failing(report) == {"files", "fp32 portable graphs", "fp32 tuned graphs", "int8 model_int8.onnx"}
-    assert "int8 tuned graphs" in {finding.subject for finding in report.findings}
+    assert failing(report) == {"files", "fp32 portable graphs", "fp32 native kernels", "int8 model_int8.onnx"}
+    assert "int8 native kernels" in {finding.subject for finding in report.findings}
 
 
 def test_nan_fails_and_stays_valid_json(source, exported, tmp_path):

@@ -8,14 +8,13 @@ import pytest
 import seq2onnx
 from seq2onnx.errors import CheckError
 from seq2onnx.runtime.ort.sessions import SessionSettings
-from seq2onnx.runtime.protocol import Need
+from seq2onnx.runtime.protocol import ALL_LOGITS
 from seq2onnx.storage.manifest import Manifest
 from seq2onnx.verify import self_check, subjects
 from seq2onnx.verify.run import verify
 from tests.support import tiny
 from tests.support.checkpoints import load_reference
 
-ALL_LOGITS = Need.LOGITS
 our_graphs = subjects.our_graphs
 
 
@@ -52,7 +51,9 @@ def wrong_logsumexp(scores, need):
 
 @after_step
 def screening_that_misses_the_best(scores, need):
-    if need != ALL_LOGITS and scores.logsumexp is None:
+    if scores.ids is not None and scores.logsumexp is None:
+        scores.ids[:, -1] = (scores.ids[:, -1] + 1) % 60
+    elif need.top_k and scores.logsumexp is None:
         scores.logits[np.arange(len(scores.logits)), scores.logits.argmax(1)] = -99
     return scores
 
@@ -110,7 +111,7 @@ def test_a_fault_that_only_a_search_meets_fails_the_self_check(fault, index, tmp
 def test_an_export_records_its_worse_engine(index, tmp_path, monkeypatch):
     @after_step
     def sharper(scores, need):
-        return scores._replace(logits=scores.logits * 1.1) if need == ALL_LOGITS else scores
+        return scores._replace(logits=scores.logits * 1.1) if need is ALL_LOGITS else scores
 
     sound = Manifest.read(tiny.export("t5", ("int8",))).checks["int8"]["kl"]
     plant(monkeypatch, sharper, index)
@@ -124,10 +125,10 @@ def test_int8_beams_on_the_default_engine_have_transformers_scores(family):
     import torch
 
     model, reference = seq2onnx.load(tiny.export(family, ("int8",))), load_reference(tiny.checkpoint(family))
-    sources = tiny.random_ids(0, 5, 17, 9, 30)
+    sources = tiny.random_ids(0, *[5, 17, 9, 30] * 2)
     lengths = {"min_new_tokens": 10, "max_new_tokens": 10, "forced_eos_token_id": None}
     results = model.generate(sources, num_beams=4, num_return_sequences=4, **lengths)
-    best = 0
+    shortfalls = []
     for source, result in zip(sources, results, strict=True):
         ids = torch.tensor([source])
         assert len({tuple(each.token_ids) for each in result.hypotheses}) == 4
@@ -135,5 +136,8 @@ def test_int8_beams_on_the_default_engine_have_transformers_scores(family):
             with torch.no_grad():
                 loss = reference(input_ids=ids, labels=torch.tensor([each.token_ids])).loss
             assert each.score == pytest.approx(-float(loss), abs=0.05)
-        best += result.token_ids == reference.generate(ids, num_beams=4, **lengths)[0, 1:].tolist()
-    assert best >= 2
+        best = reference.generate(
+            ids, num_beams=4, output_scores=True, return_dict_in_generate=True, **lengths
+        )
+        shortfalls.append(float(best.sequences_scores[0]) - result.score)
+    assert abs(np.mean(shortfalls)) < 0.05

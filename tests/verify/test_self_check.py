@@ -7,9 +7,9 @@ import seq2onnx
 from seq2onnx.convert.graph import portable
 from seq2onnx.convert.quantize import rounding
 from seq2onnx.errors import CheckError, Seq2OnnxWarning
-from seq2onnx.runtime.ort import tuned_batch
+from seq2onnx.runtime.native import packing
 from seq2onnx.storage.manifest import Manifest
-from seq2onnx.verify import limits
+from seq2onnx.verify import limits, self_check
 from tests.support import tiny
 
 
@@ -38,9 +38,15 @@ def test_a_cache_that_forgets_its_position_fails(tmp_path, monkeypatch):
     assert_refused(tiny.checkpoint("bart"), tmp_path, "fp32", "with a cache")
 
 
-def test_a_fault_in_the_tuned_engine_fails(tmp_path, monkeypatch):
-    monkeypatch.setattr(tuned_batch, "_HIDDEN", 0.0)
-    assert_refused(tiny.checkpoint("t5"), tmp_path, "fp32", "tuned graphs")
+@pytest.mark.parametrize("bytes_in_memory", [0, 1 << 30])
+def test_a_fault_in_the_native_engine_fails(tmp_path, monkeypatch, bytes_in_memory):
+    monkeypatch.setattr(self_check, "_MOST_BYTES_IN_MEMORY", bytes_in_memory)
+    assert Manifest.read(seq2onnx.export(tiny.checkpoint("t5"), tmp_path / "sound")).checks
+    place = packing._place
+    monkeypatch.setattr(
+        packing, "_place", lambda to, strip: place(to, strip._replace(values=strip.values[::-1]))
+    )
+    assert_refused(tiny.checkpoint("t5"), tmp_path, "fp32", "native kernels differ")
 
 
 def test_the_kl_ceiling_rejects_one_weight_scale_for_a_whole_matrix_without_smoothing(tmp_path, monkeypatch):

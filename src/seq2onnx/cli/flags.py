@@ -23,7 +23,10 @@ Precision = Annotated[
     typer.Option(metavar="NAME", help="fp32, fp16, int8 or int4. Default: an export's first, or else fp32."),
 ]
 Device = Annotated[str, typer.Option(metavar="NAME", help="cpu or cuda.")]
-Threads = Annotated[int | None, typer.Option(metavar="N", help="Cores to use. Default: all.")]
+EngineName = Annotated[
+    str | None, typer.Option(metavar="NAME", help="native or onnxruntime. Default: the fastest that works.")
+]
+Threads = Annotated[int | None, typer.Option(metavar="N", help="Cores to use. Default: all physical cores.")]
 Revision = Annotated[str | None, typer.Option(metavar="NAME", help="A branch, tag or commit on the Hub.")]
 TokenizerName = Annotated[
     str | None, typer.Option(metavar="MODEL", help="Take the tokenizer from this Hub id or folder.")

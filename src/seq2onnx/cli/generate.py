@@ -10,6 +10,7 @@ import typer
 from seq2onnx.cli import files
 from seq2onnx.cli.flags import (
     Device,
+    EngineName,
     ModelName,
     Precision,
     Revision,
@@ -51,6 +52,7 @@ def generate(
     ray_workers: files.RayWorkers = None,
     precision: Precision = None,
     device: Device = "cpu",
+    engine: EngineName = None,
     threads: Threads = None,
     revision: Revision = None,
     tokenizer: TokenizerName = None,
@@ -68,7 +70,7 @@ def generate(
         job = FileJob(
             input_path, output_path, column, output_column, encoding, options, resume, overwrite, quoting
         )
-        choice = ModelChoice(model, precision, device, threads, revision, tokenizer)
+        choice = ModelChoice(model, precision, device, threads, revision, tokenizer, engine)
         files.generate_file(job, choice, ray, ray_workers)
         return
     files.refuse_flags(
@@ -90,7 +92,7 @@ def generate(
     from seq2onnx.loading.choice import ModelChoice
 
     with ProgressBars() as progress:
-        loaded = ModelChoice(model, precision, device, threads, revision, tokenizer).load(progress)
+        loaded = ModelChoice(model, precision, device, threads, revision, tokenizer, engine).load(progress)
         results = _generate(loaded.runner, inputs, options, progress)
     for result in results:
         print(_format(result, as_json, one_line=not texts))

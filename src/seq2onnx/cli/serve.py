@@ -7,6 +7,7 @@ import typer
 
 from seq2onnx.cli.flags import (
     Device,
+    EngineName,
     ModelName,
     Precision,
     Revision,
@@ -41,6 +42,7 @@ def serve(
     max_width: Annotated[int, _limit("The highest num_beams and n.")] = Config.max_width,
     precision: Precision = None,
     device: Device = "cpu",
+    engine: EngineName = None,
     threads: Threads = None,
     revision: Revision = None,
     tokenizer: TokenizerName = None,
@@ -73,5 +75,7 @@ def serve(
         if not api_key and not is_loopback(listener):
             warn(f"Anyone who can reach {host} can use this server. To require a key, pass --api-key.")
         with ProgressBars() as progress:
-            loaded = ModelChoice(model, precision, device, threads, revision, tokenizer).load(progress)
+            loaded = ModelChoice(model, precision, device, threads, revision, tokenizer, engine).load(
+                progress
+            )
         run_server(loaded.runner, config, listener, lambda url: say(f"Serving {config.name} at {url}"))

@@ -74,17 +74,6 @@ class Window:
 
 
 @dataclass(frozen=True, eq=False)
-class Int8KvScales:
-    """From calibration: factors that bring each channel within a byte, and those that undo them."""
-
-    query: Tensor  # [heads * size], like the next two
-    key: Tensor
-    value: Tensor
-    scores: Tensor  # [heads, 1, 1]
-    output: Tensor  # [heads, 1, size]
-
-
-@dataclass(frozen=True, eq=False)
 class Attention:
     norm: Norm
     query: Linear
@@ -95,7 +84,6 @@ class Attention:
     scale: float  # multiplies query . key
     bias: RelativeBias | None = None
     window: Window | None = None
-    kv_scales: Int8KvScales | None = None
 
     @property
     def head_size(self) -> int:

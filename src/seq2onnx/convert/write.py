@@ -7,9 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from seq2onnx.convert import samples
-from seq2onnx.convert.graph import portable, tuned
+from seq2onnx.convert.graph import portable
 from seq2onnx.convert.graph.loop import LoopSettings, build_loop, save_with_weights
 from seq2onnx.convert.graph.weights import StoredModel
+from seq2onnx.convert.layout import describe
 from seq2onnx.convert.quantize.calibration import Statistics, calibrate
 from seq2onnx.convert.quantize.headroom import fit_fp16
 from seq2onnx.convert.quantize.rounding import Moments
@@ -24,6 +25,7 @@ from seq2onnx.tokenizer import Tokenizer
 Progress = Callable[[str, int, int], None]  # label, done, total
 
 _CALIBRATION_TOKENS = 256
+_TAKE_ROWS = "onnx/take_rows.onnx"
 
 
 def shapes_of(spec: Spec) -> Shapes:
@@ -60,7 +62,7 @@ def write_graphs(
             notify(f"model.onnx will pick its own target language. {tokenizer.target_language_advice}")
         loop = LoopSettings.read(folder, options, spec.head.weight.shape[0], required_inputs)
     (folder / "onnx").mkdir(exist_ok=True)
-    tuned.build_take_rows().save(folder / "onnx/take_rows.onnx")
+    portable.build_take_rows().save(folder / _TAKE_ROWS)
     statistics: Statistics = {}
     if set(precisions) != {"fp32"}:
         report("Calibrating", 0, 1)
@@ -95,22 +97,20 @@ def _write(
     if precision == "fp16":
         spec = fit_fp16(spec, statistics)
     elif precision != "fp32":
-        spec, inputs = smooth(spec, statistics, int8_kv_cache=precision == "int8")
+        spec, inputs = smooth(spec, statistics)
     total, stored = len({tensor for _, tensor in named_tensors(spec)}), set()
 
     def on_stored(tensor: Tensor) -> None:
         stored.add(tensor)
         report(f"Writing {precision}", len(stored), total)
 
-    encoder, decoder, prefill, step = (
-        f"onnx/{name}{SUFFIXES[precision]}.onnx"
-        for name in ("encoder_model", "decoder_model_merged", "tuned_read", "tuned_step")
-    )
-    data_files = folder / f"{encoder}_data", folder / f"{decoder}_data"
+    suffix = SUFFIXES[precision]
+    encoder, decoder = f"onnx/encoder_model{suffix}.onnx", f"onnx/decoder_model_merged{suffix}.onnx"
+    layout = f"onnx/layout{suffix}.json"
+    graphs = Graphs(encoder, decoder, layout, _TAKE_ROWS)
+    data_files = folder / graphs.data_files[0], folder / graphs.data_files[1]
     model = StoredModel.create(spec, precision, data_files, inputs, on_stored)
     portable.build_encoder(model).save(folder / encoder)
     portable.build_decoder(model).save(folder / decoder)
-    tuned.build_prefill(model).save(folder / prefill)
-    tuned.build_step(model).save(folder / step)
-    roles = {"read": prefill, "step": step, "take_rows": "onnx/take_rows.onnx"}
-    return model, Graphs(encoder, decoder, roles, model.decoder.repeated())
+    describe(model).write(folder / layout)
+    return model, graphs

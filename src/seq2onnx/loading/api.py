@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from seq2onnx.errors import OptionError
+from seq2onnx.errors import FolderError, OptionError
 from seq2onnx.loading.cache import cached_export
 from seq2onnx.loading.exported import fetch_export, open_export
+from seq2onnx.loading.fingerprint import model_fingerprint
 from seq2onnx.model import Model
+from seq2onnx.runtime.cores import thread_count
+from seq2onnx.runtime.engines import parse_engine
 from seq2onnx.storage.hub import locate, uses_hub
 from seq2onnx.storage.location import find_location
 from seq2onnx.storage.manifest import parse_precision
@@ -20,6 +25,7 @@ def load(
     precision: str | None = None,
     *,
     device: str = "cpu",
+    engine: str | None = None,
     threads: int | None = None,
     revision: str | None = None,
     tokenizer: str | Path | None = None,
@@ -31,7 +37,8 @@ def load(
         model: A Hub id, a folder or an ONNX file.
         precision: "fp32", "fp16", "int8" or "int4". The default is an export's first, or else fp32.
         device: "cpu" or "cuda".
-        threads: How many cores to use. The default is all that the process may use.
+        engine: "native" or "onnxruntime". The default is the fastest that works.
+        threads: How many cores to use. The default is the physical cores that the process may use.
         revision: A branch, tag or commit on the Hub.
         tokenizer: A Hub id or folder to take the tokenizer from, when the model has none. For
             another tool's export, it also supplies a missing config.
@@ -40,18 +47,53 @@ def load(
     precision = None if precision is None else parse_precision(precision)
     if threads is not None and (type(threads) is not int or threads < 1):
         raise OptionError(f"threads must be a whole number of at least 1, not {threads!r}.")
-    location = find_location(model, revision)
+    engine, location = parse_engine(engine), find_location(model, revision)
     source = location.source
 
     if location.kind == "foreign":
         from seq2onnx.runtime.foreign.opening import open_foreign
 
-        return Model(*open_foreign(location, precision, device=device, threads=threads, tokenizer=tokenizer))
-    if location.kind == "export":
+        if engine == "native":
+            raise OptionError(
+                f"Another tool exported {model}, so only ONNX Runtime can run it. "
+                "For the native engine, load or export its checkpoint."
+            )
+        cores = thread_count(threads)
+        loaded = Model(*open_foreign(location, precision, device=device, threads=cores, tokenizer=tokenizer))
+    elif location.kind == "export":
         if tokenizer is not None:
             raise OptionError(f"{model} is an export, which has its own tokenizer. Leave out the tokenizer.")
-        folder = fetch_export(source, precision)
+        loaded = open_export(fetch_export(source, precision), precision, device, threads, engine)
     else:
         vocabulary = None if tokenizer is None else locate(tokenizer)
         folder = cached_export(source, revision, vocabulary, precision or "fp32", progress)
-    return open_export(folder, precision, device, threads)
+        loaded = open_export(folder, precision, device, threads, engine)
+
+    loaded.reload = partial(
+        _load_again,
+        model_fingerprint(location, precision, tokenizer),
+        model=absolute_name(model),
+        precision=precision,
+        device=device,
+        engine=engine,
+        threads=threads,
+        revision=revision,
+        tokenizer=tokenizer and absolute_name(tokenizer),
+    )
+    return loaded
+
+
+def absolute_name(name: str | Path) -> str:
+    """A name that means the same in any working directory."""
+    return str(Path(name).resolve() if Path(name).exists() else name)
+
+
+@uses_hub
+def _load_again(fingerprint: str, **arguments: Any) -> Model:
+    location = find_location(arguments["model"], arguments["revision"])
+    if model_fingerprint(location, arguments["precision"], arguments["tokenizer"]) != fingerprint:
+        raise FolderError(
+            f"{arguments['model']} has changed since the pickled model was loaded from it. "
+            "Put the earlier files back, or call seq2onnx.load for the new ones."
+        )
+    return load(**arguments)

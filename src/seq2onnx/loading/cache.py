@@ -28,7 +28,7 @@ def cached_export(
     readable = re.sub(r"[^\w.-]", "_", Path(source.name).name)[:48]
     identity = _digest(source.name, revision, tokenizer and tokenizer.name)
     # Each release has a folder of its own, and finds only its own exports stale.
-    release = _digest(__version__, manifest.FORMAT_VERSION, manifest.TUNED_VERSION)
+    release = _digest(__version__, manifest.FORMAT_VERSION)
     state = _digest(identity, release, fingerprints(source, tokenizer))
     entry = cache_folder() / "exports" / f"{readable}-{identity}@{release}" / f"{state}-{precision}"
     hold(entry)

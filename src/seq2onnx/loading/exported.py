@@ -36,7 +36,7 @@ def check_files(folder: Path, precision: str | None) -> Manifest:
         if record is None or not path.is_file():
             faults.append(f"{name} is missing")
         # Settings may be edited and Git may change line endings, so only graphs have a fixed size.
-        elif _is_graph(name) and path.stat().st_size != record.size:
+        elif _is_graph(name) and not name.endswith(".json") and path.stat().st_size != record.size:
             faults.append(f"{name} has {path.stat().st_size:,} bytes instead of {record.size:,}")
     if faults:
         raise FolderError(
@@ -46,10 +46,12 @@ def check_files(folder: Path, precision: str | None) -> Manifest:
     return manifest
 
 
-def open_export(folder: Path, precision: str | None, device: str, threads: int | None) -> Model:
+def open_export(
+    folder: Path, precision: str | None, device: str, threads: int | None, engine: str | None = None
+) -> Model:
     manifest = check_files(folder, precision)
     tokenizer, defaults = Tokenizer.load(folder), read_defaults(folder)
-    return Model(open_engine(folder, manifest, precision, device, threads), tokenizer, defaults)
+    return Model(open_engine(folder, manifest, precision, device, threads, engine), tokenizer, defaults)
 
 
 def _needed_files(label: str, manifest: Manifest, precision: str | None) -> list[str]:
@@ -59,11 +61,10 @@ def _needed_files(label: str, manifest: Manifest, precision: str | None) -> list
             f"{label} holds {', '.join(manifest.precisions)}, not {precision}. Choose one of those, "
             f"or export the checkpoint again with --precision {precision}."
         )
-    names = [graphs.encoder, graphs.decoder, *graphs.tuned.values()]
+    names = [name for name in (graphs.encoder, graphs.decoder, graphs.layout, graphs.take_rows) if name]
     data = [name for name in manifest.files if name.rpartition("_data")[0] in names]
-    tables = [name for name in graphs.derived_tables if name in manifest.files]
     settings = [name for name in manifest.files if not _is_graph(name) and name != CARD_NAME]
-    return list(dict.fromkeys([*names, *data, *tables, *settings]))
+    return list(dict.fromkeys([*names, *data, *settings]))
 
 
 def _is_graph(name: str) -> bool:

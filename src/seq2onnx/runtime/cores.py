@@ -7,6 +7,20 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from seq2onnx.errors import notify
+
+_THREADS_PER_CPU = 4
+
+
+def thread_count(asked: int | None) -> int:
+    most = _THREADS_PER_CPU * (os.cpu_count() or 1)
+    if asked is not None and asked > most:
+        notify(
+            f"{asked:,} threads are far more than this machine can run at once, so {usable_cores()} are used."
+        )
+        return usable_cores()
+    return asked or usable_cores()
+
 
 def usable_cores(system: Path = Path("/sys")) -> int:
     """Physical cores within the affinity mask, and within a container's quota."""

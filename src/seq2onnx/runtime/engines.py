@@ -3,46 +3,82 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from seq2onnx.errors import notify
-from seq2onnx.runtime.cores import usable_cores
-from seq2onnx.runtime.ort.portable import PortableEngine
-from seq2onnx.runtime.ort.sessions import Device, SessionSettings
-from seq2onnx.runtime.ort.tuned import TunedEngine, limits_of
-from seq2onnx.runtime.protocol import Engine
-from seq2onnx.storage.manifest import TUNED_VERSION, Manifest
+from seq2onnx.errors import FolderError, OptionError, notify
+from seq2onnx.runtime.cores import thread_count
+from seq2onnx.runtime.native.engine import NativeEngine
+from seq2onnx.runtime.native.library import load_kernels
+from seq2onnx.runtime.protocol import ENGINES, Engine, Limits
+from seq2onnx.storage.manifest import Manifest
+
+if TYPE_CHECKING:
+    from seq2onnx.runtime.ort.portable import PortableEngine
+    from seq2onnx.runtime.ort.sessions import SessionSettings
+
+
+def parse_engine(name: object) -> str | None:
+    engine = name.strip().lower() if isinstance(name, str) else name
+    if engine is not None and engine not in ENGINES:
+        raise OptionError(f"There is no engine {name!r}. Choose from {', '.join(ENGINES)}.")
+    return None if engine is None else str(engine)
 
 
 def open_engine(
-    folder: Path, manifest: Manifest, precision: str | None, device: str, threads: int | None
+    folder: Path,
+    manifest: Manifest,
+    precision: str | None,
+    device: str,
+    threads: int | None,
+    engine: str | None = None,
 ) -> Engine:
-    precision = precision or manifest.default_precision
-    settings = SessionSettings(threads or usable_cores(), Device.named(device))
-    if settings.device.kind == "cuda":
-        if precision in ("int8", "int4"):
-            part = "every matmul" if precision == "int8" else "the 8-bit output head"
-            notify(f"CUDA cannot run {part} of {precision}, so the CPU will, slowly. Use fp16 or fp32 there.")
-        return open_portable(folder, manifest, precision, settings)
-    if manifest.tuned_version != TUNED_VERSION:
-        notify(
-            f"{folder} has tuned graphs from another release, so its slower portable graphs are used. "
-            "Export it again for full speed."
-        )
-        return open_portable(folder, manifest, precision, settings)
-    return open_tuned(folder, manifest, precision, settings)
+    """With no `engine` named, the fastest that works."""
+    precision, threads = precision or manifest.default_precision, thread_count(threads)
+    if str(device).lower() != "cpu":
+        if engine == "native":
+            raise OptionError(
+                f'The native engine runs on "cpu", not {device!r}. Use the engine "onnxruntime".'
+            )
+    elif engine != "onnxruntime":
+        obstacle = native_obstacle(manifest, precision)
+        if obstacle is None:
+            return open_native(folder, manifest, precision, threads)
+        if engine == "native":
+            raise FolderError(f"The native engine cannot run {folder}. {obstacle}")
+        notify(f"{folder} runs on ONNX Runtime, which is slower than the native engine. {obstacle}")
+    # Importing onnxruntime would take a fifth of the native engine's start-up.
+    from seq2onnx.runtime.ort.sessions import Device, SessionSettings
+
+    return open_portable(folder, manifest, precision, SessionSettings(threads, Device.named(device)))
 
 
-def open_tuned(folder: Path, manifest: Manifest, precision: str, settings: SessionSettings) -> TunedEngine:
+def native_obstacle(manifest: Manifest, precision: str) -> str | None:
+    """Why the native engine cannot run this precision, with the remedy."""
+    if manifest.precisions[precision].layout is None:
+        return "It was exported before that engine existed: export it again."
+    try:
+        load_kernels()
+    except OSError as error:
+        return f"That engine's library cannot load ({error}): install seq2onnx again on this machine."
+    return None
+
+
+def open_native(
+    folder: Path, manifest: Manifest, precision: str, threads: int, scratch: Path | None = None
+) -> NativeEngine:
     graphs = manifest.precisions[precision]
-    data = [folder / f"{name}_data" for name in (graphs.encoder, graphs.decoder)]
-    prefill, step = (folder / graphs.tuned[role] for role in ("read", "step"))
-    return TunedEngine(prefill, step, data, manifest.shapes, settings)
+    assert graphs.layout is not None
+    encoder, decoder = (folder / name for name in graphs.data_files)
+    limits = Limits.of(manifest.shapes)
+    return NativeEngine(folder / graphs.layout, (encoder, decoder), limits, load_kernels(), threads, scratch)
 
 
 def open_portable(
     folder: Path, manifest: Manifest, precision: str, settings: SessionSettings
 ) -> PortableEngine:
+    from seq2onnx.runtime.ort.portable import PortableEngine
+
     graphs = manifest.precisions[precision]
-    take_rows = folder / graphs.tuned["take_rows"] if manifest.tuned_version == TUNED_VERSION else None
-    limits = limits_of(manifest.shapes)
+    take_rows = folder / graphs.take_rows if graphs.take_rows else None
+    limits = Limits.of(manifest.shapes)
     return PortableEngine(folder / graphs.encoder, folder / graphs.decoder, take_rows, limits, settings)

@@ -4,29 +4,46 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import IntEnum
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from seq2onnx.storage.manifest import Shapes
+
 Ids = NDArray[np.int64]
 Floats = NDArray[np.float32]
 
+ENGINES = ("native", "onnxruntime")
 
-class Need(IntEnum):
-    """How much of a step's result will be used. A batch asks for the most that any row needs."""
 
-    BEST = 0  # only the few highest logits have to be exact
-    LOGITS = 1
-    NORMALIZED = 2  # logsumexp as well
+class Need(NamedTuple):
+    """Which of a step's logits will be read. An engine may give all of them whatever is asked."""
+
+    top_k: int = 0  # how many of each row's highest, besides the named ones; 0 asks for every logit
+    logsumexp: bool = False
+    named: Ids | None = None  # [rows * count, any]: each row's tokens in rising order, then -1
+
+
+ALL_LOGITS = Need()
 
 
 class Scores(NamedTuple):
     """The caller may change these arrays. They are valid until the batch's next call."""
 
-    logits: Floats  # [rows * count, vocabulary], contiguous
-    logsumexp: Floats | None  # [rows * count]: log-probability = logit - logsumexp
+    logits: Floats  # [rows * count, vocabulary or the columns of `ids`], contiguous
+    logsumexp: Floats | None = None  # [rows * count]: log-probability = logit - logsumexp
+    # For a shortlist: each row's named tokens, then its best others, best first. Without it, ids are columns.
+    ids: Ids | None = None
+    unnamed_logsumexp: Floats | None = None  # for a shortlist, over all the tokens that are not named
+
+
+def all_scores(logits: NDArray[np.floating], need: Need) -> Scores:
+    flat = np.ascontiguousarray(logits.reshape(-1, logits.shape[-1]), np.float32)
+    if not need.logsumexp:
+        return Scores(flat)
+    best = flat.max(axis=1)
+    return Scores(flat, best + np.log(np.exp(flat - best[:, None]).sum(axis=1)))
 
 
 @dataclass(frozen=True)
@@ -35,6 +52,12 @@ class Limits:
     target_vocabulary: int
     source_length: int | None = None
     target_length: int | None = None  # how many tokens the decoder can be fed, the start token included
+
+    @classmethod
+    def of(cls, shapes: Shapes) -> Limits:
+        return cls(
+            shapes.source_vocabulary, shapes.target_vocabulary, shapes.source_length, shapes.target_length
+        )
 
 
 class Batch(Protocol):
@@ -72,10 +95,14 @@ class Engine(Protocol):
     """A loaded model. Several threads may each open and run their own batches."""
 
     @property
+    def name(self) -> str:
+        """One of ENGINES."""
+
+    @property
     def limits(self) -> Limits: ...
 
     def workers(self, lengths: Sequence[int], beam_size: int) -> int:
         """How many threads, each with its own batch, should share sources of these lengths."""
 
-    def open(self, beam_size: int, workers: int = 1) -> Batch:
-        """An empty batch that uses its share of the cores and of the memory budget."""
+    def open(self, beam_size: int) -> Batch:
+        """An empty batch."""

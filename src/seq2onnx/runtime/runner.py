@@ -29,7 +29,7 @@ _TOKENIZED_AT_ONCE = 512
 
 @dataclass(eq=False, slots=True)
 class RequestGroup:
-    """One input: a single request, or one for each of its sentences or of its many samples."""
+    """One input: a single request, or one for each of its sentences."""
 
     requests: list[Request]
     options: GenerationOptions
@@ -42,7 +42,7 @@ class RequestGroup:
 
     @property
     def input_tokens(self) -> int:
-        return sum(len(request.source) for request in self.requests if not request.copy)
+        return sum(len(request.source) for request in self.requests)
 
 
 class Runner:
@@ -171,7 +171,7 @@ class TextStream:
 
 
 def _requests(sources: list[list[int]], settings: DecodingSettings) -> list[Request]:
-    return [Request(ids, settings, copy=copy) for ids in sources for copy in range(settings.copies)]
+    return [Request(ids, settings) for ids in sources]
 
 
 def _ranked_samples(samples: list[Output], with_scores: bool) -> list[Output]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,7 @@ from seq2onnx.storage.json_files import read_object, write_json
 
 MANIFEST_NAME = "seq2onnx.json"
 CARD_NAME = "README.md"  # nothing runs it, and its owner is expected to edit it
-FORMAT_VERSION = 1
-TUNED_VERSION = 1
+FORMAT_VERSION = 2
 
 # The suffixes are the ones that transformers.js looks for.
 SUFFIXES = {"fp32": "", "fp16": "_fp16", "int8": "_quantized", "int4": "_q4"}
@@ -52,11 +51,15 @@ class FileRecord:
 class Graphs:
     """One precision's files, as paths inside the folder."""
 
-    encoder: str  # this and `decoder` are the portable pair; each has its weights in `<name>_data`
+    encoder: str  # this and `decoder` are the portable pair
     decoder: str
-    tuned: dict[str, str]  # by role
-    derived_tables: list[str]  # stored tensors that repeat a weight in another form
+    layout: str | None  # for the native engine; format 1 has none
+    take_rows: str | None  # reorders a KV cache on a GPU
     single_file: str | None = None
+
+    @property
+    def data_files(self) -> tuple[str, str]:
+        return f"{self.encoder}_data", f"{self.decoder}_data"
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,6 @@ class Manifest:
     files: dict[str, FileRecord]
     checks: dict[str, dict[str, float]]  # by precision; empty when the check was skipped
     format_version: int = FORMAT_VERSION
-    tuned_version: int = TUNED_VERSION
 
     @property
     def default_precision(self) -> str:
@@ -92,7 +94,7 @@ class Manifest:
                     f"{folder} has format version {fields['format_version']}, and this seq2onnx reads up to "
                     f"{FORMAT_VERSION}. Upgrade seq2onnx, or export the model again."
                 )
-            return cls._parse(fields)
+            return cls._parse(_from_format_1(fields) if fields["format_version"] == 1 else fields)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise FolderError(f"{path} cannot be read ({error!r}). Export the model again.") from error
 
@@ -102,11 +104,32 @@ class Manifest:
         files = {name: FileRecord(**record) for name, record in fields["files"].items()}
         if not precisions:
             raise ValueError("it lists no precision")
-        for name in files:
-            if Path(name).is_absolute() or ".." in Path(name).parts:
-                raise ValueError(f"{name} is outside the folder")
+        named = [name for graphs in precisions.values() for name in astuple(graphs) if name is not None]
+        for name in (*files, *named):
+            if Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name:
+                raise ValueError(f"{name!r} is outside the folder")
+        if unknown := precisions.keys() - set(PRECISIONS):
+            raise ValueError(f"there is no precision {min(unknown)!r}")
+        if not all(graphs.encoder and graphs.decoder for graphs in precisions.values()):
+            raise ValueError("a precision lacks its graphs")
+        sizes = [size for name, size in fields["shapes"].items() if size is not None or "length" not in name]
+        if not all(
+            type(size) is int and size >= 0 for size in (*sizes, *(each.size for each in files.values()))
+        ):
+            raise ValueError("a size is not a whole number")
+        if not all(isinstance(each.sha256, str) for each in files.values()):
+            raise ValueError("a hash is not text")
         parsed = {"shapes": Shapes(**fields["shapes"]), "precisions": precisions, "files": files}
         return cls(**{**fields, **parsed})
+
+
+def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 had graphs tuned for ONNX Runtime in place of a layout. Only one of them is still used."""
+    is_known = fields.pop("tuned_version") == 1
+    for graphs in fields["precisions"].values():
+        tuned, _ = graphs.pop("tuned"), graphs.pop("derived_tables")
+        graphs.update(layout=None, take_rows=tuned["take_rows"] if is_known else None)
+    return fields
 
 
 def parse_precision(name: object) -> str:

@@ -27,6 +27,8 @@ from seq2onnx.verify.subjects import StepGraphs, our_graphs
 
 _TOKENS, _CACHED_STEPS, _LOOP_STEPS = 48, 4, 6
 _SEARCHED_TOKENS = 4
+# The native engine's copy of larger weights goes to disk, so that an export needs little memory.
+_MOST_BYTES_IN_MEMORY = 1 << 29
 _LOSSY_REMEDY = "Try --calibration with your own texts, or a higher precision."
 _OUR_FAULT = "This is a fault in seq2onnx: please report it with the model's config.json."
 
@@ -54,9 +56,11 @@ def check_export(
     for precision in manifest.precisions:
         # Unpacked weights cost no memory, but int4's kernel would expand them again at every step.
         settings = SessionSettings(usable_cores(), pack_weights=precision == "int4")
+        size = sum((folder / name).stat().st_size for name in manifest.precisions[precision].data_files)
+        scratch = folder if size > _MOST_BYTES_IN_MEMORY else None
         engines = [
             _check_graphs(graphs, cases, reference, tokenizer, defaults)
-            for graphs in our_graphs(folder, manifest, precision, settings)
+            for graphs in our_graphs(folder, manifest, precision, settings, scratch)
         ]
         kl, top1 = max(each["kl"] for each in engines), min(each["top1_agreement"] for each in engines)
         checks[precision] = {"kl": round(kl, 5), "top1_agreement": round(top1, 3)}

@@ -9,7 +9,7 @@ import numpy as np
 
 from seq2onnx.convert.tensor import Floats
 from seq2onnx.runtime.decoding.beams import shared_length
-from seq2onnx.runtime.protocol import Batch, Engine, Need
+from seq2onnx.runtime.protocol import ALL_LOGITS, Batch, Engine
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.verify.cases import Cases
 from seq2onnx.verify.limits import KL_LIMITS, OWN_KL_LIMITS
@@ -122,7 +122,7 @@ class StepChecks:
 def _feed(batch: Batch, tokens: Sequence[Sequence[int]]) -> Floats:
     """All the logits after each token: [rows, tokens, vocabulary]."""
     ids = np.array(tokens, np.int64)
-    return batch.step(ids, Need.LOGITS).logits.reshape(*ids.shape, -1).copy()
+    return batch.step(ids, ALL_LOGITS).logits.reshape(*ids.shape, -1).copy()
 
 
 def run_together(engine: Engine, sources: list[list[int]], decoder_ids: list[list[int]]) -> list[Floats]:

@@ -10,17 +10,16 @@ from typing import Any
 
 from seq2onnx.options import GenerationOptions, read_defaults
 from seq2onnx.options.defaults import recorded_overrides
-from seq2onnx.runtime.engines import open_portable, open_tuned
+from seq2onnx.runtime.engines import native_obstacle, open_native, open_portable
 from seq2onnx.runtime.foreign.opening import open_foreign
 from seq2onnx.runtime.foreign.plans import Plan, Scan
 from seq2onnx.runtime.foreign.sidecars import Sidecars
 from seq2onnx.runtime.ort.sessions import SessionSettings
-from seq2onnx.runtime.ort.tuned import limits_of
 from seq2onnx.runtime.protocol import Engine, Limits
 from seq2onnx.storage.hub import locate
 from seq2onnx.storage.json_files import Json, read_object
 from seq2onnx.storage.location import Location
-from seq2onnx.storage.manifest import PRECISIONS, TUNED_VERSION, Manifest
+from seq2onnx.storage.manifest import PRECISIONS, Manifest
 from seq2onnx.tokenizer import Tokenizer
 
 
@@ -55,11 +54,10 @@ def our_export(folder: Path, manifest: Manifest, threads: int) -> Subject:
         for precision in sorted(manifest.precisions, key=PRECISIONS.index)
         for each in our_graphs(folder, manifest, precision, settings)
     ]
-    notes = []
-    if manifest.tuned_version != TUNED_VERSION:
-        notes.append("The tuned graphs are from another release. This one neither uses nor runs them.")
     config = read_object(folder / "config.json")
-    subject = Subject(graphs, tokenizer, defaults, limits_of(manifest.shapes), config, notes)
+    obstacle = native_obstacle(manifest, manifest.default_precision)
+    notes = [f"The native engine was not run. {obstacle}"] if obstacle else []
+    subject = Subject(graphs, tokenizer, defaults, Limits.of(manifest.shapes), config, notes)
     if (overrides := recorded_overrides(config)) is not None:
         return replace(subject, overrides=overrides)
     src_lang = read_object(folder / "tokenizer_config.json").get("src_lang")
@@ -67,15 +65,20 @@ def our_export(folder: Path, manifest: Manifest, threads: int) -> Subject:
 
 
 def our_graphs(
-    folder: Path, manifest: Manifest, precision: str, settings: SessionSettings
+    folder: Path, manifest: Manifest, precision: str, settings: SessionSettings, scratch: Path | None = None
 ) -> list[StepGraphs]:
     """Every engine that can run this precision. The self-check and `verify` run just these."""
-    arguments = folder, manifest, precision, settings
-    graphs = [StepGraphs(f"{precision} portable graphs", precision, partial(open_portable, *arguments))]
-    if manifest.tuned_version == TUNED_VERSION:
-        graphs.append(StepGraphs(f"{precision} tuned graphs", precision, partial(open_tuned, *arguments)))
-    if file := manifest.precisions[precision].single_file:
-        graphs[-1] = replace(graphs[-1], single_file=(folder / file, settings))
+    file = manifest.precisions[precision].single_file
+    portable = partial(open_portable, folder, manifest, precision, settings)
+    # The single file is compared with the portable pair, which rounds its activations in the same way.
+    graphs = [
+        StepGraphs(
+            f"{precision} portable graphs", precision, portable, (folder / file, settings) if file else None
+        )
+    ]
+    if not native_obstacle(manifest, precision):
+        native = partial(open_native, folder, manifest, precision, settings.threads, scratch)
+        graphs.append(StepGraphs(f"{precision} native kernels", precision, native))
     return graphs
 
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from seq2onnx.convert import reference
-from seq2onnx.runtime.engines import open_portable, open_tuned
-from seq2onnx.runtime.ort.sessions import SessionSettings
+from seq2onnx.runtime.engines import open_engine
+from seq2onnx.runtime.protocol import ENGINES
 from seq2onnx.storage.manifest import Manifest
 from seq2onnx.verify.limits import KL_LIMITS
 from seq2onnx.verify.measures import Comparison
@@ -25,7 +25,7 @@ def test_each_lower_precision_follows_the_checkpoint(family):
     expected = np.concatenate([reference.logits(spec, *text) for text in texts])
     unrelated = Comparison.of(expected, np.roll(expected, 1, axis=0)).kl
     for precision, ceiling in CEILINGS.items():
-        for opener in (open_portable, open_tuned):
-            engine = opener(folder, Manifest.read(folder), precision, SessionSettings(1))
+        for name in ENGINES:
+            engine = open_engine(folder, Manifest.read(folder), precision, "cpu", 1, name)
             kl = Comparison.of(expected, np.concatenate([run_uncached(engine, *text) for text in texts])).kl
             assert 0 < kl < min(ceiling, unrelated / 2), precision

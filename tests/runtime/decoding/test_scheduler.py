@@ -9,7 +9,7 @@ from seq2onnx.runtime.decoding import scheduler as scheduling
 from seq2onnx.runtime.decoding.pool import Pool
 from seq2onnx.runtime.decoding.scheduler import WINDOW
 from seq2onnx.runtime.decoding.scoring import score_targets
-from seq2onnx.runtime.protocol import Limits, Need
+from seq2onnx.runtime.protocol import Limits
 from tests.support.engines import ScriptedEngine, decode, make_request, random_engine, run_requests
 
 SOURCES = [[2 + index] * (1 + index % 5) for index in range(12)]
@@ -109,17 +109,18 @@ def test_settled_tokens_are_never_taken_back(beams):
 @pytest.mark.parametrize(
     ("options", "need"),
     [
-        ({}, Need.BEST),
-        ({"min_new_tokens": 3, "bad_words_ids": [[4]], "forced_bos_token_id": 5}, Need.BEST),
-        ({"suppress_tokens": list(range(2, 20))}, Need.LOGITS),
-        ({"repetition_penalty": 1.2}, Need.LOGITS),
-        ({"do_sample": True}, Need.LOGITS),
-        ({"output_scores": True}, Need.NORMALIZED),
+        ({}, (1, False)),
+        ({"min_new_tokens": 3, "bad_words_ids": [[4]], "forced_bos_token_id": 5}, (1, False)),
+        ({"suppress_tokens": list(range(2, 20))}, (1, False)),
+        ({"repetition_penalty": 1.2}, (1, False)),
+        ({"do_sample": True}, (0, False)),
+        ({"output_scores": True}, (1, True)),
+        ({"num_beams": 3}, (6, True)),
     ],
 )
 def test_a_step_asks_for_no_more_than_it_needs(options, need):
     decode(engine := random_engine(), SOURCES[:2], **options)
-    assert {asked for _, asked in engine.batches[0].steps} == {need}
+    assert {(asked.top_k, asked.logsumexp) for _, asked in engine.batches[0].steps} == {need}
 
 
 def test_beams_need_no_fork_until_they_differ():
@@ -218,9 +219,13 @@ def test_source_ids_beyond_the_target_vocabulary_ban_nothing():
     assert output.token_ids and 3 not in output.token_ids
 
 
-def test_several_bans_on_the_first_token_need_every_logit():
+def test_a_step_names_the_tokens_that_it_bans():
     decode(engine := random_engine(), [[3]], suppress_tokens=[4, 5], min_new_tokens=2)
-    assert [need for _, need in engine.batches[0].steps[:2]] == [Need.LOGITS, Need.BEST]
+    assert [need.named.tolist() for _, need in engine.batches[0].steps[:3]] == [
+        [[1, 4, 5]],
+        [[1, 4, 5]],
+        [[4, 5]],
+    ]
 
 
 def test_a_huge_length_limit_does_not_overflow_the_penalty():

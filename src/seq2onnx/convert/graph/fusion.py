@@ -1,4 +1,4 @@
-"""Fusing each residual sum with the norm that reads it."""
+"""Fusing each residual sum with the norm that reads it, which saves a GPU a launch."""
 
 from __future__ import annotations
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from seq2onnx.convert.graph.builder import Builder, Operand, Value, onnx_type
 from seq2onnx.convert.graph.weights import StoredWeights
-from seq2onnx.convert.quantize.rounding import INT4_BLOCK, SKETCH_BLOCK
+from seq2onnx.convert.quantize.rounding import INT4_BLOCK
 from seq2onnx.convert.spec import Linear
 from seq2onnx.convert.tensor import Tensor
 
@@ -18,9 +18,8 @@ Quantized = tuple[Value, Value, Operand]
 class LinearLayers:
     """Linear layers and look-ups, for activations that all have the same batch and token axes."""
 
-    def __init__(self, b: Builder, weights: StoredWeights, for_cpu: bool = False) -> None:
+    def __init__(self, b: Builder, weights: StoredWeights) -> None:
         self.b = b
-        self.for_cpu = for_cpu  # no other device will run this graph
         self.weights = weights
         self._scaled: dict[tuple[Value, Tensor], Value] = {}
         self._quantized: dict[Value, Quantized] = {}
@@ -47,25 +46,19 @@ class LinearLayers:
         rows = b("Mul", b.cast(b("Gather", values, ids), np.float32), b("Gather", row_scales, ids))
         return b("Mul", rows, column_scales)
 
-    def linear(
-        self, x: Value, *linears: Linear, relu_first: bool = False, times: Value | None = None
-    ) -> Value:
-        """The outputs of these linears side by side. They share one input, and so one input scale.
-
-        `times` is a constant factor for each output. It is for int8, where it costs nothing.
-        """
+    def linear(self, x: Value, *linears: Linear, relu_first: bool = False) -> Value:
+        """The outputs of these linears side by side. They share one input, and so one input scale."""
         b, matrices = self.b, [linear.weight for linear in linears]
         x = self.scale_input(x, linears[0])
         if self.weights.precision == "int8":
             quantized = self.quantize_positive(x) if relu_first else self.quantize(x)
             matrix, scales = self.weights.int8_matrix(*matrices)
-            y = self.int8_matmul(quantized, matrix, scales if times is None else b("Mul", scales, times))
-            return self.add_bias(y, *linears, times=times)
-        assert times is None
+            y = self.int8_matmul(quantized, matrix, scales)
+            return self.add_bias(y, *linears)
         if relu_first:
             x = b("Relu", x)
         if self.weights.precision == "int4":
-            y = self._int4_matmul(x, matrices[0].shape[1], INT4_BLOCK, *self.weights.int4_matrix(*matrices))
+            y = self._int4_matmul(x, matrices[0].shape[1], *self.weights.int4_matrix(*matrices))
         else:
             y = b("MatMul", x, self.widen(self.weights.float_matrix(*matrices)))
         return self.add_bias(y, *linears)
@@ -81,12 +74,6 @@ class LinearLayers:
             y = b("Reshape", y, b.join(b("Shape", x, end=2), vocabulary))
         return self.add_bias(y, head)
 
-    def sketch(self, x: Value, head: Linear) -> Value:
-        """Roughly `head`, from half the bytes."""
-        stored = self.weights.int4_sketch(head.weight)
-        y = self._int4_matmul(self.scale_input(x, head), head.weight.shape[1], SKETCH_BLOCK, *stored)
-        return self.add_bias(y, head)
-
     def scale_input(self, x: Value, linear: Linear) -> Value:
         if linear.input_scale is None:
             return x
@@ -94,13 +81,12 @@ class LinearLayers:
             self._scaled[x, linear.input_scale] = self.b("Mul", x, self.floats(linear.input_scale))
         return self._scaled[x, linear.input_scale]
 
-    def add_bias(self, y: Value, *linears: Linear, times: Value | None = None) -> Value:
+    def add_bias(self, y: Value, *linears: Linear) -> Value:
         biases = [linear.bias for linear in linears if linear.bias]
         assert len(biases) in (0, len(linears))
         if not biases:
             return y
-        bias = self.floats(*biases)
-        return self.b("Add", y, bias if times is None else self.b("Mul", bias, times))
+        return self.b("Add", y, self.floats(*biases))
 
     def quantize(self, x: Value) -> Quantized:
         """Each row has its own scale, so its result does not depend on what else is in the batch."""
@@ -129,7 +115,7 @@ class LinearLayers:
         return self.b("QuantizeLinear", x, scale, zero_points, axis=-1, block_size=1 << 20)
 
     def _int4_matmul(
-        self, x: Value, inputs: int, block: int, values: ir.ExternalTensor, scales: ir.ExternalTensor
+        self, x: Value, inputs: int, values: ir.ExternalTensor, scales: ir.ExternalTensor
     ) -> Value:
-        shape = {"K": inputs, "N": values.shape[0], "bits": 4, "block_size": block}
+        shape = {"K": inputs, "N": values.shape[0], "bits": 4, "block_size": INT4_BLOCK}
         return self.b("MatMulNBits", x, values, scales, accuracy_level=4, **shape)

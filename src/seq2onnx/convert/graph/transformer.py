@@ -60,8 +60,7 @@ def run_stack(
             x = residual(x, block.norm, partial(attention, cross_attend, index, block))
         x = residual(x, layer.feed_forward.norm, partial(_feed_forward, nn, layer.feed_forward))
     x = normalize(nn, stack.final_norm, x)
-    # The fused operator saves a GPU a launch, but its CPU kernel is several times slower than the two apart.
-    return x if nn.for_cpu else fuse_skip_norms(nn.b, sums, x)
+    return fuse_skip_norms(nn.b, sums, x)
 
 
 def head_input(nn: LinearLayers, spec: Spec, x: Value) -> Value:

@@ -73,12 +73,6 @@ class StoredWeights:
 
         return self._store("int8", tensors, quantize)
 
-    def int8_matrix_rows(self, tensor: Tensor) -> ir.ExternalTensor:
-        """The values of `int8_matrix` as [outputs, inputs], for gathering a few outputs."""
-        return self._store(
-            "int8_rows", (tensor,), lambda whole: {"": (rounding.pair_limited(b)[0] for b in whole.blocks())}
-        )[0]
-
     def int4_matrix(self, *tensors: Tensor) -> Stored:
         """Blocks of 4-bit values as MatMulNBits takes them, and a scale for each block."""
         inputs = self.inputs[tensors[0]]
@@ -87,22 +81,6 @@ class StoredWeights:
             tensors,
             lambda whole: _streamed(rounding.int4_searched(block, inputs) for block in whole.blocks()),
         )
-
-    def int4_sketch(self, tensor: Tensor) -> Stored:
-        """A coarse `int4_matrix`, good enough to tell which outputs might be the highest."""
-        return self._store(
-            "sketch", (tensor,), lambda whole: _streamed(map(rounding.int4_coarse, whole.blocks()))
-        )
-
-    def repeated(self) -> list[str]:
-        """The names of stored tensors that hold a weight which this file already has in another form."""
-        seen: set[tuple[Tensor, ...]] = set()
-        names = []
-        for (_, tensors), stored in self._stored.items():
-            if tensors in seen:
-                names.append(str(stored[0].name))
-            seen.add(tensors)
-        return names
 
     def _store(self, form: str, tensors: tuple[Tensor, ...], make: Callable[[Tensor], Parts]) -> Stored:
         if (form, tensors) not in self._stored:

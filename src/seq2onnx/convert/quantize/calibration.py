@@ -19,12 +19,8 @@ class Ranges:
     sums: Floats
     square_sums: Floats
     share_sums: Floats  # of squares, each relative to its own row's mean
-    largest_outputs: Floats  # by output channel
+    largest_output: float = 0.0
     rows: int = 0
-
-    @property
-    def largest_output(self) -> float:
-        return float(self.largest_outputs.max())
 
     @property
     def mean(self) -> Floats:
@@ -44,15 +40,14 @@ def calibrate(spec: Spec, sources: Texts, decoder_ids: Texts) -> Statistics:
     def observe(linear: Linear, x: Floats, y: Floats) -> None:
         if linear not in statistics:
             largest, sums, square_sums, share_sums = np.zeros((4, x.shape[1]), np.float32)
-            outputs = np.zeros(y.shape[1], np.float32)
-            statistics[linear] = Ranges(largest, sums, square_sums, share_sums, outputs)
+            statistics[linear] = Ranges(largest, sums, square_sums, share_sums)
         ranges, squares = statistics[linear], np.square(x)
         ranges.largest = np.maximum(ranges.largest, np.abs(x).max(axis=0))
         ranges.sums += x.sum(axis=0)
         ranges.square_sums += squares.sum(axis=0)
         ranges.share_sums += 1 / (squares.mean(axis=1) + np.float32(1e-20)) @ squares
         ranges.rows += len(x)
-        ranges.largest_outputs = np.maximum(ranges.largest_outputs, np.abs(y).max(axis=0))
+        ranges.largest_output = float(np.maximum(ranges.largest_output, np.abs(y).max()))
 
     forward = Forward(spec, observe)
     for start in range(0, len(sources), _TEXTS_PER_PASS):

@@ -12,7 +12,6 @@ from seq2onnx.convert.tensor import Floats
 from seq2onnx.errors import ExportError
 
 INT4_BLOCK = 32
-SKETCH_BLOCK = 128
 
 # Which level a block's largest weight may land on. Past 8 it is clipped, to give the others a finer step.
 _INT4_LEVELS = (6.6, 7.0, 7.4, 7.7, 8.0, 8.3, 8.7, 9.2)
@@ -65,11 +64,6 @@ def int4_searched(rows: Floats, inputs: Moments) -> tuple[NDArray[np.uint8], Flo
     step = max(1, (1 << 16) // rows.shape[1])
     scales = np.concatenate([_search(blocks[i : i + step], weights) for i in range(0, len(rows), step)])
     return _packed(_balanced(blocks, scales, inputs), scales)
-
-
-def int4_coarse(rows: Floats) -> tuple[NDArray[np.uint8], Floats]:
-    blocks = _in_blocks(rows, SKETCH_BLOCK)
-    return _packed(blocks, _peaks(blocks) / np.float32(-8))
 
 
 def _search(blocks: Floats, weights: Floats) -> Floats:

@@ -13,18 +13,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seq2onnx.convert.quantize.calibration import Statistics
-from seq2onnx.convert.quantize.kv_cache import kv_scales
 from seq2onnx.convert.quantize.rounding import Moments
 from seq2onnx.convert.spec import Attention, FeedForward, Layer, Linear, Norm, Spec, Stack
 from seq2onnx.convert.tensor import Floats, Tensor
 
 
-def smooth(
-    spec: Spec, statistics: Statistics, int8_kv_cache: bool = False
-) -> tuple[Spec, dict[Tensor, Moments]]:
+def smooth(spec: Spec, statistics: Statistics) -> tuple[Spec, dict[Tensor, Moments]]:
     """The smoothed spec, and the moments of the inputs that each of its weights sees."""
     smoother = _Smoother(statistics, has_layer_norms=spec.decoder.layers[0].attention.norm.bias is not None)
-    return smoother.model(spec, int8_kv_cache), smoother.inputs
+    return smoother.model(spec), smoother.inputs
 
 
 def scale_outputs(linear: Linear, factors: Floats | float) -> Linear:
@@ -40,12 +37,12 @@ class _Smoother:
         self.has_layer_norms = has_layer_norms
         self.inputs: dict[Tensor, Moments] = {}
 
-    def model(self, spec: Spec, int8_kv_cache: bool) -> Spec:
+    def model(self, spec: Spec) -> Spec:
         # The encoder's output is public, so one scale on the decoder's side serves every layer that reads it.
         blocks = [layer.cross_attention for layer in spec.decoder.layers if layer.cross_attention]
         memory = self.factors(*(part for block in blocks for part in (block.key, block.value)))
         self.memory = memory, Tensor.of(np.reciprocal(memory))
-        encoder, decoder = self.stack(spec.encoder, False), self.stack(spec.decoder, int8_kv_cache)
+        encoder, decoder = self.stack(spec.encoder), self.stack(spec.decoder)
         factors = self.factors(spec.head)
         scale = np.float32(spec.output_scale) / factors
         if decoder.final_norm:
@@ -53,21 +50,18 @@ class _Smoother:
         head = self.absorb(spec.head, factors, None if decoder.final_norm else Tensor.of(scale))
         return replace(spec, encoder=encoder, decoder=decoder, head=head, output_scale=1.0)
 
-    def stack(self, stack: Stack, int8_kv_cache: bool) -> Stack:
+    def stack(self, stack: Stack) -> Stack:
         layers = tuple(
             Layer(
-                self.attention(layer.attention, stack.norm_first, int8_kv_cache),
+                self.attention(layer.attention, stack.norm_first),
                 self.feed_forward(layer.feed_forward, stack.norm_first),
-                layer.cross_attention
-                and self.attention(layer.cross_attention, stack.norm_first, int8_kv_cache, cross=True),
+                layer.cross_attention and self.attention(layer.cross_attention, stack.norm_first, cross=True),
             )
             for layer in stack.layers
         )
         return replace(stack, layers=layers)
 
-    def attention(
-        self, block: Attention, norm_first: bool, int8_kv_cache: bool, cross: bool = False
-    ) -> Attention:
+    def attention(self, block: Attention, norm_first: bool, cross: bool = False) -> Attention:
         inputs = self.factors(block.query) if cross else self.factors(block.query, block.key, block.value)
         # LongT5's global tokens normalize sums of the norm's output, which therefore must not change.
         norm, scale = _fold(
@@ -75,9 +69,6 @@ class _Smoother:
         )
         seen = self.memory if cross else (inputs, scale)
         attended = self.factors(block.output)
-        query, key, value = (
-            self.statistics[part].largest_outputs for part in (block.query, block.key, block.value)
-        )
         return replace(
             block,
             norm=norm,
@@ -85,7 +76,6 @@ class _Smoother:
             key=self.absorb(block.key, *seen),
             value=self.absorb(block.value, *seen, outputs=np.reciprocal(attended)),
             output=self.absorb(block.output, attended),
-            kv_scales=kv_scales(block, query, key, value / attended) if int8_kv_cache else None,
         )
 
     def feed_forward(self, block: FeedForward, norm_first: bool) -> FeedForward:

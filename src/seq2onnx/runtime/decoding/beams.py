@@ -12,7 +12,6 @@ from seq2onnx.runtime.decoding.candidates import Candidates
 from seq2onnx.runtime.decoding.request import FinishReason, Output, Request
 from seq2onnx.runtime.decoding.sampling import random_stream, shortlist
 from seq2onnx.runtime.decoding.step import Step, logsumexp
-from seq2onnx.runtime.protocol import Need
 
 Child = tuple[float, int, int]  # score, parent beam, token
 
@@ -35,10 +34,11 @@ class BeamSearch:
         self.candidate_count = max(2, 1 + len(options.eos_token_id)) * self._beam_size
 
     def plan(self, step: Step, first_row: int) -> None:
-        step.need = Need.NORMALIZED
+        step.needs_logsumexp = True
+        step.needs_all_logits |= self._random is not None
         step.tokens += [tokens[-1] for tokens in self._rows]
         step.beam_scores[first_row] = self.scores
-        step.candidate_count = max(step.candidate_count, self.candidate_count)
+        step.top_k = max(step.top_k, self.candidate_count)
         if len(self._rows[0]) in self._processors.idle:
             return
         for row, tokens in enumerate(self._rows, first_row):

@@ -1,4 +1,4 @@
-"""Each source's best continuations over all its beams, from one pass over the logits."""
+"""Each source's best continuations over all its beams."""
 
 from __future__ import annotations
 
@@ -20,6 +20,23 @@ class Candidates(NamedTuple):
     scores: list[float]
     beams: list[int]
     tokens: list[int]
+
+
+def shortlisted_candidates(
+    logits: Floats, ids: Ids, logsumexp: Floats, beam_scores: Floats, count: int
+) -> list[Candidates]:
+    """As `best_candidates`, from the logits of a few tokens of each row."""
+    sources = np.arange(len(beam_scores))[:, None]
+    totals = (logits - logsumexp[:, None] + beam_scores.reshape(-1, 1)).reshape(len(sources), -1)
+    best = np.argsort(-totals, axis=1, kind="stable")[:, :count]
+    scores = totals[sources, best]
+    columns = (
+        scores.tolist(),
+        (best // ids.shape[1]).tolist(),
+        ids.reshape(len(sources), -1)[sources, best].tolist(),
+    )
+    allowed = (scores > -np.inf).sum(axis=1).tolist()
+    return [Candidates(*(column[source][:size] for column in columns)) for source, size in enumerate(allowed)]
 
 
 def best_candidates(logits: Floats, logsumexp: Floats, beam_scores: Floats, count: int) -> list[Candidates]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from seq2onnx.runtime.decoding.request import Output, Request
 from seq2onnx.runtime.decoding.sampling import draw, random_stream
 from seq2onnx.runtime.decoding.step import Step
-from seq2onnx.runtime.protocol import Need
 
 
 class GreedySearch:
@@ -30,7 +29,7 @@ class GreedySearch:
             if self._scored:
                 step.preserve(row)
         if self._scored:
-            step.need = Need.NORMALIZED
+            step.needs_logsumexp = True
 
     def advance(self, step: Step, row: int) -> None:
         self.take(step, row, step.best_tokens[row])
@@ -61,7 +60,7 @@ class Sampling:
         self._random = random_stream(request)
 
     def plan(self, step: Step, first_row: int) -> None:
-        step.require(Need.LOGITS)
+        step.needs_all_logits = True
         for row, sample in enumerate(self._samples, first_row):
             if sample.outputs:
                 step.tokens.append(sample.tokens[-1])

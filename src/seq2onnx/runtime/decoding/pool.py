@@ -96,7 +96,7 @@ class Pool:
             self._waiting += ordered[first::size]
         if size == len(self._team):
             return []
-        self._team = [_Worker(size) for _ in range(size)]
+        self._team = [_Worker() for _ in range(size)]
         return self._team
 
     def _start(self, workers: list[_Worker]) -> None:
@@ -131,7 +131,7 @@ class Pool:
 
     def _drain(self, worker: _Worker, alone: Request | None = None) -> Iterator[None]:
         if worker.scheduler is None:
-            worker.scheduler = Scheduler(self._engine, self._beam_size, worker.team_size)
+            worker.scheduler = Scheduler(self._engine, self._beam_size)
         scheduler, steps = worker.scheduler, 0
         scheduler.prefill([alone] if alone else [])
         while True:
@@ -189,7 +189,6 @@ class Pool:
 
 
 class _Worker:
-    def __init__(self, team_size: int) -> None:
-        self.team_size = team_size
+    def __init__(self) -> None:
         self.scheduler: Scheduler | None = None
         self.held: set[Request] = set()

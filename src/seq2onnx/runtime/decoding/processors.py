@@ -13,12 +13,9 @@ from typing import ClassVar, Protocol
 import numpy as np
 
 from seq2onnx.runtime.decoding.step import Step
-from seq2onnx.runtime.protocol import Need
 
-# With more bans than this, the best token left may be outside the few that Need.BEST keeps exact.
-_FEW_BANS = 8
-# More standing bans than this are cheaper as an array than as a set.
-_FEW_SUPPRESSED = 32
+# More standing bans than this are cheaper to apply to a whole row of logits.
+_FEW_SUPPRESSED = 128
 EVERY_LENGTH = range(sys.maxsize)
 
 
@@ -46,9 +43,6 @@ class LogitsProcessorList:
         for processor in self._processors:
             if length in processor.lengths:
                 processor(step, row, tokens)
-        # A first token can be so certain that screening ranks the rest poorly.
-        if len(step.banned.get(row, ())) > (1 if length == 1 else _FEW_BANS) and row not in step.forced:
-            step.require(Need.LOGITS)
 
 
 @dataclass(frozen=True)
@@ -72,7 +66,6 @@ class SuppressTokens:
             step.ban(row, self._banned)
         else:
             step.suppressed.append((row, self._many))
-            step.require(Need.LOGITS)
 
 
 @dataclass(frozen=True)
@@ -82,7 +75,6 @@ class RepetitionPenalty:
 
     def __call__(self, step: Step, row: int, tokens: list[int]) -> None:
         step.penalized.append((row, tokens, self.penalty))
-        step.require(Need.LOGITS)
 
 
 class BadWords:

@@ -13,9 +13,6 @@ from seq2onnx.runtime.protocol import Limits
 
 FinishReason = Literal["stop", "length"]
 
-# A source's rows share a cache and each attends over all of it, so more samples than this run apart.
-_MOST_SHARED_SAMPLES = 16
-
 
 class Output(NamedTuple):
     token_ids: list[int]  # without the start token
@@ -33,10 +30,7 @@ class DecodingSettings:
         options.check_token_ids(limits.target_vocabulary, target_prefix=prefix)
         self.options = options
         self.vocabulary = limits.target_vocabulary
-        rows = options.num_beams if options.num_beams > 1 else options.num_return_sequences
-        runs_apart = options.num_beams == 1 and rows > _MOST_SHARED_SAMPLES
-        # Each source becomes `copies` requests of `beam_size` rows.
-        self.beam_size, self.copies = (1, rows) if runs_apart else (rows, 1)
+        self.beam_size = options.num_beams if options.num_beams > 1 else options.num_return_sequences
         # A forced first token is often a language code, so it stays ahead of the prefix.
         self.prompt = [start, first, *prefix] if prefix and first is not None else [start, *prefix]
         self.min_length, self.max_length = options.length_limits(len(self.prompt))
@@ -97,7 +91,6 @@ class Request:
     source: Sequence[int]
     settings: DecodingSettings
     owner: Any = None  # the caller's own reference; decoding never reads it
-    copy: int = 0  # which of the source's `settings.copies` this is
     cancelled: bool = False
     outputs: list[Output] | None = None  # best first, once finished
     peek: Callable[[], list[int]] | None = None  # set by the scheduler while the request runs

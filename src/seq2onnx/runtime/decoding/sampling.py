@@ -19,7 +19,7 @@ def random_stream(request: Request) -> np.random.Generator:
     seed = request.settings.options.seed
     if seed is None:
         return np.random.default_rng()
-    return np.random.default_rng([seed, zlib.crc32(np.array(request.source, "<i8").tobytes()), request.copy])
+    return np.random.default_rng([seed, zlib.crc32(np.array(request.source, "<i8").tobytes())])
 
 
 def shortlist(logits: Floats, options: GenerationOptions, at_least: int = 1) -> tuple[Ids, Doubles]:

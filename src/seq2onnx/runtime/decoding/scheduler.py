@@ -21,9 +21,9 @@ class Scheduler:
     After `step` raises, the batch is in an unknown state: fail `requests()` and open a new scheduler.
     """
 
-    def __init__(self, engine: Engine, beam_size: int, workers: int = 1) -> None:
+    def __init__(self, engine: Engine, beam_size: int) -> None:
         self._beam_size = beam_size
-        self._batch = engine.open(beam_size, workers)
+        self._batch = engine.open(beam_size)
         self._searches: list[Search] = []  # in the order of the batch's sources
 
     def __len__(self) -> int:
@@ -50,7 +50,7 @@ class Scheduler:
         searches, step = self._searches, Step(self._beam_size, len(self._searches))
         for index, search in enumerate(searches):
             search.plan(step, index * self._beam_size)
-        step.process(self._batch.step(step.input_ids(), step.need))
+        step.process(self._batch.step(step.input_ids(), step.need()))
         for index, search in enumerate(searches):
             search.advance(step, index * self._beam_size)
         if step.forks:

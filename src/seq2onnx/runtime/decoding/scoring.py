@@ -43,10 +43,11 @@ def _score_group(batch: Batch, rows: list[tuple[Tokens, list[float]]], start: in
     while rows:
         remaining = max(len(target) for target, _ in rows) - position
         end = position + max(1, min(budget // len(rows), _MOST_TOKENS, remaining))
-        logits, logsumexp = batch.step(tokens[:, position:end].copy(), Need.NORMALIZED)
-        assert logsumexp is not None
         labels = tokens[:, position + 1 : end + 1].ravel()
-        values = (logits[np.arange(len(labels)), labels] - logsumexp).reshape(len(rows), -1)
+        scores = batch.step(tokens[:, position:end].copy(), Need(1, logsumexp=True, named=labels[:, None]))
+        assert scores.logsumexp is not None
+        logits = scores.logits[np.arange(len(labels)), labels if scores.ids is None else 0]
+        values = (logits - scores.logsumexp).reshape(len(rows), -1)
         refuse_nan(values)
         for (target, result), row_values in zip(rows, values.tolist(), strict=True):
             result += row_values[: len(target) - position]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seq2onnx.errors import FolderError
-from seq2onnx.runtime.decoding.candidates import Candidates, best_candidates
+from seq2onnx.runtime.decoding.candidates import Candidates, best_candidates, shortlisted_candidates
 from seq2onnx.runtime.protocol import Floats, Ids, Need, Scores
 
 _NO_SCORES = np.empty(0, np.float32)
@@ -18,32 +19,30 @@ _NO_SCORES = np.empty(0, np.float32)
 class Step:
     """Searches fill in the first fields, the engine runs, and searches then read the scores.
 
-    Edits are recorded first and applied for all rows at once. Beam search processes log-probabilities, where
-    the others process logits, so in `normalized` rows an edit writes log-probability + logsumexp.
+    Edits are recorded first, so that the engine need give only the tokens that they name and the best others.
+    Beam search processes log-probabilities, where the others process logits, so in `normalized` rows an edit
+    writes log-probability + logsumexp.
     """
 
     logits = logsumexp = _NO_SCORES
+    _ids: Ids | None = None
 
     def __init__(self, beam_size: int = 1, sources: int = 1) -> None:
         self.beam_size, self.sources = beam_size, sources
         self.tokens: list[int] = []  # the decoder's input ids, one for each row of logits
-        self.need = Need.BEST
+        self.top_k = 1
+        self.needs_all_logits = self.needs_logsumexp = False
         self.banned: dict[int, set[int]] = {}
-        self.suppressed: list[tuple[int, Ids]] = []  # bans that are too many for a set
+        self.suppressed: list[tuple[int, Ids]] = []  # bans that are too many to name
         self.penalized: list[tuple[int, list[int], float]] = []  # row, tokens, penalty
         self.forced: dict[int, Sequence[int]] = {}
         self.normalized: set[int] = set()
         self.renormalized: list[int] = []
         self.unedited: dict[int, Floats] = {}
         self.beam_scores: dict[int, list[float]] = {}  # by a source's first row
-        self.candidate_count = 0
         # What the searches then ask of the KV cache.
         self.forks: list[tuple[int, int, int]] = []  # row, parent row, tokens that they share
         self.rejected = 0  # speculated tokens to forget
-
-    def require(self, need: Need) -> None:
-        if need > self.need:
-            self.need = need
 
     def ban(self, row: int, tokens: Iterable[int]) -> None:
         self.banned.setdefault(row, set()).update(tokens)
@@ -55,69 +54,87 @@ class Step:
     def input_ids(self) -> Ids:
         return np.array(self.tokens, np.int64).reshape(self.sources * self.beam_size, -1)
 
+    def need(self) -> Need:
+        if self.needs_all_logits or self.suppressed:
+            return Need(0, self.needs_logsumexp)
+        named = {row: set(tokens) for row, tokens in self.banned.items()}
+        for row, tokens in (*self.forced.items(), *((row, tokens) for row, tokens, _ in self.penalized)):
+            named.setdefault(row, set()).update(tokens)
+        self._named = {row: sorted(tokens) for row, tokens in named.items()}
+        if not named:
+            return Need(self.top_k, self.needs_logsumexp)
+        ids = np.full((len(self.tokens), max(map(len, named.values()))), -1, np.int64)
+        for row, tokens in self._named.items():
+            ids[row, : len(tokens)] = tokens
+        return Need(self.top_k, self.needs_logsumexp, ids)
+
     def process(self, scores: Scores) -> None:
         """Take the engine's scores and edit them in place."""
-        self.logits = scores.logits
-        # A NaN in a hidden state reaches every logit, and would reach other rows through the reused cache.
-        refuse_nan(self.logits[:, 0])
+        self.logits, self._ids = scores.logits, scores.ids
+        # A NaN in a hidden state reaches every logit.
+        refuse_nan(self.logits[:, -1])
         if scores.logsumexp is not None:
             self.logsumexp = scores.logsumexp
         for row in self.unedited:
             self.unedited[row] = self.logits[row].copy()
-        rows = [row for row, tokens in self.banned.items() for _ in tokens]
-        tokens = [token for tokens in self.banned.values() for token in tokens]
-        removed = self._probability(rows, tokens) if self.renormalized else None
-        self._edit(rows, tokens)
-        if removed is not None:
-            self._renormalize(removed)
+        self._edit()
+        if self.renormalized:
+            self._renormalize(scores.unnamed_logsumexp)
 
     @cached_property
     def best_tokens(self) -> list[int]:
-        return list(self.logits.argmax(axis=1).tolist())
+        best = self.logits.argmax(axis=1)
+        tokens: list[int] = (best if self._ids is None else self._ids[np.arange(len(best)), best]).tolist()
+        return tokens
 
     @cached_property
     def candidates(self) -> list[Candidates]:
-        """For each source, its beams' best continuations."""
+        """For each source, its beams' `top_k` best continuations."""
         size = self.beam_size
         totals = [self.beam_scores.get(row, [0.0] * size) for row in range(0, len(self.logits), size)]
-        return best_candidates(
-            self.logits, self.logsumexp, np.array(totals, np.float32), self.candidate_count
-        )
+        beam_scores = np.array(totals, np.float32)
+        if self._ids is None:
+            return best_candidates(self.logits, self.logsumexp, beam_scores, self.top_k)
+        return shortlisted_candidates(self.logits, self._ids, self.logsumexp, beam_scores, self.top_k)
 
     def log_probability(self, row: int, token: int) -> float:
         logits = self.unedited[row] if row in self.unedited else self.logits[row]
-        return float(logits[token] - self.logsumexp[row])
+        column = token if self._ids is None else self._ids[row].tolist().index(token)
+        return float(logits[column] - self.logsumexp[row])
 
-    def _edit(self, banned_rows: list[int], banned_tokens: list[int]) -> None:
+    def _columns(self, row: int, tokens: Iterable[int]) -> list[int]:
+        """Where the logits of named tokens are."""
+        return (
+            list(tokens) if self._ids is None else [bisect_left(self._named[row], token) for token in tokens]
+        )
+
+    def _edit(self) -> None:
         logits = self.logits
         for row, tokens, penalty in self.penalized:
-            ids, shift = np.array(tokens), self._shift(row)
-            values = logits[row, ids] - shift
-            logits[row, ids] = np.where(values < 0, values * penalty, values / penalty) + shift
-        if banned_rows:
-            logits[banned_rows, banned_tokens] = -np.inf
+            columns, shift = np.array(self._columns(row, tokens)), self._shift(row)
+            values = logits[row, columns] - shift
+            logits[row, columns] = np.where(values < 0, values * penalty, values / penalty) + shift
+        if self.banned:
+            rows = [row for row, tokens in self.banned.items() for _ in tokens]
+            logits[
+                rows, [at for row, tokens in self.banned.items() for at in self._columns(row, tokens)]
+            ] = -np.inf
         for row, ids in self.suppressed:
             logits[row, ids] = -np.inf
         for row, allowed in self.forced.items():
             logits[row] = -np.inf
-            logits[row, list(allowed)] = self._shift(row)
+            logits[row, self._columns(row, allowed)] = self._shift(row)
 
     def _shift(self, row: int) -> float:
         return float(self.logsumexp[row]) if row in self.normalized else 0.0
 
-    def _probability(self, rows: list[int], tokens: list[int]) -> NDArray[np.float64]:
-        """How much of each row's probability these tokens hold."""
-        weights = np.exp(self.logits[rows, tokens] - self.logsumexp[rows])
-        return np.bincount(np.array(rows, np.int64), weights, len(self.logits)).astype(np.float64)
-
-    def _renormalize(self, removed: NDArray[np.float64]) -> None:
-        # Subtracting what was banned saves a pass over the row, but is imprecise when little is left.
-        rewritten = {*self.forced, *dict(self.suppressed), *(row for row, _, _ in self.penalized)}
-        rewritten.update(np.flatnonzero(removed > 0.5).tolist())
-        rows = [row for row in self.renormalized if row not in rewritten]
-        self.logsumexp[rows] += np.log1p(-removed[rows])
-        for row in rewritten.intersection(self.renormalized):
-            self.logsumexp[row] = logsumexp(self.logits[row])
+    def _renormalize(self, unnamed: Floats | None) -> None:
+        rows = self.renormalized
+        terms = self.logits[rows]
+        if unnamed is not None:  # it covers the best tokens too
+            terms[:, -self.top_k :] = -np.inf
+            terms[:, -1] = np.where([row in self.forced for row in rows], -np.inf, unnamed[rows])
+        self.logsumexp[rows] = logsumexp(terms)
 
 
 def refuse_nan(scores: NDArray[np.floating]) -> None:
@@ -128,7 +145,7 @@ def refuse_nan(scores: NDArray[np.floating]) -> None:
         )
 
 
-def logsumexp(values: NDArray[np.floating]) -> float:
-    """0 when every value is banned, so that subtracting it leaves them banned."""
-    top = values.max(initial=-np.inf)
-    return float(top + np.log(np.exp(values - top).sum())) if top > -np.inf else 0.0
+def logsumexp(values: NDArray[np.floating]) -> NDArray[np.floating]:
+    """Along the last axis. It is 0 where every value is banned, so that subtracting it leaves them banned."""
+    top = np.nan_to_num(values.max(axis=-1, initial=-np.inf), neginf=0)
+    return np.asarray(top + np.log(np.maximum(np.exp(values - top[..., None]).sum(axis=-1), 1)))

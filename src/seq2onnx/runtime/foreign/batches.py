@@ -11,8 +11,8 @@ import numpy as np
 from seq2onnx.runtime.foreign.graphs import MEMORY, Graph
 from seq2onnx.runtime.foreign.heads import TiedHead
 from seq2onnx.runtime.foreign.sessions import Array, Session
-from seq2onnx.runtime.ort.arrays import padded, rows_of, scores_of, sources_within
-from seq2onnx.runtime.protocol import Ids, Need, Scores
+from seq2onnx.runtime.ort.arrays import padded, rows_of, sources_within
+from seq2onnx.runtime.protocol import Ids, Need, Scores, all_scores
 
 _TOKEN_BUDGET = 4096
 # Without a cache, a step returns logits for the whole prefix of every row.
@@ -61,7 +61,7 @@ class PrefixBatch:
 
     def step(self, tokens: Ids, need: Need) -> Scores:
         states = self._advance(tokens)
-        return scores_of(self._parts.head(states) if self._parts.head else states, need)
+        return all_scores(self._parts.head(states) if self._parts.head else states, need)
 
     def fork(self, rows: Ids, parents: Ids, shared: Ids) -> None:
         self._decoder_ids[rows] = self._decoder_ids[parents]

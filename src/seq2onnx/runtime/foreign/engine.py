@@ -13,7 +13,7 @@ from seq2onnx.runtime.foreign.heads import TiedHead
 from seq2onnx.runtime.foreign.plans import EXPORT_AGAIN, Plan
 from seq2onnx.runtime.foreign.sessions import Array, Session
 from seq2onnx.runtime.ort.sessions import SessionSettings
-from seq2onnx.runtime.protocol import Limits, Need
+from seq2onnx.runtime.protocol import ALL_LOGITS, Limits
 from seq2onnx.storage.families import is_t5
 from seq2onnx.storage.json_files import Json
 
@@ -22,6 +22,8 @@ _DYNAMIC_AXES_TOLERANCE = {"fp32": 1e-3, "fp16": 2e-2, "int8": 0.15, "int4": 0.1
 
 
 class ForeignEngine:
+    name = "onnxruntime"
+
     def __init__(self, plan: Plan, folder: Path, config: Json, settings: SessionSettings) -> None:
         self.plan, self._path = plan, folder / plan.decoder.name
         if plan.has_cache and not caches_connect(plan.decoder, plan.later or plan.decoder):
@@ -42,7 +44,7 @@ class ForeignEngine:
     def workers(self, lengths: Sequence[int], beam_size: int) -> int:
         return 1
 
-    def open(self, beam_size: int, workers: int = 1) -> PrefixBatch:
+    def open(self, beam_size: int) -> PrefixBatch:
         return (CachedBatch if self.plan.has_cache else PrefixBatch)(self._parts, beam_size)
 
     def _limits(self, config: Json) -> Limits:
@@ -56,7 +58,7 @@ class ForeignEngine:
     def _probe(self, rows: int, length: int) -> Array:
         batch = self.open(rows)
         batch.add([[3, 4, 5]])
-        return batch.step(np.tile(np.arange(3, 3 + length), (rows, 1)), Need.LOGITS).logits
+        return batch.step(np.tile(np.arange(3, 3 + length), (rows, 1)), ALL_LOGITS).logits
 
     def _check_dynamic_axes(self) -> None:
         """Usually only the declaration is frozen, but tracing can also bake a length into the nodes."""

@@ -5,17 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
-from seq2onnx.runtime.protocol import Ids, Need, Scores
-
-# Padded keys come in whole vector registers, so the sums over them round the same way in any batch.
-KEY_MULTIPLE = 16
+from seq2onnx.runtime.protocol import Ids
 
 
-def padded(sources: Sequence[Sequence[int]], multiple: int = 1) -> tuple[Ids, Ids]:
+def padded(sources: Sequence[Sequence[int]]) -> tuple[Ids, Ids]:
     """Right-padded ids and their mask. Padding is hidden by the mask, so its id does not matter."""
-    ids = np.zeros((len(sources), round_up(max(map(len, sources)), multiple)), np.int64)
+    ids = np.zeros((len(sources), max(map(len, sources))), np.int64)
     mask = np.zeros_like(ids)
     for row, source in enumerate(sources):
         ids[row, : len(source)] = source
@@ -23,20 +19,8 @@ def padded(sources: Sequence[Sequence[int]], multiple: int = 1) -> tuple[Ids, Id
     return ids, mask
 
 
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
 def rows_of(sources: Ids, beam_size: int) -> Ids:
     return (sources[:, None] * beam_size + np.arange(beam_size)).reshape(-1)
-
-
-def scores_of(logits: NDArray[np.floating], need: Need) -> Scores:
-    flat = np.ascontiguousarray(logits.reshape(-1, logits.shape[-1]), np.float32)
-    if need < Need.NORMALIZED:
-        return Scores(flat, None)
-    best = flat.max(axis=1)
-    return Scores(flat, best + np.log(np.exp(flat - best[:, None]).sum(axis=1)))
 
 
 def sources_within(budget: int, lengths: Sequence[int], beam_size: int) -> int:

@@ -10,15 +10,17 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from seq2onnx.runtime.ort.arrays import padded, rows_of, scores_of, sources_within
+from seq2onnx.runtime.ort.arrays import padded, rows_of, sources_within
 from seq2onnx.runtime.ort.sessions import SessionSettings
-from seq2onnx.runtime.protocol import Ids, Limits, Need, Scores
+from seq2onnx.runtime.protocol import Ids, Limits, Need, Scores, all_scores
 
 _TOKEN_BUDGET = 4096
 _PAST, _PRESENT = "past_key_values.", "present."
 
 
 class PortableEngine:
+    name = "onnxruntime"
+
     def __init__(
         self, encoder: Path, decoder: Path, take_rows: Path | None, limits: Limits, settings: SessionSettings
     ) -> None:
@@ -33,7 +35,7 @@ class PortableEngine:
     def workers(self, lengths: Sequence[int], beam_size: int) -> int:
         return 1
 
-    def open(self, beam_size: int, workers: int = 1) -> PortableBatch:
+    def open(self, beam_size: int) -> PortableBatch:
         return PortableBatch(self, beam_size)
 
     def to_device(self, array: NDArray[Any]) -> ort.OrtValue:
@@ -96,7 +98,7 @@ class PortableBatch:
             if is_first or "decoder" in name:
                 self._caches[name] = cache
         self._memory = self._memory[:, :0].copy()
-        return scores_of(np.array(logits.numpy()), need)
+        return all_scores(np.array(logits.numpy()), need)
 
     def fork(self, rows: Ids, parents: Ids, shared: Ids) -> None:
         order = np.arange(len(self._mask))

@@ -10,9 +10,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import seq2onnx
-from seq2onnx.runtime.engines import open_portable
-from seq2onnx.runtime.ort.sessions import SessionSettings
-from seq2onnx.storage.manifest import Manifest
 from tests.support.checkpoints import FAMILIES, load_reference
 from tests.support.loop import assert_same_as_transformers, open_loop, padded, run_loop
 
@@ -137,10 +134,9 @@ def test_each_precision_has_a_file_that_follows_our_runtime(family, tiny, export
     assert list(names.values()) == ["model.onnx", "model_fp32.onnx", "model_int8.onnx", "model_int4.onnx"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     for precision, name in names.items():
-        session, model = open_loop(folder / name), seq2onnx.load(folder, precision=precision)
-        if precision in ("int8", "int4"):
-            # These round activations, which magnifies any difference. The portable pair rounds alike.
-            model.runner.engine = open_portable(folder, Manifest.read(folder), precision, SessionSettings(1))
+        # The integer ones round activations, which magnifies any difference between two engines.
+        engine = "onnxruntime" if precision in ("int8", "int4") else None
+        session, model = open_loop(folder / name), seq2onnx.load(folder, precision, engine=engine)
         for text, beams in zip(TEXTS, (1, 3, 1), strict=True):
             options = {"num_beams": beams, "max_new_tokens": 6}
             sequences, scores = run_loop(session, **tokenizer([text]), **options)

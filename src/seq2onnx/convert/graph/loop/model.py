@@ -28,7 +28,6 @@ from seq2onnx.convert.graph.loop.search import STATE_TYPES, Searcher, SearchStat
 from seq2onnx.convert.graph.loop.settings import LoopSettings
 from seq2onnx.convert.graph.portable import encode
 from seq2onnx.convert.graph.transformer import embed, head_input, run_stack
-from seq2onnx.convert.graph.tuned_head import screened_head
 from seq2onnx.convert.graph.weights import StoredModel
 from seq2onnx.convert.spec import Attention, Linear
 
@@ -128,10 +127,10 @@ class _Decoder:
         return b("Squeeze", self._head(b, head_input(nn, model.spec, last)), [1]), grown
 
     def _head(self, b: Builder, x: Value) -> Value:
-        model, head, inputs = self._model, self._model.spec.head, self._inputs
+        model, head = self._model, self._model.spec.head
         nn = LinearLayers(b, model.decoder)
         if head.weight is model.spec.encoder.embedding and not nn.weights.is_quantized:
             # The decoder's data file has its own copy of this table, which one graph does not need.
             y = LinearLayers(b, model.encoder).head(nn.scale_input(x, head), Linear(head.weight))
             return nn.add_bias(y, head)
-        return screened_head(nn, head, x, lambda: b("Equal", b("Mul", inputs.batch, inputs.beams), 1))
+        return nn.head(x, head)

@@ -1,0 +1,1 @@
+"""The native engine: fused C kernels, which Python arranges into programs. Only `kernels/` is C."""

@@ -1,0 +1,173 @@
+"""A batch on the native engine. Every id and length is checked here, before the kernels use it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seq2onnx.runtime.native.abi import SpanSet
+from seq2onnx.runtime.native.kv_cache import PagedCache, aligned_bytes, packed_bytes
+from seq2onnx.runtime.native.workspace import FIRST_ROW, KV, ROWS, Workspace
+from seq2onnx.runtime.protocol import Ids, Need, Scores, all_scores
+from seq2onnx.storage.layout import Embedding
+
+if TYPE_CHECKING:
+    from seq2onnx.runtime.native.engine import NativeEngine
+
+_MAX_ROWS, _MAX_SOURCES, _MAX_CACHED_TOKENS = 96, 48, 4096
+# A prefill reads the encoder's weights, which pays from this many tokens, and gains nothing past the second.
+_PREFILL_AT_LEAST, _PREFILL_AT_MOST = 96, 384
+_LONGEST_SHORTLIST = 512
+
+
+class NativeBatch:
+    _sources: list[tuple[int, NDArray[np.uint8]]]  # each one's length and cross-attention KV cache
+    _cache: PagedCache
+    _bound: (
+        tuple[int, tuple[int, ...]] | None
+    )  # the new tokens and the slots' shape that the call is set up for
+
+    def __init__(self, engine: NativeEngine, beam_size: int) -> None:
+        self._engine, self._beam_size, self._programs = engine, beam_size, engine.programs
+        self._empty()
+
+    def room(self, lengths: Sequence[int]) -> int:
+        held, count = len(self._sources), 0
+        tokens = sum(length for length, _ in self._sources) + int(self._cache.lengths.sum())
+        for length in lengths[: max(1, min(_MAX_ROWS // self._beam_size, _MAX_SOURCES)) - held]:
+            tokens += length
+            if held + count and tokens > _MAX_CACHED_TOKENS:
+                break
+            count += 1
+        is_worth_a_prefill = count == len(lengths) or sum(lengths[:count]) >= _PREFILL_AT_LEAST
+        return count if is_worth_a_prefill or count >= held else 0
+
+    def add(self, sources: Sequence[Sequence[int]]) -> None:
+        self._engine.running.add(self)
+        start = 0
+        while start < len(sources):
+            stop, tokens = start + 1, len(sources[start])
+            while stop < len(sources) and (tokens := tokens + len(sources[stop])) <= _PREFILL_AT_MOST:
+                stop += 1
+            self._prefill(sources[start:stop])
+            start = stop
+
+    def step(self, tokens: Ids, need: Need) -> Scores:
+        engine, workspace, cache = self._engine, self._workspace, self._cache
+        rows, count, vocabulary = tokens.size, tokens.shape[1], engine.limits.target_vocabulary
+        if not rows or len(tokens) != len(cache.slots) or (count > 1 and self._beam_size > 1):
+            raise ValueError(
+                f"A batch of {len(cache.slots)} rows cannot take tokens of shape {tokens.shape}."
+            )
+        positions = cache.extend(count)
+        if self._bound != (count, cache.slots.shape):
+            self._bind_step(count)
+        workspace.fit(rows, self._longest_source + cache.slots.shape[1])
+        self._set_inputs(engine.layout.decoder.embedding, tokens, positions, [tokens.shape[1]] * len(tokens))
+
+        named = 0 if need.named is None else need.named.shape[1]
+        if not 0 < need.top_k < min(vocabulary, _LONGEST_SHORTLIST) - named:
+            scores = workspace.all_logits(rows, vocabulary)
+            engine.run(self._programs.all_logits, workspace.call)
+            return all_scores(scores.logits, need)
+        if need.named is not None and need.named.max(initial=0) >= vocabulary:
+            raise ValueError("A named token is outside the vocabulary.")
+        scores = workspace.shortlists(rows, vocabulary, need)
+        screened = (
+            self._programs.screened if rows <= self._programs.screened_rows and not need.logsumexp else None
+        )
+        engine.run(screened or self._programs.scanned, workspace.call)
+        return scores
+
+    def fork(self, rows: Ids, parents: Ids, shared: Ids) -> None:
+        if (rows // self._beam_size != parents // self._beam_size).any():
+            raise ValueError("A row can continue only from one of its own source.")
+        self._cache.fork(rows, parents)
+
+    def keep(self, sources: Ids) -> None:
+        if len(sources) == 0:  # a long-lived batch gives back what its longest text took
+            self._empty()
+            return
+        self._sources = [self._sources[source] for source in sources.tolist()]
+        self._cache.keep(sources)
+        self._bound = None
+
+    def rewind(self, count: int) -> None:
+        self._cache.rewind(count)
+
+    def _empty(self) -> None:
+        self._engine.running.discard(self)
+        self._sources = []
+        self._cache = PagedCache(self._programs.caches[SpanSet.PAGED], self._beam_size)
+        self._workspace = Workspace(self._programs, self._engine.threads)
+        self._bound = None
+
+    def _prefill(self, sources: Sequence[Sequence[int]]) -> None:
+        programs, lengths = self._programs, np.array([len(source) for source in sources], np.int64)
+        if not lengths.all():
+            raise ValueError("A source is empty.")
+        tokens = int(lengths.sum())
+        is_long = tokens > 2 * _PREFILL_AT_MOST
+        workspace = Workspace(programs, self._engine.threads) if is_long else self._workspace
+        workspace.set_sources(len(sources))
+        summaries = lengths // programs.summary_size if programs.summary_size else lengths * 0
+        memory = {}
+        for kind, rows in (
+            (SpanSet.TOKENS, lengths),
+            (SpanSet.SOURCE, lengths),
+            (SpanSet.SUMMARIES, summaries),
+        ):
+            spans = workspace.spans[kind]
+            spans[:, ROWS] = rows
+            spans[:, FIRST_ROW] = rows.cumsum() - rows + (tokens if kind == SpanSet.SUMMARIES else 0)
+            if cache := programs.caches.get(kind):
+                memory[kind] = [aligned_bytes(packed_bytes(cache, count)) for count in rows.tolist()]
+                spans[:, KV] = [each.ctypes.data for each in memory[kind]]
+        workspace.fit(tokens + int(summaries.sum()), int(lengths.max() + summaries.max()))
+        ids = np.fromiter(chain.from_iterable(sources), np.int64, tokens)
+        positions = np.arange(tokens) - workspace.spans[SpanSet.TOKENS, :, FIRST_ROW].repeat(lengths)
+        self._set_inputs(self._engine.layout.encoder.embedding, ids, positions, lengths.tolist(), workspace)
+        self._bound = None
+        self._engine.run(programs.prefill, workspace.call, interruptible=is_long)
+        self._sources += zip(lengths.tolist(), memory[SpanSet.SOURCE], strict=True)
+        self._cache.add(len(sources))
+
+    def _bind_step(self, count: int) -> None:
+        workspace, cache, rows = self._workspace, self._cache, count * self._beam_size
+        workspace.set_sources(len(self._sources))
+        workspace.spans[SpanSet.TOKENS, :, FIRST_ROW] = np.arange(len(self._sources)) * rows
+        workspace.spans[SpanSet.TOKENS, :, ROWS] = rows
+        workspace.spans[SpanSet.SOURCE, :, ROWS:] = [(length, kv.ctypes.data) for length, kv in self._sources]
+        workspace.call.point(lengths=cache.lengths, slots=cache.slots)
+        workspace.call.new_tokens, workspace.call.slot_stride = count, cache.slots.shape[1]
+        self._longest_source = max(length for length, _ in self._sources)
+        self._bound = count, cache.slots.shape
+
+    def _set_inputs(
+        self,
+        embedding: Embedding,
+        ids: Ids,
+        positions: Ids,
+        lengths: list[int],
+        workspace: Workspace | None = None,
+    ) -> None:
+        """`lengths` are those of the texts that `ids` holds end to end."""
+        workspace, ids = workspace or self._workspace, ids.reshape(-1)
+        workspace.token_ids[: len(ids)] = ids
+        if workspace.token_ids[: len(ids)].view(np.uint64).max() >= embedding.table.outputs:
+            raise ValueError("A token id is outside the vocabulary.")
+        if embedding.positions is None:
+            return
+        positions = positions.reshape(-1)
+        if positions.max() >= embedding.positions.outputs:
+            raise ValueError("A text is longer than the table of positions.")
+        if embedding.skipped_token is not None and (is_skipped := ids == embedding.skipped_token).any():
+            skipped = np.concatenate(
+                [text.cumsum() for text in np.split(is_skipped, np.cumsum(lengths)[:-1])]
+            )
+            positions = np.where(is_skipped, -1, positions - skipped)
+        workspace.position_ids[: len(ids)] = positions

@@ -1,0 +1,83 @@
+"""The native engine: one copy of the weights, for any number of batches and threads."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+
+from seq2onnx.errors import FolderError
+from seq2onnx.runtime.native import abi
+from seq2onnx.runtime.native.batch import NativeBatch
+from seq2onnx.runtime.native.library import Kernels
+from seq2onnx.runtime.native.programs import Operations, Programs
+from seq2onnx.runtime.native.weights import Weights, require
+from seq2onnx.runtime.protocol import Limits
+from seq2onnx.storage.layout import Layout, damaged_layout
+
+# Workers run Python between steps, and past this many they queue for the interpreter.
+_MAX_WORKERS = 8
+# Each worker reads all the weights at every step, which pays only when it has rows to spread that over.
+_ROWS_PER_WORKER = 24
+
+
+class NativeEngine:
+    name = "native"
+
+    def __init__(
+        self,
+        layout: Path,
+        data_files: tuple[Path, Path],
+        limits: Limits,
+        kernels: Kernels,
+        threads: int,
+        scratch: Path | None = None,
+    ) -> None:
+        """`data_files` are the encoder's and the decoder's. `Weights` explains `scratch`."""
+        self.limits, self.threads, self._kernels = limits, threads, kernels
+        self.running: weakref.WeakSet[NativeBatch] = weakref.WeakSet()  # the batches that share the threads
+        stamps = _stamps(layout, *data_files)
+        self.layout = Layout.read(layout)
+        try:
+            self._check_limits()
+            weights = Weights(dict(zip(("encoder", "decoder"), data_files, strict=True)), kernels, scratch)
+            self.programs = Programs(self.layout, weights)
+            weights.load(threads)
+        except ValueError as error:
+            raise damaged_layout(layout, error) from error
+        if _stamps(layout, *data_files) != stamps:
+            raise FolderError(f"{layout.parent.parent} changed while it was being read. Load it again.")
+
+    def workers(self, lengths: Sequence[int], beam_size: int) -> int:
+        return max(1, min(self.threads, _MAX_WORKERS, len(lengths) * beam_size // _ROWS_PER_WORKER))
+
+    def open(self, beam_size: int) -> NativeBatch:
+        return NativeBatch(self, beam_size)
+
+    def run(self, operations: Operations, call: abi.Call, interruptible: bool = False) -> None:
+        """On this caller's share of the threads. Python sees Ctrl-C only between calls."""
+        callers = max(1, len(self.running))
+        call.threads = max(1, -(-self.threads // callers))
+        for part in [(abi.Operation * 1)(each) for each in operations] if interruptible else [operations]:
+            self._kernels.run(part, call, self.threads - callers)
+
+    def _check_limits(self) -> None:
+        limits, source, target = self.limits, self.layout.encoder.embedding, self.layout.decoder.embedding
+        vocabularies = source.table.outputs, target.table.outputs, self.layout.head.matrix.outputs
+        expected = limits.source_vocabulary, limits.target_vocabulary, limits.target_vocabulary
+        require(vocabularies == expected, "its vocabulary is not the manifest's")
+        for table, length in (
+            (source.positions, limits.source_length),
+            (target.positions, limits.target_length),
+        ):
+            require(table is None or table.outputs == length, "its longest text is not the manifest's")
+
+
+def _stamps(*paths: Path) -> list[tuple[int, int, int]]:
+    try:
+        return [(file.st_ino, file.st_size, file.st_mtime_ns) for file in map(os.stat, paths)]
+    except OSError as error:
+        raise FolderError(
+            f"Cannot read {error.filename}: {error.strerror}. Export or download it again."
+        ) from error

@@ -1,0 +1,75 @@
+// What the kernels share. Each kernel is a pair: how many tasks an operation has, and how to do one.
+// How work is cut into tasks, or rows into tiles, never changes a result.
+#pragma once
+
+#include "program.h"
+#include "vector.h"
+
+enum {
+    BLOCK_PANELS = 4, // a linear layer computes this many panels at once,
+    BLOCK_ROWS = 96,  // for at most this many rows
+    BLOCK = BLOCK_PANELS * PANEL,
+};
+
+typedef struct {
+    int64_t (*count)(const void *arguments, const Call *call);
+    void (*run)(const void *arguments, const Call *call, int64_t task, int64_t thread);
+} Kernel;
+
+extern const Kernel embed_kernel, norm_kernel, linear_kernel, sum_blocks_kernel, store_kv_kernel,
+    attention_kernel, all_logits_kernel, scan_kernel, merge_kernel, screen_kernel, rescore_kernel;
+
+typedef struct {
+    int64_t start, stop;
+} Range;
+
+// A matmul's left operand, from its first row: floats, or bytes for an integer matrix.
+typedef struct {
+    const void *values;
+    int64_t stride; // in bytes
+    const Quantization *quantizations;
+} Rows;
+
+// output[rows][panels * PANEL] = input @ those panels of the matrix
+void multiply(Rows input, int64_t rows, const Matrix *matrix, Range panels, float *output,
+              int64_t output_stride);
+
+// The same for at most one block of a linear layer, with its bias and without its activation.
+void linear_block(const Linear *linear, const Call *call, Range rows, Range panels, float output[][BLOCK]);
+
+// One input's weights for LANES outputs, from `output` on. Not for int4, and without corrections.
+Floats weights_at(const Matrix *matrix, int64_t input, int64_t output);
+
+INLINE float *row_at(const Call *call, int64_t row, int64_t column) {
+    return call->activations + row * call->stride + column;
+}
+
+INLINE const Span *span_of(const Call *call, int64_t set, int64_t source) {
+    return &call->spans[set * call->sources + source];
+}
+
+INLINE Range rows_of(const Call *call, int64_t set) {
+    const Span *last = span_of(call, set, call->sources - 1);
+    return (Range){span_of(call, set, 0)->first_row, last->first_row + last->rows};
+}
+
+INLINE int64_t length_of(Range range) { return range.stop - range.start; }
+
+// One of several nearly equal parts.
+INLINE Range part_of(Range whole, int64_t part, int64_t parts) {
+    int64_t length = length_of(whole);
+    return (Range){whole.start + length * part / parts, whole.start + length * (part + 1) / parts};
+}
+
+INLINE int64_t panels_of(const Matrix *matrix) { return divide_up(matrix->outputs, PANEL); }
+
+INLINE int64_t float_bytes(int64_t format) { return format == FLOAT32 ? 4 : 2; }
+
+INLINE Floats load_as(int64_t format, const void *from) {
+    return format == FLOAT32 ? load(from) : format == FLOAT16 ? load_float16(from) : load_bfloat16(from);
+}
+
+// A hint, so the address may lie outside any array.
+INLINE void prefetch(const void *base, int64_t offset) {
+    __builtin_prefetch((const void *)((uintptr_t)base + (uintptr_t)offset), 0, 2);
+}

@@ -1,0 +1,272 @@
+// Matrix multiplication over packed panels, a register tile at a time.
+//
+// The tile functions take their format and size as constants, so that each use compiles to its own loop.
+// Every output is summed in the order of its inputs, so a row's result does not depend on the other rows.
+#include "kernels.h"
+
+enum { PANEL_VECTORS = PANEL / LANES, MOST_ROWS = 6, MOST_VECTORS = BLOCK / LANES, INTEGER_LINE = PANEL * 4 };
+enum {
+    SLICE_FLOATS = 5120,      // with the inputs that they meet, these fit the first-level cache
+    SLICED_TILES = 3,         // from this many, widening the weights once is worth a copy
+    LOOKAHEAD_BYTES = 1024,   // how far a lone tile fetches ahead within a panel,
+    SHORT_PANEL_BYTES = 4096, // unless the panel is this short: it then fetches the next ones
+};
+
+// Weights that will be needed soon. A tile fetches `step` bytes of each of their panels for each line that it
+// reads.
+typedef struct {
+    const uint8_t *panels;
+    int64_t offset, panel_bytes, step;
+} Ahead;
+
+typedef struct {
+    Rows input;
+    const Matrix *matrix;
+    int64_t panel;
+    float *output;
+    int64_t output_stride;
+    bool continues; // the output holds the sums over earlier inputs
+    Ahead ahead;
+} Tile;
+
+INLINE const uint8_t *input_at(const Tile *tile, int row, int64_t offset) {
+    return (const uint8_t *)tile->input.values + row * tile->input.stride + offset;
+}
+
+INLINE Ints four_inputs(const Tile *tile, int row, int64_t input) {
+    int32_t bytes;
+    memcpy(&bytes, input_at(tile, row, input), sizeof bytes);
+    return bytes + (Ints){0};
+}
+
+// A line is what a panel holds for one step through the inputs.
+INLINE const uint8_t *weights_of(const Tile *tile, int vector, int64_t line, int64_t line_bytes) {
+    const uint8_t *panel =
+        tile->matrix->panels + (tile->panel + vector / PANEL_VECTORS) * tile->matrix->panel_bytes;
+    if (vector % PANEL_VECTORS == 0)
+        prefetch(tile->ahead.panels, tile->ahead.offset + vector / PANEL_VECTORS * tile->ahead.panel_bytes +
+                                         line * tile->ahead.step);
+    return panel + line * line_bytes + vector % PANEL_VECTORS * (line_bytes / PANEL_VECTORS);
+}
+
+INLINE Floats scales_of(const Tile *tile, int vector, int64_t group, int64_t groups) {
+    int64_t panel = tile->panel + vector / PANEL_VECTORS;
+    return load(tile->matrix->scales + (panel * groups + group) * PANEL + vector % PANEL_VECTORS * LANES);
+}
+
+INLINE float *output_at(const Tile *tile, int row, int vector) {
+    return tile->output + row * tile->output_stride + vector * LANES;
+}
+
+INLINE void store_dequantized(const Tile *tile, int row, int vector, Floats sum) {
+    Quantization input = tile->input.quantizations[row];
+    Floats weight_sums = load(tile->matrix->sums + tile->panel * PANEL + vector * LANES);
+    store(output_at(tile, row, vector),
+          multiply_add(weight_sums, splat(-input.zero_point), sum) * input.scale);
+}
+
+INLINE void float_tile(const Tile *tile, const int format, const int rows, const int vectors) {
+    Floats sums[MOST_ROWS][MOST_VECTORS], weights[MOST_VECTORS];
+    UNROLLED_FOR (row, rows)
+        UNROLLED_FOR (v, vectors)
+            sums[row][v] = tile->continues ? load(output_at(tile, row, v)) : splat(0);
+    for (int64_t input = 0; input < tile->matrix->inputs; input++) {
+        UNROLLED_FOR (v, vectors)
+            weights[v] = load_as(format, weights_of(tile, v, input, PANEL * float_bytes(format)));
+        UNROLLED_FOR (row, rows) {
+            Floats x = splat(*(const float *)input_at(tile, row, input * 4));
+            UNROLLED_FOR (v, vectors)
+                sums[row][v] = multiply_add(x, weights[v], sums[row][v]);
+        }
+    }
+    UNROLLED_FOR (row, rows)
+        UNROLLED_FOR (v, vectors)
+            store(output_at(tile, row, v), sums[row][v]);
+}
+
+INLINE void int8_tile(const Tile *tile, const int rows, const int vectors) {
+    Ints sums[MOST_ROWS][MOST_VECTORS];
+    Bytes weights[MOST_VECTORS];
+    UNROLLED_FOR (row, rows)
+        UNROLLED_FOR (v, vectors)
+            sums[row][v] = (Ints){0};
+    for (int64_t line = 0, lines = divide_up(tile->matrix->inputs, 4); line < lines; line++) {
+        UNROLLED_FOR (v, vectors)
+            weights[v] = (Bytes)load(weights_of(tile, v, line, INTEGER_LINE));
+        UNROLLED_FOR (row, rows) {
+            Ints x = four_inputs(tile, row, line * 4);
+            UNROLLED_FOR (v, vectors)
+                sums[row][v] = dot_bytes(sums[row][v], x, weights[v]);
+        }
+    }
+    UNROLLED_FOR (row, rows)
+        UNROLLED_FOR (v, vectors) {
+            store_dequantized(tile, row, v, to_floats(sums[row][v]) * scales_of(tile, v, 0, 1));
+        }
+}
+
+// The float totals wait in the output, which leaves the registers to the integer sums.
+INLINE void int4_tile(const Tile *tile, const int rows, const int vectors) {
+    const int64_t inputs = tile->matrix->inputs, group = tile->matrix->group,
+                  groups = divide_up(inputs, group);
+    UNROLLED_FOR (row, rows)
+        UNROLLED_FOR (v, vectors)
+            store(output_at(tile, row, v), splat(0));
+    for (int64_t start = 0, in_group = 0; start < inputs; start += INT4_RUN) {
+        Ints sums[MOST_ROWS][MOST_VECTORS];
+        Bytes weights[MOST_VECTORS];
+        UNROLLED_FOR (row, rows)
+            UNROLLED_FOR (v, vectors)
+                sums[row][v] = (Ints){0};
+        _Pragma("GCC unroll 1") for (int64_t line = start / 8; line < (start + INT4_RUN) / 8; line++) {
+            UNROLLED_FOR (half, 2) {
+                UNROLLED_FOR (v, vectors) {
+                    Words nibbles = (Words)load(weights_of(tile, v, line, INTEGER_LINE));
+                    weights[v] = ((Bytes)(nibbles >> 4 * half) & 15) - 8;
+                }
+                UNROLLED_FOR (row, rows) {
+                    Ints x = four_inputs(tile, row, line * 8 + half * 4);
+                    UNROLLED_FOR (v, vectors)
+                        sums[row][v] = dot_nibbles(sums[row][v], x, weights[v]);
+                }
+            }
+        }
+        in_group += start == (in_group + 1) * group;
+        UNROLLED_FOR (row, rows)
+            UNROLLED_FOR (v, vectors) {
+                float *total = output_at(tile, row, v);
+                Floats scales = scales_of(tile, v, in_group, groups);
+                store(total, multiply_add(to_floats(widen_nibbles(sums[row][v])), scales, load(total)));
+            }
+    }
+    UNROLLED_FOR (row, rows)
+        UNROLLED_FOR (v, vectors)
+            store_dequantized(tile, row, v, load(output_at(tile, row, v)));
+}
+
+INLINE void any_tile(const Tile *tile, const int format, const int rows, const int panels) {
+    if (format == INT8)
+        int8_tile(tile, rows, panels * PANEL_VECTORS);
+    else if (format == INT4)
+        int4_tile(tile, rows, panels * PANEL_VECTORS);
+    else
+        float_tile(tile, format, rows, panels * PANEL_VECTORS);
+}
+
+INLINE int tile_rows(int64_t format) { return format >= INT8 ? BYTE_ROWS : FLOAT_ROWS; }
+
+INLINE void tiles_across(Tile tile, const int format, const int rows, int64_t panels) {
+    if (rows > tile_rows(format))
+        return;
+    const Matrix matrix = *tile.matrix; // a copy, which the compiler knows that no store changes
+    tile.matrix = &matrix;
+    for (int64_t stop = tile.panel + panels, done; tile.panel < stop; tile.panel += done) {
+        done = stop - tile.panel >= TILE_PANELS(rows) ? TILE_PANELS(rows) : 1;
+        if (done > 1)
+            any_tile(&tile, format, rows, TILE_PANELS(rows));
+        else
+            any_tile(&tile, format, rows, 1);
+        tile.output += done * PANEL;
+        tile.ahead.offset += done * tile.ahead.panel_bytes;
+    }
+}
+
+typedef void TileFunction(const Tile *tile, int64_t panels);
+
+#define DEFINE_TILE(format, rows)                                   \
+    static void format##_##rows(const Tile *tile, int64_t panels) { \
+        tiles_across(*tile, format, rows, panels);                  \
+    }
+#define NAME_TILE(format, rows) [format][rows] = format##_##rows,
+#define EACH_SIZE(F, format) F(format, 1) F(format, 2) F(format, 3) F(format, 4) F(format, 5) F(format, 6)
+#define EACH_TILE(F) \
+    EACH_SIZE(F, FLOAT32) EACH_SIZE(F, FLOAT16) EACH_SIZE(F, BFLOAT16) EACH_SIZE(F, INT8) EACH_SIZE(F, INT4)
+
+EACH_TILE(DEFINE_TILE)
+static TileFunction *const TILES[][MOST_ROWS + 1] = {EACH_TILE(NAME_TILE)};
+
+static void add_corrections(Rows input, int64_t rows, const Matrix *matrix, Range panels, float *output,
+                            int64_t stride) {
+    for (int64_t i = matrix->corrected[panels.start]; i < matrix->corrected[panels.stop]; i++) {
+        Correction correction = matrix->corrections[i];
+        for (int64_t row = 0; row < rows; row++) {
+            const float *x = (const float *)((const uint8_t *)input.values + row * input.stride);
+            output[row * stride + correction.output - panels.start * PANEL] +=
+                x[correction.input] * correction.residual;
+        }
+    }
+}
+
+// Rows in nearly equal tiles, which share out fetching the weights that come next.
+static void tiles_down(Tile tile, int64_t rows, int64_t tiles, int64_t panels, int64_t ahead_bytes) {
+    const int64_t height = rows / tiles, taller = rows % tiles, share = ahead_bytes / tiles;
+    for (int64_t index = 0; index < tiles; index++) {
+        const int64_t count = height + (index < taller);
+        TILES[tile.matrix->format][count](&tile, panels);
+        tile.input.values = (const uint8_t *)tile.input.values + count * tile.input.stride;
+        if (tile.input.quantizations)
+            tile.input.quantizations += count;
+        tile.output += count * tile.output_stride;
+        tile.ahead.offset += share;
+    }
+}
+
+INLINE void widen_as(const int format, const uint8_t *from, int64_t count, float *to) {
+    for (int64_t i = 0; i < count; i += PANEL)
+        UNROLLED_FOR (v, PANEL_VECTORS)
+            store(to + i + v * LANES, load_as(format, from + (i + v * LANES) * 2));
+}
+
+// For many rows of floats: a slice of the inputs at a time, whose weights stay in the first-level cache as
+// fp32.
+static void tiles_in_slices(Tile tile, int64_t rows, int64_t tiles, int64_t panels) {
+    const Matrix *whole = tile.matrix;
+    const int64_t line_bytes = PANEL * float_bytes(whole->format), first = tile.panel * whole->panel_bytes;
+    const int64_t slices = divide_up(whole->inputs, SLICE_FLOATS / (panels * PANEL)),
+                  size = divide_up(whole->inputs, slices);
+    _Alignas(64) float widened[SLICE_FLOATS];
+    Matrix slice = {.format = FLOAT32};
+    tile.matrix = &slice, tile.panel = 0;
+    for (int64_t start = 0; start < whole->inputs; start += size) {
+        uint8_t *weights = whole->panels + first + start * line_bytes;
+        slice.inputs = least(size, whole->inputs - start);
+        slice.panels = whole->format == FLOAT32 ? weights : (uint8_t *)widened;
+        slice.panel_bytes = whole->format == FLOAT32 ? whole->panel_bytes : slice.inputs * PANEL * 4;
+        for (int64_t panel = 0; whole->format != FLOAT32 && panel < panels; panel++) {
+            const uint8_t *from = weights + panel * whole->panel_bytes;
+            float *to = widened + panel * slice.inputs * PANEL;
+            if (whole->format == FLOAT16)
+                widen_as(FLOAT16, from, slice.inputs * PANEL, to);
+            else
+                widen_as(BFLOAT16, from, slice.inputs * PANEL, to);
+        }
+        const bool is_last = start + size >= whole->inputs;
+        tile.ahead.offset = first + (is_last ? panels * whole->panel_bytes : (start + size) * line_bytes);
+        tiles_down(tile, rows, tiles, panels, size * line_bytes);
+        tile.input.values = (const float *)tile.input.values + slice.inputs;
+        tile.continues = true;
+    }
+}
+
+void multiply(Rows input, int64_t rows, const Matrix *matrix, Range panels, float *output,
+              int64_t output_stride) {
+    const int64_t tiles = divide_up(rows, tile_rows(matrix->format)), panel_bytes = matrix->panel_bytes;
+    const int64_t line_bytes = matrix->format >= INT8 ? INTEGER_LINE : PANEL * float_bytes(matrix->format);
+    const int64_t width = tiles == 1 ? length_of(panels) : TILE_PANELS(divide_up(rows, tiles));
+    // Panels are the outer loop, so that each is read from memory once.
+    for (int64_t panel = panels.start; panel < panels.stop; panel += width) {
+        const int64_t count = least(width, panels.stop - panel);
+        const int64_t distance =
+            tiles == 1 && panel_bytes > SHORT_PANEL_BYTES ? LOOKAHEAD_BYTES : count * panel_bytes;
+        const Ahead ahead = {matrix->panels, panel * panel_bytes + distance, panel_bytes,
+                             divide_up(line_bytes, tiles)};
+        const Tile tile = {input,         matrix, panel, output + (panel - panels.start) * PANEL,
+                           output_stride, false,  ahead};
+        if (matrix->format < INT8 && tiles >= SLICED_TILES)
+            tiles_in_slices(tile, rows, tiles, count);
+        else
+            tiles_down(tile, rows, tiles, count, panel_bytes);
+    }
+    if (matrix->corrected)
+        add_corrections(input, rows, matrix, panels, output, output_stride);
+}

@@ -1,0 +1,103 @@
+// Kernels that work on each row by itself: embeddings, norms with quantization, and sums of blocks.
+#include "kernels.h"
+
+static int64_t row_tasks(const Call *call, int64_t set) {
+    return least(divide_up(length_of(rows_of(call, set)), 4), call->threads);
+}
+
+static void add_embedding(const Matrix *table, int64_t id, const float *gain, float *x) {
+    for (int64_t i = 0; i < table->inputs; i++)
+        x[i] += weights_at(table, i, id - id % LANES)[id % LANES] * (gain ? gain[i] : 1);
+    if (!table->corrected)
+        return;
+    for (int64_t i = table->corrected[id / PANEL]; i < table->corrected[id / PANEL + 1]; i++) {
+        Correction correction = table->corrections[i];
+        if (correction.output == id)
+            x[correction.input] += correction.residual * (gain ? gain[correction.input] : 1);
+    }
+}
+
+static int64_t count_embed(const void *arguments, const Call *call) { return row_tasks(call, TOKENS); }
+
+static void run_embed(const void *arguments, const Call *call, int64_t task, int64_t thread) {
+    const Embed *embed = arguments;
+    Range rows = part_of(rows_of(call, TOKENS), task, row_tasks(call, TOKENS));
+    for (int64_t row = rows.start; row < rows.stop; row++) {
+        float *x = row_at(call, row, embed->output);
+        memset(x, 0, (size_t)embed->table->inputs * sizeof(float));
+        add_embedding(embed->table, call->token_ids[row], embed->gain, x);
+        if (embed->positions && call->position_ids[row] >= 0)
+            add_embedding(embed->positions, call->position_ids[row], NULL, x);
+    }
+}
+
+static void normalize(const Norm *norm, const float *x, float *y) {
+    const int64_t size = norm->size;
+    Floats sum = splat(0), squares = splat(0);
+    for (int64_t i = 0; norm->kind == LAYER_NORM && i < size; i += LANES)
+        sum += load_up_to(x + i, size - i);
+    const float mean = sum_of(sum) / (float)size;
+    for (int64_t i = 0; i < size; i += LANES) {
+        store_up_to(y + i, load_up_to(x + i, size - i) - mean, size - i);
+        Floats centred = load_up_to(y + i, size - i);
+        squares = multiply_add(centred, centred, squares);
+    }
+    const float scale = norm->kind == NO_NORM ? 1 : 1 / sqrtf(sum_of(squares) / (float)size + norm->epsilon);
+    for (int64_t i = 0; i < size; i += LANES) {
+        Floats scaled = load_up_to(y + i, size - i) * scale * load_up_to(norm->gain + i, size - i);
+        store_up_to(y + i, norm->bias ? scaled + load_up_to(norm->bias + i, size - i) : scaled, size - i);
+    }
+}
+
+// The row's own range is spread over the bytes, so its result does not depend on the other rows.
+static Quantization quantize(const float *x, int64_t size, uint8_t *bytes) {
+    Floats low = splat(0), high = splat(0);
+    Ints is_nan = {0};
+    for (int64_t i = 0; i < size; i += LANES) {
+        Floats values = load_up_to(x + i, size - i);
+        low = minimum(low, values), high = maximum(high, values), is_nan |= values != values;
+    }
+    // One level is spare, because the zero point is rounded too.
+    const float below = largest_of(-low), scale = fmaxf((largest_of(high) + below) / 254, 1e-30f);
+    const float zero_point = to_floats(nearest(splat(below / scale)))[0];
+    for (int64_t i = 0; i < size; i += LANES) {
+        Floats levels = multiply_add(load_up_to(x + i, size - i), splat(1 / scale), splat(zero_point));
+        store_bytes(bytes + i, nearest(maximum(splat(0), levels)) ^ BYTE_OFFSET);
+    }
+    memset(bytes + size, 0, (size_t)(round_up(size, INT4_RUN) - size)); // matmuls read whole lines
+    return (Quantization){any(is_nan) ? NAN : scale, zero_point - BYTE_OFFSET};
+}
+
+static int64_t count_norm(const void *norm, const Call *call) {
+    return row_tasks(call, ((const Norm *)norm)->rows);
+}
+
+static void run_norm(const void *arguments, const Call *call, int64_t task, int64_t thread) {
+    const Norm *norm = arguments;
+    Range rows = part_of(rows_of(call, norm->rows), task, row_tasks(call, norm->rows));
+    for (int64_t row = rows.start; row < rows.stop; row++) {
+        float *y = row_at(call, row, norm->output);
+        if (norm->gain)
+            normalize(norm, row_at(call, row, norm->input), y);
+        if (norm->quantizes)
+            call->quantizations[row] = quantize(y, norm->size, call->bytes + row * call->byte_stride);
+    }
+}
+
+static int64_t count_sources(const void *arguments, const Call *call) { return call->sources; }
+
+static void run_sum_blocks(const void *arguments, const Call *call, int64_t source, int64_t thread) {
+    const SumBlocks *blocks = arguments;
+    const Span *tokens = span_of(call, TOKENS, source), *summaries = span_of(call, SUMMARIES, source);
+    for (int64_t block = 0; block < summaries->rows; block++) {
+        float *sum = row_at(call, summaries->first_row + block, blocks->column);
+        int64_t stop = block == summaries->rows - 1 ? tokens->rows : (block + 1) * blocks->block_size;
+        memset(sum, 0, (size_t)blocks->size * sizeof(float));
+        for (int64_t token = block * blocks->block_size; token < stop; token++)
+            for (int64_t i = 0; i < blocks->size; i++)
+                sum[i] += row_at(call, tokens->first_row + token, blocks->column)[i];
+    }
+}
+
+const Kernel embed_kernel = {count_embed, run_embed}, norm_kernel = {count_norm, run_norm},
+             sum_blocks_kernel = {count_sources, run_sum_blocks};

@@ -1,0 +1,284 @@
+"""From a layout to the programs that the kernels run: the prefill, and a decoder step with each ending.
+
+A row of activations has three regions: the residual stream, a block's normalized input, and a wide one for
+the queries, keys and values or the feed-forward's hidden layer.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from seq2onnx.runtime.native import abi, packing
+from seq2onnx.runtime.native.abi import PANEL, Activation, Format, Kind, NormKind, SpanSet, Update
+from seq2onnx.runtime.native.weights import Weights, require
+from seq2onnx.runtime.protocol import Floats
+from seq2onnx.storage import layout
+
+# Below this vocabulary, the head is too small a share of a step for screening to pay.
+_SCREENED_VOCABULARY = 8192
+# An int4 sketch is read faster than int8 but not multiplied faster, so it pays only for few rows.
+_INT4_SCREENED_ROWS = 4
+_RESIDUAL = 0
+
+Operations = ctypes.Array[abi.Operation]
+
+
+class Programs:
+    """The programs, and the sizes of the memory that a call must bring."""
+
+    def __init__(self, model: layout.Layout, weights: Weights) -> None:
+        self._weights = weights
+        self._kept: list[object] = []  # the operations point to these
+        self._operations: list[abi.Operation] = []
+        self._is_quantized = model.head.matrix.scales is not None
+        self._cache_format = Format.FLOAT16 if self._is_quantized else Format.FLOAT32
+        self.caches: dict[SpanSet, abi.KvCache] = {}  # the last layer's of each set
+        self.summary_size: int | None = None
+        self.screened_rows = _INT4_SCREENED_ROWS if self._is_quantized else math.inf
+        hidden_sizes = [stack.embedding.table.inputs for stack in (model.encoder, model.decoder)]
+        self._normalized = _aligned(max(hidden_sizes))
+        self._wide = self.columns = 2 * self._normalized
+
+        self._hidden_size = hidden_sizes[0]
+        self._stack(model.encoder, SpanSet.TOKENS)
+        self._store_cross_attention(model.decoder)
+        self.prefill = self._finish()
+
+        self._hidden_size = hidden_sizes[1]
+        self._stack(model.decoder, SpanSet.PAGED)
+        head = self._head(model)
+        self.all_logits = self._finish((Kind.ALL_LOGITS, head))
+        self.scanned = self._finish((Kind.SCAN_VOCABULARY, head), (Kind.MERGE_SHORTLISTS, head))
+        self.screened = (
+            self._finish((Kind.SCREEN_VOCABULARY, head), (Kind.RESCORE, head)) if self._screens else None
+        )
+
+    def _stack(self, stack: layout.Stack, own_keys: SpanSet) -> None:
+        self._operations = []
+        self._embed(stack.embedding)
+
+        def residual(norm: layout.Norm, block: Callable[[layout.Norm | None], None]) -> None:
+            """A block reads the residual stream, through a norm if it is given one, and adds to it."""
+            block(norm if stack.norm_first else None)
+            self._norm(None if stack.norm_first else norm, _RESIDUAL, _RESIDUAL)
+
+        for index, layer in enumerate(stack.layers):
+            residual(layer.attention.norm, partial(self._self_attention, layer.attention, own_keys, index))
+            if own_keys == SpanSet.PAGED and layer.cross_attention:
+                residual(
+                    layer.cross_attention.norm, partial(self._cross_attention, layer.cross_attention, index)
+                )
+            residual(layer.feed_forward.norm, partial(self._feed_forward, layer.feed_forward))
+        self._norm(stack.final_norm, _RESIDUAL, _RESIDUAL)
+
+    def _embed(self, embedding: layout.Embedding) -> None:
+        size, tables = self._hidden_size, (embedding.table, embedding.positions)
+        require(all(table.values.dtype != "uint8" for table in tables if table), "an embedding is in int4")
+        table, positions = (table and self._weights.matrix(table, size) for table in tables)
+        gain = self._scales(embedding.channel_scales, size) * np.float32(embedding.scale)
+        self._add(Kind.EMBED, abi.Embed(_RESIDUAL).point(table=table, gain=gain, positions=positions))
+        self._norm(embedding.norm, _RESIDUAL, _RESIDUAL)
+
+    def _self_attention(
+        self, block: layout.Attention, keys: SpanSet, index: int, norm: layout.Norm | None
+    ) -> None:
+        # The encoder is done with a layer's keys before it makes the next's.
+        cache = self._cache(block, keys, index if keys == SpanSet.PAGED else 0)
+        inner = block.output.matrix.inputs
+        parts = [self._keys(cache, block.bias, block.window)]
+        column = _RESIDUAL
+        if summaries := block.summaries:
+            require(
+                norm and keys == SpanSet.TOKENS and len(block.projections) == 3, "summaries are misplaced"
+            )
+            self._norm(norm, _RESIDUAL, column := self._normalized)
+            parts.append(self._summarize(block, summaries))
+        self._project(
+            block.projections, 3 * inner, self._input(block.projections, column, None if summaries else norm)
+        )
+        self._add(Kind.STORE_KV, abi.StoreKv(self._wide + inner, self._wide + 2 * inner, cache))
+        self._attend(block, parts)
+
+    def _summarize(self, block: layout.Attention, summaries: layout.Summaries) -> abi.Keys:
+        size, column, inner = summaries.block_size, self._normalized, block.output.matrix.inputs
+        require(size and self.summary_size in (None, size), "the layers' blocks differ in size")
+        self.summary_size, cache = size, self._cache(block, SpanSet.SUMMARIES, 0)
+        self._add(Kind.SUM_BLOCKS, abi.SumBlocks(column, self._hidden_size, size))
+        column = self._input(block.projections[1:], column, summaries.norm, rows=SpanSet.SUMMARIES)
+        self._project(block.projections[1:], 2 * inner, column, SpanSet.SUMMARIES)
+        self._add(Kind.STORE_KV, abi.StoreKv(self._wide, self._wide + inner, cache))
+        return self._keys(cache, summaries.bias, block_size=size)
+
+    def _store_cross_attention(self, decoder: layout.Stack) -> None:
+        blocks = [layer.cross_attention for layer in decoder.layers if layer.cross_attention]
+        is_whole = len(blocks) == len(decoder.layers) and all(len(block.projections) == 3 for block in blocks)
+        require(is_whole, "a decoder layer lacks its cross-attention")
+        column = self._input([linear for block in blocks for linear in block.projections[1:]], _RESIDUAL)
+        for index, block in enumerate(blocks):
+            inner = block.output.matrix.inputs
+            self._project(block.projections[1:], 2 * inner, column)
+            cache = self._cache(block, SpanSet.SOURCE, index)
+            self._add(Kind.STORE_KV, abi.StoreKv(self._wide, self._wide + inner, cache))
+
+    def _cross_attention(self, block: layout.Attention, index: int, norm: layout.Norm | None) -> None:
+        query = block.projections[:1]
+        self._project(query, block.output.matrix.inputs, self._input(query, _RESIDUAL, norm))
+        self._attend(block, [self._keys(self._cache(block, SpanSet.SOURCE, index))])
+
+    def _attend(self, block: layout.Attention, parts: list[abi.Keys]) -> None:
+        """The output takes the place of the queries."""
+        self._kept += parts
+        self._add(
+            Kind.ATTENTION, abi.Attention(self._wide, self._wide, len(parts), tuple(parts), block.scale)
+        )
+        self._add_to_residual(block.output, block.output.matrix.inputs)
+
+    def _feed_forward(self, block: layout.FeedForward, norm: layout.Norm | None) -> None:
+        first, size = block.gate or block.up, block.up.matrix.outputs
+        require(first.matrix.outputs == size, "a gate differs in size from what it gates")
+        column = self._input([first, block.up], _RESIDUAL, norm)
+        self._add(Kind.LINEAR, self._linear(first, column, self._wide, Activation[block.activation.upper()]))
+        if block.gate:
+            self._add(Kind.LINEAR, self._linear(block.up, column, self._wide, update=Update.MULTIPLY))
+        self._add_to_residual(block.down, size)
+
+    def _add_to_residual(self, linear: layout.Linear, inputs: int) -> None:
+        require(linear.matrix.outputs == self._hidden_size, "a block's output is not of the hidden size")
+        self._input([linear], self._wide, size=inputs)
+        self._add(Kind.LINEAR, self._linear(linear, self._wide, _RESIDUAL, update=Update.ADD, inputs=inputs))
+
+    def _head(self, model: layout.Layout) -> abi.Head:
+        stored, size = model.head, self._hidden_size
+        require(stored.matrix.values.dtype != "uint8", "the output head is in int4")
+        self._screens = stored.matrix.outputs >= _SCREENED_VOCABULARY
+        gain = self._scales(stored.input_scale, size) * np.float32(model.output_scale)
+        scaling = abi.Norm(SpanSet.TOKENS, _RESIDUAL, self._normalized, size, NormKind.NONE, quantizes=True)
+        self._add(Kind.NORM, scaling.point(gain=gain))
+        head: abi.Head = abi.Head(SpanSet.TOKENS, self._normalized).point(**self._weights_of(stored, size))
+        if self._screens:
+            self._weights.add_sketch(stored.matrix, head)
+        self._kept.append(head)
+        return head
+
+    def _input(
+        self,
+        linears: Sequence[layout.Linear],
+        column: int,
+        norm: layout.Norm | None = None,
+        rows: SpanSet = SpanSet.TOKENS,
+        size: int = 0,
+    ) -> int:
+        """Normalizes, scales and quantizes the input that these linear layers share. Returns its column."""
+        size, scale = size or self._hidden_size, linears[0].input_scale
+        require(
+            all(linear.input_scale == scale for linear in linears),
+            "layers with one input scale it differently",
+        )
+        output = self._normalized if column == _RESIDUAL and (norm or scale) else column
+        self._norm(norm, column, output, rows, quantizes=self._is_quantized and not scale)
+        if scale or (self._is_quantized and not norm):
+            scaling = abi.Norm(
+                rows, output if norm else column, output, size, NormKind.NONE, self._is_quantized
+            )
+            self._add(Kind.NORM, scaling.point(gain=scale and self._weights.floats(scale, size)))
+        return output
+
+    def _norm(
+        self,
+        norm: layout.Norm | None,
+        source: int,
+        output: int,
+        rows: SpanSet = SpanSet.TOKENS,
+        quantizes: bool = False,
+    ) -> None:
+        if norm:
+            size = self._hidden_size
+            gain, bias = (array and self._weights.floats(array, size) for array in (norm.gain, norm.bias))
+            operation = abi.Norm(
+                rows, source, output, size, NormKind[norm.kind.upper()], quantizes, epsilon=norm.epsilon
+            )
+            self._add(Kind.NORM, operation.point(gain=gain, bias=bias))
+
+    def _project(
+        self, linears: Sequence[layout.Linear], outputs: int, column: int, rows: SpanSet = SpanSet.TOKENS
+    ) -> None:
+        """Their outputs go side by side into the wide region."""
+        require(sum(linear.matrix.outputs for linear in linears) == outputs, "attention's sizes disagree")
+        output = self._wide
+        for linear in linears:
+            operation = self._linear(linear, column, output)
+            operation.rows = rows
+            self._add(Kind.LINEAR, operation, waits=output == self._wide)
+            output += linear.matrix.outputs
+
+    def _linear(
+        self,
+        linear: layout.Linear,
+        column: int,
+        output: int,
+        activation: Activation = Activation.IDENTITY,
+        update: Update = Update.ASSIGN,
+        inputs: int = 0,
+    ) -> abi.Linear:
+        self.columns = max(self.columns, _aligned(output + linear.matrix.outputs))
+        operation = abi.Linear(SpanSet.TOKENS, column, output, activation, update)
+        return operation.point(**self._weights_of(linear, inputs or self._hidden_size))
+
+    def _weights_of(self, linear: layout.Linear, inputs: int) -> dict[str, object]:
+        require((linear.matrix.scales is not None) == self._is_quantized, "floats and integers are mixed")
+        bias = (
+            None
+            if linear.bias is None
+            else packing.padded(self._weights.floats(linear.bias, linear.matrix.outputs), PANEL)
+        )
+        return {"matrix": self._weights.matrix(linear.matrix, inputs), "bias": bias}
+
+    def _cache(self, block: layout.Attention, keys: SpanSet, layer: int) -> abi.KvCache:
+        inner = block.output.matrix.inputs
+        require(
+            0 < block.heads <= inner and inner % block.heads == 0,
+            f"{inner} values make no {block.heads} heads",
+        )
+        cache = abi.KvCache(keys, layer, self._cache_format, block.heads, inner // block.heads)
+        known = self.caches.setdefault(keys, cache)
+        require((known.heads, known.head_size) == (cache.heads, cache.head_size), "the layers' heads differ")
+        self.caches[keys] = cache if layer >= known.layer else known
+        return cache
+
+    def _keys(
+        self,
+        cache: abi.KvCache,
+        bias: layout.Array | None = None,
+        window: int | None = None,
+        block_size: int = 1,
+    ) -> abi.Keys:
+        keys = abi.Keys(cache, -1 if window is None else window, block_size)
+        if bias is None:
+            return keys
+        keys.max_distance = bias.shape[0] // 2
+        table = self._weights.floats(bias, 2 * keys.max_distance + 1, cache.heads)
+        return keys.point(bias=np.ascontiguousarray(np.pad(table.T, [(0, 0), (PANEL, PANEL)], "edge")))
+
+    def _scales(self, stored: layout.Array | None, size: int) -> Floats:
+        require(size <= abi.MOST_INPUTS, f"the hidden size is {size}")
+        return np.ones(size, np.float32) if stored is None else self._weights.floats(stored, size)
+
+    def _add(self, kind: Kind, arguments: abi.Struct, waits: bool = True) -> None:
+        self._kept.append(arguments)
+        self._operations.append(abi.Operation(kind, waits, abi.address_of(arguments)))
+
+    def _finish(self, *ending: tuple[Kind, abi.Struct]) -> Operations:
+        operations = [
+            *self._operations,
+            *(abi.Operation(kind, True, abi.address_of(each)) for kind, each in ending),
+        ]
+        return (abi.Operation * len(operations))(*operations)
+
+
+def _aligned(columns: int) -> int:
+    return packing.panel_count(columns) * PANEL

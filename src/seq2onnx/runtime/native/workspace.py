@@ -1,0 +1,78 @@
+"""The memory that a call to the kernels works in. It grows to the largest call, and is then used again."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from seq2onnx.runtime.native import abi
+from seq2onnx.runtime.native.abi import PANEL, QUERY_ROWS, SEGMENTS, SpanSet
+from seq2onnx.runtime.native.kv_cache import aligned_bytes
+from seq2onnx.runtime.native.packing import panel_count
+from seq2onnx.runtime.native.programs import Programs
+from seq2onnx.runtime.protocol import Need, Scores
+
+# The axes of `spans`' last dimension.
+FIRST_ROW, ROWS, KV = range(3)
+
+
+class Workspace:
+    def __init__(self, programs: Programs, threads: int) -> None:
+        # An odd number of cache lines, so that the rows of a tile do not compete for one set of the cache.
+        stride = (programs.columns // PANEL | 1) * PANEL
+        self.call = abi.Call(stride=stride, byte_stride=(stride // 64 + 2 | 1) * 64)
+        self._threads = threads
+        self._head_size = max(cache.head_size for cache in programs.caches.values())
+        self._rows = self._keys = 0
+        self._shortlist_size = (0, 0, 0, False)
+
+    def set_sources(self, count: int) -> None:
+        """The spans are then the caller's to fill."""
+        self.spans = np.zeros((SpanSet.PAGED, count, 3), np.int64)
+        self.call.sources = count
+        self.call.point(spans=self.spans)
+
+    def fit(self, rows: int, keys: int) -> None:
+        """`keys` is the most that one query attends to."""
+        call = self.call
+        if rows > self._rows:
+            self.token_ids, self.position_ids = np.zeros((2, rows), np.int64)
+            call.point(
+                activations=aligned_bytes(rows * call.stride * 4),
+                bytes=aligned_bytes(rows * call.byte_stride),
+                quantizations=np.empty((rows, 2), np.float32),
+                token_ids=self.token_ids,
+                position_ids=self.position_ids,
+            )
+            self._rows = rows
+        if keys > self._keys:
+            room = keys + keys // 2 + 64
+            stride = (panel_count(self._head_size) + panel_count(room) + 2 | 1) * PANEL
+            call.point(scratch=aligned_bytes(self._threads * QUERY_ROWS * stride * 4))
+            call.scratch_stride, self._keys = stride, room
+
+    def all_logits(self, rows: int, vocabulary: int) -> Scores:
+        logits = np.empty((rows, vocabulary), np.float32)
+        self.call.point(logits=logits)
+        self._shortlist_size = (0, 0, 0, False)
+        return Scores(logits)
+
+    def shortlists(self, rows: int, vocabulary: int, need: Need) -> Scores:
+        named = 0 if need.named is None else need.named.shape[1]
+        if (size := (rows, named, need.top_k, need.logsumexp)) != self._shortlist_size:
+            ids, sums = np.empty((rows, named + need.top_k), np.int64), np.empty((rows, 2), np.float32)
+            logits = np.empty(ids.shape, np.float32)
+            self.call.point(
+                ids=ids,
+                logits=logits,
+                logsumexp=sums if need.logsumexp else None,
+                candidates=np.empty((rows, SEGMENTS, need.top_k), abi.CANDIDATE),
+                partial=np.empty((rows, max(SEGMENTS, panel_count(vocabulary))), np.float32),
+                floors=np.full(rows, -np.inf, np.float32),
+            )
+            self.call.named, self.call.top_k, self._shortlist_size = named, need.top_k, size
+            self._scores = (
+                Scores(logits, sums[:, 0], ids, sums[:, 1]) if need.logsumexp else Scores(logits, ids=ids)
+            )
+        if need.named is not None and self._scores.ids is not None:
+            self._scores.ids[:, :named] = need.named
+        return self._scores

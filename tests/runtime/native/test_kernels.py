@@ -1,0 +1,357 @@
+"""Each kernel against NumPy, on odd sizes, for every instruction set that this processor runs.
+
+scripts/test-kernels also runs this file under sanitizers and under QEMU, so it needs only NumPy and pytest.
+"""
+
+import json
+import math
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from seq2onnx.runtime.native import abi, build, packing
+from seq2onnx.runtime.native.abi import PANEL, Activation, Format, Kind, NormKind, SpanSet, Update
+from seq2onnx.runtime.native.engine import NativeEngine
+from seq2onnx.runtime.native.kv_cache import PagedCache, packed_bytes
+from seq2onnx.runtime.native.library import Kernels
+from seq2onnx.runtime.protocol import Limits, Need
+from seq2onnx.storage.manifest import Manifest
+
+FOLDER = Path(os.environ.get("SEQ2ONNX_TEST_KERNELS", build.LIBRARIES))
+STORED = Path(__file__).parents[2] / "compatibility"
+THREADS = 3
+
+
+def library(name):
+    return Kernels(FOLDER / build.library_name(build.this_platform(), name))
+
+
+RUNNABLE = list(filter(library("generic").supports, build.instruction_sets(build.this_platform())))
+
+
+@pytest.fixture(scope="module", params=os.environ.get("SEQ2ONNX_TEST_ISAS", "").split() or RUNNABLE)
+def kernels(request):
+    return library(request.param)
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def logsumexp(x):
+    return np.logaddexp.reduce(x.astype(np.float64), axis=-1)
+
+
+class Bench:
+    """A call whose arrays are no larger than they must be, so that a sanitizer sees any overrun."""
+
+    def __init__(self, kernels, activations, lengths=None):
+        self.kernels, self.x = kernels, np.array(activations, np.float32)
+        rows, columns = self.x.shape
+        lengths = np.array(lengths or [rows])
+        self.spans = np.zeros((SpanSet.PAGED, len(lengths), 3), np.int64)
+        self.spans[SpanSet.TOKENS, :, :2] = np.stack([lengths.cumsum() - lengths, lengths], axis=1)
+        self.bytes, self.quantizations = (
+            np.zeros((rows, -(-columns // 32) * 32), np.uint8),
+            np.zeros((rows, 2), "f"),
+        )
+        self.call = abi.Call(THREADS, len(lengths), stride=columns, byte_stride=self.bytes.shape[1])
+        self.call.point(
+            spans=self.spans, activations=self.x, bytes=self.bytes, quantizations=self.quantizations
+        )
+
+    def run(self, *steps):
+        operations = [abi.Operation(kind, True, abi.address_of(arguments)) for kind, arguments in steps]
+        self.kernels.run((abi.Operation * len(steps))(*operations), self.call, self.call.threads - 1)
+
+    def quantize(self, size):
+        """Returns the first columns as the integer matmuls will see them."""
+        one = Bench(self.kernels, [[1]])
+        one.run((Kind.NORM, abi.Norm(size=1, quantizes=True)))
+        are_signed = one.quantizations[0, 1] < 0
+        self.run((Kind.NORM, abi.Norm(size=size, quantizes=True)))
+        scale, zero_point = self.quantizations.T[:, :, None]
+        return (self.bytes[:, :size].view(np.int8 if are_signed else np.uint8) - zero_point) * scale
+
+
+def packed(kernels, kind, inputs, outputs, by_output=False):
+    """A random matrix in this format, and its values as floats [inputs, outputs]."""
+    random, matrix = np.random.default_rng(inputs * outputs), abi.Matrix(inputs=inputs, outputs=outputs)
+
+    def strips(values):
+        return [packing.Strip(0, 0, np.asfortranarray(values) if by_output else np.ascontiguousarray(values))]
+
+    if kind == "int8":
+        # The largest pairs that an export may hold, and random ones.
+        values, scales = random.integers(-64, 65, (inputs, outputs), np.int8), normal(1, outputs) / 64
+        values[:, 0], values[:, -1] = 64, -64
+        packing.pack_int8(matrix, strips(values), scales, np.zeros)
+        weights = values * scales
+    elif kind == "int4":
+        levels = random.integers(0, 16, (outputs, -(-inputs // 32) * 32), np.uint8)
+        levels[0], scales = 0, normal(1, outputs, levels.shape[1] // 32) / 8
+        pairs = levels[:, 0::2] | levels[:, 1::2] << 4
+        packing.pack_int4(matrix, [packing.Strip(0, 0, pairs.T)], scales, np.zeros)
+        weights = ((levels - 8.0) * scales.repeat(32, axis=1))[:, :inputs].T
+    else:
+        weights = normal(inputs, inputs, outputs)
+        if kind in ("fp16", "fp16 in fp32"):
+            weights = (weights * np.where(weights > 1, 1e-5, 1)).astype(np.float16)  # some are subnormal
+            weights = weights if kind == "fp16" else weights.astype(np.float32)
+        elif kind == "bf16 in fp32":
+            exact = (weights.view(np.uint32) & 0xFFFF0000).view(np.float32)
+            weights = np.where(np.arange(weights.size).reshape(weights.shape) % 2500 == 2499, weights, exact)
+        packing.pack_floats(matrix, lambda: strips(weights), np.zeros)
+    if matrix.format >= Format.INT8:
+        kernels.sum_weights(matrix)
+    return matrix, weights.astype(np.float64)
+
+
+FORMATS = {
+    "fp32": Format.FLOAT32,
+    "fp16": Format.FLOAT16,
+    "fp16 in fp32": Format.FLOAT16,
+    "bf16 in fp32": Format.BFLOAT16,
+    "int8": Format.INT8,
+    "int4": Format.INT4,
+}
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize(("inputs", "outputs"), [(7, 3), (37, 65), (130, 147), (64, 16)])
+def test_a_linear_layer_in_every_tile_size(kernels, kind, inputs, outputs):
+    matrix, weights = packed(kernels, kind, inputs, outputs, by_output=outputs % 2 == 0 or inputs == 37)
+    assert matrix.format == FORMATS[kind]
+    x, bias = normal(2, 101, inputs + outputs), packing.padded(normal(3, outputs), PANEL)
+    x[0, :inputs], x[1, :inputs] = 3, 0  # every byte at its largest, and a row with no range
+    linear, first = abi.Linear(output=inputs).point(matrix=matrix, bias=bias), None
+    for rows in (101, 1, 2, 3, 4, 5, 6, 7, 13):
+        bench = Bench(kernels, x[:rows])
+        seen = bench.quantize(inputs) if matrix.format >= Format.INT8 else x[:rows, :inputs]
+        bench.call.threads = 1 + rows % THREADS
+        bench.run((Kind.LINEAR, linear))
+        np.testing.assert_allclose(bench.x[:, inputs:], seen @ weights + bias[:outputs], atol=2e-4, rtol=2e-6)
+        first = bench.x if first is None else first
+        np.testing.assert_array_equal(bench.x, first[:rows])  # whatever the tiles and the threads
+
+
+ACTIVATIONS = {
+    Activation.IDENTITY: lambda x: x,
+    Activation.RELU: lambda x: np.maximum(x, 0),
+    Activation.GELU: lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
+    Activation.GELU_TANH: lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    Activation.SILU: lambda x: x * (1 + np.tanh(x / 2)) / 2,
+}
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("update", Update)
+def test_activations_and_updates(kernels, activation, update):
+    values = np.array([*np.linspace(-9, 9, 73), -1e4, -100, 100, 1e4, 1e-9, np.nan], np.float32)
+    matrix = abi.Matrix(inputs=1, outputs=len(values))
+    packing.pack_floats(matrix, lambda: [packing.Strip(0, 0, values[None])], np.zeros)
+    before = normal(0, 1, len(values))
+    bench = Bench(kernels, np.hstack([[[1]], before]))
+    bench.run((Kind.LINEAR, abi.Linear(output=1, activation=activation, update=update).point(matrix=matrix)))
+    y = ACTIVATIONS[activation](values.astype(np.float64))
+    np.testing.assert_allclose(
+        bench.x[:, 1:], [y[None], y + before, y * before][update], atol=2e-6, rtol=1e-6
+    )
+
+
+@pytest.mark.parametrize("kind", NormKind)
+@pytest.mark.parametrize("size", [1, 5, 16, 45])
+def test_norms_and_their_quantization(kernels, kind, size):
+    x, gain, bias = normal(0, 9, size) * 30 + 5, normal(1, size), normal(2, size)
+    bench = Bench(kernels, np.hstack([x, x]))
+    bench.run((Kind.NORM, abi.Norm(0, size, 0, size, kind, epsilon=0.1).point(gain=gain, bias=bias)))
+    centred = x - x.mean(axis=1, keepdims=True) * (kind == NormKind.LAYER)
+    spread = np.sqrt(np.square(centred).mean(axis=1, keepdims=True) + 0.1) if kind else 1
+    expected = centred / spread * gain + bias
+    np.testing.assert_allclose(bench.x, np.hstack([expected, x]), atol=2e-5)
+    step = (np.maximum(expected.max(axis=1), 0) - np.minimum(expected.min(axis=1), 0))[:, None] / 254
+    assert (np.abs(bench.quantize(size) - expected) <= 0.501 * step + 2e-5).all()
+
+
+def test_quantizing_keeps_a_nan(kernels):
+    assert np.isnan(Bench(kernels, [[1, np.nan, 2]]).quantize(3)).all()
+
+
+@pytest.mark.parametrize("kind", [kind for kind in FORMATS if kind != "int4"])
+def test_embeddings(kernels, kind):
+    table, vectors = packed(kernels, kind, 37, 147, by_output=True)
+    positions, offsets = packed(kernels, "fp32", 37, 5, by_output=True)
+    ids, places, gain = np.arange(147), np.arange(147) % 6 - 1, normal(0, 37)
+    bench = Bench(kernels, normal(1, 147, 37))
+    bench.call.point(token_ids=ids, position_ids=places)
+    bench.run((Kind.EMBED, abi.Embed().point(table=table, gain=gain, positions=positions)))
+    np.testing.assert_allclose(
+        bench.x, vectors.T * gain + offsets.T[places] * (places >= 0)[:, None], atol=2e-6
+    )
+
+
+def attend(queries, keys, values, heads, bias):
+    q, k, v = (
+        x.reshape(len(x), heads, -1).swapaxes(0, 1).astype(np.float64) for x in (queries, keys, values)
+    )
+    scores = q @ k.swapaxes(1, 2) * 0.5 + bias
+    return (np.exp(scores - logsumexp(scores)[..., None]) @ v).swapaxes(0, 1).reshape(len(queries), -1)
+
+
+def relative(table, offsets):
+    return table[:, np.clip(offsets, -3, 3) + 3]
+
+
+def keys_of(cache, table, window=-1, block_size=1):
+    return abi.Keys(cache, window, block_size, 3).point(bias=np.pad(table, [(0, 0), (PANEL, PANEL)], "edge"))
+
+
+def as_cached(x, kind):
+    return x.astype(np.float16) if kind == Format.FLOAT16 else x
+
+
+def give_scratch(bench, size, keys):
+    bench.call.scratch_stride = stride = sum(packing.panel_count(count) * PANEL for count in (size, *keys))
+    bench.call.point(scratch=np.empty((THREADS, abi.QUERY_ROWS, stride), np.float32))
+
+
+@pytest.mark.parametrize("kind", [Format.FLOAT32, Format.FLOAT16])
+@pytest.mark.parametrize(
+    ("size", "window", "block"), [(5, -1, 0), (32, -1, 0), (19, 4, 0), (70, 20, 3), (8, 0, 7)]
+)
+def test_attention_over_packed_keys(kernels, kind, size, window, block):
+    lengths, heads, inner = np.array([1, 53, 16, 2]), 3, 3 * size
+    counts, tokens = lengths // block if block else lengths * 0, lengths.sum()
+    bench = Bench(kernels, normal(0, tokens + counts.sum(), 3 * inner), lengths.tolist())
+    x, tables, memory, parts, steps = bench.x.copy(), normal(1, 2, heads, 7), [], [], []
+    bench.spans[SpanSet.SUMMARIES, :, :2] = np.stack([tokens + counts.cumsum() - counts, counts], axis=1)
+    if block:
+        steps.append((Kind.SUM_BLOCKS, abi.SumBlocks(inner, 2 * inner, block)))
+    for span_set, table in zip([SpanSet.TOKENS, SpanSet.SUMMARIES][: 1 + bool(block)], tables, strict=False):
+        cache = abi.KvCache(span_set, 1, kind, heads, size)
+        for span in bench.spans[span_set]:
+            memory.append(np.full(packed_bytes(cache, span[1]), 0xFF, np.uint8))
+            span[2] = memory[-1].ctypes.data
+        steps.append((Kind.STORE_KV, abi.StoreKv(inner, 2 * inner, cache)))
+        parts.append(keys_of(cache, table, block_size=block) if span_set else keys_of(cache, table, window))
+    give_scratch(bench, size, [lengths.max(), counts.max()])
+    bench.run(*steps, (Kind.ATTENTION, abi.Attention(0, 0, len(parts), tuple(parts), 0.5)))
+
+    for (first, length, _), (summary, count, _) in zip(*bench.spans[:2], strict=True):
+        own, positions = x[first : first + length], np.arange(length)
+        offsets, seen = positions - positions[:, None], own[:, inner:]
+        bias = np.where((np.abs(offsets) <= window) | (window < 0), relative(tables[0], offsets), -np.inf)
+        if count:
+            owners, sums = (
+                np.minimum(positions // block, count - 1),
+                bench.x[summary : summary + count, inner:],
+            )
+            np.testing.assert_allclose(sums, [seen[owners == i].sum(axis=0) for i in range(count)], atol=1e-5)
+            seen = np.concatenate([seen, sums])
+            bias = np.concatenate([bias, relative(tables[1], np.arange(count) - owners[:, None])], axis=2)
+        expected = attend(own[:, :inner], *np.split(as_cached(seen, kind), 2, axis=1), heads, bias)
+        np.testing.assert_allclose(bench.x[first : first + length, :inner], expected, atol=3e-5)
+
+
+@pytest.mark.parametrize("kind", [Format.FLOAT32, Format.FLOAT16])
+@pytest.mark.parametrize(
+    ("size", "beams", "counts"), [(5, 1, [29, 1, 3, 40, 1]), (32, 3, [1] * 40), (70, 2, [1] * 3)]
+)
+def test_attention_over_the_paged_cache(kernels, kind, size, beams, counts):
+    heads, inner, table = 2, 2 * size, normal(0, 2, 7)
+    cache = abi.KvCache(SpanSet.PAGED, 1, kind, heads, size)
+    paged, histories, keys = PagedCache(cache, beams), [], keys_of(cache, table)
+    for step, count in enumerate(counts):
+        if step < 2:  # the second source joins late
+            paged.add(1)
+            histories += [np.zeros((0, 2 * inner), np.float32)] * beams
+        if beams > 1:
+            row, parent = step % beams, (step + 1) % beams
+            paged.fork(np.array([row]), np.array([parent]))
+            histories[row] = histories[parent]
+        x = normal(step, len(histories), count, 3 * inner)
+        bench = Bench(kernels, x.reshape(-1, 3 * inner), [beams * count] * (len(histories) // beams))
+        positions = paged.extend(count)
+        bench.call.point(lengths=paged.lengths, slots=paged.slots)
+        bench.call.new_tokens, bench.call.slot_stride = count, paged.slots.shape[1]
+        give_scratch(bench, size, [paged.lengths.max()])
+        attention = abi.Attention(0, 0, 1, (keys,), 0.5)
+        bench.run((Kind.STORE_KV, abi.StoreKv(inner, 2 * inner, cache)), (Kind.ATTENTION, attention))
+        for row, found in enumerate(bench.x.reshape(x.shape)):
+            histories[row] = np.concatenate([histories[row], as_cached(x[row, :, inner:], kind)])
+            offsets = np.arange(len(histories[row])) - positions[row, :, None]
+            bias = np.where(offsets <= 0, relative(table, offsets), -np.inf)
+            expected = attend(x[row, :, :inner], *np.split(histories[row], 2, axis=1), heads, bias)
+            np.testing.assert_allclose(found[:, :inner], expected, atol=3e-5)
+
+
+def shortlist(bench, head, steps, named, top_k, with_logsumexp):
+    rows = len(bench.x)
+    ids = np.hstack([named, np.zeros((rows, top_k), np.int64)])
+    logits, sums = np.empty(ids.shape, np.float32), np.empty((rows, 2), np.float32)
+    bench.call.named, bench.call.top_k = named.shape[1], top_k
+    bench.call.point(
+        ids=ids,
+        logits=logits,
+        logsumexp=sums if with_logsumexp else None,
+        candidates=np.empty((rows, abi.SEGMENTS, top_k), abi.CANDIDATE),
+        partial=np.empty(
+            (rows, max(abi.SEGMENTS, packing.panel_count(head.matrix_target.outputs))), np.float32
+        ),
+        floors=np.full(rows, -np.inf, np.float32),
+    )
+    bench.run(*((kind, head) for kind in steps))
+    return ids, logits, sums
+
+
+@pytest.mark.parametrize("kind", ["fp32", "bf16 in fp32", "int8"])
+@pytest.mark.parametrize(("vocabulary", "rows", "top_k"), [(11, 1, 1), (131, 99, 5), (4507, 3, 8)])
+def test_the_head_shortlists_what_all_the_logits_would(kernels, kind, vocabulary, rows, top_k):
+    size = 133 if rows < 9 else 21
+    matrix, _ = packed(kernels, kind, size, vocabulary)
+    bias = packing.padded(normal(0, vocabulary) - 60, PANEL)  # so that the padding would win
+    head, bench = abi.Head().point(matrix=matrix, bias=bias), Bench(kernels, normal(1, rows, size))
+    bench.quantize(size)
+    bench.call.point(logits=(everything := np.empty((rows, vocabulary), np.float32)))
+    bench.run((Kind.ALL_LOGITS, head))
+
+    named, others = np.full((rows, 3), -1), everything.copy()
+    for row in range(rows):
+        tokens = sorted({everything[row].argmax(), vocabulary - 1, 0})[: 3 - row % 4]
+        named[row, : len(tokens)], others[row, tokens] = tokens, -np.inf
+    expected = np.hstack([named, np.argsort(-others, axis=1, kind="stable")[:, :top_k]])
+    values = np.where(expected < 0, -np.inf, np.take_along_axis(everything, expected, axis=1))
+
+    ids, logits, sums = shortlist(
+        bench, head, [Kind.SCAN_VOCABULARY, Kind.MERGE_SHORTLISTS], named, top_k, True
+    )
+    assert (ids.tolist(), logits.tolist()) == (expected.tolist(), values.tolist())
+    np.testing.assert_allclose(sums.T, [logsumexp(everything), logsumexp(others)], rtol=1e-6, atol=1e-5)
+
+    packing.sketch_head(head, kernels, np.zeros)
+    ids, logits, _ = shortlist(bench, head, [Kind.SCREEN_VOCABULARY, Kind.RESCORE], named, top_k, False)
+    assert (ids.tolist(), logits.tolist()) == (expected.tolist(), values.tolist())
+    if vocabulary > 1000:
+        assert np.isnan(bench.call.partial_target).mean() < 0.75, "most panels are never computed"
+
+
+@pytest.mark.parametrize(
+    ("precision", "limit"), [("fp32", 1e-4), ("fp16", 0.01), ("int8", 0.15), ("int4", 1)]
+)
+def test_a_stored_export_gives_transformers_log_probabilities(kernels, precision, limit):
+    folder, answers = STORED / "format_2", json.loads((STORED / "format_2.json").read_text())
+    manifest = Manifest.read(folder)
+    graphs = manifest.precisions[precision]
+    data_files = [folder / name for name in graphs.data_files]
+    batch = NativeEngine(
+        folder / graphs.layout, data_files, Limits.of(manifest.shapes), kernels, THREADS
+    ).open(1)
+    batch.add(answers["sources"])
+    length = min(map(len, answers["ids"]["1"]))
+    tokens = np.array([[0, *ids[:length]] for ids in answers["ids"]["1"]])
+    for position in range(length):
+        scores = batch.step(tokens[:, [position]], Need(1, True, tokens[:, [position + 1]]))
+        expected = [logprobs[position] for logprobs in answers["logprobs"]]
+        assert np.abs(scores.logits[:, 0] - scores.logsumexp - expected).mean() < limit
