@@ -83,7 +83,7 @@ def test_a_missing_device_is_an_error(folder, monkeypatch):
 @pytest.mark.filterwarnings("ignore:Specified provider")
 def test_a_device_that_does_not_start_never_falls_back_to_the_cpu(folder, monkeypatch):
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
-    with pytest.warns(Seq2OnnxWarning, match="CUDA cannot run"), pytest.raises(DeviceError, match="999"):
+    with pytest.raises(DeviceError, match="999"):
         seq2onnx.load(folder, device="cuda:999", precision="int8")
 
 

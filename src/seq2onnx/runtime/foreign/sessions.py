@@ -30,12 +30,13 @@ class Session:
         self._dtypes = _input_dtypes(graph, self._path)
         # The threads of one session would otherwise spin on the cores that the next one needs.
         entries = {"session.force_spinning_stop": "1"}
+        data = {name: self._path.parent / name for name in graph.outline.data_files}
         # fastT5 gives the lengths of the source and of the target one name, which makes them equal.
         if graph.frozen or not graph.has_named_caches:
             entries["session.model_external_initializers_file_folder_path"] = str(self._path.parent)
-            self._session = settings.open(with_dynamic_axes(self._path, graph.outline), entries)
+            self._session = settings.open(with_dynamic_axes(self._path, graph.outline), entries, data)
         else:
-            self._session = settings.open(self._path, entries)
+            self._session = settings.open(self._path, entries, data)
 
     def run(self, outputs: Sequence[str], offered: Mapping[str, Array]) -> list[Array]:
         """The graph takes those of the offered inputs that it declares, in its own types."""

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import os
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
-from seq2onnx.errors import FolderError
 from seq2onnx.runtime.native import abi
 from seq2onnx.runtime.native.batch import NativeBatch
 from seq2onnx.runtime.native.library import Kernels
 from seq2onnx.runtime.native.programs import Operations, Programs
 from seq2onnx.runtime.native.weights import Weights, require
 from seq2onnx.runtime.protocol import Limits
+from seq2onnx.runtime.stamps import Stamps
 from seq2onnx.storage.layout import Layout, damaged_layout
 
 # Workers run Python between steps, and past this many they queue for the interpreter.
@@ -37,7 +36,7 @@ class NativeEngine:
         """`data_files` are the encoder's and the decoder's. `Weights` explains `scratch`."""
         self.limits, self.threads, self._kernels = limits, threads, kernels
         self.running: weakref.WeakSet[NativeBatch] = weakref.WeakSet()  # the batches that share the threads
-        stamps = _stamps(layout, *data_files)
+        stamps = Stamps([layout, *data_files])
         self.layout = Layout.read(layout)
         try:
             self._check_limits()
@@ -46,8 +45,7 @@ class NativeEngine:
             weights.load(threads)
         except ValueError as error:
             raise damaged_layout(layout, error) from error
-        if _stamps(layout, *data_files) != stamps:
-            raise FolderError(f"{layout.parent.parent} changed while it was being read. Load it again.")
+        stamps.require_unchanged()
 
     def workers(self, lengths: Sequence[int], beam_size: int) -> int:
         return max(1, min(self.threads, _MAX_WORKERS, len(lengths) * beam_size // _ROWS_PER_WORKER))
@@ -72,12 +70,3 @@ class NativeEngine:
             (target.positions, limits.target_length),
         ):
             require(table is None or table.outputs == length, "its longest text is not the manifest's")
-
-
-def _stamps(*paths: Path) -> list[tuple[int, int, int]]:
-    try:
-        return [(file.st_ino, file.st_size, file.st_mtime_ns) for file in map(os.stat, paths)]
-    except OSError as error:
-        raise FolderError(
-            f"Cannot read {error.filename}: {error.strerror}. Export or download it again."
-        ) from error

@@ -26,8 +26,13 @@ class PortableEngine:
     ) -> None:
         self.limits = limits
         self.device = settings.device
-        self.encoder = settings.open(encoder, {"session.force_spinning_stop": "1"})
-        self.decoder = settings.open(decoder)
+        data = {
+            path.name: path
+            for graph in (encoder, decoder)
+            for path in graph.parent.glob(f"{graph.name}_data*")
+        }
+        self.encoder = settings.open(encoder, {"session.force_spinning_stop": "1"}, data)
+        self.decoder = settings.open(decoder, None, data)
         self._take_rows = take_rows and SessionSettings(1, settings.device).open(take_rows)
         caches = [value for value in self.decoder.get_inputs() if value.name.startswith(_PAST)]
         self.cache_shapes = {value.name.removeprefix(_PAST): value.shape for value in caches}

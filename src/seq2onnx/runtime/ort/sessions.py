@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import onnxruntime as ort
 
 from seq2onnx.errors import DeviceError, FolderError, OptionError
+from seq2onnx.runtime.ort.forking import ForkSafeSession
+from seq2onnx.runtime.stamps import Stamps
 
 
 @dataclass(frozen=True)
@@ -45,8 +49,33 @@ class SessionSettings:
     # Saves page faults at every run, but holds for ever what the longest text once took.
     keep_memory: bool = False
 
-    def open(self, graph: Path | bytes, entries: Mapping[str, str] | None = None) -> ort.InferenceSession:
+    def open(
+        self,
+        graph: Path | bytes,
+        entries: Mapping[str, str] | None = None,
+        data_files: Mapping[str, Path] | None = None,
+    ) -> ort.InferenceSession:
+        """`data_files`, by the graph's names for them, are copied in, so that they may change afterwards."""
+        copied = dict(data_files or {}) if self.pack_weights else {}
+        start = partial(self._start, graph, entries, copied)
+        if self.threads == 1:
+            return start()
+        return ForkSafeSession(
+            start, Stamps([*([] if isinstance(graph, bytes) else [graph]), *copied.values()])
+        )
+
+    def _start(
+        self, graph: Path | bytes, entries: Mapping[str, str] | None, data_files: dict[str, Path]
+    ) -> ort.InferenceSession:
         options = ort.SessionOptions()
+        contents = {
+            name: np.memmap(path, mode="c") for name, path in data_files.items() if path.stat().st_size
+        }
+        if contents:
+            buffers = list(contents.values())
+            options.add_external_initializers_from_files_in_memory(
+                list(contents), buffers, list(map(len, buffers))
+            )
         options.intra_op_num_threads = self.threads
         options.log_severity_level = 4  # failures are raised, and need not be printed too
         # Shapes change at every step, so remembered memory plans would only pile up.
