@@ -12,7 +12,7 @@ import onnx_ir as ir
 from numpy.typing import DTypeLike, NDArray
 
 Value = ir.Value
-# Python integers become int64 constants, and Python floats take the builder's float type.
+# Python's and NumPy's default integers become int64 constants. Python floats take the builder's float type.
 Operand = Value | ir.TensorProtocol | NDArray[Any] | np.generic | int | float | Sequence[int] | None
 Shape = Sequence[int | str | None]
 
@@ -82,6 +82,8 @@ class Builder:
             array = np.asarray(operand)
             if not isinstance(operand, np.ndarray | np.generic):
                 array = array.astype(self.float_type if isinstance(operand, float) else np.int64)
+            elif array.dtype == np.int32:  # the default of NumPy 1 on Windows
+                array = array.astype(np.int64)
             key = (array.dtype.str, array.shape, array.tobytes())
             tensor = ir.Tensor(array, name=f"constant_{len(self._root._constants)}")
         if key not in self._root._constants:
@@ -125,6 +127,18 @@ class Builder:
 
     def count_to(self, size: Value) -> Value:
         return self("Range", 0, self("Squeeze", size), 1)
+
+    def move_weights_to_subgraphs(self) -> None:
+        """Each weight that only one subgraph uses becomes that subgraph's own initializer.
+
+        ONNX Runtime packs no weight from two graphs above its matmul. On Arm, releases 1.24 to 1.28 crash
+        when they pack one for MatMulNBits from even one graph above.
+        """
+        for name, value in list(self.graph.initializers.items()):
+            user, *others = {node.graph for node in value.consumers()} or [None]
+            is_weight = isinstance(value.const_value, ir.ExternalTensor)
+            if is_weight and not others and user is not None and user is not self.graph:
+                user.register_initializer(self.graph.initializers.pop(name))
 
     def model(self) -> ir.Model:
         nodes = ir.traversal.RecursiveGraphIterator(self.graph)

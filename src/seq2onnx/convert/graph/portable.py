@@ -12,6 +12,7 @@ from seq2onnx.convert.graph.attention import (
     key_offsets,
     multi_head,
     project,
+    split_heads,
     visible_keys,
 )
 from seq2onnx.convert.graph.builder import Builder, Shape, Value
@@ -77,6 +78,12 @@ def build_decoder(model: StoredModel) -> Builder:
     self_bias = FullBias.causal(nn, ids, past_length)
     cross_bias = FullBias(nn, visible_keys(b, mask), b.size(ids, 0), b.size(ids, 1), None)
 
+    # MatMulNBits stays out of the branches: Arm needs its weights in its own graph, and browsers load no
+    # external weights there. So it runs at every step, on no tokens after the first.
+    unread = None
+    if nn.weights.precision == "int4":
+        unread = b("Slice", memory, [0], b("Mul", b.cast(is_first, np.int64), b.size(memory, 1)), [1])
+
     def attend(index: int, block: Attention, x: Value) -> Value:
         cache = [b.from_float32(part) for part in past[index][:2]]
         attended, *grown = cached_self_attention(nn, block, x, self_bias(block), cache)
@@ -87,9 +94,12 @@ def build_decoder(model: StoredModel) -> Builder:
         (query,), bias = project(nn, block, x, "query"), cross_bias(block)
         # Attention sits inside the branches, since a cache that left one would be copied at every step.
         prefill, reuse = b.subgraph("prefill"), b.subgraph("reuse")
-        key, value = cross_attention_kv(
-            LinearLayers(prefill, nn.weights), block, prefill.from_float32(memory)
-        )
+        if unread is None:
+            key, value = cross_attention_kv(
+                LinearLayers(prefill, nn.weights), block, prefill.from_float32(memory)
+            )
+        else:
+            key, value = (split_heads(prefill, block, x) for x in project(nn, block, unread, "key", "value"))
         prefill.output(multi_head(prefill, block, query, key, value, bias), b.float_type)
         for part in (key, value):
             prefill.output(prefill.to_float32(part), np.float32)

@@ -10,6 +10,9 @@ from seq2onnx.convert.graph.linear import LinearLayers
 from seq2onnx.convert.graph.transformer import normalize
 from seq2onnx.convert.spec import Attention, GlobalBlocks, RelativeBias, Window
 
+# CUDA's memory-efficient attention refuses a bias for any other number of keys. The extra ones are hidden.
+_KEY_MULTIPLE = 8
+
 
 class WindowedAttention:
     def __init__(self, nn: LinearLayers, window: Window, mask: Value) -> None:
@@ -19,7 +22,8 @@ class WindowedAttention:
         self._batch, self._length = b.size(mask, 0), b.size(mask, 1)
         self._chunks = b("Div", b("Add", self._length, chunk - 1), chunk)
         starts = b("Unsqueeze", b("Mul", b.count_to(self._chunks), chunk), [1])
-        self._reach = np.arange(-window.radius, chunk + window.radius)
+        reach = chunk + 2 * window.radius
+        self._reach = np.arange(reach + -reach % _KEY_MULTIPLE) - window.radius
         keys, last = b("Add", starts, self._reach), b("Sub", self._length, 1)
         # Positions outside the text are read from its ends, and hidden or dropped afterwards.
         self._queries = b("Min", b("Add", starts, np.arange(chunk)), last)  # [chunks, chunk]
@@ -52,7 +56,9 @@ class WindowedAttention:
         """Tokens after the last whole block belong to that block. A text with no whole block has none."""
         b = self._nn.b
         whole = b("Div", b("ReduceSum", self._mask, [1]), size)  # [batch, 1]
-        self._blocks = b.count_to(b("Max", b("Div", self._length, size), 1))
+        most = b("Max", b("Div", self._length, size), 1)
+        groups = b("Div", b("Add", most, _KEY_MULTIPLE - 1), _KEY_MULTIPLE)
+        self._blocks = b.count_to(b("Mul", groups, _KEY_MULTIPLE))
         self._owners = b(
             "Min", b("Div", b.count_to(self._length), size), b("Sub", whole, 1)
         )  # [batch, tokens]

@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-import onnx_ir as ir
 
 from seq2onnx.convert.graph.attention import (
     FullBias,
@@ -60,18 +59,8 @@ def build_loop(model: StoredModel, settings: LoopSettings) -> Builder:
     sequences, scores = searcher.result(b, SearchState(*final[: len(start)]))
     b.output(sequences, np.int64, [BATCH, "sequence_length"], "sequences")
     b.output(scores, np.float32, [BATCH], "scores")
-    _move_weights_to_branches(b.graph, body.graph)
+    b.move_weights_to_subgraphs()
     return b
-
-
-def _move_weights_to_branches(root: ir.Graph, body: ir.Graph) -> None:
-    """ONNX Runtime packs a weight only for matmuls at most one graph below it. Unpacked, they crawl."""
-    for graph in list(body.subgraphs()):
-        for name, value in list(root.initializers.items()):
-            if isinstance(value.const_value, ir.ExternalTensor) and all(
-                node.graph is graph for node in value.consumers()
-            ):
-                graph.register_initializer(root.initializers.pop(name))
 
 
 class _Decoder:
