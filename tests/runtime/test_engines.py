@@ -84,7 +84,7 @@ def test_a_missing_device_is_an_error(folder, monkeypatch):
 def test_a_device_that_does_not_start_never_falls_back_to_the_cpu(folder, monkeypatch):
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
     with pytest.raises(DeviceError, match="999"):
-        seq2onnx.load(folder, device="cuda:999", precision="int8")
+        seq2onnx.load(folder, device="cuda:999")
 
 
 def test_several_workers_give_the_output_of_one(folder):

@@ -13,10 +13,11 @@ from seq2onnx.loading.exported import fetch_export, open_export
 from seq2onnx.loading.fingerprint import model_fingerprint
 from seq2onnx.model import Model
 from seq2onnx.runtime.cores import thread_count
+from seq2onnx.runtime.devices import precision_on
 from seq2onnx.runtime.engines import parse_engine
 from seq2onnx.storage.hub import locate, uses_hub
 from seq2onnx.storage.location import find_location
-from seq2onnx.storage.manifest import parse_precision
+from seq2onnx.storage.manifest import PRECISIONS, Manifest, parse_precision
 
 
 @uses_hub
@@ -35,8 +36,9 @@ def load(
 
     Args:
         model: A Hub id, a folder or an ONNX file.
-        precision: "fp32", "fp16", "int8" or "int4". The default is an export's first, or else fp32.
-        device: "cpu" or "cuda".
+        precision: "fp32", "fp16", "int8" or "int4". The default is an export's first that the device
+            runs, or else fp32.
+        device: "cpu", "cuda" or "cuda:N".
         engine: "native" or "onnxruntime". The default is the fastest that works.
         threads: How many cores to use. The default is the physical cores that the process may use.
         revision: A branch, tag or commit on the Hub.
@@ -63,10 +65,12 @@ def load(
     elif location.kind == "export":
         if tokenizer is not None:
             raise OptionError(f"{model} is an export, which has its own tokenizer. Leave out the tokenizer.")
+        precision = precision_on(device, precision, Manifest.of(source).precisions)
         loaded = open_export(fetch_export(source, precision), precision, device, threads, engine)
     else:
         vocabulary = None if tokenizer is None else locate(tokenizer)
-        folder = cached_export(source, revision, vocabulary, precision or "fp32", progress)
+        chosen = precision_on(device, precision, PRECISIONS)
+        folder = cached_export(source, revision, vocabulary, chosen, progress)
         loaded = open_export(folder, precision, device, threads, engine)
 
     loaded.reload = partial(

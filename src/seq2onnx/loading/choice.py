@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from seq2onnx.loading.api import absolute_name, load
 from seq2onnx.loading.fingerprint import model_fingerprint
 from seq2onnx.model import Model
+from seq2onnx.runtime.devices import precision_on
 from seq2onnx.storage.location import find_location
-from seq2onnx.storage.manifest import parse_precision
+from seq2onnx.storage.manifest import Manifest, parse_precision
 
 
 @dataclass(frozen=True)
@@ -31,4 +32,7 @@ class ModelChoice:
 
     def fingerprint(self) -> str:
         precision = self.precision and parse_precision(self.precision)
-        return model_fingerprint(find_location(self.model, self.revision), precision, self.tokenizer)
+        location = find_location(self.model, self.revision)
+        if location.kind == "export":
+            precision = precision_on(self.device, precision, Manifest.of(location.source).precisions)
+        return model_fingerprint(location, precision, self.tokenizer)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from seq2onnx.errors import FolderError
+from seq2onnx.errors import DeviceError, FolderError
 from seq2onnx.runtime.foreign.dynamic_axes import with_dynamic_axes
 from seq2onnx.runtime.foreign.graphs import MEMORY, Graph
 from seq2onnx.runtime.foreign.outline import DTYPES
@@ -43,6 +43,8 @@ class Session:
         feed = {name: np.asarray(offered[name], dtype, "C") for name, dtype in self._dtypes.items()}
         try:
             return list(self._session.run(outputs, feed))
+        except (MemoryError, DeviceError):
+            raise
         except Exception as error:  # ONNX Runtime's errors have no common base
             cause = "Its lengths are fixed inside it. " if self.graph.frozen else ""
             raise FolderError(f"{self._path} failed to run: {error}\n{cause}{EXPORT_AGAIN}.") from error

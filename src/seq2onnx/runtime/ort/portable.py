@@ -11,6 +11,7 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from seq2onnx.runtime.ort.arrays import padded, rows_of, sources_within
+from seq2onnx.runtime.ort.failures import machine_failures
 from seq2onnx.runtime.ort.sessions import SessionSettings
 from seq2onnx.runtime.protocol import Ids, Limits, Need, Scores, all_scores
 
@@ -44,9 +45,10 @@ class PortableEngine:
         return PortableBatch(self, beam_size)
 
     def to_device(self, array: NDArray[Any]) -> ort.OrtValue:
-        return ort.OrtValue.ortvalue_from_numpy(
-            np.ascontiguousarray(array), self.device.kind, self.device.index
-        )
+        with machine_failures():
+            return ort.OrtValue.ortvalue_from_numpy(
+                np.ascontiguousarray(array), self.device.kind, self.device.index
+            )
 
     def take(self, cache: ort.OrtValue, rows: Ids, length: int) -> ort.OrtValue:
         """These rows of a cache, cut to this length."""
@@ -88,7 +90,7 @@ class PortableBatch:
     def step(self, tokens: Ids, need: Need) -> Scores:
         session, device = self._engine.decoder, self._engine.device
         binding = session.io_binding()
-        binding.bind_cpu_input("input_ids", np.ascontiguousarray(tokens))
+        binding.bind_cpu_input("input_ids", np.ascontiguousarray(tokens, np.int64))
         binding.bind_cpu_input("encoder_attention_mask", self._mask)
         # Only the first step reads the encoder's output, so later ones need not copy it to the device.
         is_first = self._memory.shape[1] > 0

@@ -6,11 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 
 from seq2onnx.errors import DeviceError, FolderError, OptionError
+from seq2onnx.runtime.ort import cuda
+from seq2onnx.runtime.ort.failures import machine_failures
 from seq2onnx.runtime.ort.forking import ForkSafeSession
 from seq2onnx.runtime.stamps import Stamps
 
@@ -29,13 +32,25 @@ class Device:
         if device.provider not in ort.get_available_providers():
             raise DeviceError(
                 "This ONNX Runtime has no CUDA support. Run `pip uninstall onnxruntime`, then "
-                '`pip install onnxruntime-gpu`, or use the device "cpu".'
+                f'{cuda.INSTALL}, or use the device "cpu".'
             )
         return device
 
     @property
     def provider(self) -> str:
         return f"{self.kind.upper()}ExecutionProvider"
+
+
+class _Session(ort.InferenceSession):  # type: ignore[misc]
+    """A run that lacks memory or a CUDA library fails with an error that says so."""
+
+    def run(self, *arguments: Any) -> Any:
+        with machine_failures():
+            return super().run(*arguments)
+
+    def run_with_iobinding(self, *arguments: Any) -> None:
+        with machine_failures():
+            super().run_with_iobinding(*arguments)
 
 
 @dataclass(frozen=True)
@@ -87,10 +102,19 @@ class SessionSettings:
         for key, value in (entries or {}).items():
             options.add_session_config_entry(key, value)
         device = self.device
-        provider = device.provider if device.kind == "cpu" else (device.provider, {"device_id": device.index})
+        provider_options: dict[str, int] = {}
+        missing: list[str] = []
+        if device.kind == "cuda":
+            provider_options = {"device_id": device.index, **cuda.PROVIDER_OPTIONS}
+            missing = cuda.load_libraries()
         try:
             source = graph if isinstance(graph, bytes) else str(graph)
-            session = ort.InferenceSession(source, options, [provider], enable_fallback=False)
+            with machine_failures():
+                session = _Session(
+                    source, options, [device.provider], [provider_options], enable_fallback=False
+                )
+        except (MemoryError, DeviceError):
+            raise
         except Exception as error:  # ONNX Runtime's errors have no common base
             name = "a graph" if isinstance(graph, bytes) else graph
             raise FolderError(
@@ -98,8 +122,6 @@ class SessionSettings:
                 "If the file is damaged, export or download the model again."
             ) from error
         if device.provider not in session.get_providers():
-            raise DeviceError(
-                f"CUDA device {device.index} could not be started. Check the driver and the CUDA and cuDNN "
-                'libraries that onnxruntime-gpu needs, or use the device "cpu".'
-            )
+            lines = [f"CUDA device {device.index} could not be started.", *missing, cuda.REMEDY]
+            raise DeviceError("\n".join(lines))
         return session

@@ -1,0 +1,30 @@
+"""Which precisions of our own graphs a device can run. This asks nothing of the machine."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from seq2onnx.errors import DeviceError
+
+# int8 and int4's output head quantize activations row by row, which ONNX Runtime's CUDA kernel refuses.
+_CUDA_PRECISIONS = ("fp32", "fp16")
+
+
+def is_cuda(device: str) -> bool:
+    return str(device).lower().partition(":")[0] == "cuda"
+
+
+def precision_on(device: str, wanted: str | None, held: Collection[str]) -> str:
+    """The precision that was asked for, or else the first of those held that the device runs."""
+    if not is_cuda(device):
+        return wanted or next(iter(held))
+    usable = [precision for precision in held if precision in _CUDA_PRECISIONS]
+    chosen = wanted or next(iter(usable or held))
+    if chosen not in _CUDA_PRECISIONS:
+        remedy = (
+            f"Choose the precision {' or '.join(usable)}"
+            if usable
+            else "Export the checkpoint again with --precision fp16"
+        )
+        raise DeviceError(f'CUDA cannot run {chosen}. {remedy}, or use the device "cpu".')
+    return chosen
