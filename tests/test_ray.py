@@ -13,8 +13,9 @@ import pyarrow as pa
 import pytest
 
 import seq2onnx
-from seq2onnx.errors import OptionError
-from seq2onnx.jobs.cluster import plan_workers
+from seq2onnx.errors import OptionError, Seq2OnnxWarning
+from seq2onnx.jobs.cluster import device_on_worker, plan_workers
+from seq2onnx.loading.choice import ModelChoice
 from seq2onnx.ray import Generate
 from tests.support.processes import started, wait_until
 from tests.support.ray_cluster import ENVIRONMENT, local_cluster
@@ -159,3 +160,21 @@ def test_the_callable_takes_every_batch_format_and_survives_bad_rows(make_batch)
 )
 def test_workers_fill_the_cluster(workers, threads, uses_gpu, plan):
     assert plan_workers([{}, {"CPU": 8}, {"CPU": 16, "GPU": 2}], workers, threads, uses_gpu) == plan
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_worker_uses_the_gpu_that_ray_shows_it():
+    with pytest.warns(Seq2OnnxWarning, match="CUDA_VISIBLE_DEVICES"):
+        assert device_on_worker("cuda:1") == "cuda"
+    for device in ("cpu", "cuda", "cuda:0", "cuda:first"):  # the last is for `load` to refuse
+        assert device_on_worker(device) == device
+
+
+@pytest.mark.filterwarnings("ignore:Ray chooses")
+@pytest.mark.parametrize("gpus, device", [(0, "cuda:1"), (0.5, "cuda"), (1, "cuda"), (2, "cuda:1")])
+def test_an_actor_with_one_gpu_uses_that_one(gpus, device, monkeypatch):
+    model, devices = seq2onnx.load(tiny_export()), []
+    monkeypatch.setattr("seq2onnx.ray._assigned_resources", lambda: {"CPU": 1, "GPU": gpus})
+    monkeypatch.setattr(ModelChoice, "load", lambda choice: devices.append(choice.device) or model)
+    Generate(tiny_export(), device="cuda:1")
+    assert devices == [device]

@@ -12,6 +12,7 @@ import pyarrow as pa
 import ray
 
 from seq2onnx.errors import OptionError
+from seq2onnx.jobs.cluster import device_on_worker
 from seq2onnx.jobs.generating import Generator
 from seq2onnx.jobs.rows import fold
 from seq2onnx.loading.choice import ModelChoice
@@ -41,7 +42,11 @@ class Generate:
         tokenizer: str | None = None,
         **options: Any,
     ) -> None:
-        threads = _assigned_cores() if threads is None else threads
+        assigned = _assigned_resources()
+        if threads is None and assigned is not None:
+            threads = max(1, min(int(assigned.get("CPU", 1)), usable_cores()))
+        if assigned is not None and 0 < assigned.get("GPU", 0) <= 1:
+            device = device_on_worker(device)
         choice = ModelChoice(str(model), precision, device, threads, revision, tokenizer, engine)
         self._generator = Generator(choice.load(), options)
         self._column = column
@@ -83,9 +88,8 @@ def _input(cell: object) -> object:
     return "" if pd.isna(cell) is True else cell
 
 
-def _assigned_cores() -> int | None:
+def _assigned_resources() -> dict[str, float] | None:
     """None outside a Ray worker."""
     if not ray.is_initialized() or ray.get_runtime_context().get_task_id() is None:
         return None
-    assigned = ray.get_runtime_context().get_assigned_resources()  # type: ignore[no-untyped-call]
-    return max(1, min(int(assigned.get("CPU", 1)), usable_cores()))
+    return dict(ray.get_runtime_context().get_assigned_resources())  # type: ignore[no-untyped-call]

@@ -15,6 +15,7 @@ from seq2onnx.errors import OptionError, Seq2OnnxError, Seq2OnnxWarning, notify
 from seq2onnx.jobs.generating import Backend, Generator, Outcome
 from seq2onnx.loading.choice import ModelChoice
 from seq2onnx.runtime.cores import usable_cores
+from seq2onnx.runtime.devices import is_cuda
 from seq2onnx.runtime.runner import OnDone
 
 try:
@@ -35,10 +36,10 @@ def open_cluster(
     """Entered once a worker has loaded the model and accepted the options."""
     _connect(address)
     try:
-        uses_gpu = model.device.lower().startswith("cuda")
+        uses_gpu = is_cuda(model.device)
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
         workers, cpus = plan_workers(nodes, workers, model.threads, uses_gpu)
-        model = replace(model.with_absolute_paths(), threads=cpus)
+        model = replace(model.with_absolute_paths(), threads=cpus, device=device_on_worker(model.device))
         worker: Any = ray.remote(num_cpus=cpus, num_gpus=int(uses_gpu))(ChunkWorker)
         pool = _Pool(lambda: worker.remote(model, dict(options)), workers)
         pool.wait_for_a_worker()
@@ -60,6 +61,18 @@ def plan_workers(
     while not threads and workers and cpus > 1 and sum(size // cpus for size in sizes) < workers:
         cpus -= 1
     return workers or max(1, sum(size // cpus for size in sizes)), cpus
+
+
+def device_on_worker(device: str) -> str:
+    """Ray chooses a worker's one GPU, and shows it to the worker as device 0."""
+    kind, _, index = device.partition(":")
+    if not (is_cuda(device) and index.isdecimal() and int(index)):
+        return device
+    notify(
+        f"Ray chooses each worker's GPU, so the number in {device} is not used. To keep Ray off some GPUs, "
+        "start their node with CUDA_VISIBLE_DEVICES."
+    )
+    return kind
 
 
 def _connect(address: str) -> None:
