@@ -25,9 +25,9 @@ def engine_for(engine, family, precision="fp32", **config):
 class Mirror:
     """A batch, and beside it what each row has been fed."""
 
-    def __init__(self, engine, family, width):
-        self.batch = engine_for(engine, family).open(width)
-        self.spec, self.width = spec_of(tiny.checkpoint(family)), width
+    def __init__(self, engine, family, width, **config):
+        self.batch = engine_for(engine, family, **config).open(width)
+        self.spec, self.width = spec_of(tiny.checkpoint(family, **config)), width
         self.rows, self.random = [], np.random.default_rng(0)
 
     def add(self, *lengths):
@@ -64,6 +64,13 @@ def test_padded_batches_of_every_family(engine, family):
     mirror.add(1, 2, 3, 4, 5, 6, 16, 17, 43)
     for count in (1, 15, 1):
         mirror.step(count)
+
+
+@both_engines
+def test_a_source_of_many_tokens_but_no_whole_global_block(engine):
+    mirror = Mirror(engine, "longt5_tglobal", 1, local_radius=127, global_block_size=64)
+    mirror.add(5, 13, 63, 64)
+    mirror.step()
 
 
 @both_engines

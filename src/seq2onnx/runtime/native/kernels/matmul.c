@@ -262,7 +262,7 @@ void multiply(Rows input, int64_t rows, const Matrix *matrix, Range panels, floa
                              divide_up(line_bytes, tiles)};
         const Tile tile = {input,         matrix, panel, output + (panel - panels.start) * PANEL,
                            output_stride, false,  ahead};
-        if (matrix->format < INT8 && tiles >= SLICED_TILES)
+        if (matrix->format < INT8 && tiles >= SLICED_TILES && matrix->inputs > 0)
             tiles_in_slices(tile, rows, tiles, count);
         else
             tiles_down(tile, rows, tiles, count, panel_bytes);
