@@ -124,7 +124,7 @@ def test_the_runner_reports_each_bad_input_and_progress(model):
     assert calls == [(1, 2), (2, 2)]
 
 
-def test_many_samples_run_as_rows_of_their_own(tmp_path):
+def test_many_samples_share_one_encoding_of_their_source(tmp_path):
     model = make_model(tmp_path)
     options = {
         "do_sample": True,
@@ -134,7 +134,7 @@ def test_many_samples_run_as_rows_of_their_own(tmp_path):
         "max_new_tokens": 5,
     }
     scored = model.generate("the cat", output_scores=True, **options).hypotheses
-    assert {batch.width for batch in model.runner.engine.batches} == {1}
+    assert {batch.width for batch in model.runner.engine.batches} == {40}
     assert len(scored) == 40 and len({tuple(each.token_ids) for each in scored}) > 30
     assert scored == sorted(scored, key=lambda each: -each.score)
     plain = model.generate(["a house", "the cat"], **options)[1].hypotheses

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 from seq2onnx.errors import InputError, OptionError, notify
 from seq2onnx.options import GenerationOptions
 from seq2onnx.results import Result, TargetScore
+from seq2onnx.runtime.decoding.callbacks import Callbacks
 from seq2onnx.runtime.decoding.request import DecodingSettings
 from seq2onnx.runtime.decoding.scoring import score_targets
 from seq2onnx.runtime.inputs import Input, InputTokenizer, as_batch
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _SCORE_OPTIONS = ("prefix", "src_lang", "tgt_lang", "max_input_tokens", "truncation")
+_CALLBACKS = ("logits_processor", "prefix_allowed_tokens_fn")
 _RAISE_THE_LIMIT = "Raise max_new_tokens to get the rest."
 
 
@@ -29,6 +31,7 @@ class Model:
     """Made by `seq2onnx.load`. One model can be called from several threads.
 
     Keyword options are the fields of `GenerationOptions`, and override the checkpoint's `defaults`.
+    `generate` and `stream` also take the functions `logits_processor` and `prefix_allowed_tokens_fn`.
     """
 
     def __init__(self, engine: Engine, tokenizer: Tokenizer, defaults: GenerationOptions) -> None:
@@ -60,7 +63,7 @@ class Model:
 
     def generate(self, inputs: Input | Sequence[Input], **options: Any) -> Result | list[Result]:
         """The result for a string or a list of token ids. A list of inputs gives a list, in order."""
-        settings = self.runner.settings(options)
+        settings = self._settings(options)
         items, single = as_batch(inputs)
         groups = _all_usable(self.runner.groups(items, settings), single)
         results = self.runner.run(groups)
@@ -69,7 +72,7 @@ class Model:
 
     def stream(self, text: Input, **options: Any) -> Iterator[str]:
         """Pieces that join to `generate`'s text. With beams, a piece comes once every beam agrees on it."""
-        settings = self.runner.settings(options)
+        settings = self._settings(options)
         if settings.options.num_return_sequences > 1:
             raise OptionError("stream gives one output. Set num_return_sequences to 1, or call generate.")
         items, single = as_batch(text)
@@ -103,6 +106,10 @@ class Model:
         rows = score_targets(runner.engine, source_ids, target_ids, settings.prompt[0])
         return [TargetScore(ids, row, sum(row)) for ids, row in zip(target_ids, rows, strict=True)]
 
+    def _settings(self, options: dict[str, Any]) -> DecodingSettings:
+        callbacks = {name: options.pop(name) for name in _CALLBACKS if name in options}
+        return self.runner.settings(options, Callbacks(**callbacks) if callbacks else None)
+
     def _pieces(self, group: RequestGroup) -> Iterator[str]:
         stream = TextStream(self.runner, group)
         for _ in chain(self.runner.steps([group]), [None]):  # once more, when other workers are done too
@@ -122,7 +129,7 @@ class Model:
             notify(
                 f"{cut_outputs(cut, len(results))} That is the most this model can write: split the input."
             )
-        elif cut and given.get("max_new_tokens") is None and given.get("max_length") is None:
+        elif cut and all(given.get(name) is None for name in ("max_new_tokens", "max_length", "max_time")):
             notify(f"{cut_outputs(cut, len(results))} {_RAISE_THE_LIMIT}")
 
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 
 @dataclass(frozen=True)
-class Hypothesis:
-    """One output. `token_ids` omits the decoder's start token and includes the end token."""
-
+class _Output:
     text: str
     token_ids: list[int]
     score: float | None
@@ -17,10 +15,23 @@ class Hypothesis:
 
 
 @dataclass(frozen=True)
-class Result(Hypothesis):
-    """The best output for one input, with all `num_return_sequences` of them, best first."""
+class Hypothesis(_Output):
+    """One output. `token_ids` omits the decoder's start token and includes the end token."""
 
+    # With `logprobs`, one entry for each token, as the model gave them before any penalty or ban.
+    token_logprobs: list[float] | None = field(default=None, repr=False)
+    top_logprobs: list[list[tuple[int, float]]] | None = field(default=None, repr=False)
+
+
+# A class of its own, so that this field comes before Hypothesis' optional ones.
+@dataclass(frozen=True)
+class _Ranked(_Output):
     hypotheses: list[Hypothesis]
+
+
+@dataclass(frozen=True)
+class Result(Hypothesis, _Ranked):
+    """The best output for one input, with all `num_return_sequences` of them, best first."""
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,18 @@ def test_t5_small_translates(cli, exported):
     assert done == (0, "Wie alt sind Sie?\n", "")
 
 
+def without_logprobs(fields):
+    return {name: value for name, value in fields if "logprobs" not in name}
+
+
 def test_json_holds_what_python_returns(cli, checkpoint):
     flags = ["--prefix", "say: ", "--num-beams", 3, "--num-return-sequences", 2, "--max-new-tokens", 6]
     done = cli("generate", checkpoint, *TEXTS, "--json", *flags)
     options = {"num_beams": 3, "num_return_sequences": 2, "max_new_tokens": 6}
     expected = seq2onnx.load(checkpoint).generate([text and f"say: {text}" for text in TEXTS], **options)
-    assert [json.loads(line) for line in done.out.splitlines()] == [asdict(result) for result in expected]
+    assert [json.loads(line) for line in done.out.splitlines()] == [
+        asdict(result, dict_factory=without_logprobs) for result in expected
+    ]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])

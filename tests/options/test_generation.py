@@ -62,7 +62,7 @@ def test_none_switches_an_option_off():
         ({"num_beam": 2}, "Did you mean 'num_beams'"),
         ({"max_tokens": 2}, "Did you mean 'max_new_tokens'"),
         ({"qqq": 2}, "The options are"),
-        ({"typical_p": 0.5}, "not supported"),
+        ({"penalty_alpha": 0.5}, "not supported"),
         ({"num_beams": 0}, "num_beams must be an integer from 1 to 256"),
         ({"num_beams": True}, "num_beams must be"),
         ({"max_new_tokens": 2.5}, "max_new_tokens must be"),

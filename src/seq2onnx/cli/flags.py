@@ -4,7 +4,9 @@ import functools
 import inspect
 import json
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import Field, fields
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -43,7 +45,19 @@ _KINDS: dict[str, tuple[Any, str | None, str]] = {
     "stopping": (str, "true|false|never", ""),
     "tokens": (list[str], "IDS", " Such as 5,8."),
     "phrases": (list[str], "IDS", " Such as 8,9; repeat the flag for each sequence."),
+    "strings": (list[str], "TEXT", " Repeat the flag for each."),
+    "json": (str, "JSON", ""),
+    "glossary": (Path, "FILE", " A table of two columns."),
+    "patterns": (bool, None, ""),
 }
+_PATTERN = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="REGEX",
+        help="Protect what this matches. Repeat the flag for each.",
+        rich_help_panel="Generation: constraints",
+    ),
+]
 
 
 def with_generation_flags(*, without: Collection[str] = ()) -> Callable[[Command], Command]:
@@ -54,13 +68,18 @@ def with_generation_flags(*, without: Collection[str] = ()) -> Callable[[Command
         @functools.wraps(command)
         def with_flags(**arguments: Any) -> None:
             raw = {name: arguments.pop(name) for name in options}
+            if patterns := arguments.pop("protect_pattern"):
+                raw["protect"] = [True, *patterns] if raw["protect"] else patterns
             given = {
                 name: _parse(options[name], value) for name, value in raw.items() if value not in (None, [])
             }
             command(**arguments, **given)
 
         own = list(inspect.signature(command).parameters.values())[:-1]
-        parameters = [*own, *map(_parameter, options.values())]
+        pattern = inspect.Parameter(
+            "protect_pattern", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_PATTERN
+        )
+        parameters = [*own, *map(_parameter, options.values()), pattern]
         with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return with_flags
@@ -91,6 +110,13 @@ def _parse(field: Field[Any], value: Any) -> Any:
     elif kind == "phrases":
         lists = [_parse_list(field.name, text) for text in value]
         value = [phrase for ids in lists if ids for phrase in (ids if isinstance(ids[0], list) else [ids])]
+    elif kind == "json":
+        with suppress(ValueError, RecursionError):  # the text is then refused, with an example
+            value = json.loads(value)
+    elif kind == "glossary":
+        from seq2onnx.jobs.glossary import read_glossary
+
+        value = read_glossary(value)
     convert(field.name, value)
     return value
 

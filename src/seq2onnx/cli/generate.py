@@ -118,9 +118,13 @@ def _generate(
     return runner.run(groups, lambda done, total: progress("Generating", done, total))
 
 
+def _asked_for(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: value for name, value in fields if value is not None or not name.endswith("logprobs")}
+
+
 def _format(result: Result, as_json: bool, one_line: bool) -> str:
     if as_json:
-        return json.dumps(asdict(result), ensure_ascii=False)
+        return json.dumps(asdict(result, dict_factory=_asked_for), ensure_ascii=False)
     texts = [hypothesis.text for hypothesis in result.hypotheses]
     # Lines in must match lines out, whatever a model writes.
     return "\n".join(" ".join(split_lines(text)) if one_line else text for text in texts)

@@ -22,6 +22,11 @@ from seq2onnx.storage.manifest import MANIFEST_NAME, parse_precisions
 from seq2onnx.storage.textfiles import read_lines
 
 _OUR_OPTIONS = (
+    "choices",
+    "glossary",
+    "protect",
+    "logprobs",
+    "skip_special_tokens",
     "seed",
     "max_input_tokens",
     "truncation",

@@ -47,6 +47,6 @@ class Generator:
         if isinstance(group, InputError):
             return Outcome(None, error=str(group))
         if not group.requests:
-            return Outcome("")
+            return Outcome(self._runner.result(group).text if group.masked else "")
         result, notices = self._runner.result(group), group.notices + self._runner.output_notices(group)
         return Outcome(result.text, len(result.token_ids), result.finish_reason, notices=notices)

@@ -55,7 +55,7 @@ def as_options(settings: Json) -> GenerationOptions:
         return GenerationOptions(**values)
     except OptionError as error:
         notify(f"The checkpoint's sampling and num_return_sequences settings are ignored: {error}")
-        values.update(do_sample=False, num_return_sequences=1)
+        values.update(do_sample=False, num_return_sequences=1, num_beam_groups=1, choices=None)
         return GenerationOptions(**values)
 
 

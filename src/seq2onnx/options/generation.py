@@ -10,7 +10,24 @@ from itertools import chain
 from typing import Any, Literal
 
 from seq2onnx.errors import OptionError, notify
-from seq2onnx.options.kinds import FLAG, PHRASES, STOPPING, TEXT, TOKEN, TOKENS, Kind, integer, number
+from seq2onnx.options.kinds import (
+    ALTERNATIVES,
+    BIASES,
+    CHOICES,
+    DECAY,
+    FLAG,
+    GLOSSARY,
+    PATTERNS,
+    PHRASES,
+    STOPPING,
+    STRINGS,
+    TEXT,
+    TOKEN,
+    TOKENS,
+    Kind,
+    integer,
+    number,
+)
 from seq2onnx.options.transformers_names import explain_transformers_name
 
 DEFAULT_NEW_TOKENS = 256
@@ -18,7 +35,17 @@ DEFAULT_INPUT_TOKENS = 4096
 
 _MINIMUM = ("min_new_tokens", "min_length")
 LENGTH_LIMITS = (("max_new_tokens", "max_length"), _MINIMUM)
-SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
+_CONSTRAINTS = ("glossary", "protect", "force_words_ids")
+_CONSTRAINED_BEAMS = 4
+# A checkpoint's values for these suit free text, and would rule some choices out.
+_FOR_FREE_TEXT = (*_MINIMUM, "no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "begin_suppress_tokens")
+# The first cannot be used with any of the others.
+_EXCLUSIVE = (
+    ("choices", *_CONSTRAINTS, "target_prefix", "stop_strings"),
+    ("do_sample", *_CONSTRAINTS, "num_beam_groups"),
+    ("num_beam_groups", *_CONSTRAINTS),
+)
 
 
 def _option(default: object, kind: Kind, group: str, text: str) -> Any:
@@ -42,6 +69,15 @@ class GenerationOptions:
     min_length: int | None = _option(
         None, integer(0), "Length", "The same, counting the start token and target_prefix."
     )
+    exponential_decay_length_penalty: tuple[int, float] | None = _option(
+        None, DECAY, "Length", "From a start index on, favour the end token by a growing factor: [15, 1.6]."
+    )
+    stop_strings: tuple[str, ...] = _option(
+        (), STRINGS, "Length", "Stop with the token that completes this text."
+    )
+    max_time: float | None = _option(
+        None, number(0, 1e9), "Length", "Most seconds to spend decoding each input."
+    )
 
     num_beams: int = _option(1, integer(1, 256), "Search", "The beam size; 1 is greedy.")
     num_return_sequences: int = _option(
@@ -56,6 +92,10 @@ class GenerationOptions:
         "Search",
         "Stop once num_beams hypotheses are finished (true), once a better one is unlikely (false), "
         "or once a better one is impossible (never).",
+    )
+    num_beam_groups: int = _option(1, integer(1, 256), "Search", "Split the beams into groups that differ.")
+    diversity_penalty: float = _option(
+        0.0, number(0, 1e6), "Search", "What a group loses for a token that an earlier group has just taken."
     )
     renormalize_logits: bool = _option(
         False, FLAG, "Search", "Make beam probabilities sum to 1 again after penalties and bans."
@@ -76,10 +116,26 @@ class GenerationOptions:
     min_p: float = _option(
         0.0, number(0, 1), "Sampling", "Drop tokens below this fraction of the likeliest one's probability."
     )
+    typical_p: float = _option(
+        1.0,
+        number(1e-9, 1),
+        "Sampling",
+        "Sample among the most typical tokens that hold this much probability.",
+    )
+    epsilon_cutoff: float = _option(0.0, number(0, 1), "Sampling", "Drop tokens below this probability.")
+    eta_cutoff: float = _option(
+        0.0, number(0, 1), "Sampling", "The same, with a lower bar where entropy is high."
+    )
     seed: int | None = _option(None, integer(0), "Sampling", "Make sampling repeatable.")
 
     repetition_penalty: float = _option(
         1.0, number(0.001, 1000), "Tokens", "Above 1, discourage tokens that are already in the output."
+    )
+    encoder_repetition_penalty: float = _option(
+        1.0, number(0.001, 1000), "Tokens", "Above 1, encourage tokens that are in the input."
+    )
+    sequence_bias: tuple[tuple[tuple[int, ...], float], ...] = _option(
+        (), BIASES, "Tokens", "Add to the score of the token that ends a sequence: [[[5, 8], -2.5]]."
     )
     no_repeat_ngram_size: int = _option(0, integer(0), "Tokens", "Never repeat a run of this many tokens.")
     encoder_no_repeat_ngram_size: int = _option(
@@ -99,6 +155,27 @@ class GenerationOptions:
     )
     eos_token_id: tuple[int, ...] = _option((), TOKENS, "Tokens", "Token ids that end the output.")
     decoder_start_token_id: int | None = _option(None, TOKEN, "Tokens", "Token id that starts the decoder.")
+
+    choices: tuple[str, ...] | None = _option(
+        None, CHOICES, "Constraints", "The output is exactly one of these."
+    )
+    glossary: tuple[tuple[str, str], ...] = _option(
+        (), GLOSSARY, "Constraints", "A source term in the input puts its target term in the output."
+    )
+    protect: bool | tuple[bool | str, ...] = _option(
+        False, PATTERNS, "Constraints", "Placeholders, inline tags and URLs come out unchanged."
+    )
+    force_words_ids: tuple[tuple[tuple[int, ...], ...], ...] = _option(
+        (), ALTERNATIVES, "Constraints", "Sequences of token ids that the output must hold: [[5, 8], [9]]."
+    )
+
+    logprobs: int | None = _option(
+        None,
+        integer(0, 100),
+        "Output",
+        "Report each token's log-probability, and this many likeliest tokens.",
+    )
+    skip_special_tokens: bool = _option(True, FLAG, "Output", "Leave special tokens out of the text.")
 
     prefix: str = _option(
         "", TEXT, "Input", "Text to put before each input, or before each of its sentences."
@@ -129,7 +206,7 @@ class GenerationOptions:
         cleared: dict[str, Any] = {
             name: None for pair in LENGTH_LIMITS if not given.keys().isdisjoint(pair) for name in pair
         }
-        merged = replace(self, **(cleared | given))
+        merged = replace(self, **(cleared | self._implied_by(given) | given))
         # A default minimum simply gives way to the maximum. A caller's own must be reachable.
         if not given.keys().isdisjoint(_MINIMUM):
             merged._check_minimum()
@@ -152,6 +229,8 @@ class GenerationOptions:
             "suppress_tokens": self.suppress_tokens,
             "begin_suppress_tokens": self.begin_suppress_tokens,
             "bad_words_ids": chain.from_iterable(self.bad_words_ids),
+            "sequence_bias": (token for ids, _ in self.sequence_bias for token in ids),
+            "force_words_ids": (token for word in self.force_words_ids for ids in word for token in ids),
         }
         for name, ids in (named | more).items():
             if outside := [token for token in ids if not 0 <= token < vocabulary]:
@@ -160,7 +239,29 @@ class GenerationOptions:
                     f"Use ids from 0 to {vocabulary - 1}."
                 )
 
+    def _implied_by(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The defaults that give way to what the caller asked for."""
+        implied = {name: OPTIONS[name].default for name in _FOR_FREE_TEXT if given.get("choices")}
+        is_constrained = any(map(given.get, _CONSTRAINTS))
+        if is_constrained:
+            implied |= {
+                "do_sample": False,
+                "num_beams": self.num_beams if self.num_beams > 1 else _CONSTRAINED_BEAMS,
+            }
+        if is_constrained or given.get("do_sample") or given.get("num_beams", 0) % self.num_beam_groups:
+            implied["num_beam_groups"] = 1
+        return implied
+
     def _check_combination(self) -> None:
+        for names in _EXCLUSIVE:
+            used = [name for name in names if getattr(self, name) != OPTIONS[name].default]
+            if len(used) > 1 and used[0] == names[0]:
+                raise OptionError(f"{used[0]} cannot be used with {used[1]}. Drop one of them.")
+        if self.num_beam_groups > 1 and (self.num_beams % self.num_beam_groups or not self.diversity_penalty):
+            raise OptionError(
+                "Diverse beams need num_beams to be a multiple of num_beam_groups, and a diversity_penalty "
+                "above 0. Set those, or drop num_beam_groups."
+            )
         independent_samples = self.do_sample and self.num_beams == 1
         if self.num_return_sequences > self.num_beams and not independent_samples:
             raise OptionError(
@@ -189,6 +290,8 @@ class GenerationOptions:
         unused = [name for name in SAMPLING if given.get(name) and given[name] != OPTIONS[name].default]
         if unused and not self.do_sample:
             notify(f"Without do_sample there is no sampling, so these have no effect: {', '.join(unused)}.")
+        if given.get("diversity_penalty") and self.num_beam_groups == 1:
+            notify("diversity_penalty has no effect with one group of beams. Raise num_beam_groups.")
         if given.get("prompt_lookup_num_tokens") and (self.do_sample or self.num_beams > 1):
             notify("prompt_lookup_num_tokens has no effect with beams or sampling. Set num_beams to 1.")
 

@@ -7,22 +7,11 @@ from collections.abc import Mapping
 # Those that would change the output, with the value that turns each off.
 UNSUPPORTED: Mapping[str, object] = {
     "constraints": None,
-    "diversity_penalty": 0.0,
     "dola_layers": None,
-    "encoder_repetition_penalty": 1.0,
-    "epsilon_cutoff": 0.0,
-    "eta_cutoff": 0.0,
-    "exponential_decay_length_penalty": None,
-    "force_words_ids": None,
     "guidance_scale": 1.0,
-    "max_time": None,
-    "num_beam_groups": 1,
     "penalty_alpha": 0.0,
     "remove_invalid_values": False,
-    "sequence_bias": None,
-    "stop_strings": None,
     "token_healing": False,
-    "typical_p": 1.0,
     "watermarking_config": None,
 }
 _OTHERS = {
@@ -44,12 +33,13 @@ _OTHERS = {
     "is not supported, but target_prefix sets how the output starts": "decoder_input_ids forced_decoder_ids",
     "is not supported, but each of its fields can be passed by name": "generation_config",
     "is not needed, because text or token ids go in as the input": "inputs input_ids",
+    "is not taken here, but by Model.generate": "logits_processor prefix_allowed_tokens_fn",
     "is not supported": """
-        logits_processor stopping_criteria prefix_allowed_tokens_fn custom_generate trust_remote_code
+        stopping_criteria custom_generate trust_remote_code
         negative_prompt_ids negative_prompt_attention_mask top_h output_attentions output_hidden_states
         output_logits encoder_outputs past_key_values inputs_embeds decoder_inputs_embeds head_mask
         decoder_head_mask cross_attn_head_mask cache_position labels tokenizer add_special_tokens
-        skip_special_tokens clean_up_tokenization_spaces
+        clean_up_tokenization_spaces
     """,
 }
 _VERDICTS = dict.fromkeys(UNSUPPORTED, "is not supported") | {

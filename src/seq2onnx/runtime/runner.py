@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
@@ -12,12 +13,17 @@ from seq2onnx.errors import InputError
 from seq2onnx.options import GenerationOptions
 from seq2onnx.results import Hypothesis, Result
 from seq2onnx.runtime import notices
+from seq2onnx.runtime.decoding.callbacks import Callbacks
 from seq2onnx.runtime.decoding.pool import Pool
 from seq2onnx.runtime.decoding.request import DecodingSettings, Output, Request
 from seq2onnx.runtime.decoding.scheduler import Scheduler
+from seq2onnx.runtime.decoding.stopping import StopStrings
 from seq2onnx.runtime.inputs import InputTokenizer, is_blank
 from seq2onnx.runtime.notices import Notice
 from seq2onnx.runtime.protocol import Engine
+from seq2onnx.runtime.steering.choices import Choices
+from seq2onnx.runtime.steering.constraints import Constraints
+from seq2onnx.runtime.steering.protect import Masked
 
 if TYPE_CHECKING:
     from seq2onnx.tokenizer import Tokenizer
@@ -35,6 +41,7 @@ class RequestGroup:
     options: GenerationOptions
     join: Callable[[list[str]], str] | None = None  # puts the sentences' outputs back into paragraphs
     notices: list[Notice] = field(default_factory=list)  # about the input
+    masked: Masked | None = None  # puts protected spans back
 
     @property
     def finished(self) -> bool:
@@ -50,16 +57,32 @@ class Runner:
         self.engine = engine
         self.tokenizer = tokenizer
         self.defaults = defaults
+        self._spelled_choices = lru_cache(4)(partial(Choices, tokenizer))
 
-    def settings(self, overrides: Mapping[str, Any]) -> DecodingSettings:
+    def settings(self, overrides: Mapping[str, Any], callbacks: Callbacks | None = None) -> DecodingSettings:
         """A caller's options over the model's defaults, checked against the model."""
-        return self.prepare(self.defaults.merge(overrides), overrides)
+        return self.prepare(self.defaults.merge(overrides), overrides, callbacks)
 
-    def prepare(self, options: GenerationOptions, given: Collection[str]) -> DecodingSettings:
+    def prepare(
+        self, options: GenerationOptions, given: Collection[str], callbacks: Callbacks | None = None
+    ) -> DecodingSettings:
         """The same for complete options, of which the caller chose those named in `given`."""
         options = self.tokenizer.apply_target_language(options, given)
         prefix = self.tokenizer.encode_prefix(options.target_prefix) if options.target_prefix else []
-        return DecodingSettings(options, self.engine.limits, prefix)
+        choices = self._choices(options).trie if options.choices else None
+        stops = (
+            StopStrings(options.stop_strings, self.tokenizer.decode_ending) if options.stop_strings else None
+        )
+        settings = DecodingSettings(
+            options, self.engine.limits, prefix, choices=choices, stop_strings=stops, callbacks=callbacks
+        )
+        Constraints(self.tokenizer, settings)  # refuses those that no input could meet
+        return settings
+
+    def _choices(self, options: GenerationOptions) -> Choices:
+        is_open = options.forced_bos_token_id is None
+        opening = self.tokenizer.target_opening(options.tgt_lang) if is_open else []
+        return self._spelled_choices(options.choices, tuple(opening))
 
     def sources(self, options: GenerationOptions) -> InputTokenizer:
         return InputTokenizer(self.tokenizer, self.engine.limits, options)
@@ -79,19 +102,40 @@ class Runner:
         """
         tokenizer, options = self.sources(settings.options), settings.options
         shared = self._target_prefix_notices(options.target_prefix)
+        constraints = Constraints(self.tokenizer, settings)
         for start in range(0, len(inputs), _TOKENIZED_AT_ONCE):
             part = inputs[start : start + _TOKENIZED_AT_ONCE]
+            masks = list(map(constraints.mask, part))
+            part = [masked.text if masked else item for item, masked in zip(part, masks, strict=True)]
             rows = tokenizer.tokenize([] if options.split_sentences else part)
-            for item, ids in zip_longest(part, rows):
-                if options.split_sentences:
-                    yield _document_group(item, tokenizer, settings)
-                elif is_blank(item):
-                    yield RequestGroup([], options)
-                elif isinstance(ids, InputError):
-                    yield ids
+            for index, (item, masked, ids) in enumerate(zip_longest(part, masks, rows), start):
+                try:
+                    group, texts = self._group(item, masked, ids, tokenizer, settings)
+                    for request, text in zip(group.requests, texts, strict=True):
+                        request.index, request.phrases = index, constraints.phrases(text, masked)
+                except InputError as error:
+                    yield error.with_traceback(None)
                 else:
-                    found = tokenizer.notices(item, ids) + shared
-                    yield RequestGroup(_requests([ids], settings), options, notices=found)
+                    group.masked, group.notices = masked, group.notices + (shared if texts else [])
+                    yield group
+
+    def _group(
+        self,
+        item: object,
+        masked: Masked | None,
+        ids: list[int] | InputError,
+        tokenizer: InputTokenizer,
+        settings: DecodingSettings,
+    ) -> tuple[RequestGroup, Sequence[object]]:
+        """With what the model reads for each of its requests."""
+        options, has_nothing_to_say = settings.options, masked and masked.is_all_protected
+        if options.split_sentences and not has_nothing_to_say:
+            return _document_group(item, tokenizer, settings)
+        if has_nothing_to_say or is_blank(item):
+            return RequestGroup([], options), []
+        if isinstance(ids, InputError):
+            raise ids
+        return RequestGroup([Request(ids, settings)], options, notices=tokenizer.notices(item, ids)), [item]
 
     def _target_prefix_notices(self, prefix: str) -> list[Notice]:
         characters = prefix and self.tokenizer.unknown_characters(prefix, target=True)
@@ -138,21 +182,31 @@ class Runner:
         outputs = [output for request in group.requests for output in request.outputs or ()]
         if options.do_sample and options.num_beams == 1 and group.join is None:
             outputs = _ranked_samples(outputs, options.output_scores)
-        hypotheses = [Hypothesis(self.tokenizer.decode(output.token_ids), *output) for output in outputs]
+        hypotheses = [self._hypothesis(output, options) for output in outputs]
         if group.join is not None:
-            hypotheses = [_joined(hypotheses, group.join)]
-        hypotheses = hypotheses or [Hypothesis("", [], None, "stop")] * options.num_return_sequences
-        best = hypotheses[0]
-        return Result(best.text, best.token_ids, best.score, best.finish_reason, hypotheses)
+            hypotheses = [_joined(hypotheses, group.join, options)]
+        hypotheses = hypotheses or [_joined([], "".join, options)] * options.num_return_sequences
+        if masked := group.masked:
+            hypotheses = [
+                replace(each, text=masked.restore(each.text if outputs else masked.text))
+                for each in hypotheses
+            ]
+        return Result(**vars(hypotheses[0]), hypotheses=hypotheses)
+
+    def _hypothesis(self, output: Output, options: GenerationOptions) -> Hypothesis:
+        ids, text = output.token_ids, None
+        if options.choices:
+            text = self._choices(options).text(ids[options.forced_bos_token_id is not None : -1])
+        return Hypothesis(text or self.tokenizer.decode(ids, options.skip_special_tokens), **output._asdict())
 
 
 class TextStream:
-    """A group's best output, piece by piece. A document split into sentences arrives whole."""
+    """A group's best output, piece by piece. One that is put together afterwards arrives whole."""
 
     def __init__(self, runner: Runner, group: RequestGroup) -> None:
         self._runner = runner
         self._group = group
-        self._streamer = runner.tokenizer.streamer()
+        self._streamer = runner.tokenizer.streamer(group.options.skip_special_tokens)
         self._seen = 0
         self._closed = False
 
@@ -162,16 +216,12 @@ class TextStream:
         if self._closed:
             return ""
         self._closed = group.finished
-        if group.join is not None or not group.requests:
+        if group.join or group.masked or group.options.choices or not group.requests:
             return self._runner.result(group).text if self._closed else ""
         tokens = group.requests[0].settled()[self._seen :]
         self._seen += len(tokens)
         text = "".join(map(self._streamer.push, tokens))
         return text + self._streamer.finish() if self._closed else text
-
-
-def _requests(sources: list[list[int]], settings: DecodingSettings) -> list[Request]:
-    return [Request(ids, settings) for ids in sources]
 
 
 def _ranked_samples(samples: list[Output], with_scores: bool) -> list[Output]:
@@ -181,26 +231,34 @@ def _ranked_samples(samples: list[Output], with_scores: bool) -> list[Output]:
 
 def _document_group(
     item: object, tokenizer: InputTokenizer, settings: DecodingSettings
-) -> RequestGroup | InputError:
+) -> tuple[RequestGroup, Sequence[object]]:
     from seq2onnx.tokenizer.sentences import Document, split_document
 
     if not isinstance(item, str):
-        return InputError("split_sentences needs text. Pass a string, or turn the option off.")
+        raise InputError("split_sentences needs text. Pass a string, or turn the option off.")
     document = Document([], [item]) if is_blank(item) else split_document(item, settings.options.src_lang)
     sources, found = [], []
     for index, ids in enumerate(tokenizer.tokenize(document.sentences)):
         if isinstance(ids, InputError):
-            return InputError(f"Sentence {index + 1}: {ids}")
+            raise InputError(f"Sentence {index + 1}: {ids}")
         sources.append(ids)
         found += tokenizer.notices(document.sentences[index], ids)
-    return RequestGroup(_requests(sources, settings), settings.options, document.join, found)
+    requests = [Request(ids, settings) for ids in sources]
+    return RequestGroup(requests, settings.options, document.join, found), document.sentences
 
 
-def _joined(parts: list[Hypothesis], join: Callable[[list[str]], str]) -> Hypothesis:
+def _joined(
+    parts: list[Hypothesis], join: Callable[[list[str]], str], options: GenerationOptions
+) -> Hypothesis:
+    has_logprobs = options.logprobs is not None
     scores = [part.score for part in parts if part.score is not None]
     return Hypothesis(
         join([part.text for part in parts]),
         [token for part in parts for token in part.token_ids],
         sum(scores) if scores else None,
         "length" if any(part.finish_reason == "length" for part in parts) else "stop",
+        token_logprobs=[each for part in parts for each in part.token_logprobs or ()]
+        if has_logprobs
+        else None,
+        top_logprobs=[each for part in parts for each in part.top_logprobs or ()] if has_logprobs else None,
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import reprlib
 from dataclasses import dataclass
 from typing import Any
@@ -138,9 +139,18 @@ def _stops(stop: object) -> list[str]:
     return stops
 
 
+def _literally(patterns: Any) -> Any:
+    """The options take strings for regular expressions, and a client's could run for ever."""
+    if isinstance(patterns, list):
+        return [re.escape(each) if isinstance(each, str) else each for each in patterns]
+    return re.escape(patterns) if isinstance(patterns, str) else patterns
+
+
 def _options(fields: dict[str, Any]) -> dict[str, Any]:
     if type(fields.get("seed")) is int:
         fields["seed"] %= 1 << 63  # OpenAI's may be negative
+    if "protect" in fields:
+        fields["protect"] = _literally(fields["protect"])
     options: dict[str, Any] = {}
     for name, value in fields.items():
         ours = _OUR_NAMES.get(name, name)

@@ -93,9 +93,9 @@ class JsonCodec:
             return [self._backend.encode(texts[0], add_special_tokens=False).ids]
         return [item.ids for item in self._backend.encode_batch_fast(list(texts), add_special_tokens=False)]
 
-    def join(self, ids: Sequence[int]) -> str:
+    def join(self, ids: Sequence[int], skip_special: bool = True) -> str:
         known = [index for index in ids if 0 <= index < 1 << 32]
-        return str(self._backend.decode(known, skip_special_tokens=True))
+        return str(self._backend.decode(known, skip_special_tokens=skip_special))
 
     def frame(self) -> tuple[list[int], list[int]]:
         probe = self._backend.encode("a")

@@ -13,8 +13,8 @@ from seq2onnx.tokenizer.slow import open_slow_codec
 class Codec(Protocol):
     def split(self, texts: Sequence[str], target: bool) -> list[list[int]]: ...
 
-    def join(self, ids: Sequence[int]) -> str:
-        """The text of target ids. Special tokens and ids without a token are left out."""
+    def join(self, ids: Sequence[int], skip_special: bool = True) -> str:
+        """The text of target ids. Ids without a token are left out."""
 
     def frame(self) -> tuple[list[int], list[int]]:
         """The special ids before and after a text, languages aside."""

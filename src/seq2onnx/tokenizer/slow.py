@@ -89,9 +89,9 @@ class SlowCodec(ABC):
                     parts[position : position + 2] = "", token.content + parts[position + 1]
         return list(filter(None, parts))
 
-    def join(self, ids: Sequence[int]) -> str:
-        tokens = self._tokens
-        kept = (index for index in ids if index in tokens and tokens[index] not in self._special)
+    def join(self, ids: Sequence[int], skip_special: bool = True) -> str:
+        tokens, skipped = self._tokens, self._special if skip_special else ()
+        kept = (index for index in ids if index in tokens and tokens[index] not in skipped)
         parts: list[str] = []
         for is_added, group in itertools.groupby(kept, lambda index: tokens[index] in self._added):
             run = list(group)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from seq2onnx.tokenizer.codec import Codec
 
 # Each loses its spaces, in this order, under Transformers' clean_up_tokenization_spaces.
@@ -20,8 +22,8 @@ def clean_up(text: str) -> str:
 class Streamer:
     """Turns ids into text as they arrive. The pieces join to exactly what `decode` gives for all of them."""
 
-    def __init__(self, codec: Codec, cleans_up: bool) -> None:
-        self._codec = codec
+    def __init__(self, codec: Codec, cleans_up: bool, skip_special: bool = True) -> None:
+        self._codec, self._join = codec, partial(codec.join, skip_special=skip_special)
         self._cleans_up = cleans_up
         self._ids: list[int] = []
         self._sent = 0
@@ -32,7 +34,7 @@ class Streamer:
         if not self._codec.settles(self._ids[-1]):
             return ""
         # A replacement character at the end may be the first bytes of a real one.
-        whole = self._codec.join(self._ids)
+        whole = self._join(self._ids)
         text = whole.rstrip("\ufffd")
         if self._cleans_up:
             removable = text.find(" ", len(text.rstrip(_UNFINISHED)))
@@ -44,11 +46,11 @@ class Streamer:
 
     def finish(self) -> str:
         """The text that was held back."""
-        return self._send(self._codec.join(self._ids))
+        return self._send(self._join(self._ids))
 
     def _forget(self, whole: str) -> None:
         """Keep only the last ids when they end in the same text, so that a step's cost does not grow."""
-        context = self._codec.join(self._ids[-_CONTEXT_IDS:])
+        context = self._join(self._ids[-_CONTEXT_IDS:])
         ending = whole[-_CONTEXT_CHARACTERS:]
         if len(context) > _CONTEXT_CHARACTERS and context.endswith(ending) and not ending.isspace():
             del self._ids[:-_CONTEXT_IDS]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from seq2onnx.errors import InputError, OptionError, TokenizerError
@@ -66,7 +67,14 @@ class Tokenizer:
 
     def encode_prefix(self, text: str) -> list[int]:
         """The start of an output, without special tokens."""
-        return self._codec.split(_checked([text]), target=True)[0]
+        return self.encode_parts([text])[0]
+
+    def encode_parts(self, texts: Sequence[str]) -> list[list[int]]:
+        return self._codec.split(_checked(texts), target=True)
+
+    def target_opening(self, tgt_lang: str | None = None) -> list[int]:
+        """The special tokens that the model learnt to begin an output with."""
+        return self._languages.target_frame(tgt_lang)[0]
 
     def truncate(self, ids: Sequence[int], limit: int, frame: Frame | None = None) -> list[int]:
         """At most `limit` of the ids. The special tokens around a source, or those of `frame`, are kept."""
@@ -98,13 +106,23 @@ class Tokenizer:
         """The output ids that have no token, and that `decode` therefore leaves out."""
         return [index for index in ids if not self._codec.has_token(index)]
 
-    def decode(self, ids: Iterable[int]) -> str:
-        """The text, without special tokens and without ids that have no token."""
-        text = self._codec.join([int(index) for index in ids])
+    def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
+        """The text, without ids that have no token."""
+        text = self._codec.join([int(index) for index in ids], skip_special_tokens)
         return clean_up(text) if self._cleans_up else text
 
-    def streamer(self) -> Streamer:
-        return Streamer(self._codec, self._cleans_up)
+    def decode_ending(self, ids: Sequence[int]) -> str:
+        """What these ids add to a text that they follow: with special tokens, and with a leading space."""
+        before, text = self._opening
+        return self._codec.join([*before, *ids], skip_special=False).removeprefix(text)
+
+    def streamer(self, skip_special_tokens: bool = True) -> Streamer:
+        return Streamer(self._codec, self._cleans_up, skip_special_tokens)
+
+    @cached_property
+    def _opening(self) -> tuple[list[int], str]:
+        ids = self.encode_prefix("a")
+        return ids, self._codec.join(ids, skip_special=False)
 
     def target_languages(self) -> list[str]:
         """The codes that `tgt_lang` chooses between."""

@@ -4,7 +4,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    EpsilonLogitsWarper,
+    EtaLogitsWarper,
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+    TypicalLogitsWarper,
+)
 
 from seq2onnx.options import GenerationOptions
 from seq2onnx.runtime.decoding.sampling import draw, shortlist
@@ -20,13 +28,19 @@ def filtered(logits, options, at_least=1):
     if options.top_p < 1:
         warpers.append(TopPLogitsWarper(options.top_p, min_tokens_to_keep=at_least))
     warpers.append(MinPLogitsWarper(options.min_p, min_tokens_to_keep=at_least))
+    if options.typical_p < 1:
+        warpers.append(TypicalLogitsWarper(options.typical_p, min_tokens_to_keep=at_least))
+    if options.epsilon_cutoff:
+        warpers.append(EpsilonLogitsWarper(options.epsilon_cutoff, min_tokens_to_keep=at_least))
+    if options.eta_cutoff:
+        warpers.append(EtaLogitsWarper(options.eta_cutoff, min_tokens_to_keep=at_least))
     scores = torch.tensor(logits, dtype=torch.float64)[None]
     for warper in warpers:
         scores = warper(None, scores)
     return scores[0]
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(150))
 def test_filters_leave_what_transformers_leaves(seed):
     rng = np.random.default_rng(seed)
     logits = rng.normal(0, 2, 200).astype(np.float32)
@@ -36,6 +50,9 @@ def test_filters_leave_what_transformers_leaves(seed):
         top_k=rng.choice([0, 1, 5, 50, 190, 999]),
         top_p=rng.choice([0.0, 0.3, 0.9, 1.0]),
         min_p=rng.choice([0.0, 0.05, 1.0]),
+        typical_p=rng.choice([1.0, 1.0, 0.2, 0.9]),
+        epsilon_cutoff=rng.choice([0.0, 0.0, 0.01, 0.6]),
+        eta_cutoff=rng.choice([0.0, 0.0, 0.002, 0.3]),
     )
     at_least = int(rng.integers(1, 4))
     expected = filtered(logits, options, at_least).numpy()
@@ -86,9 +103,9 @@ def test_a_seeded_sample_ignores_neighbours_and_workers(options):
 def test_several_samples_differ_and_come_best_first():
     engine = random_engine()
     request = make_request(engine, [4], do_sample=True, seed=1, num_return_sequences=5, output_scores=True)
-    [result] = Runner(engine, SimpleNamespace(decode=str), None).run(
-        [RequestGroup([request], request.settings.options)]
-    )
+    [result] = Runner(
+        engine, SimpleNamespace(decode=lambda ids, _: str(ids), missing_ids=lambda ids: []), None
+    ).run([RequestGroup([request], request.settings.options)])
     outputs = result.hypotheses
     assert len({tuple(output.token_ids) for output in outputs}) > 2
     assert all(output.token_ids.index(1) == len(output.token_ids) - 1 for output in outputs)

@@ -65,7 +65,11 @@ def test_requests_with_mixed_options_give_what_they_give_alone(width, continuous
         scheduler.step()
     drain(scheduler)
     for request, (source, options) in zip(requests, cases, strict=True):
-        assert request.outputs == decode(random_engine(), [source], **options)[0]
+        # A neighbour that needs every logit changes the order in which a logsumexp is added up.
+        [alone] = decode(random_engine(), [source], **options)
+        assert request.outputs == [
+            each._replace(score=each.score and pytest.approx(each.score, rel=1e-6)) for each in alone
+        ]
 
 
 def test_the_batch_stays_full_and_takes_the_longest_first():

@@ -14,8 +14,8 @@ from seq2onnx.jobs.tables.records import Record, csv_records
 
 HEADER_WITHIN = 30  # rows that are not blank
 
-_DELIMITERS = ",;\t|"
-_EXCELS_HINT = re.compile(r"sep=.\r?\n?")
+DELIMITERS = ",;\t|"
+EXCELS_HINT = re.compile(r"sep=.\r?\n?")
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 300, 1 << 20
 # A number, what follows a comma in a sentence, or a sentence's end.
 _NOT_A_NAME = re.compile(r"\A[-+]?[\d.,]+\Z|\A \S|\w\w[.!?]\Z")
@@ -60,7 +60,7 @@ class Header:
 def find_header(file: InputFile, column: str | None, usual_delimiter: str) -> Header:
     """The first row that names `column`. If none does, the row whose names the user should be shown."""
     sample = list(_sample(file))
-    delimiters = dict.fromkeys(usual_delimiter + _DELIMITERS)
+    delimiters = dict.fromkeys(usual_delimiter + DELIMITERS)
     rows = [row for delimiter in delimiters for row in _candidates(sample, delimiter)]
     if not rows:
         raise InputError(f"{file.path} is empty. A table needs a header row that names its columns.")
@@ -91,7 +91,7 @@ def _likeliest(rows: list[Header]) -> Header:
 def _sample(file: InputFile) -> Iterator[Line]:
     size = 0
     for line in islice(file.lines(), _SAMPLE_LINES):
-        if line.number > 1 or not _EXCELS_HINT.fullmatch(line.text):
+        if line.number > 1 or not EXCELS_HINT.fullmatch(line.text):
             yield line
         size += len(line.text)
         if size > _SAMPLE_CHARACTERS:

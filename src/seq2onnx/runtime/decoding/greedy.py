@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
-from seq2onnx.runtime.decoding.request import Output, Request
+from math import inf
+
+from seq2onnx.errors import OptionError
+from seq2onnx.runtime.decoding.logprobs import Trail, ask_for_logprobs, extended, with_logprobs
+from seq2onnx.runtime.decoding.request import NO_TOKEN_LEFT, Output, Request
 from seq2onnx.runtime.decoding.sampling import draw, random_stream
 from seq2onnx.runtime.decoding.step import Step
+from seq2onnx.runtime.decoding.stopping import stopping_for
 
 
 class GreedySearch:
@@ -15,9 +20,12 @@ class GreedySearch:
         self.tokens = request.settings.prompt[:1]
         self.outputs: list[Output] = []  # empty until finished
         self._settings = settings = request.settings
-        self._processors = settings.logits_processors(request.source)
+        self._processors = settings.logits_processors(request.source, request.index)
         self._scored = settings.options.output_scores or settings.options.num_return_sequences > 1
         self._score = 0.0
+        self._stopping = stopping_for(settings)
+        self._logprobs = settings.options.logprobs
+        self._trail: Trail | None = None
 
     def plan(self, step: Step, row: int) -> None:
         self.plan_after(self.tokens, step, row)
@@ -30,6 +38,8 @@ class GreedySearch:
                 step.preserve(row)
         if self._scored:
             step.needs_logsumexp = True
+        if self._logprobs is not None:
+            ask_for_logprobs(step, row, self._logprobs, self._settings.prompt[len(tokens) : len(tokens) + 1])
 
     def advance(self, step: Step, row: int) -> None:
         self.take(step, row, step.best_tokens[row])
@@ -37,14 +47,26 @@ class GreedySearch:
     def take(self, step: Step, row: int, token: int) -> None:
         """Take `token`, unless the prompt is still being fed."""
         tokens, settings = self.tokens, self._settings
-        if len(tokens) < len(settings.prompt):
-            tokens.append(settings.prompt[len(tokens)])
+        if is_prompt := len(tokens) < len(settings.prompt):
+            token = settings.prompt[len(tokens)]
+        elif settings.needs_a_token and step.logits[row].max() == -inf:
+            raise OptionError(NO_TOKEN_LEFT)
+        if self._logprobs is not None:
+            self._trail = extended(self._trail, step, row, token, self._logprobs)
+        if is_prompt:
+            tokens.append(token)
             return
-        tokens.append(token)
         if self._scored:
             self._score += step.log_probability(row, token)
-        if reason := settings.finish_reason(token, len(tokens)):
-            self.outputs = [Output(tokens[1:], self._score if self._scored else None, reason)]
+        if self._stopping:
+            self._stopping.look_at_clock()
+            reason = self._stopping.reason(tokens, token)
+        else:
+            reason = settings.finish_reason(token, len(tokens) + 1)
+        tokens.append(token)
+        if reason:
+            output = Output(tokens[1:], self._score if self._scored else None, reason)
+            self.outputs = [with_logprobs(output, self._trail)]
 
     def settled(self) -> list[int]:
         return self.tokens[1:]

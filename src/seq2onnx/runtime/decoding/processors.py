@@ -5,6 +5,7 @@ They depend on tokens alone, so they run before the step and record their edits 
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -12,11 +13,10 @@ from typing import ClassVar, Protocol
 
 import numpy as np
 
-from seq2onnx.runtime.decoding.step import Step
+from seq2onnx.runtime.decoding.step import FEW_TOKENS, Step
 
-# More standing bans than this are cheaper to apply to a whole row of logits.
-_FEW_SUPPRESSED = 128
 EVERY_LENGTH = range(sys.maxsize)
+_LARGEST_EXPONENT = 80  # within float32
 
 
 class LogitsProcessor(Protocol):
@@ -59,7 +59,7 @@ class ForceTokens:
 class SuppressTokens:
     def __init__(self, banned: Collection[int], lengths: range = EVERY_LENGTH) -> None:
         self._banned, self.lengths = banned, lengths
-        self._many = np.array(sorted(banned)) if len(banned) > _FEW_SUPPRESSED else None
+        self._many = np.array(sorted(banned)) if len(banned) > FEW_TOKENS else None
 
     def __call__(self, step: Step, row: int, tokens: list[int]) -> None:
         if self._many is None:
@@ -77,6 +77,56 @@ class RepetitionPenalty:
         step.penalized.append((row, tokens, self.penalty))
 
 
+@dataclass(frozen=True)
+class EncoderRepetitionPenalty:
+    penalty: float
+    source: Sequence[int]
+    lengths: ClassVar[range] = EVERY_LENGTH
+
+    def __call__(self, step: Step, row: int, tokens: list[int]) -> None:
+        step.penalized.append((row, self.source, 1 / self.penalty))
+
+
+@dataclass(frozen=True)
+class ExponentialDecay:
+    """Favours the end tokens more with every step past `start`."""
+
+    end_tokens: Sequence[int]
+    start: int
+    factor: float
+
+    @property
+    def lengths(self) -> range:
+        return range(self.start + 1, sys.maxsize)
+
+    def __call__(self, step: Step, row: int, tokens: list[int]) -> None:
+        exponent = (len(tokens) - self.start) * math.log(self.factor) if self.factor else -math.inf
+        step.boosted.append((row, self.end_tokens, math.expm1(min(exponent, _LARGEST_EXPONENT))))
+
+
+class SequenceBias:
+    lengths = EVERY_LENGTH
+
+    def __init__(self, biases: Sequence[tuple[Sequence[int], float]]) -> None:
+        self._standing = {ids[0]: bias for ids, bias in biases if len(ids) == 1}
+        self._by_next_to_last: dict[int, list[tuple[list[int], float]]] = {}
+        for ids, bias in biases:
+            if len(ids) > 1:
+                self._by_next_to_last.setdefault(ids[-2], []).append((list(ids), bias))
+
+    def __call__(self, step: Step, row: int, tokens: list[int]) -> None:
+        if self._standing:
+            step.biased.append((row, self._standing))
+        for ids, bias in self._by_next_to_last.get(tokens[-1], ()):
+            if _leads_up_to(tokens, ids):
+                step.biased.append((row, {ids[-1]: bias}))
+
+
+def _leads_up_to(tokens: list[int], sequence: list[int]) -> bool:
+    # As in Transformers, the start token cannot be a sequence's beginning.
+    return len(sequence) <= len(tokens) and tokens[1 - len(sequence) :] == sequence[:-1]
+
+
 class BadWords:
     """Bans the last token of sequences of two or more."""
 
@@ -89,8 +139,7 @@ class BadWords:
 
     def __call__(self, step: Step, row: int, tokens: list[int]) -> None:
         for word in self._by_next_to_last.get(tokens[-1], ()):
-            # As in Transformers, the start token cannot be the beginning of a bad word.
-            if len(word) <= len(tokens) and tokens[1 - len(word) :] == word[:-1]:
+            if _leads_up_to(tokens, word):
                 step.ban(row, word[-1:])
 
 

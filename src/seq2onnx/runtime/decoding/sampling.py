@@ -1,7 +1,8 @@
-"""Temperature, top-k, top-p and min-p, and drawing from what they leave."""
+"""Temperature, the filters such as top-k and top-p, and drawing from what they leave."""
 
 from __future__ import annotations
 
+import math
 import zlib
 
 import numpy as np
@@ -9,9 +10,11 @@ from numpy.typing import NDArray
 
 from seq2onnx.options import GenerationOptions
 from seq2onnx.runtime.decoding.request import Request
+from seq2onnx.runtime.decoding.step import logsumexp
 from seq2onnx.runtime.protocol import Floats, Ids
 
 Doubles = NDArray[np.float64]
+Mask = NDArray[np.bool_]
 
 
 def random_stream(request: Request) -> np.random.Generator:
@@ -32,8 +35,41 @@ def shortlist(logits: Floats, options: GenerationOptions, at_least: int = 1) -> 
     scores = logits[ids].astype(np.float64) / options.temperature
     if len(ids) > at_least and (options.top_p < 1 or options.min_p > 0):
         kept = scores >= _lowest_kept(scores, options, at_least)
-        return ids[kept], scores[kept]
+        ids, scores = ids[kept], scores[kept]
+    for is_on, keep in (
+        (options.typical_p < 1, _typical),
+        (0 < options.epsilon_cutoff < 1, _epsilon),
+        (0 < options.eta_cutoff < 1, _eta),
+    ):
+        if is_on and len(ids) > at_least:
+            kept = keep(scores - logsumexp(scores), options, at_least)
+            ids, scores = ids[kept], scores[kept]
     return ids, scores
+
+
+def _entropy(logprobs: Doubles) -> float:
+    return float(-(np.exp(logprobs) * logprobs).sum())
+
+
+def _typical(logprobs: Doubles, options: GenerationOptions, at_least: int) -> Mask:
+    distances = np.abs(logprobs + _entropy(logprobs))
+    order = np.argsort(distances)
+    last = int(np.searchsorted(np.exp(logprobs[order]).cumsum(), options.typical_p))
+    return np.less_equal(distances, float(distances[order[min(max(last, at_least - 1), len(order) - 1)]]))
+
+
+def _epsilon(logprobs: Doubles, options: GenerationOptions, at_least: int) -> Mask:
+    return _at_least(options.epsilon_cutoff, logprobs, at_least)
+
+
+def _eta(logprobs: Doubles, options: GenerationOptions, at_least: int) -> Mask:
+    cutoff = options.eta_cutoff
+    return _at_least(min(cutoff, math.sqrt(cutoff) * math.exp(-_entropy(logprobs))), logprobs, at_least)
+
+
+def _at_least(probability: float, logprobs: Doubles, count: int) -> Mask:
+    """And the `count` likeliest in any case."""
+    return np.greater_equal(logprobs, min(math.log(probability), np.partition(logprobs, -count)[-count]))
 
 
 def _lowest_kept(scores: Doubles, options: GenerationOptions, at_least: int) -> float:

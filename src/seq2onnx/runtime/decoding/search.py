@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import Protocol
 
 from seq2onnx.runtime.decoding.beams import BeamSearch
+from seq2onnx.runtime.decoding.constrained import ConstrainedBeams
+from seq2onnx.runtime.decoding.diverse import DiverseBeams
 from seq2onnx.runtime.decoding.greedy import GreedySearch, Sampling
 from seq2onnx.runtime.decoding.lookup import PromptLookup
 from seq2onnx.runtime.decoding.request import Output, Request
@@ -29,8 +31,14 @@ class Search(Protocol):
 
 def start_search(request: Request) -> Search:
     options = request.settings.options
+    if request.phrases:
+        return ConstrainedBeams(request)
+    if options.num_beam_groups > 1:
+        return DiverseBeams(request)
     if options.num_beams > 1:
         return BeamSearch(request)
     if options.do_sample:
         return Sampling(request)
-    return PromptLookup(request) if options.prompt_lookup_num_tokens else GreedySearch(request)
+    # A caller's function should see each step once, and no drafted token.
+    drafts = options.prompt_lookup_num_tokens and not request.settings.callbacks
+    return PromptLookup(request) if drafts else GreedySearch(request)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,9 @@ from seq2onnx.runtime.decoding.candidates import Candidates, best_candidates, sh
 from seq2onnx.runtime.protocol import Floats, Ids, Need, Scores
 
 _NO_SCORES = np.empty(0, np.float32)
+# An edit of more tokens than this is cheaper to apply to a whole row of logits.
+FEW_TOKENS = 128
+_LARGEST_GAIN = np.float32(1e30)
 
 
 class Step:
@@ -24,7 +28,7 @@ class Step:
     writes log-probability + logsumexp.
     """
 
-    logits = logsumexp = _NO_SCORES
+    logits = logsumexp = given_logsumexp = _NO_SCORES
     _ids: Ids | None = None
 
     def __init__(self, beam_size: int = 1, sources: int = 1) -> None:
@@ -34,8 +38,14 @@ class Step:
         self.needs_all_logits = self.needs_logsumexp = False
         self.banned: dict[int, set[int]] = {}
         self.suppressed: list[tuple[int, Ids]] = []  # bans that are too many to name
-        self.penalized: list[tuple[int, list[int], float]] = []  # row, tokens, penalty
+        self.biased: list[tuple[int, dict[int, float]]] = []
+        self.penalized: list[tuple[int, Sequence[int], float]] = []  # row, tokens, penalty
+        self.allowed: list[tuple[int, Sequence[int]]] = []  # every other token is banned
         self.forced: dict[int, Sequence[int]] = {}
+        self.boosted: list[tuple[int, Sequence[int], float]] = []  # each gains this share of its magnitude
+        self.watched: list[tuple[int, Iterable[int]]] = []  # not edited, but read whether likely or not
+        # Functions that edit whole rows, each with its rows and their tokens so far.
+        self.rewrites: dict[Callable[[Step, dict[int, list[int]]], None], dict[int, list[int]]] = {}
         self.normalized: set[int] = set()
         self.renormalized: list[int] = []
         self.unedited: dict[int, Floats] = {}
@@ -55,10 +65,12 @@ class Step:
         return np.array(self.tokens, np.int64).reshape(self.sources * self.beam_size, -1)
 
     def need(self) -> Need:
-        if self.needs_all_logits or self.suppressed:
+        has_long_list = any(len(tokens) > FEW_TOKENS for _, tokens in self.allowed)
+        if self.needs_all_logits or self.suppressed or self.rewrites or has_long_list:
             return Need(0, self.needs_logsumexp)
         named = {row: set(tokens) for row, tokens in self.banned.items()}
-        for row, tokens in (*self.forced.items(), *((row, tokens) for row, tokens, _ in self.penalized)):
+        edits: list[tuple[Any, ...]] = [*self.forced.items(), *self.biased, *self.penalized, *self.allowed]
+        for row, tokens, *_ in (*edits, *self.boosted, *self.watched):
             named.setdefault(row, set()).update(tokens)
         self._named = {row: sorted(tokens) for row, tokens in named.items()}
         if not named:
@@ -74,10 +86,12 @@ class Step:
         # A NaN in a hidden state reaches every logit.
         refuse_nan(self.logits[:, -1])
         if scores.logsumexp is not None:
-            self.logsumexp = scores.logsumexp
+            self.logsumexp = self.given_logsumexp = scores.logsumexp
         for row in self.unedited:
             self.unedited[row] = self.logits[row].copy()
         self._edit()
+        for rewrite, rows in self.rewrites.items():
+            rewrite(self, rows)
         if self.renormalized:
             self._renormalize(scores.unnamed_logsumexp)
 
@@ -100,7 +114,30 @@ class Step:
     def log_probability(self, row: int, token: int) -> float:
         logits = self.unedited[row] if row in self.unedited else self.logits[row]
         column = token if self._ids is None else self._ids[row].tolist().index(token)
-        return float(logits[column] - self.logsumexp[row])
+        return float(logits[column] - self.given_logsumexp[row])
+
+    def likeliest(self, row: int, count: int) -> list[tuple[int, float]]:
+        """Tokens and their log-probabilities, best first, as `log_probability` gives them."""
+        return self._best(row, self.unedited.get(row, self.logits[row]), count, self.given_logsumexp[row])
+
+    def continuations(self, row: int, count: int, also: Sequence[int]) -> dict[int, float]:
+        """The same after the edits, with some named tokens too, and without the banned ones."""
+        found = dict(self._best(row, self.logits[row], count, self.logsumexp[row]))
+        if also:
+            found.update(
+                zip(
+                    also,
+                    (self.logits[row, self._columns(row, also)] - self.logsumexp[row]).tolist(),
+                    strict=True,
+                )
+            )
+        return {token: score for token, score in found.items() if score > -np.inf}
+
+    def _best(self, row: int, logits: Floats, count: int, logsumexp: float) -> list[tuple[int, float]]:
+        columns = np.argpartition(-logits, min(count, len(logits) - 1))[:count]
+        columns = columns[np.lexsort((columns, -logits[columns]))]
+        tokens = columns if self._ids is None else self._ids[row, columns]
+        return list(zip(tokens.tolist(), (logits[columns] - logsumexp).tolist(), strict=True))
 
     def _columns(self, row: int, tokens: Iterable[int]) -> list[int]:
         """Where the logits of named tokens are."""
@@ -110,8 +147,10 @@ class Step:
 
     def _edit(self) -> None:
         logits = self.logits
+        for row, biases in self.biased:
+            logits[row, self._columns(row, biases)] += np.array(list(biases.values()), np.float32)
         for row, tokens, penalty in self.penalized:
-            columns, shift = np.array(self._columns(row, tokens)), self._shift(row)
+            columns, shift = np.array(self._columns(row, tokens)), self.shift(row)
             values = logits[row, columns] - shift
             logits[row, columns] = np.where(values < 0, values * penalty, values / penalty) + shift
         if self.banned:
@@ -121,19 +160,30 @@ class Step:
             ] = -np.inf
         for row, ids in self.suppressed:
             logits[row, ids] = -np.inf
+        for row, allowed in self.allowed:
+            kept = logits[row, listed := self._columns(row, allowed)]
+            logits[row] = -np.inf
+            logits[row, listed] = kept
         for row, allowed in self.forced.items():
             logits[row] = -np.inf
-            logits[row, self._columns(row, allowed)] = self._shift(row)
+            logits[row, self._columns(row, allowed)] = self.shift(row)
+        for row, tokens, share in self.boosted:
+            values = logits[row, listed := self._columns(row, tokens)]
+            with np.errstate(over="ignore"):
+                gains = np.abs(np.nan_to_num(values - self.shift(row), neginf=0)) * np.float32(share)
+            logits[row, listed] = values + np.minimum(gains, _LARGEST_GAIN)
 
-    def _shift(self, row: int) -> float:
+    def shift(self, row: int) -> float:
+        """What to take from a row's logits to get the scores that its logits processors see."""
         return float(self.logsumexp[row]) if row in self.normalized else 0.0
 
     def _renormalize(self, unnamed: Floats | None) -> None:
-        rows = self.renormalized
+        rows, self.logsumexp = self.renormalized, self.logsumexp.copy()
         terms = self.logits[rows]
         if unnamed is not None:  # it covers the best tokens too
             terms[:, -self.top_k :] = -np.inf
-            terms[:, -1] = np.where([row in self.forced for row in rows], -np.inf, unnamed[rows])
+            closed = {*self.forced, *(row for row, _ in self.allowed)}
+            terms[:, -1] = np.where([row in closed for row in rows], -np.inf, unnamed[rows])
         self.logsumexp[rows] = logsumexp(terms)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from seq2onnx.errors import OptionError
 from seq2onnx.options import GenerationOptions
-from seq2onnx.options.generation import OPTIONS
+from seq2onnx.options.generation import OPTIONS, SAMPLING
 from seq2onnx.options.transformers_names import UNSUPPORTED
 from seq2onnx.storage.json_files import read_object
 
@@ -18,8 +18,8 @@ _HONOURED = {
     *("no_repeat_ngram_size", "bad_words_ids", "forced_bos_token_id", "forced_eos_token_id"),
     *("eos_token_id", "decoder_start_token_id", "src_lang", "tgt_lang"),
 }
-# These do nothing without do_sample, which is refused.
-_SAMPLING = {"temperature", "top_k", "top_p", "min_p", "seed", "typical_p", "epsilon_cutoff", "eta_cutoff"}
+# These do nothing without do_sample or num_beam_groups, which are refused.
+_IDLE = {*SAMPLING, "seed", "diversity_penalty"}
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def _refuse_others(saved: dict[str, Any]) -> None:
     refused = [
         f"{name}={value!r}"
         for name, value in saved.items()
-        if name in off and name not in _HONOURED | _SAMPLING and value not in (None, [], off[name])
+        if name in off and name not in _HONOURED | _IDLE and value not in (None, [], off[name])
     ]
     if refused:
         raise OptionError(

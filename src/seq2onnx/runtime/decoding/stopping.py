@@ -1,0 +1,54 @@
+"""Stopping criteria other than the end token and the length limit."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from seq2onnx.runtime.decoding.request import DecodingSettings, FinishReason
+
+# A character has at most 4 bytes, so no more tokens than that.
+_TOKENS_PER_CHARACTER = 4
+
+
+class StopStrings:
+    """As in Transformers, a string must end within the last token, and it stays in the output."""
+
+    def __init__(self, strings: Sequence[str], text_of: Callable[[Sequence[int]], str]) -> None:
+        self._strings, self._text_of = strings, text_of
+        self._context = _TOKENS_PER_CHARACTER * max(map(len, strings))
+
+    def __call__(self, tokens: list[int]) -> bool:
+        recent = tokens[-self._context - 1 :]
+        text = self._text_of(recent)
+        if not any(string in text for string in self._strings):
+            return False
+        before = len(self._text_of(recent[:-1]).rstrip("\ufffd"))
+        return any(string in text[max(0, before - len(string) + 1) :] for string in self._strings)
+
+
+class Stopping:
+    """One request's criteria. Its time starts now."""
+
+    def __init__(self, settings: DecodingSettings) -> None:
+        self._settings, seconds = settings, settings.options.max_time
+        self._deadline = None if seconds is None else time.monotonic() + seconds
+        self._is_late = False
+
+    def look_at_clock(self) -> None:
+        """Once a step, so that all its candidates get one answer."""
+        self._is_late = self._deadline is not None and time.monotonic() > self._deadline
+
+    def reason(self, tokens: list[int], token: int) -> FinishReason | None:
+        """Why the output ends if `token` follows `tokens`, if it does."""
+        reason = self._settings.finish_reason(token, len(tokens) + 1)
+        if reason != "stop" and any(stops([*tokens, token]) for stops in self._settings.stopping_criteria):
+            return "stop"
+        return reason or ("length" if self._is_late else None)
+
+
+def stopping_for(settings: DecodingSettings) -> Stopping | None:
+    """None when `settings.finish_reason` is the whole answer."""
+    return Stopping(settings) if settings.stopping_criteria or settings.options.max_time is not None else None

@@ -1,0 +1,34 @@
+"""The `choices` option in the model's tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from seq2onnx.errors import OptionError
+from seq2onnx.runtime.decoding.choices import Trie
+
+if TYPE_CHECKING:
+    from seq2onnx.tokenizer import Tokenizer
+
+
+class Choices:
+    def __init__(self, tokenizer: Tokenizer, texts: Sequence[str], opening: Sequence[int]) -> None:
+        """`opening` are special tokens that come first and are not already forced."""
+        unknown = tokenizer.unknown_id(target=True)
+        self._texts: dict[tuple[int, ...], str] = {}
+        for text, ids in zip(texts, tokenizer.encode_parts(texts), strict=True):
+            if not ids or unknown in ids:
+                lacking = "".join(tokenizer.unknown_characters(text, target=True)) or text
+                raise OptionError(
+                    f"The model's vocabulary cannot spell {lacking!r} in the choice {text!r}. Reword it."
+                )
+            if (other := self._texts.setdefault((*opening, *ids), text)) != text:
+                raise OptionError(
+                    f"The choices {other!r} and {text!r} are the same to the model. Reword or drop one."
+                )
+        self.trie = Trie(self._texts)
+
+    def text(self, ids: Sequence[int]) -> str | None:
+        """The choice as it was given, which decoding would not always restore. `ids` lacks the end token."""
+        return self._texts.get(tuple(ids))
