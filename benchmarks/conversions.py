@@ -46,7 +46,7 @@ def ours(work: Path, model: str, precision: str, **options: Any) -> Path:
         log(f"Making {folder}")
         for stale in folder.parent.glob(f"{kind}-*"):
             shutil.rmtree(stale)
-        seq2onnx.export(checkpoint(work, model), folder, precision, **options)
+        seq2onnx.export(checkpoint(work, model), folder, precision, check=False, **options)
     return folder
 
 

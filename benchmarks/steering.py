@@ -1,4 +1,4 @@
-"""What a glossary and protected spans cost, in BLEU and in time, against the same beam search without them."""
+"""What a glossary and protected spans cost in BLEU and time, against the same beam search without them."""
 
 import argparse
 import random

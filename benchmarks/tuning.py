@@ -39,13 +39,18 @@ class Tuning:
 
 def best_tuning(path: Path, precision: str, workload: Workload, texts: list[str], full: bool) -> Tuning:
     """Batch sizes are tried on the whole workload. The rest is tried on short texts, unless `full`."""
-    memory = path.parent / "ctranslate2-tuning.json"
+    memory = path.parent.parent / "ctranslate2-tuning.json"
     known = json.loads(memory.read_text()) if memory.exists() else {}
     machine = f"{core_count()} cores of {cpu_name()}, {version('ctranslate2')}"
-    key = f"{workload.name} of {len(texts)}, {precision}, {'full' if full else 'short'} search, {machine}"
+    search = f"{precision}, {'full' if full else 'short'} search, {machine}"
+    key = f"{workload.model}, {workload.name} of {len(texts)}, {search}"
+    # Which matrix library and thread layout win depends on the machine far more than on the model.
+    layout_key = key if full else f"{'one input' if workload.one_per_call else 'batches'}, {search}"
     if key not in known:
         trial = (workload, texts) if full else _shortened(workload, texts)
-        layout = _best_layout(path, precision, *trial, full)
+        if layout_key not in known:
+            known[layout_key] = asdict(_best_layout(path, precision, *trial, full))
+        layout = replace(Tuning(**known[layout_key]), batch_size=_BATCH_SIZES[workload.name][0])
         known[key] = asdict(_best_batch_size(path, precision, workload, texts, layout, full))
         memory.write_text(json.dumps(known, indent=2))
     return Tuning(**known[key])
