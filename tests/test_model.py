@@ -1,7 +1,9 @@
 """The model's interface, over a real tokenizer and an engine that copies its input."""
 
 import numpy as np
+import pandas
 import pytest
+from transformers import AutoTokenizer
 
 from seq2onnx.errors import InputError, OptionError, Seq2OnnxWarning
 from tests.support.copying import copying_model
@@ -31,6 +33,38 @@ def test_one_input_gives_one_result_and_a_list_gives_a_list_in_order(model):
     assert model.generate(result.token_ids) == model.generate(np.array(result.token_ids)) == result
     assert [r.text for r in model.generate([*TEXTS, result.token_ids])] == [*TEXTS, "the cat"]
     assert model.generate([]) == []
+
+
+def test_a_column_with_empty_cells_gives_empty_results(model):
+    cells = [None, "a cat", float("nan"), np.float32("nan"), pandas.NA]
+    for column in (cells, pandas.Series(cells), pandas.Series(cells[:3] + [None] * 2, dtype="string")):
+        assert [result.text for result in model.generate(column, prefix="~")] == ["", "~a cat", "", "", ""]
+    with pytest.raises(InputError, match="Cannot read a DataFrame"):
+        model.generate(pandas.DataFrame({"text": ["a cat"]}))
+
+
+def test_progress_shows_a_bar_on_standard_error(model, capsys):
+    plain = model.generate(["a", "b", "c"])
+    assert capsys.readouterr() == ("", "")
+    assert model.generate(["a", "b", "c"], progress=True) == plain
+    out, err = capsys.readouterr()
+    assert not out and "3/3" in err
+
+
+@pytest.mark.parametrize("family", ["t5", "bart", "marian"])
+def test_the_tokenizer_gives_transformers_ids_and_text(tmp_path, family):
+    ours, theirs = make_model(tmp_path, family).tokenizer, AutoTokenizer.from_pretrained(tmp_path)
+    text = "the house is small"
+    assert ours.encode(text) == theirs.encode(text)
+    assert ours.encode(text, add_special_tokens=False) == theirs.encode(text, add_special_tokens=False)
+    ids = ours.encode(text, target=True)
+    assert ids == theirs(text_target=text).input_ids
+    assert ours.decode(ids) == ours.decode(np.array(ids)) == theirs.decode(ids, skip_special_tokens=True)
+    assert ours.decode(ids, skip_special_tokens=False) == theirs.decode(ids)
+    with pytest.raises(InputError, match="one list of integers"):
+        ours.decode([ids])
+    with pytest.raises(InputError, match="must be a string"):
+        ours.encode([text])
 
 
 def test_prefixes(model):
@@ -84,7 +118,7 @@ def test_split_sentences_keeps_paragraphs_and_prefixes_each_sentence(model):
         ([-1], "token id -1"),
         ([5, 2.5], "must be integers"),
         (["fine", []], "At index 1: The input has no tokens"),
-        (["fine", None], "At index 1: The input is a NoneType"),
+        (["fine", 2.5], "At index 1: The input is a float"),
         (["fine", "\ud800"], "At index 1.*surrogate"),
         (b"bytes", "Cannot read a bytes"),
         (None, "Cannot read a NoneType"),

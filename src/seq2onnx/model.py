@@ -12,10 +12,11 @@ from seq2onnx.results import Result, TargetScore
 from seq2onnx.runtime.decoding.callbacks import Callbacks
 from seq2onnx.runtime.decoding.request import DecodingSettings
 from seq2onnx.runtime.decoding.scoring import score_targets
-from seq2onnx.runtime.inputs import Input, InputTokenizer, as_batch
+from seq2onnx.runtime.inputs import Input, InputTokenizer, as_batch, is_missing
 from seq2onnx.runtime.notices import cut_outputs, warn
 from seq2onnx.runtime.protocol import Engine
 from seq2onnx.runtime.runner import RequestGroup, Runner, TextStream
+from seq2onnx.tokenizer.public import ModelTokenizer
 
 if TYPE_CHECKING:
     from seq2onnx.tokenizer import Tokenizer
@@ -54,19 +55,32 @@ class Model:
         """The checkpoint's own generation settings."""
         return self.runner.defaults
 
+    @property
+    def tokenizer(self) -> ModelTokenizer:
+        """Turns text into the model's token ids and back."""
+        return ModelTokenizer(self.runner.tokenizer)
+
     # A string is also a sequence of strings, so the single input comes first.
     @overload
-    def generate(self, inputs: Input, **options: Any) -> Result: ...
+    def generate(self, inputs: Input, *, progress: bool = ..., **options: Any) -> Result: ...
 
     @overload
-    def generate(self, inputs: Sequence[Input], **options: Any) -> list[Result]: ...
+    def generate(
+        self, inputs: Sequence[Input | None], *, progress: bool = ..., **options: Any
+    ) -> list[Result]: ...
 
-    def generate(self, inputs: Input | Sequence[Input], **options: Any) -> Result | list[Result]:
-        """The result for a string or a list of token ids. A list of inputs gives a list, in order."""
+    def generate(
+        self, inputs: Input | Sequence[Input | None], *, progress: bool = False, **options: Any
+    ) -> Result | list[Result]:
+        """The result for a string or a list of token ids. A list of inputs gives a list, in order.
+
+        None or NaN in a list gives an empty result. `progress` shows a bar.
+        """
         settings = self._settings(options)
         items, single = as_batch(inputs)
+        items = ["" if is_missing(item) else item for item in items]
         groups = _all_usable(self.runner.groups(items, settings), single)
-        results = self.runner.run(groups)
+        results = _run_with_bar(self.runner, groups) if progress else self.runner.run(groups)
         self._warn_if_cut(results, settings, options)
         return results[0] if single else results
 
@@ -131,6 +145,13 @@ class Model:
             )
         elif cut and all(given.get(name) is None for name in ("max_new_tokens", "max_length", "max_time")):
             notify(f"{cut_outputs(cut, len(results))} {_RAISE_THE_LIMIT}")
+
+
+def _run_with_bar(runner: Runner, groups: list[RequestGroup]) -> list[Result]:
+    from tqdm.auto import tqdm  # a widget in a notebook, and text elsewhere
+
+    with tqdm(total=sum(len(group.requests) for group in groups), unit=" inputs") as bar:
+        return runner.run(groups, lambda done, total: bar.update())
 
 
 def _all_usable(items: Iterable[T | InputError], single: bool) -> list[T]:

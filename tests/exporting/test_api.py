@@ -107,7 +107,7 @@ def test_a_broken_checkpoint_leaves_nothing(checkpoint, tmp_path):
         ({"required_inputs": True}, OptionError, "single_file"),
         ({"num_beam": 2}, OptionError, "num_beams"),
         ({"num_return_sequences": 2}, OptionError, "num_beams"),
-        ({"prefix": "summarize: "}, OptionError, "when you generate"),
+        ({"task": "summarization"}, OptionError, "when you generate"),
         ({"calibration": "no such file"}, InputError, "no such file"),
         ({"calibration": "reviews.CSV"}, InputError, "plain lines"),
         ({"calibration": os.devnull}, InputError, "no text"),

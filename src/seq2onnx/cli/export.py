@@ -19,7 +19,7 @@ def _optimum(*names: str, help: str) -> Any:
     return typer.Option(*names, help=help, rich_help_panel=_OPTIMUM, show_default=False)
 
 
-@with_generation_flags(without=["prefix"])
+@with_generation_flags(without=["task"])
 def export(
     paths: Annotated[
         list[str],

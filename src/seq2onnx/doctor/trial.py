@@ -12,6 +12,7 @@ from seq2onnx.errors import FolderError, Seq2OnnxWarning
 from seq2onnx.loading.exported import fetch_export, open_export
 from seq2onnx.model import Model
 from seq2onnx.runtime.foreign.opening import open_foreign
+from seq2onnx.storage.json_files import Json
 
 DEFAULT_TEXT = "translate English to German: The house is wonderful."
 _NEW_TOKENS = 20
@@ -26,8 +27,8 @@ class Trial:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Seq2OnnxWarning)  # the findings say the same
             model = _load(case)
-        language = {"tgt_lang": self.tgt_lang} if self.tgt_lang else {}
-        greedy = {"num_beams": 1, "num_return_sequences": 1, "do_sample": False}
+        language: Json = {"tgt_lang": self.tgt_lang} if self.tgt_lang else {}
+        greedy: Json = {"num_beams": 1, "num_return_sequences": 1, "do_sample": False}
         result = model.generate(self.text, max_new_tokens=_NEW_TOKENS, min_new_tokens=1, **greedy, **language)
         if not math.isfinite(model.score(self.text, result.token_ids, **language)[0].score):
             raise FolderError(

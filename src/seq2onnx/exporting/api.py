@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from seq2onnx.convert import samples
@@ -13,6 +15,7 @@ from seq2onnx.convert.families import build_spec
 from seq2onnx.convert.write import Progress
 from seq2onnx.errors import ExportError, InputError, OptionError, notify
 from seq2onnx.exporting.build import Recipe, build
+from seq2onnx.exporting.in_memory import Saveable, is_name, save_model, save_tokenizer
 from seq2onnx.exporting.publish import check_replaceable, publish, staging
 from seq2onnx.options.generation import convert as convert_option
 from seq2onnx.storage.disks import check_path
@@ -39,12 +42,12 @@ _OUR_OPTIONS = (
 
 @uses_hub
 def export(
-    model: str | Path,
+    model: str | Path | Saveable,
     output: str | Path,
     precision: str | Sequence[str] = "fp32",
     *,
     revision: str | None = None,
-    tokenizer: str | Path | None = None,
+    tokenizer: str | Path | Saveable | None = None,
     single_file: bool = False,
     required_inputs: bool = False,
     calibration: str | Path | None = None,
@@ -55,11 +58,11 @@ def export(
     """Export a checkpoint to the folder `output`, and return that folder's absolute path.
 
     Args:
-        model: A Hub id or a checkpoint folder.
+        model: A Hub id, a checkpoint folder, or a Transformers or PEFT model in memory.
         output: A new or empty folder, or an earlier export, which is replaced. Files added to it are kept.
         precision: "fp32", "fp16", "int8" or "int4", or a list of them whose first is the default.
         revision: A branch, tag or commit on the Hub.
-        tokenizer: A Hub id or folder to take the tokenizer from, when the checkpoint has none.
+        tokenizer: A Hub id, a folder or a Transformers tokenizer, in place of the checkpoint's own.
         single_file: Also write `model.onnx`, with the whole decoding loop in one graph.
         required_inputs: Make that graph's optional inputs required, so that JavaScript can set them.
         calibration: A text file of typical inputs, one per line, to tune quantization on.
@@ -73,19 +76,24 @@ def export(
     if required_inputs and not single_file:
         raise OptionError("required_inputs applies to model.onnx only. Add single_file (--single-file).")
     defaults = _stored_defaults(generation)
-    if Path(model).expanduser().resolve() == folder and folder.exists():
+    if revision is not None and not is_name(model):
+        raise OptionError("revision applies to a Hub id, not to a model in memory. Leave it out.")
+    if isinstance(model, str | Path) and Path(model).expanduser().resolve() == folder and folder.exists():
         raise ExportError(f"{folder} is the model being exported. Name another folder for the output.")
     check_replaceable(folder)
-    recipe = Recipe(
-        precisions=precisions,
-        single_file=single_file,
-        required_inputs=required_inputs,
-        calibration=None if calibration is None else _read_calibration(Path(calibration), precisions),
-        tokenizer=None if tokenizer is None else locate(tokenizer),
-        check=check,
-        generation=defaults,
-    )
-    export_source(locate(model, revision), folder, recipe, progress)
+    texts = None if calibration is None else _read_calibration(Path(calibration), precisions)
+    with ExitStack() as temporary:
+        checkpoint, vocabulary = _on_disk(model, tokenizer, temporary)
+        recipe = Recipe(
+            precisions=precisions,
+            single_file=single_file,
+            required_inputs=required_inputs,
+            calibration=texts,
+            tokenizer=None if vocabulary is None else locate(vocabulary),
+            check=check,
+            generation=defaults,
+        )
+        export_source(locate(checkpoint, revision), folder, recipe, progress)
     return folder
 
 
@@ -103,10 +111,21 @@ def export_source(
             publish(new, folder)
 
 
+def _on_disk(model: Any, tokenizer: Any, temporary: ExitStack) -> tuple[str | Path, str | Path | None]:
+    """Their names. Objects in memory are saved until `temporary` closes."""
+    if is_name(model) and (tokenizer is None or is_name(tokenizer)):
+        return model, tokenizer
+    scratch = Path(
+        temporary.enter_context(TemporaryDirectory(prefix="seq2onnx-", ignore_cleanup_errors=True))
+    )
+    tokenizer = tokenizer if is_name(tokenizer) else save_tokenizer(tokenizer, scratch)
+    return model if is_name(model) else save_model(model, scratch), tokenizer
+
+
 def _stored_defaults(generation: dict[str, Any]) -> dict[str, Any]:
     """The options as generation_config.json holds them, where None removes one of the checkpoint's."""
-    if "prefix" in generation:
-        raise OptionError("A folder cannot store prefix. Pass it when you generate.")
+    if "task" in generation:
+        raise OptionError("A folder keeps the presets of every task. Pass task when you generate.")
     stored = {}
     for name, given in generation.items():
         value = convert_option(name, given)

@@ -24,6 +24,7 @@ class _Example:
     """An input that this model accepts."""
 
     text: str  # as a string literal of both Python and JavaScript
+    prefixed: str  # the same, for runtimes that do not add the folder's default prefix
     tgt_lang: str | None  # when the folder has no default and the text does not name one
     start: dict[str, int]  # how other runtimes are told that language
 
@@ -44,7 +45,8 @@ def write_card(
 
 
 def _example(folder: Path, tokenizer: Tokenizer, defaults: GenerationOptions) -> _Example:
-    text, language = _task_prefix(read_object(folder / "config.json")) + _TEXT, None
+    text = _TEXT if defaults.prefix else _task_prefix(read_object(folder / "config.json")) + _TEXT
+    language = None
     tagged, options = tokenizer.tagged(text), tokenizer.apply_target_language(defaults)
     if tokenizer.lacks_target_language(options):
         codes = tokenizer.target_languages()
@@ -54,7 +56,9 @@ def _example(folder: Path, tokenizer: Tokenizer, defaults: GenerationOptions) ->
     changed = {
         key: getattr(options, key) for key in START_OPTIONS if getattr(options, key) != getattr(defaults, key)
     }
-    return _Example(json.dumps(tagged, ensure_ascii=False), language if tagged == text else None, changed)
+    prefixed = tokenizer.tagged(defaults.prefix + text, language)
+    literals = json.dumps(tagged, ensure_ascii=False), json.dumps(prefixed, ensure_ascii=False)
+    return _Example(*literals, language if tagged == text else None, changed)
 
 
 def _task_prefix(config: dict[str, Any]) -> str:
@@ -108,7 +112,7 @@ from transformers import AutoTokenizer
 
 tokenizer = AutoTokenizer.from_pretrained({_FOLDER})
 model = ORTModelForSeq2SeqLM.from_pretrained({_FOLDER})
-ids = model.generate(**tokenizer({example.text}, return_tensors="pt"){start})
+ids = model.generate(**tokenizer({example.prefixed}, return_tensors="pt"){start})
 print(tokenizer.decode(ids[0], skip_special_tokens=True))
 ```
 """
@@ -150,7 +154,7 @@ def _onnx_runtime(example: _Example, file: str, required_inputs: bool) -> str:
 from transformers import AutoTokenizer
 
 tokenizer = AutoTokenizer.from_pretrained({_FOLDER})
-feed = dict(tokenizer([{example.text}], padding=True, return_tensors="np"))
+feed = dict(tokenizer([{example.prefixed}], padding=True, return_tensors="np"))
 {defaults if required_inputs else ""}session = InferenceSession({_FOLDER[:-1]}/{file}")
 (sequences,) = session.run(["sequences"], feed)
 print(tokenizer.decode(sequences[0], skip_special_tokens=True))

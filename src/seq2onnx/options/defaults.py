@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 from seq2onnx.errors import CheckpointError, OptionError, notify
@@ -18,6 +19,7 @@ from seq2onnx.storage.json_files import Json, read_object
 
 _TRANSFORMERS_MAX_LENGTH = 20
 OVERRIDES_KEY = "seq2onnx_generation_overrides"
+SUPPLIED_LENGTH_KEY = "seq2onnx_supplied_max_length"  # for a checkpoint that sets no length
 TOKEN_KEYS = ("decoder_start_token_id", "bos_token_id", "eos_token_id", "pad_token_id")
 # The generation settings that older checkpoints keep in config.json, with the values that mean "not set".
 CONFIG_KEYS: Json = {
@@ -36,7 +38,12 @@ CONFIG_KEYS: Json = {
 
 def read_defaults(folder: Path) -> GenerationOptions:
     """The settings in a folder's generation_config.json, or else in its config.json."""
-    return as_options(_read_settings(folder))
+    paths = folder / "config.json", folder / "generation_config.json"
+    config, saved = (read_object(path) if path.exists() else {} for path in paths)
+    options = as_options(_settings(config, saved))
+    # A checkpoint's own prefix is for pipelines and tasks alone.
+    is_default = (recorded_overrides(config) or {}).get("prefix")
+    return replace(options, prefix=config.get("prefix", "")) if is_default else options
 
 
 def recorded_overrides(config: Json) -> Json | None:
@@ -46,7 +53,7 @@ def recorded_overrides(config: Json) -> Json | None:
 
 
 def as_options(settings: Json) -> GenerationOptions:
-    settings = {key: value for key, value in settings.items() if key != "prefix"}  # for pipelines alone
+    settings = {key: value for key, value in settings.items() if key not in ("prefix", "task")}
     for name, off in UNSUPPORTED.items():
         if settings.get(name) not in (None, off):
             notify(f"The checkpoint sets {name}={settings[name]!r}, which is not supported and is ignored.")
@@ -84,9 +91,13 @@ def generation_config(config: Json, saved: Json | None, overrides: Json, max_pos
     return dict(sorted(settings.items()))
 
 
-def _read_settings(folder: Path) -> Json:
-    paths = folder / "config.json", folder / "generation_config.json"
-    config, saved = (read_object(path) if path.exists() else {} for path in paths)
+def sets_length(config: Json, saved: Json | None, overrides: Json) -> bool:
+    """Whether the checkpoint or the export's options chose the length limit in `generation_config`."""
+    settings = _without_placeholders(_from_config(config) if saved is None else saved) | overrides
+    return any(settings.get(key) is not None for key in LENGTH_LIMITS[0])
+
+
+def _settings(config: Json, saved: Json) -> Json:
     settings = saved or config
     if recorded_overrides(config) is None:  # an export has resolved them, so there each value means itself
         settings = _without_placeholders(settings)

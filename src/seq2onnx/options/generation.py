@@ -177,6 +177,9 @@ class GenerationOptions:
     )
     skip_special_tokens: bool = _option(True, FLAG, "Output", "Leave special tokens out of the text.")
 
+    task: str | None = _option(
+        None, TEXT, "Input", "Use the checkpoint's preset for this task, such as summarization."
+    )
     prefix: str = _option(
         "", TEXT, "Input", "Text to put before each input, or before each of its sentences."
     )

@@ -103,7 +103,7 @@ class InputTokenizer:
                 f"The {self._noun} is a {type(item).__name__}. Pass a string or a list of token ids."
             )
         if self._prefix:
-            raise InputError("prefix cannot be put before token ids. Pass text, or include the prefix's ids.")
+            raise InputError("prefix cannot be put before token ids. Pass text, or set prefix to None.")
         item = self._without_padding(item)
         self._refuse_if_long(len(item))
         for token in item:
@@ -187,12 +187,18 @@ def is_blank(item: object) -> bool:
     return isinstance(item, str) and not _VISIBLE.search(item)
 
 
+def is_missing(item: object) -> bool:
+    """None, NaN or pandas' NA: an empty cell of a table's column."""
+    is_nan = isinstance(item, float | np.floating) and bool(np.isnan(item))
+    return item is None or is_nan or type(item).__name__ == "NAType"
+
+
 def as_batch(inputs: object) -> tuple[list[object], bool]:
     """The inputs as a list, and whether they were a single input: a string or a list of token ids."""
     if isinstance(inputs, str):
         return [inputs], True
     try:
-        if isinstance(inputs, bytes | bytearray | dict | set):
+        if isinstance(inputs, bytes | bytearray | dict | set) or hasattr(inputs, "columns"):
             raise TypeError
         items = list(inputs)  # type: ignore[call-overload]
     except TypeError:

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from seq2onnx.errors import InputError
 from seq2onnx.options import GenerationOptions
+from seq2onnx.options.generation import convert
+from seq2onnx.options.tasks import language_pair, task_preset
 from seq2onnx.results import Hypothesis, Result
 from seq2onnx.runtime import notices
 from seq2onnx.runtime.decoding.callbacks import Callbacks
@@ -61,7 +63,17 @@ class Runner:
 
     def settings(self, overrides: Mapping[str, Any], callbacks: Callbacks | None = None) -> DecodingSettings:
         """A caller's options over the model's defaults, checked against the model."""
-        return self.prepare(self.defaults.merge(overrides), overrides, callbacks)
+        return self.prepare(self.merge(overrides), overrides, callbacks)
+
+    def merge(
+        self, overrides: Mapping[str, Any], defaults: GenerationOptions | None = None
+    ) -> GenerationOptions:
+        """A caller's options over the preset of the task that they name, over the defaults."""
+        defaults = defaults or self.defaults
+        if (task := convert("task", overrides.get("task"))) is not None:
+            languages = language_pair(task) if self.tokenizer.has_language_codes else {}
+            defaults = defaults.merge(task_preset(task, self.tokenizer.model_config) | languages)
+        return defaults.merge(overrides)
 
     def prepare(
         self, options: GenerationOptions, given: Collection[str], callbacks: Callbacks | None = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import secrets
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -21,11 +22,7 @@ class Planner:
 
     def __init__(self, runner: Runner, config: Config) -> None:
         self._runner, self._config = runner, config
-        defaults = runner.defaults.merge(config.options)
-        has_own_length = not config.options.keys().isdisjoint(("max_new_tokens", "max_length"))
-        if not has_own_length and defaults.length_limits()[1] - 1 > config.max_output_tokens:
-            defaults = defaults.merge({"max_new_tokens": config.max_output_tokens})
-        self._defaults = defaults
+        self._defaults = defaults = self._within_limit(runner.merge(config.options), config.options)
         runner.tokenizer.apply_target_language(defaults, config.options)  # refuses flags that disagree
         self._input_limit = runner.sources(defaults).limit
         try:
@@ -44,7 +41,8 @@ class Planner:
         return groups
 
     def _settings(self, completion: Completion) -> DecodingSettings:
-        options = self._defaults.merge(self._choose_search(dict(completion.options)))
+        given = self._choose_search(dict(completion.options))
+        options = self._defaults_for(given.pop("task", None)).merge(given)
         if completion.stream and options.num_return_sequences > 1:
             raise ApiError(
                 "A stream has one choice for each prompt. Set num_return_sequences to 1, or turn stream off.",
@@ -53,6 +51,20 @@ class Planner:
         settings = self._runner.prepare(options, completion.options)
         self._check_limits(options, settings.max_length)
         return settings
+
+    def _defaults_for(self, task: str | None) -> GenerationOptions:
+        """A request's task replaces the server's, and its preset wins over the server's flags."""
+        if task in (None, self._defaults.task):
+            return self._defaults
+        flags = self._runner.merge({**self._config.options, "task": None})
+        return self._within_limit(self._runner.merge({"task": task}, flags), {})
+
+    def _within_limit(self, defaults: GenerationOptions, flags: Collection[str]) -> GenerationOptions:
+        """A length from the checkpoint gives way to the server's limit."""
+        most = self._config.max_output_tokens
+        if "max_new_tokens" in flags or "max_length" in flags or defaults.length_limits()[1] - 1 <= most:
+            return defaults
+        return defaults.merge({"max_new_tokens": most})
 
     def _choose_search(self, given: dict[str, Any]) -> dict[str, Any]:
         """As with OpenAI, a temperature means one path: greedy at 0, and sampled above it."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -13,7 +14,7 @@ from seq2onnx.storage.json_files import Json, read_object
 from seq2onnx.tokenizer.backend import JsonCodec
 from seq2onnx.tokenizer.codec import open_codec
 from seq2onnx.tokenizer.config import FILE_NAMES, Files, content, damaged, read_tokenizer_config
-from seq2onnx.tokenizer.languages import START_OPTIONS, Frame, read_languages
+from seq2onnx.tokenizer.languages import START_OPTIONS, CodeLanguages, Frame, read_languages
 from seq2onnx.tokenizer.streaming import Streamer, clean_up
 
 
@@ -22,8 +23,11 @@ class Tokenizer:
 
     def __init__(self, files: Files, model_config: Json, generation: Json) -> None:
         config = read_tokenizer_config(files, model_config)
+        self.model_config, self.generation_config = model_config, generation  # as they were saved
+        self.model_max_length: float | None = config.values.get("model_max_length")
         self._codec = open_codec(files, config)
         self._languages = read_languages(self._codec, config, generation)
+        self.has_language_codes = isinstance(self._languages, CodeLanguages)
         self._cleans_up: bool = config.values["clean_up_tokenization_spaces"]
         last_side = self._codec.truncation_side if isinstance(self._codec, JsonCodec) else None
         self.truncates_left: bool = config.values.get("truncation_side", last_side) == "left"
@@ -76,6 +80,10 @@ class Tokenizer:
         """The special tokens that the model learnt to begin an output with."""
         return self._languages.target_frame(tgt_lang)[0]
 
+    def split(self, text: str, target: bool) -> list[int]:
+        """The text's own ids, without special tokens."""
+        return self._codec.split(_checked([text]), target)[0]
+
     def truncate(self, ids: Sequence[int], limit: int, frame: Frame | None = None) -> list[int]:
         """At most `limit` of the ids. The special tokens around a source, or those of `frame`, are kept."""
         ids = list(ids)
@@ -110,6 +118,12 @@ class Tokenizer:
         """The text, without ids that have no token."""
         text = self._codec.join([int(index) for index in ids], skip_special_tokens)
         return clean_up(text) if self._cleans_up else text
+
+    def with_clean_up(self, cleans_up: bool) -> Tokenizer:
+        """This tokenizer with another `clean_up_tokenization_spaces`."""
+        other = copy.copy(self)
+        other._cleans_up = cleans_up
+        return other
 
     def decode_ending(self, ids: Sequence[int]) -> str:
         """What these ids add to a text that they follow: with special tokens, and with a leading space."""

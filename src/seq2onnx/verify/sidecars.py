@@ -158,6 +158,7 @@ def check_generation(source: SourceSidecars, subject: Subject) -> CheckResult:
     most = subject.limits.target_length
     given = {key: value for key, value in subject.overrides.items() if key not in ("src_lang", "tgt_lang")}
     options = as_options(generation_config(source.config, source.generation, given, most))
+    options = replace(options, prefix=given.get("prefix") or "")
     tokenizer = source.tokenizer or subject.tokenizer
     if tgt_lang := subject.overrides.get("tgt_lang"):
         options = replace(options, tgt_lang=tgt_lang)

@@ -13,7 +13,7 @@ from seq2onnx.convert.sidecars.tokenizer_files import (
 )
 from seq2onnx.errors import TokenizerError
 from seq2onnx.options import GenerationOptions
-from seq2onnx.options.defaults import OVERRIDES_KEY, generation_config
+from seq2onnx.options.defaults import OVERRIDES_KEY, SUPPLIED_LENGTH_KEY, generation_config, sets_length
 from seq2onnx.storage.hub import Source, read_json
 from seq2onnx.storage.json_files import Json, read_object, write_json
 from seq2onnx.tokenizer import Tokenizer
@@ -36,14 +36,17 @@ def write_sidecars(
 ) -> None:
     """Write config.json, generation_config.json and the tokenizer. `generation` overrides the checkpoint."""
     write_tokenizer_files(folder, *_tokenizer_source(checkpoint, tokenizer))
-    overrides = {key: value for key, value in generation.items() if key not in _LANGUAGE_OPTIONS}
-    settings = generation_config(
-        checkpoint.config, _saved_generation(checkpoint), overrides, spec.decoder.max_length
-    )
+    overrides = {key: value for key, value in generation.items() if key not in (*_LANGUAGE_OPTIONS, "prefix")}
+    saved = _saved_generation(checkpoint)
+    settings = generation_config(checkpoint.config, saved, overrides, spec.decoder.max_length)
     if languages := {key: generation[key] for key in _LANGUAGE_OPTIONS if generation.get(key) is not None}:
         _apply_languages(folder, languages, settings, overrides)
     write_json(folder / "generation_config.json", settings)
     config = model_config(checkpoint.config, spec, precisions, settings)
+    if "prefix" in generation:  # where the pipelines of Transformers and transformers.js look
+        config["prefix"] = generation["prefix"]
+    if not sets_length(checkpoint.config, saved, overrides):
+        config[SUPPLIED_LENGTH_KEY] = settings["max_length"]
     write_json(folder / "config.json", config | {OVERRIDES_KEY: generation})
 
 
