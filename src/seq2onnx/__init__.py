@@ -11,6 +11,7 @@ from seq2onnx.version import __version__
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __all__ = [
+    "AutoModelForSeq2SeqLM",
     "GenerationOptions",
     "Model",
     "Result",
@@ -19,9 +20,12 @@ __all__ = [
     "__version__",
     "export",
     "load",
+    "pipeline",
 ]
 
 if TYPE_CHECKING:
+    from seq2onnx.compat.auto_model import AutoModelForSeq2SeqLM
+    from seq2onnx.compat.pipelines import pipeline
     from seq2onnx.exporting.api import export
     from seq2onnx.loading.api import load
     from seq2onnx.model import Model
@@ -30,11 +34,13 @@ if TYPE_CHECKING:
 else:
     # Imported on first use, so that running a model never pays for the exporter's libraries.
     _HOMES = {
+        "AutoModelForSeq2SeqLM": "compat.auto_model",
         "GenerationOptions": "options",
         "Model": "model",
         "Result": "results",
         "export": "exporting.api",
         "load": "loading.api",
+        "pipeline": "compat.pipelines",
     }
 
     def __getattr__(name: str) -> object:

@@ -79,7 +79,7 @@ class Model:
         settings = self._settings(options)
         items, single = as_batch(inputs)
         items = ["" if is_missing(item) else item for item in items]
-        groups = _all_usable(self.runner.groups(items, settings), single)
+        groups = all_usable(self.runner.groups(items, settings), single)
         results = _run_with_bar(self.runner, groups) if progress else self.runner.run(groups)
         self._warn_if_cut(results, settings, options)
         return results[0] if single else results
@@ -113,8 +113,8 @@ class Model:
         runner, settings = self.runner, self.runner.prepare(chosen, options)
         inputs = runner.sources(settings.options)
         labels = InputTokenizer(runner.tokenizer, runner.engine.limits, chosen, target=True)
-        source_ids = _all_usable(inputs.tokenize(source_items), single)
-        target_ids = _all_usable(labels.tokenize(target_items), single)
+        source_ids = all_usable(inputs.tokenize(source_items), single)
+        target_ids = all_usable(labels.tokenize(target_items), single)
         found = map(inputs.notices, source_items, source_ids), map(labels.notices, target_items, target_ids)
         warn([of_source + of_target for of_source, of_target in zip(*found, strict=True)])
         rows = score_targets(runner.engine, source_ids, target_ids, settings.prompt[0])
@@ -154,7 +154,7 @@ def _run_with_bar(runner: Runner, groups: list[RequestGroup]) -> list[Result]:
         return runner.run(groups, lambda done, total: bar.update())
 
 
-def _all_usable(items: Iterable[T | InputError], single: bool) -> list[T]:
+def all_usable(items: Iterable[T | InputError], single: bool) -> list[T]:
     """Raises the first error before any decoding is done."""
     usable: list[T] = []
     for index, item in enumerate(items):

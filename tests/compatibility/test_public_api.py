@@ -12,16 +12,17 @@ from seq2onnx import errors
 from seq2onnx.cli.app import app
 from seq2onnx.ray import Generate
 from seq2onnx.results import TargetScore
+from seq2onnx.tokenizer.public import ModelTokenizer
 
 OPTIONS = """max_new_tokens max_length min_new_tokens min_length num_beams num_return_sequences length_penalty
 early_stopping renormalize_logits output_scores prompt_lookup_num_tokens do_sample temperature top_k top_p
 min_p seed repetition_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size bad_words_ids suppress_tokens
 begin_suppress_tokens target_prefix forced_bos_token_id forced_eos_token_id eos_token_id
-decoder_start_token_id prefix src_lang tgt_lang split_sentences max_input_tokens truncation"""
+decoder_start_token_id task prefix src_lang tgt_lang split_sentences max_input_tokens truncation"""
 LOADING = "precision device threads revision tokenizer"
 FLAGS = {
     "export": "precision single_file required_inputs calibration revision tokenizer no_check model task "
-    "optimize dtype device monolith",
+    "prefix optimize dtype device monolith",
     "generate": f"{LOADING} {OPTIONS} json input output column output_column encoding resume overwrite ray "
     "ray_workers",
     "serve": f"{LOADING} {OPTIONS.replace('num_return_sequences', '')} host port api_key name "
@@ -47,6 +48,7 @@ def field_names(kind):
 
 def test_the_public_names():
     names = ["GenerationOptions", "Model", "Result", "Seq2OnnxError", "Seq2OnnxWarning", "export", "load"]
+    names += ["AutoModelForSeq2SeqLM", "pipeline"]
     assert {*names, "__version__"} <= set(seq2onnx.__all__)
     assert [getattr(seq2onnx, name).__name__ for name in names] == names
     with pytest.raises(AttributeError, match="lode"):
@@ -68,7 +70,22 @@ def test_the_signatures():
         seq2onnx.load,
         "model, precision=None, *, device='cpu', threads=None, revision=None, tokenizer=None, progress=None",
     )
-    assert_accepts(seq2onnx.Model.generate, "self, inputs, **options")
+    assert_accepts(seq2onnx.Model.generate, "self, inputs, *, progress=False, **options")
+    assert_accepts(seq2onnx.pipeline, "task=None, model=None, **arguments")
+    assert_accepts(
+        seq2onnx.AutoModelForSeq2SeqLM.from_pretrained, "pretrained_model_name_or_path, **arguments"
+    )
+    assert_accepts(
+        seq2onnx.AutoModelForSeq2SeqLM.generate,
+        "self, inputs=None, generation_config=None, logits_processor=None, stopping_criteria=None, "
+        "prefix_allowed_tokens_fn=None, *, input_ids=None, attention_mask=None, decoder_input_ids=None, "
+        "decoder_attention_mask=None, **arguments",
+    )
+    assert_accepts(
+        ModelTokenizer.encode,
+        "self, text, *, add_special_tokens=True, target=False, src_lang=None, tgt_lang=None",
+    )
+    assert_accepts(ModelTokenizer.decode, "self, ids, *, skip_special_tokens=True")
     assert_accepts(seq2onnx.Model.stream, "self, text, **options")
     assert_accepts(seq2onnx.Model.score, "self, sources, targets, **options")
     assert_accepts(

@@ -17,7 +17,7 @@ from seq2onnx.options.transformers_names import UNSUPPORTED
 from seq2onnx.storage.families import family_of, transformers_major
 from seq2onnx.storage.json_files import Json, read_object
 
-_TRANSFORMERS_MAX_LENGTH = 20
+TRANSFORMERS_MAX_LENGTH = 20
 OVERRIDES_KEY = "seq2onnx_generation_overrides"
 SUPPLIED_LENGTH_KEY = "seq2onnx_supplied_max_length"  # for a checkpoint that sets no length
 TOKEN_KEYS = ("decoder_start_token_id", "bos_token_id", "eos_token_id", "pad_token_id")
@@ -32,7 +32,7 @@ CONFIG_KEYS: Json = {
     **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences"), 1),
     **dict.fromkeys(("temperature", "top_p", "typical_p", "repetition_penalty", "length_penalty"), 1.0),
     "top_k": 50,
-    "max_length": _TRANSFORMERS_MAX_LENGTH,
+    "max_length": TRANSFORMERS_MAX_LENGTH,
 }
 
 
@@ -108,7 +108,7 @@ def _without_placeholders(settings: Json) -> Json:
     """Transformers 4 has two values that do not mean what they say. In 5 they do."""
     settings = dict(settings)
     if transformers_major(settings) < 5:
-        if settings.get("max_length") == _TRANSFORMERS_MAX_LENGTH:  # written where no length was chosen
+        if settings.get("max_length") == TRANSFORMERS_MAX_LENGTH:  # written where no length was chosen
             del settings["max_length"]
         if "top_k" in settings and settings["top_k"] is None:  # "off", which is not the default
             settings["top_k"] = 0

@@ -14,13 +14,15 @@ UNSUPPORTED: Mapping[str, object] = {
     "token_healing": False,
     "watermarking_config": None,
 }
+_WITHOUT_EFFECT = """
+    bos_token_id pad_token_id use_cache cache_implementation cache_config return_legacy_cache low_memory
+    compile_config disable_compile prefill_chunk_size synced_gpus use_model_defaults use_kernels
+    continuous_batching_config max_cache_len transformers_version batch_size num_workers padding
+    pad_to_multiple_of attention_mask decoder_attention_mask
+"""
+WITHOUT_EFFECT = frozenset(_WITHOUT_EFFECT.split())
 _OTHERS = {
-    "is not needed, because it does not change the text": """
-        bos_token_id pad_token_id use_cache cache_implementation cache_config return_legacy_cache low_memory
-        compile_config disable_compile prefill_chunk_size synced_gpus use_model_defaults use_kernels
-        continuous_batching_config max_cache_len transformers_version batch_size num_workers padding
-        pad_to_multiple_of attention_mask decoder_attention_mask
-    """,
+    "is not needed, because it does not change the text": _WITHOUT_EFFECT,
     "is not needed, because a result has its text and token_ids, and with output_scores its score": """
         return_dict return_dict_in_generate return_tensors return_text return_type
     """,

@@ -76,11 +76,22 @@ class Runner:
         return defaults.merge(overrides)
 
     def prepare(
-        self, options: GenerationOptions, given: Collection[str], callbacks: Callbacks | None = None
+        self,
+        options: GenerationOptions,
+        given: Collection[str],
+        callbacks: Callbacks | None = None,
+        prompt: Sequence[int] = (),
     ) -> DecodingSettings:
-        """The same for complete options, of which the caller chose those named in `given`."""
+        """The same for complete options, of which the caller chose those named in `given`.
+
+        `prompt` is all the decoder's first tokens, in place of the start token and what would follow it.
+        """
         options = self.tokenizer.apply_target_language(options, given)
         prefix = self.tokenizer.encode_prefix(options.target_prefix) if options.target_prefix else []
+        if prompt:
+            prefix = list(prompt[1:])
+            forced = None if prefix else options.forced_bos_token_id
+            options = replace(options, decoder_start_token_id=prompt[0], forced_bos_token_id=forced)
         choices = self._choices(options).trie if options.choices else None
         stops = (
             StopStrings(options.stop_strings, self.tokenizer.decode_ending) if options.stop_strings else None

@@ -1,0 +1,113 @@
+"""The arguments with which Transformers and Optimum load a model, as a call to `load`."""
+
+from __future__ import annotations
+
+import inspect
+import weakref
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from seq2onnx.errors import OptionError
+from seq2onnx.exporting.in_memory import is_name, save_tokenizer
+from seq2onnx.loading.api import load
+from seq2onnx.model import Model
+from seq2onnx.storage.hub import locate, uses_hub
+from seq2onnx.storage.json_files import Json
+from seq2onnx.storage.location import find_location
+from seq2onnx.tokenizer import Tokenizer
+from seq2onnx.tokenizer.config import FILE_NAMES
+
+_OURS = {*inspect.signature(load).parameters} - {"model"}
+_TRANSLATED = ("dtype", "torch_dtype", "device_map", "provider")
+# These choose how PyTorch or Optimum does the work, and leave the output as it is.
+_WITHOUT_EFFECT = (
+    *("attn_implementation", "export", "framework", "low_cpu_mem_usage", "trust_remote_code"),
+    *("use_fast", "use_io_binding", "use_merged", "use_safetensors", "weights_only"),
+)
+_REMEDIES = {
+    "cache_dir": "Set HF_HUB_CACHE for downloads, and SEQ2ONNX_CACHE for exports.",
+    "local_files_only": "Set HF_HUB_OFFLINE=1.",
+    **dict.fromkeys(("token", "use_auth_token"), "Set HF_TOKEN, or run `hf auth login`."),
+    **dict.fromkeys(
+        ("load_in_8bit", "load_in_4bit", "quantization_config"), 'Pass precision="int8" or "int4".'
+    ),
+}
+LOADING_ARGUMENTS = frozenset((*_OURS, *_TRANSLATED, *_WITHOUT_EFFECT, *_REMEDIES))
+_PRECISIONS = {"auto": None, "float32": "fp32", "float16": "fp16"}
+_DEVICES = {
+    **dict.fromkeys(("-1", "cpu", "auto", "CPUExecutionProvider"), "cpu"),
+    **dict.fromkeys(("0", "cuda", "cuda:0", "CUDAExecutionProvider"), "cuda"),
+}
+
+
+@uses_hub
+def open_model(model: Any, arguments: Json) -> Model:
+    """`model` is a name, a `Model`, or a Transformers or PEFT model in memory."""
+    arguments = _load_arguments(arguments)
+    tokenizer = arguments.pop("tokenizer", None)
+    if isinstance(model, Model):
+        if arguments.get("device") == "cpu":
+            del arguments["device"]
+        if arguments:
+            raise OptionError(f"The model is already loaded. Pass {', '.join(arguments)} when you load it.")
+    elif not is_name(model):
+        return _export_and_load(model, tokenizer, arguments)
+    elif is_name(tokenizer) and find_location(model, arguments.get("revision")).kind != "export":
+        return load(model, tokenizer=None if tokenizer == model else tokenizer, **arguments)
+    else:
+        model = load(model, **arguments)
+    return model if tokenizer is None else _with_tokenizer(model, tokenizer)
+
+
+def parse_device(value: object, name: str = "device") -> str:
+    if str(value) not in _DEVICES:
+        raise OptionError(
+            f'{name} must be "cpu" or "cuda", not {value!r}. Choose among GPUs with CUDA_VISIBLE_DEVICES.'
+        )
+    return _DEVICES[str(value)]
+
+
+def _load_arguments(given: Json) -> Json:
+    arguments: Json = {}
+    for name, value in given.items():
+        if value is None or name in _WITHOUT_EFFECT or (name in _REMEDIES and value is False):
+            continue
+        if name in ("device", "device_map", "provider"):
+            arguments["device"] = parse_device(value, name)
+        elif name in ("dtype", "torch_dtype"):
+            if (dtype := str(value).removeprefix("torch.")) not in _PRECISIONS:
+                raise OptionError(f'{name} is {value}. Use float32 or float16, or pass precision="int8".')
+            arguments.setdefault("precision", _PRECISIONS[dtype])
+        elif name in _OURS:
+            arguments[name] = value
+        else:
+            raise OptionError(
+                f"The argument {name!r} is not supported. {_REMEDIES.get(name, 'Leave it out.')}"
+            )
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
+def _export_and_load(model: Any, tokenizer: Any, arguments: Json) -> Model:
+    from seq2onnx.exporting.api import export
+
+    scratch = TemporaryDirectory(prefix="seq2onnx-", ignore_cleanup_errors=True)
+    try:
+        folder = export(
+            model, Path(scratch.name, "export"), arguments.get("precision", "fp32"), tokenizer=tokenizer
+        )
+        loaded = load(folder, **arguments)
+    except BaseException:
+        scratch.cleanup()
+        raise
+    weakref.finalize(loaded.runner.engine, scratch.cleanup)  # an engine may open its files late
+    return loaded
+
+
+def _with_tokenizer(model: Model, tokenizer: Any) -> Model:
+    """The caller's tokenizer may have tokens or a language that the saved one lacks."""
+    own = model.runner.tokenizer
+    with TemporaryDirectory(prefix="seq2onnx-") as scratch:
+        source = locate(tokenizer if is_name(tokenizer) else save_tokenizer(tokenizer, Path(scratch)))
+        other = Tokenizer(source.fetch_present(FILE_NAMES), own.model_config, own.generation_config)
+    return Model(model.runner.engine, other, model.defaults)

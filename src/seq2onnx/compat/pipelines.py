@@ -1,0 +1,184 @@
+"""`seq2onnx.pipeline`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+from seq2onnx.compat.auto_model import AutoModelForSeq2SeqLM
+from seq2onnx.compat.call import Call
+from seq2onnx.compat.opening import LOADING_ARGUMENTS, open_model
+from seq2onnx.compat.outputs import padded
+from seq2onnx.compat.settings import GenerationConfig, has_length, warn_of_overruled_lengths
+from seq2onnx.compat.tensors import default_converter
+from seq2onnx.errors import InputError, OptionError, notify
+from seq2onnx.options.generation import OPTIONS
+from seq2onnx.options.tasks import TASKS, language_pair, task_preset
+from seq2onnx.runtime.inputs import is_missing
+from seq2onnx.runtime.runner import RequestGroup, Runner
+from seq2onnx.storage.json_files import Json
+
+Records = list[dict[str, Any]]  # one input's outputs
+
+_DEFAULTS = {"max_new_tokens": 256, "num_beams": 4}  # which win over the checkpoint's
+_DEFAULT_MODELS = {
+    "summarization": "sshleifer/distilbart-cnn-12-6",
+    "text2text-generation": "google-t5/t5-base",
+    **{f"translation_en_to_{language}": "google-t5/t5-base" for language in ("de", "fr", "ro")},
+}
+_RESULT_NAMES = {"summarization": "summary", "text2text-generation": "generated"}
+_INPUT_OPTIONS = ("prefix", "src_lang", "tgt_lang", "truncation")
+_TRUNCATION = {"longest_first": True, "only_first": True, "do_not_truncate": False}
+_NO_LIMIT = 1 << 62  # a tokenizer without a limit saves 10**30
+_READ_AHEAD = 64  # texts of an iterator that are decoded together
+
+
+def pipeline(task: str | None = None, model: Any = None, **arguments: Any) -> Pipeline:
+    """Stands in for Transformers 4.57's function, for the tasks that generate text from text.
+
+    Args:
+        task: "translation", "translation_XX_to_YY", "summarization" or "text2text-generation".
+        model: Whatever `load` takes or returns, an `AutoModelForSeq2SeqLM`, or a PyTorch model.
+        arguments: Those of `from_pretrained`, `tokenizer`, and defaults for every call.
+    """
+    if not isinstance(task, str) or not (task in TASKS or language_pair(task)):
+        raise OptionError(f"task must be one of {', '.join(TASKS)} or translation_XX_to_YY, not {task!r}.")
+    if model is None:
+        if (model := _DEFAULT_MODELS.get(task)) is None:
+            raise OptionError(f"There is no default model for {task}. Pass one as `model`.")
+        notify(f"No model was named, so {task} uses {model}. Pass `model` to choose one.")
+    loading = {name: arguments.pop(name) for name in LOADING_ARGUMENTS & arguments.keys()}
+    loading |= arguments.pop("model_kwargs", None) or {}
+    if isinstance(model, AutoModelForSeq2SeqLM):
+        if (device := loading.pop("device", None)) is not None:
+            model.to(device)
+        opened = AutoModelForSeq2SeqLM(open_model(model.model, loading), model.device)
+        opened.generation_config = model.generation_config
+    else:
+        opened = AutoModelForSeq2SeqLM.from_pretrained(model, **loading)
+    tokenizer = loading.get("tokenizer")
+    return Pipeline(task, opened, tokenizer if callable(tokenizer) else None, arguments)
+
+
+class Pipeline:
+    """Made by `pipeline`."""
+
+    def __init__(self, task: str, model: AutoModelForSeq2SeqLM, tokenizer: Any, arguments: Json) -> None:
+        self.task, self.model, self.device = task, model, model.device
+        self.tokenizer = model.model.tokenizer if tokenizer is None else tokenizer
+        self._runner = model.model.runner
+        chosen = {name: arguments.pop(name) for name in OPTIONS.keys() - _INPUT_OPTIONS if name in arguments}
+        settings = model.settings() | _DEFAULTS | chosen
+        if settings["max_new_tokens"] == _DEFAULTS["max_new_tokens"] and has_length(settings):
+            settings["max_new_tokens"] = None
+        warn_of_overruled_lengths(settings, chosen)
+        preset = task_preset(task, vars(model.config))
+        self.prefix = preset.pop("prefix", None)
+        if overruled := [name for name in chosen if preset.get(name, chosen[name]) != chosen[name]]:
+            notify(
+                f"As in Transformers 4.57, the checkpoint's preset for {task} wins over the pipeline's "
+                f"{', '.join(sorted(overruled))}. Pass that in each call instead."
+            )
+        self.generation_config = GenerationConfig(**settings | preset)
+        self._arguments = arguments
+        self._run([], {})  # refuses a bad argument now
+
+    def __call__(self, inputs: Any, **arguments: Any) -> Any:
+        """A text gives a list of dicts. A list gives a dict for each text, or a list where it has several.
+
+        A generator or a data set gives an iterator, with a list for each text.
+        """
+        if isinstance(inputs, str):
+            return self._run([inputs], arguments)[0]
+        if (
+            isinstance(inputs, bytes | Mapping)
+            or hasattr(inputs, "columns")
+            or not (isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__"))
+        ):
+            raise InputError(f"Cannot read a {type(inputs).__name__}. Pass a string or a list of strings.")
+        if not (isinstance(inputs, list | tuple) or hasattr(inputs, "tolist")):
+            return self._iterate(iter(inputs), arguments)
+        results = self._run(list(inputs), arguments)
+        return [each[0] for each in results] if all(len(each) == 1 for each in results) else results
+
+    def _iterate(self, texts: Iterator[object], arguments: Json) -> Iterator[Records]:
+        size = _batch_size(self._arguments | arguments)
+        while part := list(islice(texts, size * -(-_READ_AHEAD // size))):
+            yield from self._run(part, arguments)
+
+    def _run(self, items: list[object], arguments: Json) -> list[Records]:
+        for index, item in enumerate(items):
+            if not isinstance(item, str) and not is_missing(item):
+                raise InputError(f"At index {index}: The input is a {type(item).__name__}. Pass a string.")
+        texts = ["" if is_missing(item) else item for item in items]
+        given = self._arguments | arguments
+        as_ids = _wants_ids(given)
+        tokenizer = self._runner.tokenizer.with_clean_up(
+            bool(given.pop("clean_up_tokenization_spaces", False))
+        )
+        runner = Runner(self._runner.engine, tokenizer, self._runner.defaults)
+        self._translate_input_arguments(given)
+        call = Call(runner, self.generation_config.to_dict(), given, default_converter())
+        if "return_dict_in_generate" in call.wants:
+            raise OptionError("A pipeline cannot return_dict_in_generate. Call generate on its `model`.")
+        # The scheduler makes its own batches, so batch_size matters only for what callbacks see.
+        size = _batch_size(given) if call.has_callbacks else max(len(texts), 1)
+        groups = [group for at in range(0, len(texts), size) for group in call.decode(texts[at : at + size])]
+        return [self._records(runner, group, call.fill if as_ids else None) for group in groups]
+
+    def _records(self, runner: Runner, group: RequestGroup, fill: int | None) -> Records:
+        """Texts, or ids padded with `fill`."""
+        name, hypotheses = _RESULT_NAMES.get(self.task, "translation"), runner.result(group).hypotheses
+        if fill is None:
+            return [{f"{name}_text": each.text} for each in hypotheses]
+        start = group.options.decoder_start_token_id or 0
+        rows = default_converter()(padded([[start, *each.token_ids] for each in hypotheses], fill))
+        return [{f"{name}_token_ids": row} for row in rows]
+
+    def _translate_input_arguments(self, given: Json) -> None:
+        """Turn the pipeline's own arguments into options."""
+        tokenizer = self._runner.tokenizer
+        is_translation = self.task.startswith("translation")
+        if is_translation and tokenizer.has_language_codes:
+            if given.get("src_lang") is None and given.get("tgt_lang") is None:
+                given |= language_pair(self.task)
+        else:
+            given.setdefault("prefix", self.prefix)
+            if is_translation:  # only a model with language tags has a choice, and only of its target
+                names = ["src_lang"] if tokenizer.target_languages() else ["src_lang", "tgt_lang"]
+                if unused := [name for name in names if given.pop(name, None) is not None]:
+                    notify(f"This model has no language codes, so these have no effect: {', '.join(unused)}.")
+        truncation = getattr(given.get("truncation"), "value", given.get("truncation"))
+        given["truncation"] = (
+            _TRUNCATION.get(truncation, truncation) if isinstance(truncation, str) else truncation
+        )
+        most = tokenizer.model_max_length
+        if given["truncation"] is True and most and most < _NO_LIMIT:
+            given.setdefault("max_input_tokens", int(most))
+        if (stop := given.pop("stop_sequence", None)) is not None:
+            if not (ids := tokenizer.split(stop, target=False)):
+                raise OptionError("stop_sequence has no tokens. Leave it out.")
+            if len(ids) > 1:
+                notify(
+                    "Only the first token of stop_sequence ends the output. For all of it, pass stop_strings."
+                )
+            given["eos_token_id"] = ids[0]
+
+
+def _wants_ids(given: Json) -> bool:
+    """Takes out the arguments that choose between text and token ids."""
+    kind, tensors = given.pop("return_type", None), given.pop("return_tensors", None)
+    given.pop("return_text", None)  # text comes unless ids do
+    if kind is not None and getattr(kind, "name", None) not in ("TEXT", "TENSORS"):
+        raise OptionError(
+            f"return_type is {kind!r}. Leave it out, and pass return_tensors=True for token ids."
+        )
+    return bool(tensors) if kind is None else bool(kind.name == "TENSORS")
+
+
+def _batch_size(given: Json) -> int:
+    size = 1 if given.get("batch_size") is None else given["batch_size"]
+    if not isinstance(size, int) or size < 1:
+        raise OptionError(f"batch_size must be an integer of at least 1, not {size!r}.")
+    return size
