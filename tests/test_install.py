@@ -15,6 +15,7 @@ else:
 def versions_that_the_verify_extra_would_change():
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
     wanted = map(Requirement, [*project["dependencies"], *project["optional-dependencies"]["verify"]])
+    wanted = [each for each in wanted if each.marker is None or each.marker.evaluate()]
     return [
         f"{each.name} {version(each.name)}" for each in wanted if version(each.name) not in each.specifier
     ]
