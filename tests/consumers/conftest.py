@@ -41,7 +41,7 @@ def folder_of(checkpoint_of, exported):
             # Random weights quantize poorly, and the export says so.
             warnings.simplefilter("ignore", Seq2OnnxWarning)
             if name == T5:  # One export in each precision serves every test.
-                options |= {"single_file": True, "required_inputs": True}
+                options |= {"single_file": True, "with_tokenizer": True, "required_inputs": True}
             precision = precision or ("fp32" if "/" in name else PRECISIONS)
             return exported(checkpoint_of(name), precision, **LANGUAGES.get(name, {}), **options)
 

@@ -59,7 +59,7 @@ class Worker:
 
 
 class Library:
-    """One JavaScript library in one place: transformers.js "v4" or "v3", or bare "ort"."""
+    """One JavaScript library in one place: transformers.js "v4" or "v3", or bare "ort" or "ortwebgpu"."""
 
     def __init__(self, worker, name, load=None):
         self._worker, self.name, self._load = worker, name, load or {}
@@ -73,6 +73,11 @@ class Library:
     def run_graph(self, folder, feeds, file="model.onnx"):
         """`sequences` for each feed."""
         return self._worker.ask(library=self.name, name="runGraph", folder=folder, file=file, feeds=feeds)
+
+    def run_text(self, folder, batches, **numbers):
+        """For each batch of texts: text_model.onnx's `sources` and `texts`."""
+        request = {"folder": folder, "batches": batches, "numbers": numbers}
+        return self._worker.ask(library=self.name, name="runText", **request)
 
 
 def run_script(script, *arguments, cwd):

@@ -51,6 +51,10 @@ def test_the_single_file_snippet(required_inputs, run, folder_of, checkpoint_of)
     assert [run(folder, "ONNX Runtime")] == expected
 
 
+def test_the_text_model_snippet(run, folder_of):
+    assert run(folder_of(T5, "int8"), "ONNX Runtime, with no tokenizer library") == "Das Haus ist wunderbar."
+
+
 @pytest.mark.parametrize("runtime", RUNTIMES)
 @pytest.mark.parametrize("family", ["madlad", "mbart", "nllb"])
 def test_the_snippets_name_a_language_when_the_folder_has_none(family, runtime, run, exported, checkpoint_of):

@@ -30,16 +30,26 @@ def run_python(script, *arguments):
     return subprocess.run(command, stdout=subprocess.PIPE, encoding="utf-8", check=True).stdout.splitlines()
 
 
-def test_the_page_streams_its_output(chromium, examples, folder_of, tmp_path):
-    request = {"folder": folder_of(T5, "int8"), "text": PROMPTS[0], "screenshot": tmp_path / "page.png"}
-    seen = chromium.ask(name="visit", examples=examples, **request)
-    assert seen["states"] == ["Wie ", "Wie alt ", "Wie alt sind ", GERMAN]
-    assert seen["status"].startswith("6 tokens in ")
+def test_the_page_downloads_its_model_once_and_searches_with_beams(chromium, examples, folder):
+    texts = [PROMPTS[1], "<" * 200_000]
+    first, second = chromium.ask(name="visit", examples=examples, folder=folder, texts=texts)
+    assert [first["output"]] == oracle_for(T5).texts(texts[:1], num_beams=4, max_new_tokens=256)
+    megabytes = round((folder / "text_model.onnx").stat().st_size / 1e6)
+    assert f"Downloading: {megabytes} of {megabytes} MB" in first["statuses"]
+    assert (first["downloads"], second["downloads"]) == (1, 0)
+    assert second["status"] == "a text exceeds the limit of 131072 characters"
 
 
 def test_the_page_says_when_there_is_no_model(chromium, examples, tmp_path):
-    seen = chromium.ask(name="visit", examples=examples, folder=tmp_path / "missing")
-    assert "There is no export at" in seen["status"]
+    (seen,) = chromium.ask(name="visit", examples=examples, folder=tmp_path / "missing", texts=[""])
+    assert "There is no model at" in seen["status"]
+
+
+def test_the_text_model_alone_gives_transformers_beam_result(folder, examples, tmp_path):
+    file = shutil.copy(folder / "text_model.onnx", tmp_path)
+    expected = oracle_for(T5).texts(PROMPTS, num_beams=4, max_new_tokens=256)
+    assert run_python("text_model.py", file, *PROMPTS) == expected
+    assert run_script("text_model.js", file, PROMPTS[1], cwd=examples).splitlines() == expected[1:]
 
 
 def test_the_step_loop_gives_transformers_text(folder):

@@ -11,4 +11,6 @@ def test_each_weight_is_stored_once_and_the_embedding_twice(name, folder_of):
     sizes = {path.name: path.stat().st_size for path in folder.rglob("*") if path.is_file()}
     tokenizer = sum(sizes.get(file, 0) for file in FILE_NAMES)
     allowed = weights + model.get_input_embeddings().weight.nbytes + tokenizer
-    assert sum(sizes.values()) - sizes.get("model.onnx", 0) <= allowed * 1.02
+    assert (
+        sum(sizes.values()) - sizes.get("model.onnx", 0) - sizes.get("text_model.onnx", 0) <= allowed * 1.02
+    )

@@ -30,27 +30,34 @@ export async function openBrowser(executablePath) {
     }
   }
 
-  /** Use the example page as a visitor would, and give every state that its output went through. */
-  async function visit({ examples, folder, text, screenshot }) {
-    const page = await browser.newPage({ viewport: { width: 860, height: 560 } });
+  /** Use the example page as a visitor would, once for each text. Gives what each visit showed and fetched. */
+  async function visit({ examples, folder, texts, screenshot }) {
+    const context = await browser.newContext({ viewport: { width: 860, height: 600 } });
     try {
-      await page.goto(`${origin}${mount(examples)}/web/index.html?model=${mount(folder)}`);
-      await page.evaluate(() => {
-        const output = document.querySelector("output");
-        window.states = [];
-        new MutationObserver(() => window.states.push(output.textContent)).observe(output, { childList: true });
-      });
-      const settled = () => page.waitForSelector("body:not([data-state=busy])", { timeout: 0 });
-      await settled();
-      if (await page.getByRole("button").isEnabled()) {
-        await page.getByLabel("Input").fill(text);
-        await page.getByRole("button").click();
+      const visits = [];
+      for (const text of texts) {
+        const [page, seen] = [await context.newPage(), { statuses: [], downloads: 0 }];
+        page.on("request", (request) => (seen.downloads += request.method() === "GET" && new URL(request.url()).pathname.endsWith(".onnx")));
+        await page.exposeFunction("record", (status) => seen.statuses.push(status));
+        await page.addInitScript(() => {
+          const record = () => window.record(document.querySelector("#status")?.textContent);
+          new MutationObserver(record).observe(document, { childList: true, subtree: true });
+        });
+        await page.goto(`${origin}${mount(examples)}/web/index.html?model=${mount(folder)}/text_model.onnx`);
+        const settled = () => page.waitForSelector("body:not([data-state=busy])", { timeout: 0 });
         await settled();
+        if (await page.getByRole("button").isEnabled()) {
+          await page.getByLabel("Input").fill(text);
+          await page.getByRole("button").click();
+          await settled();
+        }
+        if (screenshot) await page.screenshot({ path: screenshot });
+        visits.push({ ...seen, output: await page.textContent("output"), status: await page.textContent("#status") });
+        await page.close();
       }
-      if (screenshot) await page.screenshot({ path: screenshot });
-      return { states: await page.evaluate(() => window.states), status: await page.textContent("#status") };
+      return visits;
     } finally {
-      await page.close();
+      await context.close();
     }
   }
 
@@ -68,9 +75,10 @@ async function inPage([home, library, name, request]) {
     ],
     v3: [`${modules}/transformers-v3/dist/transformers.min.js`, `${modules}/transformers-v3/dist/`],
     ort: [`${runtime}/ort.wasm.min.mjs`, `${runtime}/`],
+    ortwebgpu: [`${runtime}/ort.webgpu.min.mjs`, `${runtime}/`],
   }[library];
   const loaded = await import(script);
-  if (library === "ort") {
+  if (library.startsWith("ort")) {
     loaded.env.wasm.wasmPaths = wasmPaths;
   } else if (!loaded.env.allowLocalModels) {
     Object.assign(loaded.env, { allowLocalModels: true, allowRemoteModels: false, useBrowserCache: false });

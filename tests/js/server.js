@@ -24,7 +24,8 @@ export async function serve() {
     const stats = path && statSync(path, { throwIfNoEntry: false });
     if (!stats?.isFile()) return response.writeHead(404).end();
     const type = TYPES[extname(path)] ?? "application/octet-stream";
-    response.writeHead(200, { "Content-Type": type, "Content-Length": stats.size });
+    response.writeHead(200, { "Content-Type": type, "Content-Length": stats.size, "Last-Modified": stats.mtime.toUTCString() });
+    if (request.method === "HEAD") return response.end();
     createReadStream(path).pipe(response);
   });
   await new Promise((resolve) => server.listen(0, "127.0.0.1", resolve));

@@ -43,3 +43,29 @@ export async function runGraph({ InferenceSession, Tensor }, { folder, file, fee
     await session.release();
   }
 }
+
+/** Run text_model.onnx on each batch of texts, and give its `input_ids` and its output as text. */
+export async function runText({ InferenceSession, Tensor }, { folder, batches, numbers }) {
+  const session = await InferenceSession.create(`${folder}/text_model.onnx`, { intraOpNumThreads: 1 });
+  const rows = ({ data, dims }) => Array.from({ length: dims[0] }, (_, row) => data.slice(row * dims[1], (row + 1) * dims[1]));
+  const decoder = new TextDecoder("utf-8", { fatal: true, ignoreBOM: true });
+  try {
+    const results = [];
+    for (const texts of batches) {
+      const encoded = texts.map((text) => new TextEncoder().encode(text));
+      const width = Math.max(...encoded.map((bytes) => bytes.length));
+      const feed = { text: new Tensor("uint8", new Uint8Array(texts.length * width), [texts.length, width]) };
+      encoded.forEach((bytes, row) => feed.text.data.set(bytes, row * width));
+      for (const [name, value] of Object.entries(numbers)) feed[name] = new Tensor("int64", [BigInt(value)], [1]);
+      if (session.inputNames.includes("tgt_lang")) feed.tgt_lang = new Tensor("uint8", [], [0]);
+      const { input_ids, output } = await session.run(feed);
+      results.push({
+        sources: rows(input_ids).map((row) => Array.from(row, Number)),
+        texts: rows(output).map((bytes) => decoder.decode(bytes).replace(/\0+$/, "")),
+      });
+    }
+    return results;
+  } finally {
+    await session.release();
+  }
+}

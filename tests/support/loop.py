@@ -9,7 +9,7 @@ def open_loop(path):
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
-    return ort.InferenceSession(str(path), options)
+    return ort.InferenceSession(path, options)
 
 
 def run_loop(session, **feed):

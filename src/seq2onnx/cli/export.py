@@ -40,11 +40,17 @@ def export(
     single_file: Annotated[
         bool, typer.Option("--single-file", help="Add model.onnx, with the whole decoding loop in one graph.")
     ] = False,
+    with_tokenizer: Annotated[
+        bool,
+        typer.Option(
+            "--with-tokenizer", help="Add text_model.onnx: tokenizer and loop, from UTF-8 to UTF-8."
+        ),
+    ] = False,
     required_inputs: Annotated[
         bool,
         typer.Option(
             "--required-inputs",
-            help="Make model.onnx's optional inputs required, so JavaScript can set them.",
+            help="Give those two files required inputs for length and beams, which JavaScript can set.",
         ),
     ] = False,
     calibration: Annotated[
@@ -87,6 +93,7 @@ def export(
             revision=revision,
             tokenizer=tokenizer,
             single_file=single_file or monolith,
+            with_tokenizer=with_tokenizer,
             required_inputs=required_inputs,
             calibration=calibration,
             check=not no_check,

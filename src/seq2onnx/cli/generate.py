@@ -3,6 +3,7 @@
 import json
 import sys
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -25,7 +26,7 @@ from seq2onnx.runtime.notices import cut_outputs
 from seq2onnx.storage.textfiles import decode_lines, split_lines
 
 if TYPE_CHECKING:
-    from seq2onnx.runtime.runner import Runner
+    from seq2onnx.model import Model
 
 
 @with_generation_flags()
@@ -93,7 +94,7 @@ def generate(
 
     with ProgressBars() as progress:
         loaded = ModelChoice(model, precision, device, threads, revision, tokenizer, engine).load(progress)
-        results = _generate(loaded.runner, inputs, options, progress)
+        results = _generate(loaded, inputs, options, progress)
     for result in results:
         print(_format(result, as_json, one_line=not texts))
     sys.stdout.flush()
@@ -108,14 +109,17 @@ def _read_standard_input(encoding: str | None) -> list[str]:
 
 
 def _generate(
-    runner: "Runner", inputs: list[str], options: dict[str, Any], progress: ProgressBars
+    model: "Model", inputs: list[str], options: dict[str, Any], progress: ProgressBars
 ) -> list[Result]:
-    groups = []
+    on_done = partial(progress, "Generating")
+    if standalone := getattr(model, "standalone", None):
+        return list(standalone.generate(inputs, options, on_done))
+    runner, groups = model.runner, []
     for number, group in enumerate(runner.groups(inputs, runner.settings(options)), 1):
         if isinstance(group, InputError):
             raise group if len(inputs) == 1 else InputError(f"Input {number}: {group}")
         groups.append(group)
-    return runner.run(groups, lambda done, total: progress("Generating", done, total))
+    return runner.run(groups, on_done)
 
 
 def _asked_for(fields: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -13,7 +13,11 @@ from seq2onnx.storage.textfiles import read_lines
 
 def verify(
     folder: Annotated[
-        str, typer.Argument(metavar="FOLDER", help="An export, ours or another tool's: a path or a Hub id.")
+        str,
+        typer.Argument(
+            metavar="FOLDER",
+            help="An export, ours or another tool's, or a single file of ours: a path or a Hub id.",
+        ),
     ],
     against: Annotated[
         str | None, typer.Option(metavar="CHECKPOINT", help="Compare with this source: a Hub id or a folder.")

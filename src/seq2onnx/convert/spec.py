@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 
 from seq2onnx.convert.tensor import Floats, Tensor
+from seq2onnx.storage.manifest import Shapes
 
 # "gelu" is the exact (erf) form, "gelu_tanh" is Transformers' "gelu_new".
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
@@ -144,6 +145,20 @@ class Spec:
     decoder: Stack
     head: Linear  # when tied, its weight is the decoder's embedding object
     output_scale: float = 1.0  # multiplies the decoder's output before the head
+
+
+def shapes_of(spec: Spec) -> Shapes:
+    attention = spec.decoder.layers[0].attention
+    return Shapes(
+        width=spec.decoder.hidden_size,
+        layers=len(spec.decoder.layers),
+        heads=attention.heads,
+        head_size=attention.head_size,
+        source_vocabulary=spec.encoder.embedding.shape[0],
+        target_vocabulary=spec.head.weight.shape[0],
+        source_length=spec.encoder.max_length,
+        target_length=spec.decoder.max_length,
+    )
 
 
 def named_tensors(part: object, path: str = "") -> Iterator[tuple[str, Tensor]]:

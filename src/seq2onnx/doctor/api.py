@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 
 from seq2onnx.doctor.case import Case, gather
@@ -12,11 +13,13 @@ from seq2onnx.doctor.optimum import check_optimum, is_made_for_optimum
 from seq2onnx.doctor.report import Diagnosis, Effect, FileSummary, Finding, Runtime, Sample, everywhere
 from seq2onnx.doctor.saturation import check_saturation, int8_matrices
 from seq2onnx.doctor.settings_checks import check_settings
+from seq2onnx.doctor.standalone import diagnose_standalone
 from seq2onnx.doctor.transformers_js import check_transformers_js, is_made_for_transformers_js
 from seq2onnx.doctor.trial import Trial
 from seq2onnx.errors import FolderError, OptionError, TokenizerError
 from seq2onnx.runtime.foreign.data_files import fetch_whole
 from seq2onnx.runtime.foreign.graphs import Graph
+from seq2onnx.runtime.standalone import StandaloneFile
 from seq2onnx.storage.hub import locate
 from seq2onnx.storage.location import find_location
 from seq2onnx.storage.manifest import parse_precision
@@ -38,9 +41,11 @@ def diagnose(
     """`checkpoint` is named in the mending commands. By default, only small models `generate`."""
     precision = None if precision is None else parse_precision(precision)
     supplier = tokenizer or checkpoint
-    case = gather(
-        find_location(path, revision), precision, locate(supplier) if supplier else None, checkpoint
-    )
+    location, supplied = find_location(path, revision), locate(supplier) if supplier else None
+    if (file := StandaloneFile.at(location)) and precision in (None, file.record.precision):
+        most_bytes = LARGE_BYTES if generate is None else math.inf if generate else 0
+        return diagnose_standalone(file, supplied, checkpoint, most_bytes, trial or Trial())
+    case = gather(location, precision, supplied, checkpoint)
     nothing_to_examine = not (case.manifest or case.found.graphs or case.found.unreadable)
     if case.plan is None and (nothing_to_examine or case.found.plans()):
         raise case.found.why_none(precision)

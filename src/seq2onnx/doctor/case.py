@@ -96,7 +96,7 @@ def _scan_export(source: Source, manifest: Manifest, precision: str | None) -> S
     found, present = Scan(Location(source)), set(source.files())
     for name, graphs in manifest.precisions.items():
         if precision in (None, name) or precision not in manifest.precisions:
-            for file in (graphs.encoder, graphs.decoder, graphs.single_file):
+            for file in (graphs.encoder, graphs.decoder, graphs.single_file, graphs.text_model):
                 if file in present:
                     found.read(file)
     return found

@@ -12,6 +12,7 @@ from typing import Any
 from seq2onnx.convert import samples
 from seq2onnx.convert.checkpoint import open_checkpoint
 from seq2onnx.convert.families import build_spec
+from seq2onnx.convert.single_files import Wanted
 from seq2onnx.convert.write import Progress
 from seq2onnx.errors import ExportError, InputError, OptionError, notify
 from seq2onnx.exporting.build import Recipe, build
@@ -49,6 +50,7 @@ def export(
     revision: str | None = None,
     tokenizer: str | Path | Saveable | None = None,
     single_file: bool = False,
+    with_tokenizer: bool = False,
     required_inputs: bool = False,
     calibration: str | Path | None = None,
     check: bool = True,
@@ -64,7 +66,8 @@ def export(
         revision: A branch, tag or commit on the Hub.
         tokenizer: A Hub id, a folder or a Transformers tokenizer, in place of the checkpoint's own.
         single_file: Also write `model.onnx`, with the whole decoding loop in one graph.
-        required_inputs: Make that graph's optional inputs required, so that JavaScript can set them.
+        with_tokenizer: Also write `text_model.onnx`: the same with its tokenizer, from UTF-8 to UTF-8.
+        required_inputs: Give those two required inputs for length, beams and so on, as JavaScript needs.
         calibration: A text file of typical inputs, one per line, to tune quantization on.
         check: Compare the graphs with the checkpoint before publishing them.
         progress: Called with a label, the work done and the total.
@@ -73,8 +76,11 @@ def export(
     folder = Path(output).expanduser().resolve()
     check_path(folder, "Name another folder for the output.")
     precisions = parse_precisions(precision)
-    if required_inputs and not single_file:
-        raise OptionError("required_inputs applies to model.onnx only. Add single_file (--single-file).")
+    if required_inputs and not (single_file or with_tokenizer):
+        raise OptionError(
+            "required_inputs applies to model.onnx and text_model.onnx only. "
+            "Add single_file (--single-file) or with_tokenizer (--with-tokenizer)."
+        )
     defaults = _stored_defaults(generation)
     if revision is not None and not is_name(model):
         raise OptionError("revision applies to a Hub id, not to a model in memory. Leave it out.")
@@ -86,8 +92,7 @@ def export(
         checkpoint, vocabulary = _on_disk(model, tokenizer, temporary)
         recipe = Recipe(
             precisions=precisions,
-            single_file=single_file,
-            required_inputs=required_inputs,
+            single_files=Wanted(single_file, with_tokenizer, required_inputs),
             calibration=texts,
             tokenizer=None if vocabulary is None else locate(vocabulary),
             check=check,

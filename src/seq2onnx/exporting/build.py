@@ -10,8 +10,9 @@ from typing import Any
 from seq2onnx.convert import samples
 from seq2onnx.convert.checkpoint import Checkpoint
 from seq2onnx.convert.sidecars import write_sidecars
-from seq2onnx.convert.spec import Spec
-from seq2onnx.convert.write import Progress, shapes_of, write_graphs
+from seq2onnx.convert.single_files import SingleFileWriter, Wanted
+from seq2onnx.convert.spec import Spec, shapes_of
+from seq2onnx.convert.write import Progress, write_graphs
 from seq2onnx.errors import notify
 from seq2onnx.exporting.card import write_card
 from seq2onnx.options import read_defaults
@@ -27,8 +28,7 @@ class Recipe:
 
     precisions: list[str]
     tokenizer: Source | None = None
-    single_file: bool = False
-    required_inputs: bool = False
+    single_files: Wanted = field(default_factory=Wanted)
     calibration: list[str] | None = None
     check: bool = True
     generation: dict[str, Any] = field(default_factory=dict)
@@ -43,28 +43,27 @@ def build(
     defaults.merge(recipe.generation)
     _warn_of_a_larger_tokenizer(tokenizer, shapes_of(spec).source_vocabulary)
     progress = progress or (lambda label, done, total: None)
+    source = checkpoint.source
+    origin = Path(source.name).name if source.is_local else source.name, source.revision
     graphs = write_graphs(
         spec,
         folder,
         tokenizer,
         defaults,
         recipe.precisions,
-        single_file=recipe.single_file,
-        required_inputs=recipe.required_inputs,
+        single_files=SingleFileWriter(recipe.single_files, spec, folder, tokenizer, defaults, origin),
         calibration=recipe.calibration,
         report=progress,
     )
-    source = checkpoint.source
     manifest = Manifest(
-        source=Path(source.name).name if source.is_local else source.name,
-        revision=source.revision,
+        *origin,
         family=spec.family,
         shapes=shapes_of(spec),
         precisions=graphs,
         files={},
         checks={},
     )
-    write_card(folder, manifest, tokenizer, defaults, recipe.required_inputs)
+    write_card(folder, manifest, tokenizer, defaults, recipe.single_files)
 
     label = "Checking" if recipe.check else "Hashing"
     progress(label, 0, 1)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from seq2onnx.convert.single_files import Wanted
 from seq2onnx.options import GenerationOptions
 from seq2onnx.storage.json_files import read_object
 from seq2onnx.storage.manifest import CARD_NAME, Manifest
@@ -30,7 +31,7 @@ class _Example:
 
 
 def write_card(
-    folder: Path, manifest: Manifest, tokenizer: Tokenizer, defaults: GenerationOptions, required_inputs: bool
+    folder: Path, manifest: Manifest, tokenizer: Tokenizer, defaults: GenerationOptions, wanted: Wanted
 ) -> None:
     """The card is itself listed in the manifest, so `manifest.files` is still empty here."""
     example = _example(folder, tokenizer, defaults)
@@ -38,9 +39,11 @@ def write_card(
     # tokenizer.json can hold only the source's vocabulary.
     if not read_object(folder / "tokenizer_config.json").get("separate_vocabs"):
         sections.append(_transformers_js(example, manifest))
-    single_file = next(iter(manifest.precisions.values())).single_file
-    if single_file and not example.start:
-        sections.append(_onnx_runtime(example, single_file, required_inputs))
+    graphs = manifest.precisions[manifest.default_precision]
+    if graphs.single_file and not example.start:
+        sections.append(_onnx_runtime(example, graphs.single_file, wanted.required_inputs))
+    if graphs.text_model and (wanted.required_inputs or not example.start):
+        sections.append(_text_model(example, graphs.text_model, wanted, bool(tokenizer.target_languages())))
     (folder / CARD_NAME).write_text("\n".join(sections), encoding="utf-8", newline="\n")
 
 
@@ -158,5 +161,26 @@ feed = dict(tokenizer([{example.prefixed}], padding=True, return_tensors="np"))
 {defaults if required_inputs else ""}session = InferenceSession({_FOLDER[:-1]}/{file}")
 (sequences,) = session.run(["sequences"], feed)
 print(tokenizer.decode(sequences[0], skip_special_tokens=True))
+```
+"""
+
+
+def _text_model(example: _Example, file: str, wanted: Wanted, has_languages: bool) -> str:
+    more = ""
+    if wanted.required_inputs:
+        more = 'feed["max_new_tokens"] = feed["num_beams"] = np.zeros(0, np.int64)  # the defaults\n'
+        more += f'feed["tgt_lang"] = np.frombuffer(b"{example.tgt_lang or ""}", np.uint8)\n' * has_languages
+    return f"""\
+## ONNX Runtime, with no tokenizer library
+
+`{file}` takes and gives UTF-8, and needs no other file.
+
+```python
+import numpy as np
+from onnxruntime import InferenceSession
+
+feed = {{"text": np.frombuffer({example.text}.encode(), np.uint8)[None]}}
+{more}(output,) = InferenceSession({_FOLDER[:-1]}/{file}").run(["output"], feed)
+print(output[0].tobytes().decode())
 ```
 """

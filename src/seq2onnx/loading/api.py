@@ -53,15 +53,24 @@ def load(
     source = location.source
 
     if location.kind == "foreign":
+        from seq2onnx.loading.standalone import StandaloneModel
         from seq2onnx.runtime.foreign.opening import open_foreign
+        from seq2onnx.runtime.standalone import StandaloneFile
 
+        file = StandaloneFile.at(location)
         if engine == "native":
+            cause = f"{model} holds the whole decoding loop" if file else f"Another tool exported {model}"
             raise OptionError(
-                f"Another tool exported {model}, so only ONNX Runtime can run it. "
+                f"{cause}, so only ONNX Runtime can run it. "
                 "For the native engine, load or export its checkpoint."
             )
         cores = thread_count(threads)
-        loaded = Model(*open_foreign(location, precision, device=device, threads=cores, tokenizer=tokenizer))
+        if file:
+            supplier = None if tokenizer is None else locate(tokenizer)
+            loaded: Model = StandaloneModel(file, precision, device, cores, supplier)
+        else:
+            opened = open_foreign(location, precision, device=device, threads=cores, tokenizer=tokenizer)
+            loaded = Model(*opened)
     elif location.kind == "export":
         if tokenizer is not None:
             raise OptionError(f"{model} is an export, which has its own tokenizer. Leave out the tokenizer.")

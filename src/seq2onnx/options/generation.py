@@ -223,6 +223,10 @@ class GenerationOptions:
             return least, self.max_length
         return least, prompt_length + (self.max_new_tokens or DEFAULT_NEW_TOKENS)
 
+    def input_limit(self, model_limit: int | None) -> int:
+        """The most tokens in an input."""
+        return min(filter(None, (self.max_input_tokens, model_limit)), default=DEFAULT_INPUT_TOKENS)
+
     def check_token_ids(self, vocabulary: int, **more: Iterable[int]) -> None:
         named: dict[str, Iterable[int]] = {
             "decoder_start_token_id": [self.decoder_start_token_id or 0],

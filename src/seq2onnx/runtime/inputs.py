@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import re
 import reprlib
 from collections.abc import Iterator, Sequence
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from seq2onnx.errors import InputError
-from seq2onnx.options import DEFAULT_INPUT_TOKENS, GenerationOptions
+from seq2onnx.options import GenerationOptions
 from seq2onnx.runtime import notices
 from seq2onnx.runtime.notices import Notice
 from seq2onnx.runtime.protocol import Limits
-
-if TYPE_CHECKING:
-    from seq2onnx.tokenizer import Tokenizer
+from seq2onnx.tokenizer.tokenizer import VISIBLE, Tokenizer
 
 Input = str | Sequence[int]
 
@@ -26,8 +23,6 @@ Input = str | Sequence[int]
 _SHORT_EXCERPT, _LONG_EXCERPT = 16, 256
 # Tokens near an excerpt's cut may differ from the whole text's.
 _UNSURE_TOKENS = 64
-# Anything but whitespace, control characters, and the marks of no width that editors leave behind.
-_VISIBLE = re.compile(r"[^\s\x00-\x1f\x7f-\x9f\xad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]")
 _IGNORED_LABEL = -100  # what Transformers pads labels with
 
 
@@ -41,8 +36,7 @@ class InputTokenizer:
         self._noun, self._prefix = ("target", "") if target else ("input", options.prefix)
         self._vocabulary = limits.target_vocabulary if target else limits.source_vocabulary
         self._model_limit = limits.target_length if target else limits.source_length
-        stated = [limit for limit in (options.max_input_tokens, self._model_limit) if limit]
-        self.limit = min(stated, default=DEFAULT_INPUT_TOKENS)
+        self.limit = options.input_limit(self._model_limit)
 
     def tokenize(self, inputs: Sequence[object]) -> list[list[int] | InputError]:
         """Each input's token ids, or what is wrong with it."""
@@ -184,7 +178,7 @@ class InputTokenizer:
 
 
 def is_blank(item: object) -> bool:
-    return isinstance(item, str) and not _VISIBLE.search(item)
+    return isinstance(item, str) and not VISIBLE.search(item)
 
 
 def is_missing(item: object) -> bool:

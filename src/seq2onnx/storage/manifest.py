@@ -56,6 +56,7 @@ class Graphs:
     layout: str | None  # for the native engine; format 1 has none
     take_rows: str | None  # reorders a KV cache on a GPU
     single_file: str | None = None
+    text_model: str | None = None
 
     @property
     def data_files(self) -> tuple[str, str]:
@@ -76,6 +77,13 @@ class Manifest:
     @property
     def default_precision(self) -> str:
         return next(iter(self.precisions))
+
+    def single_files(self) -> dict[str, str]:
+        """The precision of each model.onnx and text_model.onnx."""
+        pairs = ((name, graphs) for name, graphs in self.precisions.items())
+        return {
+            file: name for name, graphs in pairs for file in (graphs.single_file, graphs.text_model) if file
+        }
 
     @classmethod
     def of(cls, source: Source) -> Manifest:

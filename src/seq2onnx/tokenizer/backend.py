@@ -69,17 +69,22 @@ class JsonCodec:
 
         The library finds such a token everywhere, and then panics or takes all memory.
         """
-        normalizer, tokens = self._backend.normalizer, self._backend.get_added_tokens_decoder().values()
-        erased = {
-            token.content
-            for token in tokens
-            if token.normalized and normalizer is not None and not normalizer.normalize_str(token.content)
-        }
+        tokens = self._backend.get_added_tokens_decoder().values()
+        erased = {token.content for token in tokens if token.normalized and not self.normalize(token.content)}
         if erased:
-            description = json.loads(self._backend.to_str())
+            description = self.description()
             for token in description["added_tokens"]:
                 token["normalized"] &= token["content"] not in erased
             self._backend = tokenizers.Tokenizer.from_str(json.dumps(description))
+
+    def description(self) -> Json:
+        """The tokenizer.json that is in effect, with every default spelled out."""
+        description: Json = json.loads(self._backend.to_str())
+        return description
+
+    def normalize(self, text: str) -> str:
+        normalizer = self._backend.normalizer
+        return text if normalizer is None else str(normalizer.normalize_str(text))
 
     def added_tokens(self) -> list[Json]:
         """As tokenizer.json lists them."""

@@ -17,8 +17,8 @@ PIECE_KINDS = ("T5", "Pegasus", "MBart", "MBart50", "Nllb", "XLMRoberta")
 BYTE_LEVEL_KINDS = ("Bart", "Roberta")
 
 _SPACE = "▁"
-_UNIGRAM, _BPE = 1, 2  # SentencePiece's model types
-_NORMAL, _CONTROL, _USER_DEFINED = 1, 3, 4  # and its piece types
+UNIGRAM, BPE = 1, 2  # SentencePiece's model types
+NORMAL, CONTROL, USER_DEFINED, UNUSED = 1, 3, 4, 5  # and its piece types
 # For a token that has an id but that the SentencePiece model would never choose, per character.
 _FOREIGN_SCORE = -100.0
 
@@ -74,19 +74,24 @@ def template(before: Sequence[str], after: Sequence[str], ids: dict[str, int]) -
     }
 
 
-def _read_model(path: Path) -> Any:
-    from google.protobuf.message import DecodeError
+def parse_model(serialized: bytes) -> Any:
+    """A SentencePiece model's protobuf message."""
     from sentencepiece import sentencepiece_model_pb2
 
-    model = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined, unused-ignore]
+    return sentencepiece_model_pb2.ModelProto.FromString(serialized)  # type: ignore[attr-defined, unused-ignore]
+
+
+def _read_model(path: Path) -> Any:
+    from google.protobuf.message import DecodeError
+
     try:
-        model.ParseFromString(path.read_bytes())
+        model = parse_model(path.read_bytes())
     except (OSError, DecodeError) as error:
         raise damaged(path, error) from error
     # A file cut between two pieces still parses, but has lost the settings that follow them.
     if not model.pieces or not model.HasField("normalizer_spec"):
         raise damaged(path, "it is not a whole SentencePiece model")
-    if model.trainer_spec.model_type not in (_UNIGRAM, _BPE) or model.trainer_spec.treat_whitespace_as_suffix:
+    if model.trainer_spec.model_type not in (UNIGRAM, BPE) or model.trainer_spec.treat_whitespace_as_suffix:
         raise TokenizerError(
             f"{path} is not a unigram or BPE model with spaces before words. "
             "Name a tokenizer that has a tokenizer.json with --tokenizer."
@@ -98,17 +103,17 @@ def _piece_parts(model: Any, ids: dict[str, int], config: TokenizerConfig) -> Js
     unknown = config.unknown_token
     bytes_too = model.trainer_spec.byte_fallback
     scores = {piece.piece: piece.score for piece in model.pieces}
-    whole = [(piece.piece, piece.type) for piece in model.pieces if piece.type in (_CONTROL, _USER_DEFINED)]
-    if model.trainer_spec.model_type == _UNIGRAM:
+    whole = [(piece.piece, piece.type) for piece in model.pieces if piece.type in (CONTROL, USER_DEFINED)]
+    if model.trainer_spec.model_type == UNIGRAM:
         # User-defined symbols score 0, so they win without being split off beforehand.
-        whole = [(name, kind) for name, kind in whole if kind == _CONTROL]
+        whole = [(name, kind) for name, kind in whole if kind == CONTROL]
         pieces = [[token, scores.get(token, _FOREIGN_SCORE * len(token))] for token in _in_order(ids)]
         splitter = {"type": "Unigram", "unk_id": ids[unknown], "vocab": pieces, "byte_fallback": bytes_too}
     else:
         splitter = _bpe(ids, _merges(model, ids), unk_token=unknown, fuse_unk=True, byte_fallback=bytes_too)
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     added = [
-        {"id": ids[name], "content": name, **flags, "special": kind == _CONTROL}
+        {"id": ids[name], "content": name, **flags, "special": kind == CONTROL}
         for name, kind in whole
         if name in ids
     ]
@@ -154,9 +159,7 @@ def _in_order(ids: dict[str, int]) -> list[str]:
 
 def _merges(model: Any, ids: dict[str, int]) -> list[list[str]]:
     """SentencePiece joins whichever neighbours make the best piece, so every split of a piece is a merge."""
-    pieces = sorted(
-        (piece for piece in model.pieces if piece.type == _NORMAL), key=lambda piece: -piece.score
-    )
+    pieces = sorted((piece for piece in model.pieces if piece.type == NORMAL), key=lambda piece: -piece.score)
     usable = dict.fromkeys(piece.piece for piece in pieces if piece.piece in ids)
     return [
         [piece[:cut], piece[cut:]]

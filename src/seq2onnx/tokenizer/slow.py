@@ -17,7 +17,14 @@ from typing import Any
 from seq2onnx.tokenizer import vocabulary
 from seq2onnx.tokenizer.backend import JsonCodec
 from seq2onnx.tokenizer.config import PIECE_FILES, Files, TokenizerConfig, content, damaged
-from seq2onnx.tokenizer.conversion import BYTE_LEVEL_KINDS, PIECE_KINDS, convert, opening_tokens, piece_file
+from seq2onnx.tokenizer.conversion import (
+    BYTE_LEVEL_KINDS,
+    PIECE_KINDS,
+    convert,
+    opening_tokens,
+    parse_model,
+    piece_file,
+)
 from seq2onnx.tokenizer.vocabulary import BYTE_OFFSET, required
 
 _SPACE = "▁"
@@ -26,30 +33,31 @@ _SPACE = "▁"
 def open_slow_codec(files: Files, config: TokenizerConfig) -> SlowCodec | None:
     """None where a tokenizer.json does the work. An export for transformers.js may hold nothing else."""
     if config.kind == "ByT5":
-        return _ByteCodec(config)
+        return ByteCodec(config)
     if config.kind in ("Marian", "M2M100"):
         has_own_files = piece_file(config) in files and "vocab.json" in files
         return _renumbered_pieces(files, config) if has_own_files or "tokenizer.json" not in files else None
     if config.is_slow and config.kind in BYTE_LEVEL_KINDS and {"vocab.json", "merges.txt"} <= files.keys():
-        return _ByteLevelCodec(files, config)
+        return ByteLevelCodec(files, config)
     if config.is_slow and config.kind in PIECE_KINDS and files.keys() & PIECE_FILES:
         model = _load_pieces(required(files, config, *PIECE_FILES))
         ids = vocabulary.from_pieces(model.id_to_piece(list(range(len(model)))), config)
         is_legacy = config.kind != "T5" or config.values.get("legacy") is not False
-        return _PieceCodec(config, (model, model), (ids, ids)) if is_legacy else _T5Codec(config, model, ids)
+        return PieceCodec(config, (model, model), (ids, ids)) if is_legacy else T5Codec(config, model, ids)
     return None
 
 
 class SlowCodec(ABC):
     """Handles the added tokens, and leaves the text between them to a subclass."""
 
-    _SEPARATOR = " "  # around an added token in decoded text
+    SEPARATOR = " "  # around an added token in decoded text
 
     def __init__(self, config: TokenizerConfig, ids: tuple[dict[str, int], dict[str, int]]) -> None:
-        self._ids = ids  # of the source, then of the target
+        self.config = config
+        self.ids = ids  # of the source, then of the target
         self._start = [ids[0][token] for token in opening_tokens(config)]
         self._end = ids[0][content(config.values["eos_token"])]
-        self._ends_once = config.kind in ("T5", "ByT5")
+        self.ends_once = config.kind in ("T5", "ByT5")
         self._unknown = config.unknown_token
         self._added = {token.content: token for token in config.added}
         self._special = {token.content for token in config.added if token.special}
@@ -69,8 +77,8 @@ class SlowCodec(ABC):
     def _split(self, text: str, target: bool) -> list[int]:
         ids: list[int] = []
         for part in self._parts(text):
-            ids += [self._ids[target][part]] if part in self._added else self._split_plain(part, target)
-        return ids[:-1] if self._ends_once and ids[-1:] == [self._end] else ids
+            ids += [self.ids[target][part]] if part in self._added else self._split_plain(part, target)
+        return ids[:-1] if self.ends_once and ids[-1:] == [self._end] else ids
 
     def _parts(self, text: str) -> list[str]:
         """The added tokens, and the text between them."""
@@ -96,19 +104,19 @@ class SlowCodec(ABC):
         for is_added, group in itertools.groupby(kept, lambda index: tokens[index] in self._added):
             run = list(group)
             parts += [tokens[index] for index in run] if is_added else [self._join_plain(run)]
-        return self._SEPARATOR.join([*filter(None, parts[:-1]), *parts[-1:]])
+        return self.SEPARATOR.join([*filter(None, parts[:-1]), *parts[-1:]])
 
     def frame(self) -> tuple[list[int], list[int]]:
         return self._start, [self._end]
 
     def token_id(self, token: str) -> int | None:
-        return self._ids[0].get(token)
+        return self.ids[0].get(token)
 
     def has_token(self, index: int) -> bool:
         return index in self._tokens
 
     def unknown_id(self, target: bool) -> int | None:
-        return self._ids[target].get(self._unknown)
+        return self.ids[target].get(self._unknown)
 
     def unknown_text(self, text: str, target: bool) -> str:
         return ""  # every character has bytes
@@ -117,13 +125,13 @@ class SlowCodec(ABC):
         return list(self._added)
 
     def markers(self) -> list[str]:
-        return [*(token for token in self._ids[0] if token.startswith((">>", "__", "<2"))), *self._added]
+        return [*(token for token in self.ids[0] if token.startswith((">>", "__", "<2"))), *self._added]
 
     def settles(self, index: int) -> bool:
         return True
 
 
-class _ByteCodec(SlowCodec):
+class ByteCodec(SlowCodec):
     def __init__(self, config: TokenizerConfig) -> None:
         ids = vocabulary.from_bytes(config)
         super().__init__(config, (ids, ids))
@@ -135,34 +143,34 @@ class _ByteCodec(SlowCodec):
         return bytes(index - BYTE_OFFSET for index in ids).decode(errors="ignore")
 
 
-class _ByteLevelCodec(SlowCodec):
+class ByteLevelCodec(SlowCodec):
     # These ids hold their own spaces, which the slow class would double.
-    _SEPARATOR = ""
+    SEPARATOR = ""
 
     def __init__(self, files: Files, config: TokenizerConfig) -> None:
         description = convert(files, replace(config, values=config.values | {"add_prefix_space": False}))
-        self._plain = JsonCodec.of(description, replace(config, added=()))
-        self._adds_space = bool(config.values.get("add_prefix_space"))
+        self.plain = JsonCodec.of(description, replace(config, added=()))
+        self.adds_space = bool(config.values.get("add_prefix_space"))
         super().__init__(config, (description["model"]["vocab"],) * 2)
 
     def _parts(self, text: str) -> list[str]:
-        return super()._parts(f" {text}" if self._adds_space and text[:1].strip() else text)
+        return super()._parts(f" {text}" if self.adds_space and text[:1].strip() else text)
 
     def _split_plain(self, text: str, target: bool) -> list[int]:
-        return self._plain.split([text], target)[0]
+        return self.plain.split([text], target)[0]
 
     def _join_plain(self, ids: list[int]) -> str:
-        return self._plain.join(ids)
+        return self.plain.join(ids)
 
 
-class _PieceCodec(SlowCodec):
+class PieceCodec(SlowCodec):
     """SentencePiece splits the text, and a table numbers the pieces."""
 
     def __init__(
         self, config: TokenizerConfig, models: tuple[Any, Any], ids: tuple[dict[str, int], dict[str, int]]
     ) -> None:
         super().__init__(config, ids)
-        self._models = models
+        self.models = models
         self._is_marian = config.kind == "Marian"
 
     def _pieces(self, text: str, target: bool) -> list[str]:
@@ -170,43 +178,39 @@ class _PieceCodec(SlowCodec):
         if self._is_marian and text.startswith(">>") and "<<" in text:
             tag, text = text.split("<<", 1)
             pieces.append(f"{tag}<<")
-        return [*pieces, *self._models[target].encode(text, out_type=str)]
+        return [*pieces, *self.models[target].encode(text, out_type=str)]
 
     def _split_plain(self, text: str, target: bool) -> list[int]:
-        ids = self._ids[target]
+        ids = self.ids[target]
         return [ids.get(piece, ids[self._unknown]) for piece in self._pieces(text, target)]
 
     def _join_plain(self, ids: list[int]) -> str:
-        text: str = self._models[1].decode_pieces([self._tokens[index] for index in ids])
+        text: str = self.models[1].decode_pieces([self._tokens[index] for index in ids])
         # A piece that only the source model knows comes back with its space marker.
         return (text.replace(_SPACE, " ") if self._is_marian else text).strip()
 
     def unknown_text(self, text: str, target: bool) -> str:
         plain = (part for part in self._parts(text) if part not in self._added)
         pieces = (piece for part in plain for piece in self._pieces(part, target))
-        return "".join(piece for piece in pieces if piece not in self._ids[target]).replace(_SPACE, "")
+        return "".join(piece for piece in pieces if piece not in self.ids[target]).replace(_SPACE, "")
 
     def settles(self, index: int) -> bool:
         return not self._tokens.get(index, "").startswith("<0x")  # perhaps a part of a character
 
 
-class _T5Codec(_PieceCodec):
+class T5Codec(PieceCodec):
     """T5 with `legacy=False`, where the text after an added token gets no space that it did not have."""
 
     def __init__(self, config: TokenizerConfig, model: Any, ids: dict[str, int]) -> None:
-        from sentencepiece import sentencepiece_model_pb2
-
-        proto = sentencepiece_model_pb2.ModelProto.FromString(  # type: ignore[attr-defined, unused-ignore]
-            model.serialized_model_proto()
-        )
+        proto = parse_model(model.serialized_model_proto())
         proto.normalizer_spec.add_dummy_prefix = False
         model.LoadFromSerializedProto(proto.SerializeToString())
         super().__init__(config, (model, model), (ids, ids))
-        self._prefix = "" if config.values.get("add_prefix_space") is False else _SPACE
-        self._anchor_size = len(model.encode(self._unknown))
+        self.prefix = "" if config.values.get("add_prefix_space") is False else _SPACE
+        self.anchor_size = len(model.encode(self._unknown))
 
     def _parts(self, text: str) -> list[str]:
-        parts = super()._parts(text and self._prefix + text.replace(_SPACE, " "))
+        parts = super()._parts(text and self.prefix + text.replace(_SPACE, " "))
         opens_with_special = len(parts) > 1 and parts[1] in self._special and parts[0] not in self._added
         return parts[1:] if opens_with_special and self._pieces(parts[0], False) == [_SPACE] else parts
 
@@ -214,17 +218,17 @@ class _T5Codec(_PieceCodec):
         if not text.startswith((_SPACE, " ")):
             return super()._pieces(text, target)
         # SentencePiece drops a leading space, unless something stands before it.
-        return super()._pieces(self._unknown + text, target)[self._anchor_size :]
+        return super()._pieces(self._unknown + text, target)[self.anchor_size :]
 
 
-def _renumbered_pieces(files: Files, config: TokenizerConfig) -> _PieceCodec:
+def _renumbered_pieces(files: Files, config: TokenizerConfig) -> PieceCodec:
     """Marian and M2M100 keep their ids in a vocab.json."""
     source = _load_pieces(required(files, config, piece_file(config)))
     target = _load_pieces(required(files, config, "target.spm")) if config.kind == "Marian" else source
     source_ids = target_ids = vocabulary.from_file(required(files, config, "vocab.json"), config)
     if config.values.get("separate_vocabs"):
         target_ids = vocabulary.from_file(required(files, config, "target_vocab.json"), config)
-    return _PieceCodec(config, (source, target), (source_ids, target_ids))
+    return PieceCodec(config, (source, target), (source_ids, target_ids))
 
 
 def _load_pieces(path: Path) -> Any:

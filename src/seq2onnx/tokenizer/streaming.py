@@ -7,14 +7,14 @@ from functools import partial
 from seq2onnx.tokenizer.codec import Codec
 
 # Each loses its spaces, in this order, under Transformers' clean_up_tokenization_spaces.
-_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
-_UNFINISHED = "".join(pattern[:-1] for pattern in _SPACED)
+SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+_UNFINISHED = "".join(pattern[:-1] for pattern in SPACED)
 _CONTEXT_IDS = 8
 _CONTEXT_CHARACTERS = 4
 
 
 def clean_up(text: str) -> str:
-    for pattern in _SPACED:
+    for pattern in SPACED:
         text = text.replace(pattern, pattern.strip())
     return text
 

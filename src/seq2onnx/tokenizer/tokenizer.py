@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -17,6 +18,9 @@ from seq2onnx.tokenizer.config import FILE_NAMES, Files, content, damaged, read_
 from seq2onnx.tokenizer.languages import START_OPTIONS, CodeLanguages, Frame, read_languages
 from seq2onnx.tokenizer.streaming import Streamer, clean_up
 
+# Anything but whitespace, control characters, and the marks of no width that editors leave behind.
+VISIBLE = re.compile(r"[^\s\x00-\x1f\x7f-\x9f\xad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]")
+
 
 class Tokenizer:
     """Languages are arguments and never state, so several threads can share one tokenizer."""
@@ -25,13 +29,13 @@ class Tokenizer:
         config = read_tokenizer_config(files, model_config)
         self.model_config, self.generation_config = model_config, generation  # as they were saved
         self.model_max_length: float | None = config.values.get("model_max_length")
-        self._codec = open_codec(files, config)
-        self._languages = read_languages(self._codec, config, generation)
+        self.codec = open_codec(files, config)
+        self._languages = read_languages(self.codec, config, generation)
         self.has_language_codes = isinstance(self._languages, CodeLanguages)
-        self._cleans_up: bool = config.values["clean_up_tokenization_spaces"]
-        last_side = self._codec.truncation_side if isinstance(self._codec, JsonCodec) else None
+        self.cleans_up: bool = config.values["clean_up_tokenization_spaces"]
+        last_side = self.codec.truncation_side if isinstance(self.codec, JsonCodec) else None
         self.truncates_left: bool = config.values.get("truncation_side", last_side) == "left"
-        pad = self._codec.token_id(content(config.values.get("pad_token") or ""))
+        pad = self.codec.token_id(content(config.values.get("pad_token") or ""))
         self.pad_id: int | None = generation.get("pad_token_id") if pad is None else pad
         self.target_language_advice = self._languages.advice
         # Transformers' pipelines and training scripts put this before each text, but `generate` does not.
@@ -57,24 +61,28 @@ class Tokenizer:
         frame = self._languages.source_frame(src_lang)
         self._languages.check_target(tgt_lang)
         tagged = [self._languages.tagged(text, tgt_lang) for text in _checked(texts)]
-        return _framed(self._codec.split(tagged, target=False), frame)
+        return _framed(self.codec.split(tagged, target=False), frame)
+
+    def source_frame(self, src_lang: str | None = None) -> Frame:
+        """The ids that `encode` puts before and after a text."""
+        return self._languages.source_frame(src_lang)
 
     def encode_samples(self, texts: Sequence[str]) -> list[list[int]]:
         """Like `encode`, but adds no language tag: for texts whose translation nobody reads."""
         frame = self._languages.source_frame(None)
-        return _framed(self._codec.split(_checked(texts), target=False), frame)
+        return _framed(self.codec.split(_checked(texts), target=False), frame)
 
     def encode_targets(self, texts: Sequence[str], tgt_lang: str | None = None) -> list[list[int]]:
         """The labels for each text, as `tokenizer(text_target=texts)` gives them in Transformers."""
         frame = self._languages.target_frame(tgt_lang)
-        return _framed(self._codec.split(_checked(texts), target=True), frame)
+        return _framed(self.codec.split(_checked(texts), target=True), frame)
 
     def encode_prefix(self, text: str) -> list[int]:
         """The start of an output, without special tokens."""
         return self.encode_parts([text])[0]
 
     def encode_parts(self, texts: Sequence[str]) -> list[list[int]]:
-        return self._codec.split(_checked(texts), target=True)
+        return self.codec.split(_checked(texts), target=True)
 
     def target_opening(self, tgt_lang: str | None = None) -> list[int]:
         """The special tokens that the model learnt to begin an output with."""
@@ -82,7 +90,7 @@ class Tokenizer:
 
     def split(self, text: str, target: bool) -> list[int]:
         """The text's own ids, without special tokens."""
-        return self._codec.split(_checked([text]), target)[0]
+        return self.codec.split(_checked([text]), target)[0]
 
     def truncate(self, ids: Sequence[int], limit: int, frame: Frame | None = None) -> list[int]:
         """At most `limit` of the ids. The special tokens around a source, or those of `frame`, are kept."""
@@ -104,39 +112,39 @@ class Tokenizer:
         return self.truncate(ids, limit, self._languages.target_frame(tgt_lang))
 
     def unknown_id(self, target: bool = False) -> int | None:
-        return self._codec.unknown_id(target)
+        return self.codec.unknown_id(target)
 
     def unknown_characters(self, text: str, target: bool = False) -> list[str]:
         """The characters that the vocabulary lacks, each once and in the text's order."""
-        return list(dict.fromkeys("".join(self._codec.unknown_text(text, target).split())))
+        return list(dict.fromkeys("".join(self.codec.unknown_text(text, target).split())))
 
     def missing_ids(self, ids: Iterable[int]) -> list[int]:
         """The output ids that have no token, and that `decode` therefore leaves out."""
-        return [index for index in ids if not self._codec.has_token(index)]
+        return [index for index in ids if not self.codec.has_token(index)]
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
         """The text, without ids that have no token."""
-        text = self._codec.join([int(index) for index in ids], skip_special_tokens)
-        return clean_up(text) if self._cleans_up else text
+        text = self.codec.join([int(index) for index in ids], skip_special_tokens)
+        return clean_up(text) if self.cleans_up else text
 
     def with_clean_up(self, cleans_up: bool) -> Tokenizer:
         """This tokenizer with another `clean_up_tokenization_spaces`."""
         other = copy.copy(self)
-        other._cleans_up = cleans_up
+        other.cleans_up = cleans_up
         return other
 
     def decode_ending(self, ids: Sequence[int]) -> str:
         """What these ids add to a text that they follow: with special tokens, and with a leading space."""
         before, text = self._opening
-        return self._codec.join([*before, *ids], skip_special=False).removeprefix(text)
+        return self.codec.join([*before, *ids], skip_special=False).removeprefix(text)
 
     def streamer(self, skip_special_tokens: bool = True) -> Streamer:
-        return Streamer(self._codec, self._cleans_up, skip_special_tokens)
+        return Streamer(self.codec, self.cleans_up, skip_special_tokens)
 
     @cached_property
     def _opening(self) -> tuple[list[int], str]:
         ids = self.encode_prefix("a")
-        return ids, self._codec.join(ids, skip_special=False)
+        return ids, self.codec.join(ids, skip_special=False)
 
     def target_languages(self) -> list[str]:
         """The codes that `tgt_lang` chooses between."""

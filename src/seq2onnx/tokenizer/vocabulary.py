@@ -10,6 +10,11 @@ from seq2onnx.storage.json_files import read_object
 from seq2onnx.tokenizer.config import Files, TokenizerConfig, content, damaged, language_tokens
 
 BYTE_OFFSET = 3  # ByT5 puts <pad>, </s> and <unk> before the bytes
+# In a byte-level vocabulary a printable byte is its Latin-1 character, and the rest count up from U+0100.
+_UNPRINTABLE = [byte for byte in range(256) if not (0x21 <= byte <= 0x7E or (byte >= 0xA1 and byte != 0xAD))]
+BYTE_CHARACTERS = "".join(
+    chr(0x100 + _UNPRINTABLE.index(byte) if byte in _UNPRINTABLE else byte) for byte in range(256)
+)
 
 
 def required(files: Files, config: TokenizerConfig, *names: str) -> Path:

@@ -7,8 +7,11 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+from seq2onnx.convert import samples
 from seq2onnx.errors import FolderError, OptionError, Seq2OnnxError
 from seq2onnx.runtime.cores import usable_cores
+from seq2onnx.runtime.ort.sessions import SessionSettings
+from seq2onnx.runtime.standalone import StandaloneFile
 from seq2onnx.storage.hub import Source, locate, uses_hub
 from seq2onnx.storage.location import Location, find_location
 from seq2onnx.storage.manifest import MANIFEST_NAME, Manifest
@@ -20,8 +23,10 @@ from seq2onnx.verify.report import CheckResult, Report
 from seq2onnx.verify.searches import check_searches
 from seq2onnx.verify.sidecars import SourceSidecars, check_generation, check_tokenizer
 from seq2onnx.verify.single_file import LoopRunner, check_loop
+from seq2onnx.verify.standalone import check_standalone
 from seq2onnx.verify.steps import StepChecks, run_uncached
 from seq2onnx.verify.subjects import StepGraphs, Subject, foreign_export, our_export
+from seq2onnx.verify.text_model import check_text_model
 
 _NO_SOURCE = "Not compared with the source: add --against CHECKPOINT to prove the weights too."
 
@@ -40,6 +45,8 @@ def verify(
 ) -> Report:
     """A fault in the export is a failed finding. A bad argument raises."""
     location, threads = find_location(model), threads or usable_cores()
+    if file := StandaloneFile.at(location):
+        return _verify_standalone(file, against, revision, tokenizer, texts, new_tokens, threads)
     findings: list[CheckResult] = []
     subject: Subject | None = None
     if location.kind == "foreign":
@@ -59,15 +66,40 @@ def verify(
     source, notes = None, []
     if against is not None:
         checkpoint = locate(against, revision)
-        if source := _source(checkpoint, subject, findings):
+        if source := _source(checkpoint, subject.limits.target_vocabulary, findings):
             notes = _check_sidecars(SourceSidecars(checkpoint), source, subject, texts, findings)
     reference = source
     for done, graphs in enumerate(subject.graphs):
         if progress:
             progress("Verifying", done, len(subject.graphs))
-        reference = _check_graphs(graphs, subject, cases, reference, findings)
+        reference = _check_graphs(graphs, subject, cases, reference, findings, texts)
     notes = [source.note if source else _NO_SOURCE, *notes, *subject.notes]
     return Report(location.label, source.kind if source else "self", notes, findings)
+
+
+def _verify_standalone(
+    file: StandaloneFile,
+    against: str | Path | None,
+    revision: str | None,
+    tokenizer: str | Path | None,
+    texts: list[str] | None,
+    new_tokens: int,
+    threads: int,
+) -> Report:
+    record, findings = file.record, list[CheckResult]()
+    is_own_source = against == record.source and not Path(record.source).exists()
+    source = (
+        None if against is None else locate(against, revision or (record.revision if is_own_source else None))
+    )
+    reference = _source(source, record.shapes.target_vocabulary, findings) if source else None
+    supplier = locate(tokenizer) if tokenizer else source if reference and not file.manifest else None
+    vocabulary = file.tokenizer(supplier)
+    with _recording(findings, f"{record.precision} {file.name}", "runs"):
+        findings += check_standalone(file, SessionSettings(threads), vocabulary, reference, texts, new_tokens)
+    notes = [reference.note if reference else _NO_SOURCE]
+    if vocabulary is None:
+        notes.append("Its tokenizer was compared with no other: add --against CHECKPOINT or --tokenizer.")
+    return Report(file.location.label, reference.kind if reference else "self", notes, findings)
 
 
 def _fetch(location: Location, tokenizer: str | Path | None) -> tuple[Path, Manifest]:
@@ -82,9 +114,9 @@ def _fetch(location: Location, tokenizer: str | Path | None) -> tuple[Path, Mani
     return source.fetch_folder([MANIFEST_NAME, *(n for n in manifest.files if n in present)]), manifest
 
 
-def _source(source: Source, subject: Subject, findings: list[CheckResult]) -> Reference | None:
+def _source(source: Source, own: int, findings: list[CheckResult]) -> Reference | None:
     """None for a model so different that it cannot be compared."""
-    reference, own = open_reference(source), subject.limits.target_vocabulary
+    reference = open_reference(source)
     if reference.vocabulary == own:
         return reference
     summary = (
@@ -120,6 +152,7 @@ def _check_graphs(
     cases: Cases,
     reference: Reference | None,
     findings: list[CheckResult],
+    texts: list[str] | None,
 ) -> Reference | None:
     """The reference for the next graphs. Without a source, that is the first of them to run."""
     with _recording(findings, graphs.name, "runs"):
@@ -136,6 +169,12 @@ def _check_graphs(
                 matches = Matches(subject.tokenizer, graphs.precision)
                 runner = LoopRunner(*graphs.single_file, subject.tokenizer, subject.defaults, subject.limits)
                 findings += check_loop(name, runner, engine, cases, reference, matches)
+        if graphs.text_model:
+            with _recording(findings, f"{graphs.precision} {graphs.text_model[0].name}", "runs"):
+                texts = texts or [source for source, _ in samples.CHECK]
+                findings += check_text_model(
+                    *graphs.text_model, subject.tokenizer, engine, graphs.precision, texts
+                )
     return reference
 
 

@@ -24,6 +24,7 @@ from seq2onnx.verify.searches import check_searches
 from seq2onnx.verify.single_file import LoopRunner, judge_outputs
 from seq2onnx.verify.steps import StepChecks
 from seq2onnx.verify.subjects import StepGraphs, our_graphs
+from seq2onnx.verify.text_model import check_text_model
 
 _TOKENS, _CACHED_STEPS, _LOOP_STEPS = 48, 4, 6
 _SEARCHED_TOKENS = 4
@@ -88,6 +89,10 @@ def _check_graphs(
         outputs = [output for batch, beams in runs for output in runner.generate(batch, beams, _LOOP_STEPS)]
         result = judge_outputs(f"{graphs.precision} single file", "", outputs, engine, graphs.precision)
         _require(result, "differs from the other graphs", _OUR_FAULT)
+    if graphs.text_model:
+        texts = [source for source, _ in samples.CHECK[::2]]
+        for result in check_text_model(*graphs.text_model, tokenizer, engine, graphs.precision, texts):
+            _require(result, f"fails the check of its {result.check}", _OUR_FAULT)
     return compared.figures
 
 

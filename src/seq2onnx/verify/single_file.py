@@ -11,8 +11,8 @@ import numpy as np
 
 from seq2onnx.options import GenerationOptions
 from seq2onnx.runtime.decoding.request import DecodingSettings
-from seq2onnx.runtime.ort.arrays import padded
 from seq2onnx.runtime.ort.sessions import SessionSettings
+from seq2onnx.runtime.ort.single_file import ids_feed, run, without_padding
 from seq2onnx.runtime.protocol import Engine, Limits
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.verify.cases import Cases
@@ -41,29 +41,15 @@ class LoopRunner:
 
     def generate(self, sources: Sequence[list[int]], beams: int, new_tokens: int) -> list[Generated]:
         """The sources as one padded batch."""
-        ids, mask = padded(sources)
-        nothing = np.zeros((0, 0), np.int64)
-        feed = {
-            "input_ids": ids,
-            "attention_mask": mask,
-            "max_new_tokens": np.array([new_tokens], np.int64),
-            "num_beams": np.array([beams], np.int64),
-            "decoder_input_ids": nothing,
-            "decoder_attention_mask": nothing,
-        }
-        sequences, scores = self._session.run(["sequences", "scores"], feed)
+        outputs = run(self._session, ids_feed(sources), new_tokens, beams)
+        sequences, scores = outputs["sequences"], outputs["scores"]
         settings = DecodingSettings(
             replace(self._options, num_beams=beams, max_new_tokens=new_tokens), self._limits
         )
         return [
-            Generated(source, _unpadded(tokens, settings), score, settings)
+            Generated(source, without_padding(tokens, settings.options.eos_token_id), score, settings)
             for source, tokens, score in zip(sources, sequences.tolist(), scores.tolist(), strict=True)
         ]
-
-
-def _unpadded(tokens: list[int], settings: DecodingSettings) -> list[int]:
-    ends = (length for length, token in enumerate(tokens[1:], 2) if token in settings.end_tokens)
-    return tokens[: next(ends, len(tokens))]
 
 
 def judge_outputs(

@@ -32,6 +32,7 @@ class StepGraphs:
     open: Callable[[], Engine]
     single_file: tuple[Path, SessionSettings] | None = None
     is_ours: bool = True
+    text_model: tuple[Path, SessionSettings] | None = None
 
 
 @dataclass(frozen=True)
@@ -68,13 +69,14 @@ def our_graphs(
     folder: Path, manifest: Manifest, precision: str, settings: SessionSettings, scratch: Path | None = None
 ) -> list[StepGraphs]:
     """Every engine that can run this precision. The self-check and `verify` run just these."""
-    file = manifest.precisions[precision].single_file
+    files = manifest.precisions[precision]
+    single_file, text_model = (
+        (folder / name, settings) if name else None for name in (files.single_file, files.text_model)
+    )
     portable = partial(open_portable, folder, manifest, precision, settings)
-    # The single file is compared with the portable pair, which rounds its activations in the same way.
+    # The single files are compared with the portable pair, which rounds its activations in the same way.
     graphs = [
-        StepGraphs(
-            f"{precision} portable graphs", precision, portable, (folder / file, settings) if file else None
-        )
+        StepGraphs(f"{precision} portable graphs", precision, portable, single_file, text_model=text_model)
     ]
     if not native_obstacle(manifest, precision):
         native = partial(open_native, folder, manifest, precision, settings.threads, scratch)

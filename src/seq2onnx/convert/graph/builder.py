@@ -108,6 +108,14 @@ class Builder:
         outputs = len(then.graph.outputs)
         return self.multiple("If", outputs, condition, then_branch=then.graph, else_branch=otherwise.graph)
 
+    def require(self, x: Value, condition: Value, problem: str) -> Value:
+        """`x`, once the condition holds. ONNX has no assertion, but a failing node's name is in the error."""
+        zero = self("Gather", [0], self.cast(self("Not", condition), np.int64))
+        node = zero.producer()
+        assert node is not None
+        node.name = problem
+        return self("Add", x, zero)
+
     def cast(self, x: Operand, dtype: DTypeLike) -> Value:
         return self("Cast", x, to=onnx_type(dtype))
 

@@ -50,10 +50,10 @@ class Graph:
     @cached_property
     def role(self) -> Role:
         inputs, outputs = self.outline.inputs, self.outline.outputs
+        if "sequences" in outputs and ("input_ids" in inputs or "text" in inputs):
+            return Role.LOOP
         if "input_ids" not in inputs or not outputs:
             return Role.OTHER
-        if "sequences" in outputs:
-            return Role.LOOP
         if "decoder_input_ids" in inputs:
             return Role.MONOLITH_WITH_PAST if self.past else Role.MONOLITH
         if self.past:

@@ -28,6 +28,7 @@ class LoopInputs:
     prompt_mask: Value
     prompt_length: Value
     max_length: Value
+    forced_first: Operand  # [1]: the token after a lone start token. A negative one or None forces nothing.
 
 
 def declare_inputs(b: Builder, spec: Spec, settings: LoopSettings) -> LoopInputs:
@@ -48,26 +49,42 @@ def declare_inputs(b: Builder, spec: Spec, settings: LoopSettings) -> LoopInputs
 
     ids = _checked_source(b, ids, mask, spec.encoder.max_length)
     mask = b("Reshape", mask, b("Shape", ids))  # so that nothing reads it before those checks
-    batch = b.size(ids, 0)
+    prompt, prompt_mask = _prompt(b, prefix, prefix_mask, b.size(ids, 0), settings.start)
+    forced = settings.options.forced_bos_token_id
+    first = None if forced is None else [forced]
+    return complete_inputs(b, spec, settings, (ids, mask), (prompt, prompt_mask), first, new_tokens, beams)
+
+
+def complete_inputs(
+    b: Builder,
+    spec: Spec,
+    settings: LoopSettings,
+    source: tuple[Value, Value],
+    decoder_prompt: tuple[Value, Value],
+    forced_first: Operand,
+    new_tokens: Value,
+    beams: Value,
+) -> LoopInputs:
+    """The source and the prompt are ids and their mask. The last two are empty for the default."""
+    (ids, mask), (prompt, prompt_mask) = source, decoder_prompt
     beams = _given_or(b, beams, [settings.options.num_beams], "num_beams")
     in_range = b("And", b("Greater", beams, 0), b("LessOrEqual", beams, _MOST_BEAMS))
-    beams = _require(b, beams, in_range, f"num_beams must be from 1 to {_MOST_BEAMS}")
-    prompt, prompt_mask = _prompt(b, prefix, prefix_mask, batch, settings.start)
+    beams = b.require(beams, in_range, f"num_beams must be from 1 to {_MOST_BEAMS}")
     if limit := spec.decoder.max_length:
         fits = b("LessOrEqual", b.size(prompt, 1), limit)
-        prompt = _require(b, prompt, fits, f"decoder_input_ids and the start token exceed {limit} tokens")
+        prompt = b.require(prompt, fits, f"decoder_input_ids and the start token exceed {limit} tokens")
     length = b.size(prompt, 1)
     max_length = _max_length(b, new_tokens, length, limit, settings)
-    return LoopInputs(ids, mask, batch, beams, prompt, prompt_mask, length, max_length)
+    return LoopInputs(ids, mask, b.size(ids, 0), beams, prompt, prompt_mask, length, max_length, forced_first)
 
 
 def _checked_source(b: Builder, ids: Value, mask: Value, limit: int | None) -> Value:
-    checked = _require(b, ids, b("Greater", b("Size", ids), 0), "input_ids is empty")
-    checked = _require(b, checked, _same_shape(b, ids, mask), "attention_mask must be shaped like input_ids")
+    checked = b.require(ids, b("Greater", b("Size", ids), 0), "input_ids is empty")
+    checked = b.require(checked, _same_shape(b, ids, mask), "attention_mask must be shaped like input_ids")
     if limit is None:
         return checked
     fits = b("LessOrEqual", b.size(ids, 1), limit)
-    return _require(b, checked, fits, f"input_ids exceeds the model's limit of {limit} tokens")
+    return b.require(checked, fits, f"input_ids exceeds the model's limit of {limit} tokens")
 
 
 def _max_length(
@@ -79,7 +96,7 @@ def _max_length(
         default = b("Sub", default, prompt_length)
     new_tokens = _given_or(b, new_tokens, default, "max_new_tokens")
     problem = "max_new_tokens must be at least 1, and set if decoder_input_ids fills the default length"
-    new_tokens = _require(b, new_tokens, b("Greater", new_tokens, 0), problem)
+    new_tokens = b.require(new_tokens, b("Greater", new_tokens, 0), problem)
     # The last token is never fed back, so it needs no position.
     room = b("Sub", positions + 1 if positions else _LONGEST - 1, prompt_length)
     return b("Add", prompt_length, b("Where", b("Less", new_tokens, room), new_tokens, room))
@@ -89,14 +106,14 @@ def _prompt(b: Builder, prefix: Value, mask: Value, batch: Value, start: int) ->
     starts, ones = (b("Expand", [token], b.join(batch, 1)) for token in (start, 1))
     has_mask = b("Greater", b("Size", mask), 0)
     matches = b("Or", b("Not", has_mask), _same_shape(b, prefix, mask))
-    prefix = _require(b, prefix, matches, "decoder_attention_mask must be shaped like decoder_input_ids")
+    prefix = b.require(prefix, matches, "decoder_attention_mask must be shaped like decoder_input_ids")
 
     bare, given = b.subgraph("no_prefix"), b.subgraph("prefix")
     bare.output(starts, np.int64)
     bare.output(ones, np.int64)
     rows, shape = given.size(prefix, 0), given.join(batch, given.size(prefix, 1))
     fits = given("Or", given("Equal", rows, batch), given("Equal", rows, 1))
-    shape = _require(given, shape, fits, "decoder_input_ids must have one row, or one for each input")
+    shape = given.require(shape, fits, "decoder_input_ids must have one row, or one for each input")
     ids = given("Expand", prefix, shape)
     # An absent mask has no values, so the ones behind it take its place.
     flat = given("Concat", given("Reshape", mask, [-1]), given("Expand", [1], _count(given, prefix)), axis=0)
@@ -117,17 +134,8 @@ def _count(b: Builder, x: Value) -> Value:
 
 def _given_or(b: Builder, given: Value, default: Operand, name: str) -> Value:
     value = b("Slice", b("Concat", given, default, axis=0), [0], [1])
-    return _require(b, value, b("Less", b("Size", given), 2), f"{name} must hold one number")
+    return b.require(value, b("Less", b("Size", given), 2), f"{name} must hold one number")
 
 
 def _same_shape(b: Builder, first: Value, second: Value) -> Value:
     return b("And", *(b("Equal", b.size(first, axis), b.size(second, axis)) for axis in (0, 1)))
-
-
-def _require(b: Builder, x: Value, condition: Value, problem: str) -> Value:
-    """`x`, once the condition holds. ONNX has no assertion, but a failing node's name is in the error."""
-    zero = b("Gather", [0], b.cast(b("Not", condition), np.int64))
-    node = zero.producer()
-    assert node is not None
-    node.name = problem
-    return b("Add", x, zero)

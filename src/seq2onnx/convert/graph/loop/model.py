@@ -32,10 +32,15 @@ from seq2onnx.convert.spec import Attention, Linear
 
 
 def build_loop(model: StoredModel, settings: LoopSettings) -> Builder:
-    b, spec = Builder("generate"), model.spec
-    inputs = declare_inputs(b, spec, settings)
+    b = Builder("generate")
+    generate(b, model, settings, declare_inputs(b, model.spec, settings))
+    return b
+
+
+def generate(b: Builder, model: StoredModel, settings: LoopSettings, inputs: LoopInputs) -> Value:
+    """Add the outputs `sequences` and `scores` to the graph, and give the first."""
     decoder = _Decoder(b, model, inputs)
-    searcher = Searcher(b, inputs, settings, spec.head.weight.shape[0])
+    searcher = Searcher(b, inputs, settings, model.spec.head.weight.shape[0])
     start = searcher.start(b, decoder.first_visible)
 
     body = b.subgraph("step")
@@ -60,7 +65,7 @@ def build_loop(model: StoredModel, settings: LoopSettings) -> Builder:
     b.output(sequences, np.int64, [BATCH, "sequence_length"], "sequences")
     b.output(scores, np.float32, [BATCH], "scores")
     b.move_weights_to_subgraphs()
-    return b
+    return sequences
 
 
 class _Decoder:

@@ -24,8 +24,9 @@ def process_logits(
         ids = b("Concat", *(b("Expand", ids, b("Shape", banned)) for ids, banned in bans), axis=1)
         penalties = b("Where", b("Concat", *(banned for _, banned in bans), axis=1), -inf, 0.0)
         log_probs = b("ScatterElements", log_probs, ids, penalties, axis=1, reduction="add")
-    if options.forced_bos_token_id is not None:
-        log_probs = _force(b, log_probs, [options.forced_bos_token_id], b("Equal", b.size(tokens, 1), 1))
+    if inputs.forced_first is not None:
+        is_first = b("And", b("Equal", b.size(tokens, 1), 1), b("GreaterOrEqual", inputs.forced_first, 0))
+        log_probs = _force(b, log_probs, inputs.forced_first, is_first)
     if options.forced_eos_token_id:
         is_last = b("Equal", b("Add", b.size(tokens, 1), 1), inputs.max_length)
         log_probs = _force(b, log_probs, options.forced_eos_token_id, is_last)
@@ -70,8 +71,8 @@ def _completes(b: Builder, tokens: Value, phrases: Sequence[Sequence[int]]) -> V
     return b("And", _all(b, b("Or", same, heads == _NO_TOKEN)), applies)
 
 
-def _force(b: Builder, log_probs: Value, tokens: Sequence[int], now: Value) -> Value:
-    shape = b.join(b.size(log_probs, 0), len(tokens))
+def _force(b: Builder, log_probs: Value, tokens: Operand, now: Value) -> Value:
+    shape = b.join(b.size(log_probs, 0), b("Shape", tokens))
     others = b("Add", log_probs, b("Where", now, -inf, 0.0))
     floor = b("Expand", b("Where", now, 0.0, -inf), shape)
     return b("ScatterElements", others, b("Expand", tokens, shape), floor, axis=1, reduction="max")

@@ -23,9 +23,10 @@ _NESTED = {"graph", "node", "attribute", "g", "initializer"}
 Piece = bytes | ir.ExternalTensor
 
 
-def save_with_weights(b: Builder, path: Path) -> None:
+def save_with_weights(b: Builder, path: Path, metadata: Mapping[str, str]) -> None:
     """One file if that is possible, and otherwise the graph and `<path>_data`."""
     model = b.model()
+    model.metadata_props.update(metadata)
     stored = (value.const_value for graph in model.graphs() for value in graph.initializers.values())
     weights = {str(tensor.name): tensor for tensor in stored if isinstance(tensor, ir.ExternalTensor)}
     pieces = _serialize(ir.to_proto(model), weights)

@@ -1,4 +1,4 @@
-"""The generation settings that are built into model.onnx."""
+"""The generation settings that are built into a single file."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ _HONOURED = {
     *("no_repeat_ngram_size", "bad_words_ids", "forced_bos_token_id", "forced_eos_token_id"),
     *("eos_token_id", "decoder_start_token_id", "src_lang", "tgt_lang"),
 }
+_TOKENIZING = {"prefix", "max_input_tokens", "truncation"}
 # These do nothing without do_sample or num_beam_groups, which are refused.
 _IDLE = {*SAMPLING, "seed", "diversity_penalty"}
 
@@ -31,11 +32,16 @@ class LoopSettings:
 
     @classmethod
     def read(
-        cls, folder: Path, options: GenerationOptions, vocabulary: int, required_inputs: bool
+        cls,
+        folder: Path,
+        options: GenerationOptions,
+        vocabulary: int,
+        required_inputs: bool,
+        with_tokenizer: bool,
     ) -> LoopSettings:
         """A folder's settings. One that the graph cannot honour is an error."""
         saved = read_object(folder / "generation_config.json")
-        _refuse_others(saved)
+        _refuse_others(saved, with_tokenizer)
         pad = saved.get("pad_token_id") or 0
         options.check_token_ids(vocabulary, pad_token_id=[pad])
         return cls(options, options.decoder_start_token_id or 0, pad, required_inputs)
@@ -46,15 +52,17 @@ class LoopSettings:
         return self.pad or next(iter(self.options.eos_token_id), 0)
 
 
-def _refuse_others(saved: dict[str, Any]) -> None:
+def _refuse_others(saved: dict[str, Any], with_tokenizer: bool) -> None:
+    honoured = _HONOURED | _IDLE | (_TOKENIZING if with_tokenizer else set())
     off = {**UNSUPPORTED, **{name: option.default for name, option in OPTIONS.items()}}
     refused = [
         f"{name}={value!r}"
         for name, value in saved.items()
-        if name in off and name not in _HONOURED | _IDLE and value not in (None, [], off[name])
+        if name in off and name not in honoured and value not in (None, [], off[name])
     ]
     if refused:
+        file, flag = ("text_model", "with-tokenizer") if with_tokenizer else ("model", "single-file")
         raise OptionError(
-            f"model.onnx cannot honour {', '.join(refused)}. Switch that off with its export flag or in the "
-            "checkpoint's generation_config.json, or export without --single-file."
+            f"{file}.onnx cannot honour {', '.join(refused)}. Switch that off with its export flag or in the "
+            f"checkpoint's generation_config.json, or export without --{flag}."
         )

@@ -1,0 +1,78 @@
+"""model.onnx and text_model.onnx, for each precision of an export."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from seq2onnx.convert.graph.loop import LoopSettings, build_loop, save_with_weights
+from seq2onnx.convert.graph.text.model import build_text_model, check_expressible
+from seq2onnx.convert.graph.weights import StoredModel
+from seq2onnx.convert.spec import Spec, shapes_of
+from seq2onnx.errors import notify
+from seq2onnx.options import GenerationOptions
+from seq2onnx.storage.manifest import Graphs
+from seq2onnx.storage.single_file import METADATA_KEY, SingleFile, file_name
+from seq2onnx.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Wanted:
+    single_file: bool = False
+    with_tokenizer: bool = False
+    required_inputs: bool = False
+
+
+class SingleFileWriter:
+    """`folder` holds the generation settings. What cannot be built fails before any weight is written."""
+
+    def __init__(
+        self,
+        wanted: Wanted,
+        spec: Spec,
+        folder: Path,
+        tokenizer: Tokenizer,
+        defaults: GenerationOptions,
+        origin: tuple[str, str | None],
+    ) -> None:
+        self._folder, self._tokenizer, self._origin = folder, tokenizer, origin
+        self._settings: dict[bool, LoopSettings] = {}
+        for with_tokenizer in [False] * wanted.single_file + [True] * wanted.with_tokenizer:
+            options = tokenizer.apply_target_language(defaults)
+            vocabulary = spec.head.weight.shape[0]
+            settings = LoopSettings.read(folder, options, vocabulary, wanted.required_inputs, with_tokenizer)
+            self._settings[with_tokenizer] = settings
+            if with_tokenizer:
+                check_expressible(tokenizer, settings, spec)
+            _warn_of_what_is_missing(tokenizer, settings, with_tokenizer)
+
+    def write(self, model: StoredModel, graphs: Graphs, is_default: bool) -> Graphs:
+        precision = model.encoder.precision
+        for with_tokenizer, settings in self._settings.items():
+            b = (
+                build_text_model(model, self._tokenizer, settings)
+                if with_tokenizer
+                else build_loop(model, settings)
+            )
+            usual = asdict(GenerationOptions())
+            chosen = {name: value for name, value in asdict(settings.options).items() if value != usual[name]}
+            shapes, languages = shapes_of(model.spec), self._tokenizer.target_languages()
+            record = SingleFile(*self._origin, precision, shapes, with_tokenizer, chosen, languages)
+            name = file_name(precision, is_default, with_tokenizer)
+            save_with_weights(b, self._folder / name, {METADATA_KEY: record.as_metadata()})
+            graphs = replace(graphs, text_model=name) if with_tokenizer else replace(graphs, single_file=name)
+        return graphs
+
+
+def _warn_of_what_is_missing(tokenizer: Tokenizer, settings: LoopSettings, with_tokenizer: bool) -> None:
+    options, name = settings.options, file_name("", True, with_tokenizer)
+    is_told_later = with_tokenizer and settings.required_inputs
+    if not is_told_later and tokenizer.lacks_target_language(
+        options, options.prefix if with_tokenizer else None
+    ):
+        notify(f"{name} will pick its own target language. {tokenizer.target_language_advice}")
+    if with_tokenizer and tokenizer.expected_prefix.strip() and not options.prefix:
+        notify(
+            f"The checkpoint's config.json has the prefix {tokenizer.expected_prefix!r}, and {name} will not "
+            "add it. If the model was trained with it, pass it as prefix (--prefix)."
+        )
