@@ -16,14 +16,17 @@ from seq2onnx.storage import layout
 def describe(model: StoredModel) -> layout.Layout:
     """Ask for each weight in the form that the graphs did, or it would be stored a second time."""
     encoder, decoder = _Side(model, model.encoder), _Side(model, model.decoder)
-    target = encoder if model.target_embedding is model.encoder else decoder
+    source, target = (
+        encoder if weights is model.encoder else decoder
+        for weights in (model.source_embedding, model.target_embedding)
+    )
     head = model.spec.head
     if model.decoder.is_quantized:
         matrix = decoder.matrix([head.weight], "int8")
     else:
         matrix = (target if head.weight is model.spec.decoder.embedding else decoder).table(head.weight)
     return layout.Layout(
-        encoder.stack(model.spec.encoder, encoder),
+        encoder.stack(model.spec.encoder, source),
         decoder.stack(model.spec.decoder, target),
         model.spec.output_scale,
         layout.Linear(matrix, decoder.floats(head.bias), decoder.floats(head.input_scale)),
@@ -35,7 +38,7 @@ class _Side:
         self._weights, self._is_decoder = weights, weights is model.decoder
 
     def stack(self, stack: spec.Stack, embedding_side: _Side) -> layout.Stack:
-        table, channel_scales = embedding_side.embedding(stack.embedding)
+        table, channel_scales = embedding_side.embedding(stack)
         positions = stack.positions
         embedding = layout.Embedding(
             table,
@@ -99,9 +102,12 @@ class _Side:
     def table(self, tensor: Tensor) -> layout.Matrix:
         return layout.Matrix(tensor.shape[1], tensor.shape[0], self.array(self._weights.floats(tensor)), True)
 
-    def embedding(self, tensor: Tensor) -> tuple[layout.Matrix, layout.Array | None]:
+    def embedding(self, stack: spec.Stack) -> tuple[layout.Matrix, layout.Array | None]:
+        tensor = stack.embedding
         if not self._weights.is_quantized:
             return self.table(tensor), None
+        if stack.channel_scales:
+            return self.matrix([tensor], "int8"), self.floats(stack.channel_scales)
         values, row_scales, column_scales = self._weights.int8_table(tensor)
         table = layout.Matrix(
             tensor.shape[1], tensor.shape[0], self.array(values), True, self.vector(row_scales)

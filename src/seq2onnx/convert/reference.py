@@ -114,6 +114,8 @@ def _spans(texts: Texts) -> list[slice]:
 
 def _embed(stack: Stack, ids: NDArray[np.int64]) -> Floats:
     x = stack.embedding.take(ids) * np.float32(stack.embedding_scale)
+    if stack.channel_scales:
+        x *= stack.channel_scales.read()
     if stack.positions:
         counted = ids != (-1 if stack.positions.skipped_token is None else stack.positions.skipped_token)
         x += stack.positions.table.take(np.maximum(np.cumsum(counted) - 1, 0)) * counted[:, None]

@@ -128,6 +128,7 @@ class Stack:
     embedding_norm: Norm | None = None
     final_norm: Norm | None = None
     length_limit: int | None = None  # for a limit that no position table implies
+    channel_scales: Tensor | None = None  # undo the smoothing of an embedding that is also the head
 
     @property
     def hidden_size(self) -> int:

@@ -39,9 +39,11 @@ def build_encoder(model: StoredModel) -> Builder:
     return b
 
 
-def encode(nn: LinearLayers, stack: Stack, ids: Value, mask: Value) -> Value:
+def encode(
+    nn: LinearLayers, stack: Stack, ids: Value, mask: Value, table: LinearLayers | None = None
+) -> Value:
     b = nn.b
-    x = embed(nn, stack, ids)
+    x = embed(nn, stack, ids, table=table)
     if window := stack.layers[0].attention.window:
         return run_stack(nn, stack, x, WindowedAttention(nn, window, mask))
     length = b.size(ids, 1)

@@ -24,7 +24,7 @@ def embed(
     `table` holds the embedding, when another data file does.
     """
     b = nn.b
-    x = (table or nn).embed(stack.embedding, ids)
+    x = (table or nn).embed(stack, ids)
     if stack.embedding_scale != 1:
         x = b("Mul", x, float(stack.embedding_scale))
     if stack.positions is None:

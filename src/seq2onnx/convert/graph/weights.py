@@ -127,9 +127,14 @@ class StoredModel:
         return np.float16 if self.encoder.precision == "fp16" else np.float32
 
     @property
+    def source_embedding(self) -> StoredWeights:
+        """Where a graph that may use both files finds the encoder's embedding."""
+        return self.decoder if self.spec.encoder.channel_scales else self.encoder
+
+    @property
     def target_embedding(self) -> StoredWeights:
-        """Where a graph that may use both files finds the decoder's embedding."""
-        return self.encoder if self.spec.decoder.embedding is self.spec.encoder.embedding else self.decoder
+        is_shared = self.spec.decoder.embedding is self.spec.encoder.embedding
+        return self.source_embedding if is_shared else self.decoder
 
 
 def _streamed(blocks: Iterable[tuple[NDArray[Any], Floats]]) -> Parts:

@@ -48,6 +48,14 @@ class _Smoother:
         if decoder.final_norm:
             decoder = replace(decoder, final_norm=_scale_norm(decoder.final_norm, scale))
         head = self.absorb(spec.head, factors, None if decoder.final_norm else Tensor.of(scale))
+        # A tied table stays one tensor, so that it is stored once.
+        undo = Tensor.of(np.reciprocal(factors))
+        encoder, decoder = (
+            replace(stack, embedding=head.weight, channel_scales=undo)
+            if stack.embedding is spec.head.weight
+            else stack
+            for stack in (encoder, decoder)
+        )
         return replace(spec, encoder=encoder, decoder=decoder, head=head, output_scale=1.0)
 
     def stack(self, stack: Stack) -> Stack:

@@ -74,7 +74,8 @@ class _Decoder:
     def __init__(self, b: Builder, model: StoredModel, inputs: LoopInputs) -> None:
         self._model, self._inputs = model, inputs
         layers, first = model.spec.decoder.layers, model.spec.decoder.layers[0].attention
-        encoded = encode(LinearLayers(b, model.encoder), model.spec.encoder, inputs.ids, inputs.mask)
+        encoder, table = LinearLayers(b, model.encoder), LinearLayers(b, model.source_embedding)
+        encoded = encode(encoder, model.spec.encoder, inputs.ids, inputs.mask, table)
         nn = LinearLayers(b, model.decoder)
         blocks = [layer.cross_attention for layer in layers if layer.cross_attention]
         self._source = [cross_attention_kv(nn, block, encoded) for block in blocks]
