@@ -9,6 +9,7 @@ from seq2onnx.cli.flags import Revision, TokenizerName, with_generation_flags
 from seq2onnx.cli.terminal import ProgressBars, say
 from seq2onnx.errors import OptionError
 from seq2onnx.storage.manifest import Manifest
+from seq2onnx.storage.trimming import Trimming
 from seq2onnx.verify.limits import verdict
 
 _OPTIMUM = "Accepted for optimum-cli scripts"
@@ -60,6 +61,14 @@ def export(
             help="Typical inputs to tune quantization on, one per line. A tab and its output may follow.",
         ),
     ] = None,
+    trim_to: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Keep only the tokens that these inputs and outputs need."),
+    ] = None,
+    trim_to_scripts: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAMES", help="Keep only the tokens of these scripts, such as Latin,Cyrillic."),
+    ] = None,
     no_check: Annotated[
         bool, typer.Option("--no-check", help="Skip comparing the graphs with the checkpoint.")
     ] = False,
@@ -96,6 +105,8 @@ def export(
             with_tokenizer=with_tokenizer,
             required_inputs=required_inputs,
             calibration=calibration,
+            trim_to=trim_to,
+            trim_to_scripts=trim_to_scripts or None,
             check=not no_check,
             progress=progress,
             **generation,
@@ -131,5 +142,7 @@ def _precisions_for(optimize: str | None, named: list[str]) -> list[str]:
 def _report(manifest: Manifest, folder: Path) -> None:
     for precision in manifest.precisions:
         print(f"{precision}: {verdict(precision, manifest.checks.get(precision))}")
+    if trimming := Trimming.read(folder):
+        print(trimming.summary())
     megabytes = sum(record.size for record in manifest.files.values()) / 1e6
     print(f"Exported {manifest.source} to {folder} ({megabytes:,.1f} MB)", flush=True)

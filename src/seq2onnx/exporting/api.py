@@ -13,6 +13,7 @@ from seq2onnx.convert import samples
 from seq2onnx.convert.checkpoint import open_checkpoint
 from seq2onnx.convert.families import build_spec
 from seq2onnx.convert.single_files import Wanted
+from seq2onnx.convert.trim import TrimTo, parse_scripts
 from seq2onnx.convert.write import Progress
 from seq2onnx.errors import ExportError, InputError, OptionError, notify
 from seq2onnx.exporting.build import Recipe, build
@@ -53,6 +54,8 @@ def export(
     with_tokenizer: bool = False,
     required_inputs: bool = False,
     calibration: str | Path | None = None,
+    trim_to: str | Path | None = None,
+    trim_to_scripts: str | Sequence[str] | None = None,
     check: bool = True,
     progress: Progress | None = None,
     **generation: Any,
@@ -69,6 +72,8 @@ def export(
         with_tokenizer: Also write `text_model.onnx`: the same with its tokenizer, from UTF-8 to UTF-8.
         required_inputs: Give those two required inputs for length, beams and so on, as JavaScript needs.
         calibration: A text file of typical inputs, one per line, to tune quantization on.
+        trim_to: A text file of typical inputs and outputs. Only the tokens that they need are kept.
+        trim_to_scripts: Unicode scripts such as "Latin,Cyrillic", all of whose tokens are kept.
         check: Compare the graphs with the checkpoint before publishing them.
         progress: Called with a label, the work done and the total.
         generation: `GenerationOptions` fields, which become the folder's defaults.
@@ -88,12 +93,14 @@ def export(
         raise ExportError(f"{folder} is the model being exported. Name another folder for the output.")
     check_replaceable(folder)
     texts = None if calibration is None else _read_calibration(Path(calibration), precisions)
+    kept = _read_trim_to(trim_to, trim_to_scripts)
     with ExitStack() as temporary:
         checkpoint, vocabulary = _on_disk(model, tokenizer, temporary)
         recipe = Recipe(
             precisions=precisions,
             single_files=Wanted(single_file, with_tokenizer, required_inputs),
             calibration=texts,
+            trim_to=kept,
             tokenizer=None if vocabulary is None else locate(vocabulary),
             check=check,
             generation=defaults,
@@ -143,14 +150,28 @@ def _stored_defaults(generation: dict[str, Any]) -> dict[str, Any]:
     return stored
 
 
-def _read_calibration(path: Path, precisions: list[str]) -> list[str]:
+def _read_trim_to(path: str | Path | None, scripts: str | Sequence[str] | None) -> TrimTo | None:
+    if path is None and scripts is None:
+        return None
+    lines = [] if path is None else _read_texts(Path(path), "to trim to")
+    # As for calibration, a tab may part an input from its output. It may also be in the text.
+    texts = [text for line in lines for text in dict.fromkeys([line, *line.split("\t")])]
+    return TrimTo(texts, frozenset() if scripts is None else parse_scripts(scripts))
+
+
+def _read_texts(path: Path, purpose: str) -> list[str]:
     if path.suffix.lower() in (".csv", ".json", ".jsonl"):
         raise InputError(
             f"{path} would be read as plain lines. Save its inputs as a .txt file, one per line."
         )
     texts = [line for line in read_lines(path.expanduser()) if line.strip()]
     if not texts:
-        raise InputError(f"{path} has no text to calibrate on. Give it typical inputs, one per line.")
+        raise InputError(f"{path} has no text {purpose}. Give it typical inputs, one per line.")
+    return texts
+
+
+def _read_calibration(path: Path, precisions: list[str]) -> list[str]:
+    texts = _read_texts(path, "to calibrate on")
     if precisions == ["fp32"]:
         notify(f"{path} is not used: fp32 is not calibrated.")
     elif len(texts) < len(samples.CALIBRATION):

@@ -12,6 +12,7 @@ from seq2onnx.convert.checkpoint import Checkpoint
 from seq2onnx.convert.sidecars import write_sidecars
 from seq2onnx.convert.single_files import SingleFileWriter, Wanted
 from seq2onnx.convert.spec import Spec, shapes_of
+from seq2onnx.convert.trim import TrimTo, trim_export
 from seq2onnx.convert.write import Progress, write_graphs
 from seq2onnx.errors import notify
 from seq2onnx.exporting.card import write_card
@@ -30,6 +31,7 @@ class Recipe:
     tokenizer: Source | None = None
     single_files: Wanted = field(default_factory=Wanted)
     calibration: list[str] | None = None
+    trim_to: TrimTo | None = None
     check: bool = True
     generation: dict[str, Any] = field(default_factory=dict)
 
@@ -38,6 +40,8 @@ def build(
     folder: Path, checkpoint: Checkpoint, spec: Spec, recipe: Recipe, progress: Progress | None
 ) -> None:
     write_sidecars(folder, checkpoint, spec, recipe.precisions, recipe.tokenizer, recipe.generation)
+    if recipe.trim_to:
+        spec = trim_export(folder, spec, recipe.trim_to)
     tokenizer, defaults = Tokenizer.load(folder), read_defaults(folder)
     # Some combinations are impossible only together with the checkpoint's own settings.
     defaults.merge(recipe.generation)

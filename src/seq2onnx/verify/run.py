@@ -15,6 +15,7 @@ from seq2onnx.runtime.standalone import StandaloneFile
 from seq2onnx.storage.hub import Source, locate, uses_hub
 from seq2onnx.storage.location import Location, find_location
 from seq2onnx.storage.manifest import MANIFEST_NAME, Manifest
+from seq2onnx.storage.trimming import TRIMMING_NAME, Trimming
 from seq2onnx.verify.cases import Cases, make_cases
 from seq2onnx.verify.files import check_hashes
 from seq2onnx.verify.measures import Matches, Reference
@@ -27,6 +28,7 @@ from seq2onnx.verify.standalone import check_standalone
 from seq2onnx.verify.steps import StepChecks, run_uncached
 from seq2onnx.verify.subjects import StepGraphs, Subject, foreign_export, our_export
 from seq2onnx.verify.text_model import check_text_model
+from seq2onnx.verify.trimming import trim_reference
 
 _NO_SOURCE = "Not compared with the source: add --against CHECKPOINT to prove the weights too."
 
@@ -66,7 +68,7 @@ def verify(
     source, notes = None, []
     if against is not None:
         checkpoint = locate(against, revision)
-        if source := _source(checkpoint, subject.limits.target_vocabulary, findings):
+        if source := _source(checkpoint, subject.limits.target_vocabulary, subject.trimming, findings):
             notes = _check_sidecars(SourceSidecars(checkpoint), source, subject, texts, findings)
     reference = source
     for done, graphs in enumerate(subject.graphs):
@@ -91,7 +93,10 @@ def _verify_standalone(
     source = (
         None if against is None else locate(against, revision or (record.revision if is_own_source else None))
     )
-    reference = _source(source, record.shapes.target_vocabulary, findings) if source else None
+    trimming = None
+    if file.manifest and TRIMMING_NAME in file.manifest.files:
+        trimming = Trimming.read(file.location.source.fetch(TRIMMING_NAME).parent)
+    reference = _source(source, record.shapes.target_vocabulary, trimming, findings) if source else None
     supplier = locate(tokenizer) if tokenizer else source if reference and not file.manifest else None
     vocabulary = file.tokenizer(supplier)
     with _recording(findings, f"{record.precision} {file.name}", "runs"):
@@ -114,14 +119,18 @@ def _fetch(location: Location, tokenizer: str | Path | None) -> tuple[Path, Mani
     return source.fetch_folder([MANIFEST_NAME, *(n for n in manifest.files if n in present)]), manifest
 
 
-def _source(source: Source, own: int, findings: list[CheckResult]) -> Reference | None:
+def _source(
+    source: Source, own: int, trimming: Trimming | None, findings: list[CheckResult]
+) -> Reference | None:
     """None for a model so different that it cannot be compared."""
     reference = open_reference(source)
+    if trimming:
+        reference = trim_reference(reference, trimming)
     if reference.vocabulary == own:
         return reference
     summary = (
         f"{source.name} has {reference.vocabulary:,} tokens and the export has {own:,}, "
-        "so it is not the export's source."
+        "so it is not the export's source, or the export is trimmed and has lost its trimming.json."
     )
     findings.append(CheckResult("source", "vocabulary", False, summary))
     return None

@@ -12,6 +12,7 @@ from typing import Any
 from seq2onnx.convert import samples
 from seq2onnx.convert.checkpoint.adapter import Adapter, is_adapter
 from seq2onnx.convert.checkpoint.config import read_config
+from seq2onnx.convert.trim.renumbering import renumber_settings
 from seq2onnx.errors import CheckpointError
 from seq2onnx.options import GenerationOptions
 from seq2onnx.options.defaults import as_options, generation_config
@@ -23,6 +24,7 @@ from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.tokenizer.config import FILE_NAMES, has_vocabulary, read_tokenizer_config
 from seq2onnx.verify.report import CheckResult
 from seq2onnx.verify.subjects import Subject
+from seq2onnx.verify.trimming import check_kept_tokens
 
 _IDS_AT_ONCE = 64
 _SHOWN = reprlib.Repr()
@@ -71,6 +73,8 @@ def check_tokenizer(
     assert theirs is not None and source.tokenizer_files is not None
     config = read_tokenizer_config(source.tokenizer_files, source.config)
     plain = [*(texts or ()), *(text for pair in (*samples.CHECK, *samples.CALIBRATION) for text in pair)]
+    if subject.trimming:
+        return check_kept_tokens(theirs, ours, subject.trimming, plain)
     probes = [*plain, *(f"a {token.content} b{token.content}c" for token in config.added)]
     vocabulary = subject.limits.target_vocabulary
     runs = [
@@ -157,9 +161,12 @@ def _transformers_tokenizer(source: SourceSidecars, is_slow: bool, src_lang: str
 def check_generation(source: SourceSidecars, subject: Subject) -> CheckResult:
     most = subject.limits.target_length
     given = {key: value for key, value in subject.overrides.items() if key not in ("src_lang", "tgt_lang")}
-    options = as_options(generation_config(source.config, source.generation, given, most))
-    options = replace(options, prefix=given.get("prefix") or "")
+    settings = generation_config(source.config, source.generation, given, most)
     tokenizer = source.tokenizer or subject.tokenizer
+    if subject.trimming:
+        new_ids = {old: index for index, old in enumerate(subject.trimming.target_ids)}
+        settings, tokenizer = renumber_settings(settings, new_ids), subject.tokenizer
+    options = replace(as_options(settings), prefix=given.get("prefix") or "")
     if tgt_lang := subject.overrides.get("tgt_lang"):
         options = replace(options, tgt_lang=tgt_lang)
     expected, found = (

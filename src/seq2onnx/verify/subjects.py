@@ -20,6 +20,7 @@ from seq2onnx.storage.hub import locate
 from seq2onnx.storage.json_files import Json, read_object
 from seq2onnx.storage.location import Location
 from seq2onnx.storage.manifest import PRECISIONS, Manifest
+from seq2onnx.storage.trimming import Trimming
 from seq2onnx.tokenizer import Tokenizer
 
 
@@ -45,6 +46,7 @@ class Subject:
     notes: list[str]
     faults: list[str] = field(default_factory=list)  # why some files cannot be run
     overrides: Json = field(default_factory=dict)  # the generation settings that were given to the export
+    trimming: Trimming | None = None
     may_hide_overrides: bool = False  # our first release recorded none
 
 
@@ -59,6 +61,7 @@ def our_export(folder: Path, manifest: Manifest, threads: int) -> Subject:
     obstacle = native_obstacle(manifest, manifest.default_precision)
     notes = [f"The native engine was not run. {obstacle}"] if obstacle else []
     subject = Subject(graphs, tokenizer, defaults, Limits.of(manifest.shapes), config, notes)
+    subject = replace(subject, trimming=Trimming.read(folder))
     if (overrides := recorded_overrides(config)) is not None:
         return replace(subject, overrides=overrides)
     src_lang = read_object(folder / "tokenizer_config.json").get("src_lang")

@@ -1,0 +1,153 @@
+"""Trimming an export whose sidecar files are written, before its graphs are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import chain
+from math import prod
+from pathlib import Path
+
+import numpy as np
+
+from seq2onnx.convert.spec import Spec, Stack, named_tensors
+from seq2onnx.convert.tensor import Tensor
+from seq2onnx.convert.trim import renumbering
+from seq2onnx.convert.trim.selection import Selection, TrimTo, select
+from seq2onnx.convert.trim.vocabulary import Vocabulary
+from seq2onnx.errors import OptionError, notify
+from seq2onnx.storage.json_files import Json, read_object, write_json
+from seq2onnx.storage.trimming import Trimming
+from seq2onnx.tokenizer import Tokenizer
+from seq2onnx.tokenizer.config import PIECE_FILES
+from seq2onnx.tokenizer.slow import ByteCodec
+
+_MOST_MISSED = 0.01
+_TEXT_OPTIONS = ("prefix", "target_prefix", "choices", "glossary")
+_SETTINGS_FILES = ("config.json", "generation_config.json")
+
+
+def trim_export(folder: Path, spec: Spec, wanted: TrimTo) -> Spec:
+    """Renumber the folder's files, and give the spec that goes with them."""
+    tokenizer, description = Tokenizer.load(folder), read_object(folder / "tokenizer.json")
+    if isinstance(tokenizer.codec, ByteCodec):
+        raise OptionError(
+            "This model reads bytes, so it has no vocabulary to trim. Export it without trimming."
+        )
+    settings = [read_object(folder / name) for name in _SETTINGS_FILES]
+    is_separate = bool(read_object(folder / "tokenizer_config.json").get("separate_vocabs"))
+    sides = [Vocabulary(folder, description, is_target) for is_target in (False, True)[: 1 + is_separate]]
+    roles = (False, True) if (folder / "target.spm").exists() else (False,)
+    ids = [index for each in settings for index in renumbering.named_ids(each) if index >= 0]
+    phrases = list(_phrases(tokenizer, settings))
+    selections = [
+        _select(side, tokenizer, roles[at : at + 1] if is_separate else roles, wanted, ids, phrases)
+        for at, side in enumerate(sides)
+    ]
+    missed = max((each.missed for each in selections if each.missed is not None), default=None)
+    _warn_of_too_little_text(missed)
+
+    kept = [
+        {side.ids[piece] for piece in each.pieces if piece in side.ids}
+        for side, each in zip(sides, selections, strict=True)
+    ]
+    kept[-1].update(ids)  # some have no token
+    source, target = sorted(kept[0]), sorted(kept[-1])
+    trimmed = _trim_spec(spec, source, target)
+    dropped = [
+        {piece for piece, index in side.ids.items() if index not in ids}
+        for side, ids in zip(sides, kept, strict=True)
+    ]
+    _renumber_tokenizer(folder, description, source, target, dropped)
+    _renumber_settings(folder, settings, target, trimmed)
+    rows = spec.head.weight.shape[0], trimmed.head.weight.shape[0]
+    Trimming(source, target, *rows, _weight_count(spec), _weight_count(trimmed), missed).write(folder)
+    return trimmed
+
+
+def _phrases(tokenizer: Tokenizer, settings: list[Json]) -> Iterable[str]:
+    """The texts in the settings, and the language tags."""
+    tasks = (task for each in settings for task in (each.get("task_specific_params") or {}).values())
+    for each in (*settings, *(task for task in tasks if isinstance(task, dict))):
+        yield from (text for key in _TEXT_OPTIONS for text in renumbering.leaves(each.get(key), str))
+    yield from (tokenizer.tagged("", code) for code in tokenizer.target_languages())
+
+
+def _select(
+    vocabulary: Vocabulary,
+    tokenizer: Tokenizer,
+    roles: Sequence[bool],
+    wanted: TrimTo,
+    ids: list[int],
+    phrases: list[str],
+) -> Selection:
+    """`roles` says whether to split a text as a source (False), as a target, or both."""
+
+    def split(texts: Sequence[str]) -> list[list[int]]:
+        # After a prefix, a byte-level text starts with a space.
+        spaced = [f" {text}" for text in texts] if vocabulary.is_byte_level else []
+        return [row for role in roles for row in tokenizer.codec.split([*texts, *spaced], role)]
+
+    required = [*ids, *(index for row in split(phrases) for index in row), *chain(*tokenizer.source_frame())]
+    return select(
+        vocabulary, split, wanted, (vocabulary.pieces[at] for at in required if at in vocabulary.pieces)
+    )
+
+
+def _warn_of_too_little_text(missed: float | None) -> None:
+    if missed is not None and missed > _MOST_MISSED:
+        notify(
+            f"The text to trim to is too little for other text like it: {missed:.1%} of the tokens in a "
+            "held-out tenth were not kept by the rest. The model must spell such words in smaller pieces, "
+            "which it does less well. Give it more text, or add --trim-to-scripts."
+        )
+
+
+def _trim_spec(spec: Spec, source: list[int], target: list[int]) -> Spec:
+    @cache  # a tied table stays one tensor
+    def rows(tensor: Tensor, ids: tuple[int, ...]) -> Tensor:
+        # A tokenizer may have more tokens than the model has rows. Those come last, and stay so.
+        present = np.array([index for index in ids if index < tensor.shape[0]])
+        return Tensor((len(present), *tensor.shape[1:]), lambda start, stop: tensor.take(present[start:stop]))
+
+    def stack(stack: Stack, ids: list[int]) -> Stack:
+        positions = stack.positions
+        if positions and positions.skipped_token is not None:
+            positions = replace(positions, skipped_token=ids.index(positions.skipped_token))
+        return replace(stack, embedding=rows(stack.embedding, tuple(ids)), positions=positions)
+
+    bias = spec.head.bias and rows(spec.head.bias, tuple(target))
+    head = replace(spec.head, weight=rows(spec.head.weight, tuple(target)), bias=bias)
+    return replace(spec, encoder=stack(spec.encoder, source), decoder=stack(spec.decoder, target), head=head)
+
+
+def _renumber_tokenizer(
+    folder: Path, description: Json, source: list[int], target: list[int], dropped: list[set[str]]
+) -> None:
+    new, new_target = ({old: index for index, old in enumerate(side)} for side in (source, target))
+    write_json(folder / "tokenizer.json", renumbering.renumber_description(description, new), indent=None)
+    config = read_object(folder / "tokenizer_config.json")
+    added = {str(new[int(old)]): token for old, token in config["added_tokens_decoder"].items()}
+    write_json(folder / "tokenizer_config.json", config | {"added_tokens_decoder": added})
+    for name, ids in (("vocab.json", new), ("target_vocab.json", new_target)):
+        if (folder / name).exists():
+            renumbering.renumber_table(folder / name, ids)
+    for name in (*PIECE_FILES, "source.spm", "target.spm"):
+        if (folder / name).exists():
+            renumbering.drop_pieces(folder / name, dropped[-1 if name == "target.spm" else 0])
+
+
+def _renumber_settings(folder: Path, settings: list[Json], target: list[int], spec: Spec) -> None:
+    new = {old: index for index, old in enumerate(target)}
+    config, generation = (renumbering.renumber_settings(each, new) for each in settings)
+    # The logits' width, as in `model_config`.
+    config |= {
+        key: spec.head.weight.shape[0] for key in ("vocab_size", "decoder_vocab_size") if config.get(key)
+    }
+    write_json(folder / "config.json", config)
+    write_json(folder / "generation_config.json", {k: v for k, v in generation.items() if v is not None})
+
+
+def _weight_count(spec: Spec) -> int:
+    return sum(prod(tensor.shape) for tensor in {tensor for _, tensor in named_tensors(spec)})

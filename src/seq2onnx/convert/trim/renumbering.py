@@ -1,0 +1,129 @@
+"""Rewriting the files that hold token ids. The kept tokens stay in their order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from collections.abc import Set as AbstractSet
+from pathlib import Path
+from typing import Any, TypeVar
+
+from seq2onnx.convert.trim.vocabulary import pair_of
+from seq2onnx.storage.json_files import Json, read_object, write_json
+from seq2onnx.tokenizer.conversion import NORMAL, UNUSED, parse_model
+
+NewIds = Mapping[int, int]  # by the original id
+Leaf = TypeVar("Leaf")
+
+_BANS = ("suppress_tokens", "begin_suppress_tokens")
+_PAIRED = {"sequence_bias": 0, "forced_decoder_ids": 1}  # lists of pairs, and which of the two holds ids
+
+
+def leaves(value: object, kind: type[Leaf]) -> Iterator[Leaf]:
+    """The values of one type in nested lists."""
+    if isinstance(value, kind):
+        yield value
+    elif isinstance(value, list | dict):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from leaves(item, kind)
+
+
+def named_ids(settings: Json) -> Iterator[int]:
+    """The tokens that a config needs: start, end, pad, and those that it forces or favours."""
+    for key, value in settings.items():
+        if key in _PAIRED:
+            yield from leaves([pair[_PAIRED[key]] for pair in value or ()], int)
+        elif key.endswith("_token_id") or key == "force_words_ids":
+            yield from leaves(value, int)
+    for task in (settings.get("task_specific_params") or {}).values():
+        yield from named_ids(task) if isinstance(task, dict) else ()
+
+
+def renumber_settings(settings: Json, new: NewIds) -> Json:
+    """A ban on a token that is gone goes too."""
+
+    def nested(ids: Any) -> Any:
+        return list(map(nested, ids)) if isinstance(ids, list) else new.get(ids, ids)
+
+    def renumbered(key: str, value: Any) -> Any:
+        if key.endswith("_token_id") or key == "force_words_ids":
+            return nested(value)
+        if key in _PAIRED:
+            return [
+                [nested(part) if at == _PAIRED[key] else part for at, part in enumerate(pair)]
+                for pair in value
+            ]
+        if key in _BANS:
+            return [new[index] for index in value if index in new] or None
+        if key == "bad_words_ids":
+            return [[new[index] for index in words] for words in value if new.keys() >= set(words)] or None
+        if key == "task_specific_params":
+            return {
+                name: renumber_settings(task, new) if isinstance(task, dict) else task
+                for name, task in value.items()
+            }
+        return value
+
+    return {key: None if value is None else renumbered(key, value) for key, value in settings.items()}
+
+
+def renumber_description(description: Json, new: NewIds) -> Json:
+    """A tokenizer.json."""
+    model = dict(description["model"])
+    if isinstance(model["vocab"], dict):
+        model["vocab"] = ids = _renumbered(model["vocab"], new)
+    else:
+        model["vocab"] = [entry for index, entry in enumerate(model["vocab"]) if index in new]
+        model["unk_id"] = new.get(model.get("unk_id", -1))
+    if "merges" in model:
+        model["merges"] = [merge for merge in model["merges"] if _survives(merge, ids)]
+    added = [token | {"id": new[token["id"]]} for token in description["added_tokens"]]
+    ending = _renumber_processor(description.get("post_processor"), new)
+    return description | {"model": model, "added_tokens": added, "post_processor": ending}
+
+
+def _renumber_processor(step: Json | None, new: NewIds) -> Json | None:
+    if step is None:
+        return None
+    changes: Json = {role: [step[role][0], new[step[role][1]]] for role in ("sep", "cls") if role in step}
+    if "processors" in step:
+        changes["processors"] = [_renumber_processor(each, new) for each in step["processors"]]
+    if "special_tokens" in step:
+        changes["special_tokens"] = {
+            name: token | {"ids": [new[index] for index in token["ids"]]}
+            for name, token in step["special_tokens"].items()
+        }
+    return step | changes
+
+
+def renumber_table(path: Path, new: NewIds) -> None:
+    """A vocab.json, and the merges.txt beside it."""
+    ids = _renumbered(read_object(path), new)
+    write_json(path, ids, indent=None)
+    if (merges := path.with_name("merges.txt")).exists():
+        lines = merges.read_text(encoding="utf-8-sig").split("\n")
+        kept = [line for line in lines if not line or line.startswith("#version") or _survives(line, ids)]
+        merges.write_text("\n".join(kept), encoding="utf-8", newline="\n")
+
+
+def drop_pieces(path: Path, dropped: AbstractSet[str]) -> None:
+    """From a SentencePiece model, whose ids are the places of its pieces."""
+    model = parse_model(path.read_bytes())
+    kept = [
+        piece for piece in model.pieces if piece.type not in (NORMAL, UNUSED) or piece.piece not in dropped
+    ]
+    trimmed = parse_model(b"")
+    trimmed.CopyFrom(model)
+    for field in ("pieces", "self_test_data"):
+        trimmed.ClearField(field)
+    trimmed.pieces.extend(kept)
+    trimmed.trainer_spec.vocab_size = len(kept)
+    path.write_bytes(trimmed.SerializeToString(deterministic=True))
+
+
+def _renumbered(ids: Mapping[str, int], new: NewIds) -> dict[str, int]:
+    return {piece: new[index] for piece, index in ids.items() if index in new}
+
+
+def _survives(merge: str | list[str], ids: Mapping[str, int]) -> bool:
+    left, right = pair_of(merge)
+    return left in ids and right in ids and left + right in ids

@@ -1,0 +1,89 @@
+"""Which tokens to keep."""
+
+from __future__ import annotations
+
+import re
+import string
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from seq2onnx.convert.trim.scripts import characters_in, scripts_of
+from seq2onnx.convert.trim.vocabulary import Vocabulary
+
+Split = Callable[[Sequence[str]], Iterable[Sequence[int]]]  # texts to rows of ids
+
+_WORD = re.compile("[▁Ġ]?[^▁Ġ]+")
+_TEXTS_AT_ONCE = 2048
+_HELD_OUT, _LONGEST_BLOCK = 10, 20
+_MOST_OTHER_SPELLINGS = 6000
+
+
+@dataclass(frozen=True)
+class TrimTo:
+    texts: Sequence[str] = ()
+    scripts: frozenset[str] = frozenset()
+
+
+class Selection(NamedTuple):
+    pieces: set[str]
+    missed: float | None  # the share of held-out tokens that the rest of the texts would not have kept
+
+
+class _Usage:
+    """The tokens and the words of some texts."""
+
+    def __init__(self, vocabulary: Vocabulary, split: Split, texts: Sequence[str]) -> None:
+        self.tokens, self.words = Counter[str](), set[str]()
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            for ids in split(texts[start : start + _TEXTS_AT_ONCE]):
+                pieces = [vocabulary.pieces[index] for index in ids if index in vocabulary.pieces]
+                self.tokens.update(pieces)
+                self.words.update(_WORD.findall("".join(pieces)))
+
+
+def select(vocabulary: Vocabulary, split: Split, wanted: TrimTo, required: Iterable[str]) -> Selection:
+    always = {*vocabulary.essential, *required, *_of_scripts(vocabulary, wanted)}
+    # In blocks, since neighbouring lines share their rare words.
+    block = max(1, min(len(wanted.texts) // _HELD_OUT, _LONGEST_BLOCK))
+    rest, held_out = (
+        _Usage(
+            vocabulary,
+            split,
+            [t for at, t in enumerate(wanted.texts) if (at // block % _HELD_OUT == 0) == held],
+        )
+        for held in (False, True)
+    )
+    without = {*always, *rest.tokens}
+    without |= _other_spellings(vocabulary, rest.words, without)
+    missed = sum(count for piece, count in held_out.tokens.items() if piece not in without)
+    needed = {*always, *rest.tokens, *held_out.tokens}
+    needed |= _other_spellings(vocabulary, rest.words | held_out.words, needed)
+    share = missed / max(held_out.tokens.total(), 1) if wanted.texts else None
+    return Selection(vocabulary.with_parts(needed), share)
+
+
+def _of_scripts(vocabulary: Vocabulary, wanted: TrimTo) -> set[str]:
+    """Every piece of a named script, and the single characters of ASCII and of the texts' scripts."""
+    texts = {piece: vocabulary.text(piece) for piece in vocabulary.ids}
+    alphabet = set().union(*texts.values())
+    singles = characters_in(alphabet, wanted.scripts | scripts_of(wanted.texts)) | set(string.printable)
+    kept = {piece for piece in texts if len(piece) == 1 and (vocabulary.is_byte_level or piece in singles)}
+    if not wanted.scripts:
+        return kept
+    allowed = characters_in(alphabet, wanted.scripts)
+    return kept | {piece for piece, text in texts.items() if allowed.issuperset(text)}
+
+
+def _other_spellings(vocabulary: Vocabulary, words: set[str], kept: set[str]) -> set[str]:
+    """A model sometimes writes a word in other pieces than its tokenizer would. Low ids are common."""
+    ids, longest = vocabulary.ids, max(map(len, vocabulary.ids))
+    found = {
+        word[start:stop]
+        for word in words
+        for start in range(len(word))
+        for stop in range(start + 1, min(start + longest, len(word)) + 1)
+        if word[start:stop] in ids
+    }
+    return set(sorted(found - kept, key=ids.__getitem__)[:_MOST_OTHER_SPELLINGS])

@@ -1,0 +1,80 @@
+"""One side's tokens as an export's files hold them, and which of them a tokenizer cannot do without."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from itertools import pairwise
+from pathlib import Path
+
+from seq2onnx.convert.graph.text.byte_level import read_bytes
+from seq2onnx.convert.graph.text.unknown import BYTE_PIECES
+from seq2onnx.errors import OptionError
+from seq2onnx.storage.json_files import Json, read_object
+from seq2onnx.tokenizer.config import PIECE_FILES
+from seq2onnx.tokenizer.conversion import BPE, NORMAL, UNUSED, parse_model
+
+Rank = Callable[[str, str], float]  # of a merge: the lowest goes first, and infinity never
+
+
+class Vocabulary:
+    def __init__(self, folder: Path, description: Json, is_target: bool) -> None:
+        """`is_target` is for the target side of a model that has two vocabularies."""
+        model = description["model"]
+        if model.get("continuing_subword_prefix") or model.get("end_of_word_suffix") or "vocab" not in model:
+            raise OptionError("Only a unigram tokenizer or a BPE one without affixes can be trimmed.")
+        self.ids: dict[str, int] = ids_of(model) | {
+            t["content"]: t["id"] for t in description["added_tokens"]
+        }
+        if is_target:
+            self.ids = read_object(folder / "target_vocab.json")
+        self.pieces = {index: piece for piece, index in self.ids.items()}
+        self.is_byte_level = "ByteLevel" in str(description.get("decoder"))
+        self.essential = {*BYTE_PIECES, *(token["content"] for token in description["added_tokens"])}
+        # Some tokenizer classes count on the places of the ids up to the unknown token's.
+        unknown = model["unk_id"] if "unk_id" in model else self.ids.get(model.get("unk_token"))
+        self.essential |= {self.pieces[index] for index in range((unknown or 0) + 1) if index in self.pieces}
+        self._ranks: list[Rank] = []
+        if "merges" in model:
+            merges = {tuple(pair_of(merge)): rank for rank, merge in enumerate(model["merges"])}
+            self._ranks.append(lambda left, right: merges.get((left, right), math.inf))
+        for name in ("target.spm",) if is_target else (*PIECE_FILES, "source.spm", "target.spm"):
+            if (folder / name).exists():
+                self._add_piece_model(folder / name)
+
+    def _add_piece_model(self, path: Path) -> None:
+        model = parse_model(path.read_bytes())
+        self.essential |= {piece.piece for piece in model.pieces if piece.type not in (NORMAL, UNUSED)}
+        if model.trainer_spec.model_type == BPE:
+            scores = {piece.piece: piece.score for piece in model.pieces if piece.type == NORMAL}
+            self._ranks.append(lambda left, right: -scores.get(left + right, -math.inf))
+
+    def text(self, piece: str) -> str:
+        """Without the bytes that are no whole character."""
+        return read_bytes(piece).decode(errors="ignore") if self.is_byte_level else piece
+
+    def with_parts(self, pieces: Iterable[str]) -> set[str]:
+        """BPE reaches a piece only through the ones that it joins on the way."""
+        kept = set(pieces)
+        return kept.union(*(_steps(piece, rank) for piece in kept - self.essential for rank in self._ranks))
+
+
+def ids_of(model: Json) -> dict[str, int]:
+    """From the `model` of a tokenizer.json."""
+    entries = model["vocab"]
+    return entries if isinstance(entries, dict) else {piece: at for at, (piece, _) in enumerate(entries)}
+
+
+def pair_of(merge: str | list[str]) -> list[str]:
+    return merge.split(" ") if isinstance(merge, str) else merge
+
+
+def _steps(piece: str, rank: Rank) -> Iterator[str]:
+    parts = list(piece)
+    yield from parts
+    while len(parts) > 1:
+        best, at = min((rank(*pair), at) for at, pair in enumerate(pairwise(parts)))
+        if best == math.inf:
+            return
+        parts[at : at + 2] = [parts[at] + parts[at + 1]]
+        yield parts[at]
