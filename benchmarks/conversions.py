@@ -34,7 +34,7 @@ def log(message: str) -> None:
 def checkpoint(work: Path, model: str) -> str:
     """A Hub id or a folder. Names that are not ours pass through."""
     if model == RANDOM_MODEL:
-        return str(_kept(work / model / "checkpoint", lambda folder: write_checkpoint(folder, MT5_SMALL)))
+        return str(kept(work / model / "checkpoint", lambda folder: write_checkpoint(folder, MT5_SMALL)))
     return HUB_IDS.get(model, model)
 
 
@@ -65,7 +65,7 @@ def ctranslate2(work: Path, model: str, precision: str) -> Path:
             settings = GenerationConfig.from_model_config(AutoConfig.from_pretrained(source))
         (folder / "generation.json").write_text(json.dumps(settings.to_dict()))
 
-    return _kept(_home(work, model) / f"ctranslate2-{precision}", convert)
+    return kept(_home(work, model) / f"ctranslate2-{precision}", convert)
 
 
 def optimum(work: Path, model: str, precision: str) -> Path:
@@ -78,8 +78,8 @@ def optimum(work: Path, model: str, precision: str) -> Path:
         for settings in plain.glob("generation_config.json"):
             shutil.copy(settings, folder)
 
-    plain = _kept(_home(work, model) / "optimum-fp32", export)
-    return plain if precision == "fp32" else _kept(_home(work, model) / "optimum-int8", quantize)
+    plain = kept(_home(work, model) / "optimum-fp32", export)
+    return plain if precision == "fp32" else kept(_home(work, model) / "optimum-int8", quantize)
 
 
 def megabytes(folder: Path) -> float:
@@ -90,7 +90,7 @@ def _home(work: Path, model: str) -> Path:
     return work / model.strip("/").replace("/", "--")
 
 
-def _kept(folder: Path, make: Callable[[Path], None]) -> Path:
+def kept(folder: Path, make: Callable[[Path], None]) -> Path:
     if not folder.exists():
         log(f"Making {folder}")
         partial = folder.with_name(folder.name + ".partial")

@@ -69,3 +69,29 @@ export async function runText({ InferenceSession, Tensor }, { folder, batches, n
     await session.release();
   }
 }
+
+/** For benchmarks/browser.py. The first text also runs beforehand, while the browser still compiles. */
+async function timed(texts, answer) {
+  await answer(texts[0]);
+  const [started, answers] = [performance.now(), []];
+  for (const text of texts) answers.push(await answer(text));
+  const [seconds, tokens] = [(performance.now() - started) / 1000, answers.reduce((sum, each) => sum + each.tokens, 0)];
+  return { seconds, tokens, texts: answers.map((each) => each.text) };
+}
+
+export async function timeTextModel({ InferenceSession, Tensor }, { folder, texts }) {
+  const session = await InferenceSession.create(`${folder}/text_model.onnx`);
+  return timed(texts, async (text) => {
+    const bytes = new TextEncoder().encode(text);
+    const { output, sequences } = await session.run({ text: new Tensor("uint8", bytes, [1, bytes.length]) });
+    return { text: new TextDecoder().decode(output.data), tokens: sequences.dims[1] - 1 };
+  }).finally(() => session.release());
+}
+
+export async function timePipeline({ pipeline }, { folder, texts, limit }) {
+  const pipe = await pipeline("text2text-generation", folder, { dtype: "q8" });
+  return timed(texts, async (text) => {
+    const ids = await pipe.model.generate({ ...pipe.tokenizer(text), max_new_tokens: limit });
+    return { text: pipe.tokenizer.batch_decode(ids, { skip_special_tokens: true })[0], tokens: ids.dims[1] - 1 };
+  }).finally(() => pipe.dispose());
+}
