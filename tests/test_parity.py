@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 
 import seq2onnx
 from tests.support.checkpoints import FAMILIES, load_reference, make_checkpoint
+from tests.support.specs import edit_json
 
 SEARCHES = {
     "greedy": {},
@@ -28,7 +29,7 @@ SEARCHES = {
         "renormalize_logits": True,
     },
 }
-LANGUAGES = {"mbart": "de_DE", "mbart50": "de_DE", "m2m100": "de", "nllb": "deu_Latn"}
+LANGUAGES = {"mbart": "de_DE", "mbart50": "de_DE", "m2m100": "de", "nllb": "deu_Latn", "plbart": "python"}
 SENTENCES = [
     "The ferry leaves at noon.",
     "My neighbour repairs old radios in his garage, and he never charges anyone for the work.",
@@ -166,3 +167,14 @@ def test_real_models_agree(exported, name, prefix):
     assert drafted == pair.model.generate(texts[1], num_beams=1)
     scores = pair.check_score(texts, sources, expected)
     assert [score.token_ids for score in scores] == tokenizer(text_target=expected).input_ids
+
+
+def test_blenderbot_avoids_its_inputs_trigrams_though_no_file_says_so(tmp_path):
+    checkpoint = make_checkpoint(tmp_path / "checkpoint", "blenderbot")
+    (checkpoint / "generation_config.json").unlink()
+    edit_json(checkpoint / "config.json", without=["encoder_no_repeat_ngram_size"])
+    pair = Pair(checkpoint, seq2onnx.export(checkpoint, tmp_path / "export", check=False))
+    assert pair.model.runner.settings({}).options.encoder_no_repeat_ngram_size == 3
+    assert pair.reference.generation_config.encoder_no_repeat_ngram_size == 3
+    sources = pair.sources([9, 30])
+    pair.check_generate(sources, sources, max_new_tokens=10)

@@ -27,6 +27,7 @@ LANGUAGES = {
     "mbart50": {"src_lang": "de_DE", "tgt_lang": "fr_XX"},
     "m2m100": {"src_lang": "de", "tgt_lang": "fr"},
     "nllb": {"src_lang": "deu_Latn", "tgt_lang": "fra_Latn"},
+    "plbart": {"src_lang": "java", "tgt_lang": "python"},
 }
 
 
@@ -46,8 +47,10 @@ class Oracle:
         fast = name != "mt5"
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint, use_fast=fast, **languages)
         if code := languages.get("tgt_lang"):
-            token = self.tokenizer.convert_tokens_to_ids(f"__{code}__" if name == "m2m100" else code)
-            role = "decoder_start_token_id" if name == "mbart" else "forced_bos_token_id"
+            token = self.tokenizer.convert_tokens_to_ids(
+                f"__{code}__" if name in ("m2m100", "plbart") else code
+            )
+            role = "decoder_start_token_id" if name in ("mbart", "plbart") else "forced_bos_token_id"
             setattr(self.model.generation_config, role, token)
 
     def encode(self, texts):

@@ -49,6 +49,9 @@ _FAMILIES = {
     "m2m100": ("m2m_100", _SCALED),
     "nllb": ("m2m_100", _SCALED),
     "pegasus": ("pegasus", _SCALED | {"activation_function": "relu"}),
+    # Neither model.onnx nor transformers.js has the logits processor that BlenderBot uses by default.
+    "blenderbot": ("blenderbot", _SCALED | {"encoder_no_repeat_ngram_size": 0}),
+    "plbart": ("plbart", _SCALED | {"decoder_start_token_id": 2}),
 }
 FAMILIES = tuple(_FAMILIES)
 

@@ -21,8 +21,10 @@ LAYOUTS = (
     "m2m100",
     "nllb",
     "pegasus",
+    "blenderbot",
+    "plbart",
 )
-TARGETS = {"mbart": "de_DE", "mbart50": "de_DE", "m2m100": "de", "nllb": "deu_Latn"}
+TARGETS = {"mbart": "de_DE", "mbart50": "de_DE", "m2m100": "de", "nllb": "deu_Latn", "plbart": "python"}
 PLAIN_TEXTS = [*ENGLISH, *OTHERS, "", "two  spaces", " leading", "tab\tand\nline", "ﬁne ①", "snow ☃☃ 😀"]
 TEXTS = [*PLAIN_TEXTS, " ", "trailing ", "one </s> two<pad>", "The <extra_id_0> is <mask> here", "end</s>"]
 

@@ -5,6 +5,8 @@ Special ids, as (pad, end) and what else matters:
     t5, t5v1_1, mt5, umt5, byt5, longt5_*, pegasus   (0, 1)
     madlad                                           (1, 2), tags <2de> <2en> <2fr> <2ja>
     bart, mbart, mbart50, m2m100, nllb               (1, 2), <s> is 0; the real language codes
+    plbart                                           (1, 2), <s> is 0; codes java, python and en_XX
+    blenderbot                                       (0, 2), <s> is 1
     marian                                           (last id, 0)
 """
 
@@ -141,17 +143,27 @@ def _byt5(folder):
     return 384
 
 
-def _bart(folder):
+def _byte_level(folder, class_name, specials, **options):
     import transformers
 
     trained = tokenizers.ByteLevelBPETokenizer()
-    specials = ["<s>", "<pad>", "</s>", "<unk>"]
     trained.train_from_iterator(CORPUS, vocab_size=320, special_tokens=specials, show_progress=False)
     trained.save_model(str(folder))
     _write_json(folder / "vocab.json", {**trained.get_vocab(), "<mask>": trained.get_vocab_size()})
-    tokenizer = transformers.BartTokenizerFast(str(folder / "vocab.json"), str(folder / "merges.txt"))
+    tokenizer = getattr(transformers, class_name)(
+        str(folder / "vocab.json"), str(folder / "merges.txt"), **options
+    )
     tokenizer.save_pretrained(folder)
     return len(tokenizer)
+
+
+def _bart(folder):
+    return _byte_level(folder, "BartTokenizerFast", ["<s>", "<pad>", "</s>", "<unk>"])
+
+
+def _blenderbot(folder):
+    specials = ["<pad>", "<s>", "</s>", "<unk>"]
+    return _byte_level(folder, "BlenderbotTokenizerFast", specials, add_prefix_space=True)
 
 
 def _fairseq(folder, class_name, **options):
@@ -227,5 +239,7 @@ WRITERS = {
     "m2m100": _m2m100,
     "nllb": _nllb,
     "pegasus": _pegasus,
+    "blenderbot": _blenderbot,
+    "plbart": functools.partial(_fairseq, class_name="PLBartTokenizer"),
 }
 FAMILIES = tuple(WRITERS)

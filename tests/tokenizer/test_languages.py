@@ -7,10 +7,13 @@ from tests.support.tokenizer_folders import TARGETS, checkpoint_folder, export_f
 from tests.support.vocabularies import write_marian
 
 FRENCH = {"mbart": "fr_XX", "mbart50": "fr_XX", "m2m100": "fr", "nllb": "fra_Latn"}
+FRENCH["plbart"] = "java"  # the nearest that it has
 TEXT = "La maison est petite."
 
 
 def code_id(reference, code):
+    if code == "python":
+        return reference.lang_code_to_id["__python__"]
     return reference.get_lang_id(code) if len(code) == 2 else reference.convert_tokens_to_ids(code)
 
 
@@ -25,7 +28,9 @@ def test_language_codes_sit_where_transformers_puts_them(tmp_path, family, confi
     assert ours.encode([TEXT], source, target) == theirs([TEXT]).input_ids
     assert ours.encode_targets([TEXT], target) == theirs(text_target=[TEXT]).input_ids
     german = code_id(theirs, target)
-    assert ours.target_start(target, 2, None) == ((german, None) if family == "mbart" else (2, german))
+    assert ours.target_start(target, 2, None) == (
+        (german, None) if family in ("mbart", "plbart") else (2, german)
+    )
 
 
 @pytest.mark.parametrize("family", TARGETS)

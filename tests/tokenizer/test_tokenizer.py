@@ -70,7 +70,7 @@ def test_truncation_keeps_the_special_tokens(family, pair, limit):
 
 def test_decoding_gives_transformers_text(family, pair):
     ours, theirs = pair
-    beyond = 0 if family == "byt5" else 20  # Transformers raises there
+    beyond = 0 if family in ("byt5", "plbart") else 20  # Transformers raises there
     for ids in random_rows(len(theirs) + beyond) + theirs(text_target=TEXTS).input_ids:
         assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True)
     assert ours.decode([10**6, 2**40, -100]) == ""

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from seq2onnx.cli.flags import Revision, TokenizerName, with_generation_flags
+from seq2onnx.cli.flags import Revision, Subfolder, TokenizerName, Variant, with_generation_flags
 from seq2onnx.cli.terminal import ProgressBars, say
 from seq2onnx.errors import OptionError
 from seq2onnx.storage.manifest import Manifest
@@ -37,6 +37,8 @@ def export(
         ),
     ] = None,
     revision: Revision = None,
+    subfolder: Subfolder = None,
+    variant: Variant = None,
     tokenizer: TokenizerName = None,
     single_file: Annotated[
         bool, typer.Option("--single-file", help="Add model.onnx, with the whole decoding loop in one graph.")
@@ -100,6 +102,8 @@ def export(
             paths[1],
             precisions,
             revision=revision,
+            subfolder=subfolder,
+            variant=variant,
             tokenizer=tokenizer,
             single_file=single_file or monolith,
             with_tokenizer=with_tokenizer,

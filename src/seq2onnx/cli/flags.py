@@ -30,6 +30,13 @@ EngineName = Annotated[
 ]
 Threads = Annotated[int | None, typer.Option(metavar="N", help="Cores to use. Default: all physical cores.")]
 Revision = Annotated[str | None, typer.Option(metavar="NAME", help="A branch, tag or commit on the Hub.")]
+Subfolder = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The folder inside the checkpoint that holds the model.")
+]
+Variant = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Which weights: fp16 for model.fp16.safetensors, last for last.ckpt."),
+]
 TokenizerName = Annotated[
     str | None, typer.Option(metavar="MODEL", help="Take the tokenizer from this Hub id or folder.")
 ]

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from seq2onnx.cli.flags import TokenizerName
+from seq2onnx.cli.flags import Subfolder, TokenizerName, Variant
 from seq2onnx.cli.terminal import ProgressBars
 from seq2onnx.errors import InputError, OptionError
 from seq2onnx.storage.textfiles import read_lines
@@ -33,6 +33,8 @@ def verify(
         str | None,
         typer.Option(metavar="NAME", help="The source's Hub revision. Default: the one that was exported."),
     ] = None,
+    subfolder: Subfolder = None,
+    variant: Variant = None,
     tokenizer: TokenizerName = None,
     threads: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Cores to use. Default: all.")
@@ -42,8 +44,9 @@ def verify(
 
     Example: seq2onnx verify t5-onnx --against google-t5/t5-small
     """
-    if revision and against is None:
-        raise OptionError("--revision belongs to the source. Name the source with --against.")
+    for flag, value in {"--revision": revision, "--subfolder": subfolder, "--variant": variant}.items():
+        if value and against is None:
+            raise OptionError(f"{flag} belongs to the source. Name the source with --against.")
     texts = None if input_path is None else _read_texts(input_path)
 
     from seq2onnx.verify import run
@@ -55,6 +58,8 @@ def verify(
             texts=texts,
             new_tokens=max_new_tokens,
             revision=revision,
+            subfolder=subfolder,
+            variant=variant,
             tokenizer=tokenizer,
             threads=threads,
             progress=progress,

@@ -49,6 +49,8 @@ def export(
     precision: str | Sequence[str] = "fp32",
     *,
     revision: str | None = None,
+    subfolder: str | None = None,
+    variant: str | None = None,
     tokenizer: str | Path | Saveable | None = None,
     single_file: bool = False,
     with_tokenizer: bool = False,
@@ -67,6 +69,8 @@ def export(
         output: A new or empty folder, or an earlier export, which is replaced. Files added to it are kept.
         precision: "fp32", "fp16", "int8" or "int4", or a list of them whose first is the default.
         revision: A branch, tag or commit on the Hub.
+        subfolder: The folder inside `model` that holds the checkpoint.
+        variant: Which weights to read: "fp16" for `model.fp16.safetensors`, or "last" for `last.ckpt`.
         tokenizer: A Hub id, a folder or a Transformers tokenizer, in place of the checkpoint's own.
         single_file: Also write `model.onnx`, with the whole decoding loop in one graph.
         with_tokenizer: Also write `text_model.onnx`: the same with its tokenizer, from UTF-8 to UTF-8.
@@ -89,6 +93,8 @@ def export(
     defaults = _stored_defaults(generation)
     if revision is not None and not is_name(model):
         raise OptionError("revision applies to a Hub id, not to a model in memory. Leave it out.")
+    if (subfolder or variant) and not is_name(model):
+        raise OptionError("subfolder and variant choose files, and this model is in memory. Leave them out.")
     if isinstance(model, str | Path) and Path(model).expanduser().resolve() == folder and folder.exists():
         raise ExportError(f"{folder} is the model being exported. Name another folder for the output.")
     check_replaceable(folder)
@@ -105,7 +111,7 @@ def export(
             check=check,
             generation=defaults,
         )
-        export_source(locate(checkpoint, revision), folder, recipe, progress)
+        export_source(locate(checkpoint, revision).select(subfolder, variant), folder, recipe, progress)
     return folder
 
 

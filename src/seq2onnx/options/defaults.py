@@ -68,7 +68,7 @@ def as_options(settings: Json) -> GenerationOptions:
 
 def generation_config(config: Json, saved: Json | None, overrides: Json, max_positions: int | None) -> Json:
     """An export's generation_config.json, from the checkpoint's. An override of None removes a setting."""
-    config = family.token_ids | config if (family := family_of(config)) else config
+    config = family.token_ids | family.generation | config if (family := family_of(config)) else config
     settings = _without_placeholders(_from_config(config) if saved is None else saved)
     # This flag would make Transformers rebuild the settings from config.json.
     settings.pop("_from_model_config", None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from seq2onnx.storage.json_files import Json
@@ -17,7 +17,8 @@ class Family:
     # What Transformers' config class assumes where config.json is silent.
     defaults: Json
     token_ids: Json
-    has_usual_ids: bool = True  # whether published checkpoints keep those ids
+    generation: Json = field(default_factory=dict)
+    has_usual_ids: bool = True  # whether published checkpoints keep `token_ids`
     # Whether Transformers 4 gives both stacks one embedding module, so that they share it even when untied.
     has_one_embedding_module: bool = False
     logits_bias: Literal["none", "zeros", "trained"] = "none"
@@ -132,6 +133,39 @@ FAMILIES = {
         token_ids=_T5.token_ids | {"forced_eos_token_id": 1},
         has_one_embedding_module=True,
         exported_as="mbart",
+    ),
+    "blenderbot": _variant(
+        _BART,
+        "Blenderbot",
+        {
+            "vocab_size": 8008,
+            "d_model": 2560,
+            "max_position_embeddings": 128,
+            "encoder_layers": 2,
+            "decoder_layers": 24,
+            **dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim"), 10240),
+            **dict.fromkeys(("encoder_attention_heads", "decoder_attention_heads"), 32),
+        },
+        tokenizer="Blenderbot",
+        token_ids=_BART.token_ids | {"pad_token_id": 0, "bos_token_id": 1, "decoder_start_token_id": 1},
+        generation={"encoder_no_repeat_ngram_size": 3},
+        has_one_embedding_module=True,
+    ),
+    "plbart": _variant(
+        _BART,
+        "PLBart",
+        {
+            "vocab_size": 50005,
+            "d_model": 768,
+            "scale_embedding": True,
+            **dict.fromkeys(("encoder_layers", "decoder_layers"), 6),
+            **dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim"), 3072),
+            **dict.fromkeys(("encoder_attention_heads", "decoder_attention_heads"), 12),
+        },
+        tokenizer="PLBart",
+        token_ids=_FAIRSEQ_IDS | {"forced_eos_token_id": 2},
+        has_usual_ids=False,
+        exported_as="bart",
     ),
 }
 

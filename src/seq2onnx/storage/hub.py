@@ -29,7 +29,9 @@ T = TypeVar("T")
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_MODEL_FILE = re.compile(r".*\.(json|safetensors|bin|model|spm|onnx|onnx_data\w*)|(.*/)?(merges|vocab)\.txt")
+_MODEL_FILE = re.compile(
+    r".*\.(json|safetensors|bin|ckpt|model|spm|onnx|onnx_data\w*)|(.*/)?(merges|vocab|dict)\.txt"
+)
 _LOOKUP_TIMEOUT_SECONDS = 15
 
 
@@ -41,10 +43,33 @@ class Source:
     listing: tuple[str, ...] = field(default=(), repr=False, compare=False)
     branch: str = field(default="main", compare=False)  # or a tag or commit, as the user named it
     outage: str | None = field(default=None, compare=False)  # why the Hub is not asked for files
+    subfolder: str = field(default="", compare=False)  # of a Hub repository; file names are relative to it
+    variant: str | None = field(default=None, compare=False)  # which of several sets of weights to read
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}/{self.subfolder}" if self.subfolder else self.name
+
+    def select(self, subfolder: str | None, variant: str | None) -> Source:
+        """The checkpoint that `from_pretrained` reads with these two arguments."""
+        chosen, inner = replace(self, variant=variant or None), PurePosixPath(subfolder or "")
+        if not inner.parts:
+            return chosen
+        if not inner.is_absolute() and ".." not in inner.parts:
+            if self.is_local and os.path.isdir(path := Path(self.name, inner)):  # noqa: PTH112
+                return replace(chosen, name=str(path))
+            if any(name.startswith(f"{inner}/") for name in self.listing):
+                return replace(chosen, subfolder=str(inner))
+        folders = sorted({posixpath.dirname(name) for name in self.files()} - {""})
+        remedy = f"It has these: {', '.join(folders)}" if folders else "Leave out --subfolder"
+        raise HubError(f"{self.name} has no subfolder {subfolder!r}. {remedy}.")
 
     def files(self) -> list[str]:
         """File names with forward slashes. A local folder is listed one subfolder deep."""
-        return _list_folder(Path(self.name)) if self.is_local else list(self.listing)
+        if self.is_local:
+            return _list_folder(Path(self.name))
+        start = posixpath.join(self.subfolder, "")
+        return [name.removeprefix(start) for name in self.listing if name.startswith(start)]
 
     def fetch(self, name: str) -> Path:
         """The file on disk, downloaded if need be. Symbolic links are left unresolved."""
@@ -53,6 +78,7 @@ class Source:
             raise HubError(f"{self.name} refers to {name!r}, which is outside it. Use an intact copy.")
         if self.is_local and Path(self.name, name).is_file():
             return Path(self.name, name)
+        name = posixpath.join(self.subfolder, name)
         if name not in self.listing:
             raise HubError(f"{self.name} has no file {name}. Use a complete copy of the model.")
         from huggingface_hub import hf_hub_download
@@ -183,7 +209,7 @@ def cached_locate(model: str | Path, revision: str | None = None) -> Source | No
 def read_json(source: Source, name: str) -> Json:
     def damaged(_: Path, cause: object) -> CheckpointError:
         return CheckpointError(
-            f"{name} in {source.name} cannot be read as JSON ({cause}). Repair it or download it again."
+            f"{name} in {source.label} cannot be read as JSON ({cause}). Repair it or download it again."
         )
 
     return read_object(source.fetch(name), damaged)

@@ -10,8 +10,8 @@ import tokenizers
 
 from seq2onnx.errors import TokenizerError
 from seq2onnx.storage.json_files import Json
-from seq2onnx.tokenizer.config import AddedToken, Files, TokenizerConfig, damaged
-from seq2onnx.tokenizer.conversion import convert
+from seq2onnx.tokenizer.config import BYTE_LEVEL_KINDS, AddedToken, Files, TokenizerConfig, damaged
+from seq2onnx.tokenizer.conversion import bert_rules, convert
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
@@ -27,6 +27,7 @@ class JsonCodec:
         self.truncation_side: str | None = (self._backend.truncation or {}).get("direction")
         self._backend.no_padding()
         self._backend.no_truncation()
+        self.overridden = self._override(config)
         self._declare(config)
         self._rescue_erased_tokens()
         self._unknown = config.unknown_token
@@ -52,6 +53,20 @@ class JsonCodec:
                 f"The tokenizer's files do not make a tokenizer ({error}). "
                 "Fetch them again, or name another tokenizer with --tokenizer."
             ) from error
+
+    def _override(self, config: TokenizerConfig) -> Json:
+        """Like Transformers, let the configuration overrule tokenizer.json. Gives the stages so changed."""
+        backend = self._backend
+        prefixed = config.values.get("add_prefix_space", False if config.kind in BYTE_LEVEL_KINDS else None)
+        wanted = {}
+        if isinstance(backend.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel) and type(prefixed) is bool:
+            wanted["pre_tokenizer"] = {"add_prefix_space": prefixed}
+        if isinstance(backend.normalizer, tokenizers.normalizers.BertNormalizer) and config.kind == "Bert":
+            wanted["normalizer"] = bert_rules(config)
+        for stage, settings in wanted.items():
+            for name, value in settings.items():
+                setattr(getattr(backend, stage), name, value)
+        return {stage: json.loads(getattr(backend, stage).__getstate__()) for stage in wanted}
 
     def _declare(self, config: TokenizerConfig) -> None:
         """Like Transformers, add the tokens that only the configuration names or describes."""

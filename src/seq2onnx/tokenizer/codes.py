@@ -23,6 +23,12 @@ M2M100 = _codes("""
 WMT21 = _codes("""
     en ha is ja cs ru zh de
 """)
+PLBART = _codes("""
+    java python en_XX
+""")
+PLBART_MULTI = _codes("""
+    java python en_XX javascript php ruby go
+""")
 NLLB = _codes("""
     ace_Arab ace_Latn acm_Arab acq_Arab aeb_Arab afr_Latn ajp_Arab aka_Latn amh_Ethi apc_Arab arb_Arab
     ars_Arab ary_Arab arz_Arab asm_Beng ast_Latn awa_Deva ayr_Latn azb_Arab azj_Latn bak_Cyrl bam_Latn

@@ -10,18 +10,33 @@ from seq2onnx.errors import TokenizerError
 from seq2onnx.storage.families import family_of
 from seq2onnx.storage.json_files import Json, read_object
 from seq2onnx.tokenizer import codes
+from seq2onnx.tokenizer.pieces import has_only_a_slow_class
 
 Files = Mapping[str, Path]
 
 PIECE_FILES = ("spiece.model", "sentencepiece.bpe.model")
-VOCABULARY_FILES = (*PIECE_FILES, "source.spm", "target.spm", "vocab.json", "target_vocab.json", "merges.txt")
+VOCABULARY_FILES = (
+    *(*PIECE_FILES, "source.spm", "target.spm"),
+    *("vocab.json", "target_vocab.json", "merges.txt", "vocab.txt", "dict.txt"),
+)
 CONFIG_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-FILE_NAMES = ("tokenizer.json", *VOCABULARY_FILES, *CONFIG_FILES)
+# SMaLL-100 says that its tokenizer is M2M100's. Only this file, which is never read, tells them apart.
+_SMALL100_FILE = "tokenization_small100.py"
+FILE_NAMES = ("tokenizer.json", *VOCABULARY_FILES, *CONFIG_FILES, _SMALL100_FILE)
+
+BYTE_LEVEL_KINDS = ("Bart", "Roberta", "Blenderbot")
 
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _BASIC = {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
 _FAIRSEQ = {**_BASIC, "bos_token": "<s>", "sep_token": "</s>"}
 _ROBERTA = {**_FAIRSEQ, "cls_token": "<s>", "mask_token": "<mask>"}
+_BERT = {
+    "cls_token": "[CLS]",
+    "sep_token": "[SEP]",
+    "mask_token": "[MASK]",
+    "do_lower_case": True,
+    "model_input_names": ["input_ids", "attention_mask"],  # an encoder-decoder takes no token types
+}
 # By kind: the name of Transformers' class without "Tokenizer". The values are that class's own defaults.
 _DEFAULTS: dict[str, Json] = {
     "T5": {**_BASIC, "extra_ids": 100},
@@ -34,12 +49,21 @@ _DEFAULTS: dict[str, Json] = {
     "Nllb": {**_ROBERTA, "src_lang": "eng_Latn"},
     "M2M100": {**_FAIRSEQ, "src_lang": "en"},
     "Marian": _BASIC,
+    "Blenderbot": _ROBERTA,
+    "PLBart": {**_ROBERTA, "language_codes": "base", "clean_up_tokenization_spaces": True},
+    "Barthez": _ROBERTA,
+    "Bartpho": _ROBERTA,
+    "Bert": {**_BERT, "unk_token": "[UNK]", "pad_token": "[PAD]", "tokenize_chinese_chars": True},
+    "Albert": {**_BASIC, **_BERT, "bos_token": "[CLS]", "eos_token": "[SEP]"},
     "Pegasus": {**_BASIC, "mask_token": "<mask_2>", "mask_token_sent": "<mask_1>", "offset": 103},
 }
 # Paths on the machine that saved the tokenizer, and keys that only Transformers 5 understands.
 _DROPPED = ("name_or_path", "backend", "is_local", "model_specific_special_tokens")
 # Our own key. An export always has a tokenizer.json, so its files alone no longer tell.
 _SLOW_KEY = "seq2onnx_slow_tokenizer"
+_SMALL100_KEY = "seq2onnx_small100_tokenizer"
+# Encoders, whose tokenizers some models borrow.
+_ENCODER_KINDS = {"xlm-roberta": "XLMRoberta", "bert": "Bert", "albert": "Albert"}
 
 
 @dataclass(frozen=True)
@@ -64,8 +88,13 @@ class TokenizerConfig:
 
     @property
     def is_slow(self) -> bool:
-        """Whether Transformers' slow class trained the model, with tokens added to the family's."""
+        """Whether Transformers' slow class trained the model, and the fast one would differ."""
         return bool(self.values.get(_SLOW_KEY))
+
+    @property
+    def is_small100(self) -> bool:
+        """M2M100's tokenizer, but with the target's code before the source and none before the target."""
+        return bool(self.values.get(_SMALL100_KEY))
 
     @property
     def unknown_token(self) -> str:
@@ -89,12 +118,17 @@ def read_tokenizer_config(files: Files, model_config: Json) -> TokenizerConfig:
     try:
         saved = _saved_values(files)
         kind = _kind(saved.get("tokenizer_class") or model_config.get("tokenizer_class"), model_config, files)
+        if kind == "SMALL100" or saved.get(_SMALL100_KEY) or (kind == "M2M100" and _SMALL100_FILE in files):
+            kind, saved = "M2M100", saved | {_SMALL100_KEY: True, "tgt_lang": saved.get("tgt_lang") or "en"}
+        if kind == "Bert" and "tokenizer.json" not in files:  # the slow class's default
+            saved.setdefault("clean_up_tokenization_spaces", True)
         values = _complete(kind, saved)
         described = [
             token for token in saved.get("additional_special_tokens") or () if isinstance(token, dict)
         ]
         config = TokenizerConfig(kind, values, _added_tokens(kind, values, described, files))
-        return config if "tokenizer.json" in files else _as_slow(config)
+        # BERT's two classes agree around added tokens, as neither keeps whitespace.
+        return config if "tokenizer.json" in files or kind == "Bert" else _as_slow(config, files)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise TokenizerError(
             f"The tokenizer's configuration has a value that cannot be used ({error!r}). Correct "
@@ -118,6 +152,9 @@ def language_tokens(kind: str, values: Json) -> tuple[str, ...]:
     """The language tokens that every tokenizer of this kind has."""
     if kind == "M2M100":
         names = codes.WMT21 if values.get("language_codes") == "wmt21" else codes.M2M100
+        return tuple(f"__{name}__" for name in names)
+    if kind == "PLBart":
+        names = {"base": codes.PLBART, "multi": codes.PLBART_MULTI}[values["language_codes"]]
         return tuple(f"__{name}__" for name in names)
     return {"MBart": codes.MBART, "MBart50": codes.MBART50, "Nllb": codes.NLLB}.get(kind, ())
 
@@ -144,8 +181,10 @@ def _kind(class_name: str | None, model_config: Json, files: Files) -> str:
     if class_name:
         name = class_name.removesuffix("Fast").removesuffix("Tokenizer")
         return {"MT5": "T5", "TokenizersBackend": "PreTrained"}.get(name, name)
-    if model_config.get("model_type") == "xlm-roberta":  # an encoder, whose tokenizer some models borrow
-        return "XLMRoberta"
+    if borrowed := _ENCODER_KINDS.get(str(model_config.get("model_type"))):
+        return borrowed
+    if files.keys() & VOCABULARY_FILES == {"vocab.txt"} and "tokenizer.json" not in files:
+        return "Bert"
     kind = family.tokenizer if (family := family_of(model_config)) else "PreTrained"
     if kind == "M2M100" and "vocab.json" not in files:
         return "Nllb"
@@ -158,11 +197,14 @@ def _complete(kind: str, saved: Json) -> Json:
     # transformers.js cleans up spaces unless it is told not to; Transformers does the opposite.
     values = {"clean_up_tokenization_spaces": False, **_DEFAULTS.get(kind, {}), **saved}
     values["clean_up_tokenization_spaces"] = bool(values["clean_up_tokenization_spaces"])
-    values["tokenizer_class"] = "PreTrainedTokenizerFast" if kind == "PreTrained" else f"{kind}Tokenizer"
-    if kind == "PreTrained":
+    values["tokenizer_class"] = f"{kind}Tokenizer"
+    if kind == "PreTrained" or _SMALL100_KEY in values:  # M2M100's class would add the source's code
+        values["tokenizer_class"] = "PreTrainedTokenizerFast"
         values.setdefault("model_input_names", ["input_ids", "attention_mask"])
     if "src_lang" in _DEFAULTS.get(kind, {}):
         values["src_lang"] = values["src_lang"] or _DEFAULTS[kind]["src_lang"]
+    if kind == "PLBart" and values["language_codes"] == "multi":
+        values["src_lang"] = values.get("src_lang") or "en_XX"
     if kind == "T5" and values.get("add_prefix_space") is not False:
         # With this key Transformers converts spiece.model again, and with null it drops the first "▁".
         values.pop("add_prefix_space", None)
@@ -199,7 +241,7 @@ def _added_tokens(kind: str, values: Json, described: list[Json], files: Files) 
     for role in _ROLES:
         if saved := values.get(role):
             strips = kind == "ByT5"
-            takes_space = role == "mask_token" and kind != "Pegasus"
+            takes_space = role == "mask_token" and kind not in ("Pegasus", "Bert")
             plain = AddedToken(content(saved), lstrip=strips or takes_space, rstrip=strips)
             special.setdefault(content(saved), plain if isinstance(saved, str) else _parse(saved, None, True))
     special |= {content(saved): replace(_parse(saved, None, True), overrides=True) for saved in described}
@@ -221,11 +263,12 @@ def _added_tokens(kind: str, values: Json, described: list[Json], files: Files) 
     return tuple(token for token in tokens if token.content)
 
 
-def _as_slow(config: TokenizerConfig) -> TokenizerConfig:
+def _as_slow(config: TokenizerConfig, files: Files) -> TokenizerConfig:
     """Only a slow tokenizer saves no tokenizer.json, and it finds added tokens before it normalizes."""
     usual = {*config.role_tokens, *_usual_tokens(config.kind, config.values)}
     is_extended = any(token.content not in usual for token in config.added)
-    values = config.values | {_SLOW_KEY: True} if is_extended else config.values
+    is_slow = is_extended or any(has_only_a_slow_class(files[name]) for name in PIECE_FILES if name in files)
+    values = config.values | {_SLOW_KEY: True} if is_slow else config.values
     added = tuple(replace(token, normalized=False, overrides=True) for token in config.added)
     return TokenizerConfig(config.kind, values, added)
 

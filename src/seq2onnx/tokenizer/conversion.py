@@ -10,15 +10,15 @@ from typing import Any
 from seq2onnx.errors import TokenizerError
 from seq2onnx.storage.json_files import Json
 from seq2onnx.tokenizer import vocabulary
-from seq2onnx.tokenizer.config import PIECE_FILES, Files, TokenizerConfig, content, damaged
+from seq2onnx.tokenizer.config import BYTE_LEVEL_KINDS, PIECE_FILES, Files, TokenizerConfig, content, damaged
+from seq2onnx.tokenizer.pieces import BPE, CONTROL, NORMAL, USER_DEFINED, WORD, parse_model
 from seq2onnx.tokenizer.vocabulary import required
 
-PIECE_KINDS = ("T5", "Pegasus", "MBart", "MBart50", "Nllb", "XLMRoberta")
-BYTE_LEVEL_KINDS = ("Bart", "Roberta")
+PIECE_KINDS = ("T5", "Pegasus", "MBart", "MBart50", "Nllb", "XLMRoberta", "PLBart", "Albert", "Barthez")
+RENUMBERED_KINDS = ("Marian", "M2M100", "Bartpho")  # a second file gives the pieces their ids
 
+_SEPARATED_KINDS = ("Bert", "Albert", "Barthez", "Bartpho")  # a text lies between cls_token and sep_token
 _SPACE = "▁"
-UNIGRAM, BPE = 1, 2  # SentencePiece's model types
-NORMAL, CONTROL, USER_DEFINED, UNUSED = 1, 3, 4, 5  # and its piece types
 # For a token that has an id but that the SentencePiece model would never choose, per character.
 _FOREIGN_SCORE = -100.0
 
@@ -28,9 +28,9 @@ def convert(files: Files, config: TokenizerConfig) -> Json:
     if config.kind == "ByT5":
         ids = vocabulary.from_bytes(config)
         parts = _byte_parts(ids)
-    elif config.kind in ("Marian", "M2M100"):
+    elif config.kind in RENUMBERED_KINDS:
         model = _read_model(required(files, config, piece_file(config)))
-        ids = vocabulary.from_file(required(files, config, "vocab.json"), config)
+        ids = vocabulary.renumbered(files, config)
         parts = _piece_parts(model, ids, config)
     elif config.kind in PIECE_KINDS:
         model = _read_model(required(files, config, *PIECE_FILES, "tokenizer.json"))
@@ -39,18 +39,27 @@ def convert(files: Files, config: TokenizerConfig) -> Json:
     elif config.kind in BYTE_LEVEL_KINDS:
         ids = vocabulary.from_file(required(files, config, "vocab.json", "tokenizer.json"), config)
         parts = _byte_level_parts(ids, required(files, config, "merges.txt"), config)
+    elif config.kind == "Bert":
+        ids = vocabulary.from_lines(required(files, config, "vocab.txt", "tokenizer.json"), config)
+        parts = _word_piece_parts(ids, config)
     else:
         raise TokenizerError(
-            f"A {config.values['tokenizer_class']} needs a tokenizer.json, and there is none. "
-            "Save the tokenizer with Transformers' fast class, or name another with --tokenizer."
+            f"A {config.values['tokenizer_class']} needs a tokenizer.json, and there is none. If "
+            "Transformers has a fast class for it, save it with that. Otherwise it is not supported."
         )
-    ending = template(opening_tokens(config), [content(config.values["eos_token"])], ids)
+    ending = template(opening_tokens(config), [closing_token(config)], ids)
     empty: Json = {"truncation": None, "padding": None, "added_tokens": [], "normalizer": None}
     return {"version": "1.0", **empty, "post_processor": ending, **parts}
 
 
 def opening_tokens(config: TokenizerConfig) -> list[str]:
-    return [content(config.values["bos_token"])] if config.kind in (*BYTE_LEVEL_KINDS, "XLMRoberta") else []
+    if config.kind in _SEPARATED_KINDS:
+        return [content(config.values["cls_token"])]
+    return [content(config.values["bos_token"])] if config.kind in ("Bart", "Roberta", "XLMRoberta") else []
+
+
+def closing_token(config: TokenizerConfig) -> str:
+    return content(config.values["sep_token" if config.kind in _SEPARATED_KINDS else "eos_token"])
 
 
 def piece_file(config: TokenizerConfig) -> str:
@@ -74,13 +83,6 @@ def template(before: Sequence[str], after: Sequence[str], ids: dict[str, int]) -
     }
 
 
-def parse_model(serialized: bytes) -> Any:
-    """A SentencePiece model's protobuf message."""
-    from sentencepiece import sentencepiece_model_pb2
-
-    return sentencepiece_model_pb2.ModelProto.FromString(serialized)  # type: ignore[attr-defined, unused-ignore]
-
-
 def _read_model(path: Path) -> Any:
     from google.protobuf.message import DecodeError
 
@@ -91,10 +93,10 @@ def _read_model(path: Path) -> Any:
     # A file cut between two pieces still parses, but has lost the settings that follow them.
     if not model.pieces or not model.HasField("normalizer_spec"):
         raise damaged(path, "it is not a whole SentencePiece model")
-    if model.trainer_spec.model_type not in (UNIGRAM, BPE) or model.trainer_spec.treat_whitespace_as_suffix:
+    if model.trainer_spec.treat_whitespace_as_suffix:
         raise TokenizerError(
-            f"{path} is not a unigram or BPE model with spaces before words. "
-            "Name a tokenizer that has a tokenizer.json with --tokenizer."
+            f"{path} keeps each space with the word before it (treat_whitespace_as_suffix), which is not "
+            "supported. If you have a tokenizer.json that gives the same ids, put it beside this file."
         )
     return model
 
@@ -104,7 +106,13 @@ def _piece_parts(model: Any, ids: dict[str, int], config: TokenizerConfig) -> Js
     bytes_too = model.trainer_spec.byte_fallback
     scores = {piece.piece: piece.score for piece in model.pieces}
     whole = [(piece.piece, piece.type) for piece in model.pieces if piece.type in (CONTROL, USER_DEFINED)]
-    if model.trainer_spec.model_type == UNIGRAM:
+    if config.kind == "Albert":  # which splits the comma off a number
+        scores |= {
+            piece: score + _FOREIGN_SCORE for piece, score in scores.items() if is_number_and_comma(piece)
+        }
+    if model.trainer_spec.model_type == WORD:
+        splitter = {"type": "WordLevel", "vocab": _dense(ids), "unk_token": unknown}
+    elif model.trainer_spec.model_type != BPE:  # a character model is a unigram one with short pieces
         # User-defined symbols score 0, so they win without being split off beforehand.
         whole = [(name, kind) for name, kind in whole if kind == CONTROL]
         pieces = [[token, scores.get(token, _FOREIGN_SCORE * len(token))] for token in _in_order(ids)]
@@ -126,7 +134,7 @@ def _spacing(model: Any, config: TokenizerConfig, spans_words: bool) -> Json:
     rules = model.normalizer_spec
     prefixed = rules.add_dummy_prefix and config.values.get("add_prefix_space") is not False
     scheme = "never" if not prefixed else "first" if config.values.get("legacy") is False else "always"
-    steps: list[Json] = []
+    steps = _albert_steps(config) if config.kind == "Albert" else []
     if rules.precompiled_charsmap:
         table = base64.b64encode(rules.precompiled_charsmap).decode()
         steps.append({"type": "Precompiled", "precompiled_charsmap": table})
@@ -152,6 +160,41 @@ def _spacing(model: Any, config: TokenizerConfig, spans_words: bool) -> Json:
     }
 
 
+def is_number_and_comma(piece: str) -> bool:
+    return piece.endswith(",") and piece[-2:-1].isdigit()
+
+
+def _albert_steps(config: TokenizerConfig) -> list[Json]:
+    quotes = [{"type": "Replace", "pattern": {"String": pair}, "content": '"'} for pair in ("``", "''")]
+    names = [] if config.values.get("keep_accents") else ["NFKD", "StripAccents"]
+    names += ["Lowercase"] if config.values["do_lower_case"] else []
+    return [*quotes, *({"type": name} for name in names)]
+
+
+def _word_piece_parts(ids: dict[str, int], config: TokenizerConfig) -> Json:
+    splitter = {"type": "WordPiece", "unk_token": config.unknown_token, "continuing_subword_prefix": "##"}
+    return {
+        "normalizer": {"type": "BertNormalizer", "clean_text": True, **bert_rules(config)},
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
+        "model": {**splitter, "max_input_chars_per_word": 100, "vocab": _dense(ids)},
+    }
+
+
+def bert_rules(config: TokenizerConfig) -> Json:
+    """The settings of a BertNormalizer."""
+    strips = config.values.get("strip_accents")
+    return {
+        "handle_chinese_chars": bool(config.values["tokenize_chinese_chars"]),
+        "strip_accents": None if strips is None else bool(strips),
+        "lowercase": bool(config.values["do_lower_case"]),
+    }
+
+
+def _dense(ids: dict[str, int]) -> dict[str, int]:
+    return {token: index for index, token in enumerate(_in_order(ids))}
+
+
 def _in_order(ids: dict[str, int]) -> list[str]:
     tokens = {index: token for token, index in ids.items()}
     return [tokens.get(index, f"<unused_{index}>") for index in range(max(tokens) + 1)]
@@ -170,8 +213,7 @@ def _merges(model: Any, ids: dict[str, int]) -> list[list[str]]:
 
 
 def _bpe(ids: dict[str, int], merges: list[list[str]], **options: Any) -> Json:
-    dense = {token: index for index, token in enumerate(_in_order(ids))}
-    return {"type": "BPE", "unk_token": None, **options, "vocab": dense, "merges": merges}
+    return {"type": "BPE", "unk_token": None, **options, "vocab": _dense(ids), "merges": merges}
 
 
 def _byte_parts(ids: dict[str, int]) -> Json:

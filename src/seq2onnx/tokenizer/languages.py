@@ -9,7 +9,7 @@ from collections.abc import Collection
 from seq2onnx.errors import InputError, OptionError
 from seq2onnx.storage.json_files import Json
 from seq2onnx.tokenizer.codec import Codec
-from seq2onnx.tokenizer.config import TokenizerConfig, content
+from seq2onnx.tokenizer.config import TokenizerConfig, content, language_tokens
 
 Frame = tuple[list[int], list[int]]  # the ids before and after a text
 
@@ -19,6 +19,7 @@ _CODE_PATTERNS = {
     "MBart50": r"([a-z]{2,3}_[A-Z]{2})",
     "Nllb": r"([a-z]{3}_[A-Z][a-z]{3})",
     "M2M100": r"__(.+)__",
+    "PLBart": r"__(.+)__",
 }
 _MADLAD_TAG = r"<2([A-Za-z][\w-]*)>"
 _TAG_PATTERNS = {"Marian": r">>([^<>\s]+)<<", "T5": _MADLAD_TAG, "PreTrained": _MADLAD_TAG}
@@ -26,6 +27,8 @@ _TAGS_LISTED = 64
 
 
 def read_languages(codec: Codec, config: TokenizerConfig, generation: Json) -> Languages:
+    if config.is_small100:
+        return Small100Languages(codec, config)
     if config.kind in _CODE_PATTERNS:
         return CodeLanguages(codec, config, generation)
     if config.kind in _TAG_PATTERNS:
@@ -130,8 +133,17 @@ class TagLanguages(Languages):
         return self._tags[code]
 
 
+class Small100Languages(TagLanguages):
+    """M2M100's codes serve as tags. Other words between double underscores are text."""
+
+    def __init__(self, codec: Codec, config: TokenizerConfig) -> None:
+        tags = {token.strip("_"): token for token in language_tokens(config.kind, config.values)}
+        super().__init__(codec, config, tags, re.compile(f"__({'|'.join(tags)})__"))
+        self._frame = [], self._frame[1]
+
+
 class CodeLanguages(Languages):
-    """Each side carries a token for its language: mBART, M2M100 and NLLB."""
+    """Each side carries a token for its language: mBART, PLBart, M2M100 and NLLB."""
 
     def __init__(self, codec: Codec, config: TokenizerConfig, generation: Json) -> None:
         super().__init__(codec, config)
@@ -140,11 +152,14 @@ class CodeLanguages(Languages):
         end = codec.token_id(content(config.values["eos_token"]))
         self._end = [] if end is None else [end]
         self._bos = codec.token_id(content(config.values.get("bos_token") or ""))
-        self._code_last = config.kind == "MBart" or bool(config.values.get("legacy_behaviour"))
-        self._code_starts = config.kind == "MBart"
+        self._code_starts = config.kind in ("MBart", "PLBart")
+        self._code_last = self._code_starts or bool(config.values.get("legacy_behaviour"))
+        source, target = (config.values.get(key) or "" for key in ("src_lang", "tgt_lang"))
+        if config.kind == "PLBart":  # which saves its tokens in place of the codes, and may name no source
+            source, target = source.strip("_"), target.strip("_")
         # As in Transformers, a saved code that the vocabulary lacks becomes the unknown token.
-        self._saved_source = self._ids.get(config.values["src_lang"], codec.unknown_id(target=False))
-        self._saved_target = self._ids.get(config.values.get("tgt_lang") or "")
+        self._saved_source = self._ids.get(source, codec.unknown_id(target=False)) if source else None
+        self._saved_target = self._ids.get(target)
         chosen = (generation.get("forced_bos_token_id"), generation.get("decoder_start_token_id"))
         self._trained_target = next((index for index in chosen if index in self._ids.values()), None)
         self.advice = (

@@ -1,13 +1,14 @@
 """What Transformers' slow tokenizers do, from their own files.
 
-No tokenizer.json can express them exactly. ByT5, Marian and M2M100 have no other kind, and the rest
-differ from their fast counterparts around added tokens.
+No tokenizer.json can express them exactly. ByT5, Marian, M2M100, PLBart and BARTpho have no other kind, and
+the rest differ from their fast counterparts around added tokens.
 """
 
 from __future__ import annotations
 
 import itertools
 import re
+import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,15 +17,17 @@ from typing import Any
 
 from seq2onnx.tokenizer import vocabulary
 from seq2onnx.tokenizer.backend import JsonCodec
-from seq2onnx.tokenizer.config import PIECE_FILES, Files, TokenizerConfig, content, damaged
+from seq2onnx.tokenizer.config import BYTE_LEVEL_KINDS, PIECE_FILES, Files, TokenizerConfig, damaged
 from seq2onnx.tokenizer.conversion import (
-    BYTE_LEVEL_KINDS,
     PIECE_KINDS,
+    RENUMBERED_KINDS,
+    closing_token,
     convert,
+    is_number_and_comma,
     opening_tokens,
-    parse_model,
     piece_file,
 )
+from seq2onnx.tokenizer.pieces import parse_model
 from seq2onnx.tokenizer.vocabulary import BYTE_OFFSET, required
 
 _SPACE = "▁"
@@ -34,14 +37,20 @@ def open_slow_codec(files: Files, config: TokenizerConfig) -> SlowCodec | None:
     """None where a tokenizer.json does the work. An export for transformers.js may hold nothing else."""
     if config.kind == "ByT5":
         return ByteCodec(config)
-    if config.kind in ("Marian", "M2M100"):
-        has_own_files = piece_file(config) in files and "vocab.json" in files
+    if config.kind in RENUMBERED_KINDS:
+        has_own_files = piece_file(config) in files and vocabulary.id_file(config) in files
         return _renumbered_pieces(files, config) if has_own_files or "tokenizer.json" not in files else None
     if config.is_slow and config.kind in BYTE_LEVEL_KINDS and {"vocab.json", "merges.txt"} <= files.keys():
         return ByteLevelCodec(files, config)
-    if config.is_slow and config.kind in PIECE_KINDS and files.keys() & PIECE_FILES:
+    if (
+        (config.is_slow or config.kind == "PLBart")
+        and config.kind in PIECE_KINDS
+        and files.keys() & PIECE_FILES
+    ):
         model = _load_pieces(required(files, config, *PIECE_FILES))
         ids = vocabulary.from_pieces(model.id_to_piece(list(range(len(model)))), config)
+        if config.kind == "Albert":
+            return AlbertCodec(config, (model, model), (ids, ids))
         is_legacy = config.kind != "T5" or config.values.get("legacy") is not False
         return PieceCodec(config, (model, model), (ids, ids)) if is_legacy else T5Codec(config, model, ids)
     return None
@@ -56,7 +65,7 @@ class SlowCodec(ABC):
         self.config = config
         self.ids = ids  # of the source, then of the target
         self._start = [ids[0][token] for token in opening_tokens(config)]
-        self._end = ids[0][content(config.values["eos_token"])]
+        self._end = ids[0][closing_token(config)]
         self.ends_once = config.kind in ("T5", "ByT5")
         self._unknown = config.unknown_token
         self._added = {token.content: token for token in config.added}
@@ -148,8 +157,9 @@ class ByteLevelCodec(SlowCodec):
     SEPARATOR = ""
 
     def __init__(self, files: Files, config: TokenizerConfig) -> None:
-        description = convert(files, replace(config, values=config.values | {"add_prefix_space": False}))
-        self.plain = JsonCodec.of(description, replace(config, added=()))
+        spaceless = replace(config, values=config.values | {"add_prefix_space": False})
+        description = convert(files, spaceless)
+        self.plain = JsonCodec.of(description, replace(spaceless, added=()))
         self.adds_space = bool(config.values.get("add_prefix_space"))
         super().__init__(config, (description["model"]["vocab"],) * 2)
 
@@ -172,6 +182,7 @@ class PieceCodec(SlowCodec):
         super().__init__(config, ids)
         self.models = models
         self._is_marian = config.kind == "Marian"
+        self.has_foreign_pieces = config.kind in ("Marian", "Bartpho")
 
     def _pieces(self, text: str, target: bool) -> list[str]:
         pieces = []
@@ -186,8 +197,8 @@ class PieceCodec(SlowCodec):
 
     def _join_plain(self, ids: list[int]) -> str:
         text: str = self.models[1].decode_pieces([self._tokens[index] for index in ids])
-        # A piece that only the source model knows comes back with its space marker.
-        return (text.replace(_SPACE, " ") if self._is_marian else text).strip()
+        # A piece that this model does not know comes back with its space marker.
+        return (text.replace(_SPACE, " ") if self.has_foreign_pieces else text).strip()
 
     def unknown_text(self, text: str, target: bool) -> str:
         plain = (part for part in self._parts(text) if part not in self._added)
@@ -221,11 +232,40 @@ class T5Codec(PieceCodec):
         return super()._pieces(self._unknown + text, target)[self.anchor_size :]
 
 
+class AlbertCodec(PieceCodec):
+    """ALBERT normalizes the text itself before SentencePiece does, and splits the comma off a number."""
+
+    def _parts(self, text: str) -> list[str]:
+        if self.config.values["do_lower_case"]:
+            parts = self._pattern.split(text)
+            # Letter by letter, so that a final sigma is an ordinary one.
+            text = "".join(part if part in self._added else "".join(map(str.lower, part)) for part in parts)
+        return super()._parts(text)
+
+    def _pieces(self, text: str, target: bool) -> list[str]:
+        pieces = super()._pieces(self._normalized(text), target)
+        return [part for piece in pieces for part in self._comma_apart(piece)]
+
+    def _normalized(self, text: str) -> str:
+        values = self.config.values
+        text = " ".join(text.split()) if values.get("remove_space", True) else text
+        text = text.replace("``", '"').replace("''", '"')
+        if not values.get("keep_accents"):
+            text = "".join(itertools.filterfalse(unicodedata.combining, unicodedata.normalize("NFKD", text)))
+        return text.lower() if values["do_lower_case"] else text
+
+    def _comma_apart(self, piece: str) -> list[str]:
+        if not is_number_and_comma(piece):
+            return [piece]
+        first, *rest = super()._pieces(piece[:-1].replace(_SPACE, ""), False)
+        first = first if piece.startswith(_SPACE) else first.removeprefix(_SPACE)
+        return list(filter(None, [first, *rest, ","]))
+
+
 def _renumbered_pieces(files: Files, config: TokenizerConfig) -> PieceCodec:
-    """Marian and M2M100 keep their ids in a vocab.json."""
     source = _load_pieces(required(files, config, piece_file(config)))
     target = _load_pieces(required(files, config, "target.spm")) if config.kind == "Marian" else source
-    source_ids = target_ids = vocabulary.from_file(required(files, config, "vocab.json"), config)
+    source_ids = target_ids = vocabulary.renumbered(files, config)
     if config.values.get("separate_vocabs"):
         target_ids = vocabulary.from_file(required(files, config, "target_vocab.json"), config)
     return PieceCodec(config, (source, target), (source_ids, target_ids))

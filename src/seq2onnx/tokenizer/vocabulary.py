@@ -36,6 +36,43 @@ def from_file(path: Path, config: TokenizerConfig) -> dict[str, int]:
     return _extend(ids, language_tokens(config.kind, config.values), config)
 
 
+def id_file(config: TokenizerConfig) -> str:
+    return "dict.txt" if config.kind == "Bartpho" else "vocab.json"
+
+
+def renumbered(files: Files, config: TokenizerConfig) -> dict[str, int]:
+    """The ids of a tokenizer that does not use those of its SentencePiece model."""
+    read = _from_dictionary if config.kind == "Bartpho" else from_file
+    return read(required(files, config, id_file(config)), config)
+
+
+def from_lines(path: Path, config: TokenizerConfig) -> dict[str, int]:
+    """BERT's vocab.txt, where a token's id is the number of its line."""
+    ids = _numbered(_lines(path))
+    if config.unknown_token not in ids:
+        raise damaged(path, f"it does not list the unknown token, {config.unknown_token}")
+    return _extend(ids, (), config)
+
+
+def _from_dictionary(path: Path, config: TokenizerConfig) -> dict[str, int]:
+    """BARTpho's dict.txt: those of its SentencePiece model's pieces that it kept, each with a count."""
+    roles = ("bos_token", "pad_token", "eos_token", "unk_token", "sep_token", "cls_token")
+    ids = _numbered(list(dict.fromkeys(content(config.values[role]) for role in roles)))
+    for fields in filter(None, map(str.split, _lines(path))):
+        ids[fields[0]] = len(ids)
+    return _extend(ids, [content(config.values["mask_token"])], config)
+
+
+def _lines(path: Path) -> list[str]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise damaged(path, error) from error
+    if not text.strip() or text.startswith("version https://git-lfs"):
+        raise damaged(path, "it lists no tokens")
+    return text.removesuffix("\n").split("\n")  # splitlines() would also break at tokens such as U+2028
+
+
 def from_bytes(config: TokenizerConfig) -> dict[str, int]:
     special = [content(config.values[role]) for role in ("pad_token", "eos_token", "unk_token")]
     return _extend(_numbered([*special, *(f"<0x{byte:02X}>" for byte in range(256))]), (), config)
@@ -54,6 +91,8 @@ def from_pieces(pieces: Sequence[str], config: TokenizerConfig) -> dict[str, int
         ids = _numbered([*pieces[:2], *reserved])
         ids.update({piece: index for index, piece in enumerate(pieces[2:], 2 + values["offset"])})
         return _extend(ids, (), config)
+    if config.kind in ("Albert", "Barthez"):
+        return _extend(_numbered(pieces), (), config)
     # fairseq has four special tokens where SentencePiece has three.
     ids = _numbered(["<s>", "<pad>", "</s>", "<unk>", *pieces[3:]])
     return _extend(ids, [*language_tokens(config.kind, values), "<mask>"], config)

@@ -79,6 +79,8 @@ def _through_transformers(source: Source) -> tuple[Reference, list[str]]:
     model, loading = transformers.AutoModelForSeq2SeqLM.from_pretrained(
         source.name,
         revision=source.revision,
+        subfolder=source.subfolder,
+        variant=source.variant,
         dtype=torch.float32,
         trust_remote_code=False,
         use_kernels=False,  # they would be fetched from the Hub

@@ -41,6 +41,8 @@ def verify(
     texts: list[str] | None = None,
     new_tokens: int = 32,
     revision: str | None = None,
+    subfolder: str | None = None,
+    variant: str | None = None,
     tokenizer: str | Path | None = None,
     threads: int | None = None,
     progress: Callable[[str, int, int], None] | None = None,
@@ -67,7 +69,7 @@ def verify(
     cases = make_cases(subject, texts, new_tokens)
     source, notes = None, []
     if against is not None:
-        checkpoint = locate(against, revision)
+        checkpoint = locate(against, revision).select(subfolder, variant)
         if source := _source(checkpoint, subject.limits.target_vocabulary, subject.trimming, findings):
             notes = _check_sidecars(SourceSidecars(checkpoint), source, subject, texts, findings)
     reference = source

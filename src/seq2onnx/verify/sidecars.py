@@ -103,6 +103,7 @@ def check_tokenizer(
     )
     if (
         with_transformers
+        and not config.is_small100  # Transformers would take it for M2M100's
         and (oracle := _transformers_tokenizer(source, config.is_slow, src_lang)) is not None
     ):
         expected = oracle(probes, verbose=False)["input_ids"]
@@ -150,6 +151,7 @@ def _transformers_tokenizer(source: SourceSidecars, is_slow: bool, src_lang: str
         return transformers.AutoTokenizer.from_pretrained(  # type: ignore[no-untyped-call]
             source.source.name,
             revision=source.source.revision,
+            subfolder=source.source.subfolder,
             trust_remote_code=False,
             use_fast=not is_slow,  # converting a slow tokenizer changes its ids around added tokens
             **({"src_lang": src_lang} if src_lang else {}),

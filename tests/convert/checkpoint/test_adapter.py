@@ -26,11 +26,14 @@ def train_adapter(base, folder, added_tokens=0, **settings):
     model = load_reference(base)
     if added_tokens:
         model.resize_token_embeddings(model.config.vocab_size + added_tokens, mean_resizing=False)
-    config = peft.LoraConfig(**{"task_type": "SEQ_2_SEQ_LM", "r": 4, "lora_alpha": 6} | settings)
+    if settings.pop("ia3", False):
+        config = peft.IA3Config(task_type="SEQ_2_SEQ_LM", **settings)
+    else:
+        config = peft.LoraConfig(**{"task_type": "SEQ_2_SEQ_LM", "r": 4, "lora_alpha": 6} | settings)
     model = peft.get_peft_model(model, config).eval()
     with torch.no_grad():
-        for weight in model.parameters():
-            if weight.requires_grad:
+        for name, weight in model.named_parameters():
+            if weight.requires_grad and "shared.modules_to_save" not in name:  # that one gets no gradient
                 weight += 0.1 * torch.randn_like(weight)
     model.save_pretrained(folder)
     return model
@@ -67,6 +70,15 @@ def test_an_adapter_is_merged_into_the_head_that_its_base_uses(tmp_path):
         ("bart", {"lora_bias": True}),
         ("bart", {"added_tokens": 5}),
         ("nllb", {"target_modules": ["q_proj", "fc1"]}),
+        ("t5", {"ia3": True}),
+        ("t5", {"ia3": True, "target_modules": ["k", "wi", "lm_head"], "feedforward_modules": ["wi"]}),
+        ("bart", {"ia3": True, "modules_to_save": ["lm_head"]}),
+        ("t5", {"modules_to_save": ["shared"]}),
+        ("t5", {"modules_to_save": ["shared", "lm_head"], "added_tokens": 5}),
+        ("t5", {"modules_to_save": ["embed_tokens", "lm_head"], "added_tokens": 5}),
+        ("bart", {"modules_to_save": ["shared", "embed_tokens", "lm_head"]}),
+        ("bart", {"modules_to_save": ["shared"], "added_tokens": 5}),
+        ("bart", {"modules_to_save": ["embed_tokens"], "added_tokens": 5}),
     ],
     ids=str,
 )
@@ -88,13 +100,12 @@ def test_a_pickled_adapter_and_reading_by_rows_give_the_same_values(fresh, tmp_p
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("peft_type", "IA3"),
+        ("peft_type", "LOHA"),
         ("init_lora_weights", "pissa"),
         ("layer_replication", [[0, 1]]),
         ("trainable_token_indices", [0]),
         ("alora_invocation_tokens", [5]),
         ("ensure_weight_tying", True),
-        ("modules_to_save", ["shared"]),
         ("a_future_setting", 1),
         ("lora_alpha", "8"),
         ("alpha_pattern", {"(": 1}),
@@ -104,6 +115,29 @@ def test_other_settings_are_refused_by_name(fresh, tmp_path, key, value):
     train_adapter(fresh(), tmp_path)
     edit_json(tmp_path / "adapter_config.json", **{key: value})
     with pytest.raises(CheckpointError, match=f"sets {key} = .*merge_and_unload"):
+        spec_of(tmp_path)
+
+
+def test_a_changed_copy_of_shared_is_skipped_as_peft_skips_it(fresh, tmp_path):
+    train_adapter(base := fresh(), tmp_path, modules_to_save=["shared"])
+    tensors = read_tensors(tmp_path, "adapter_model.safetensors")
+    tensors["base_model.model.shared.weight"] *= -1
+    write_tensors(tmp_path, tensors, "adapter_model.safetensors")
+    with pytest.warns(Seq2OnnxWarning, match="shared.weight is skipped.*embed_tokens"):
+        spec = spec_of(tmp_path)
+    assert_same_log_probabilities(spec, peft.PeftModel.from_pretrained(load_reference(base), tmp_path).eval())
+
+
+def test_a_value_head_beside_an_adapter_is_not_taken_for_its_base(fresh, tmp_path):
+    model = train_adapter(fresh(), tmp_path)
+    torch.save({"v_head.summary.weight": torch.ones(1, 22)}, tmp_path / "pytorch_model.bin")
+    with pytest.warns(Seq2OnnxWarning, match="value head"):
+        assert_same_log_probabilities(spec_of(tmp_path), model)
+
+
+def test_prompt_tuning_is_not_told_to_merge(fresh, tmp_path):
+    peft.PromptTuningConfig(task_type="SEQ_2_SEQ_LM", num_virtual_tokens=3).save_pretrained(tmp_path)
+    with pytest.raises(CheckpointError, match=r"PROMPT_TUNING.*cannot be merged"):
         spec_of(tmp_path)
 
 

@@ -13,6 +13,7 @@ from seq2onnx.convert.checkpoint.tying import (
     tie_as_transformers_5,
 )
 from seq2onnx.convert.checkpoint.weight_files import read_weights
+from seq2onnx.convert.checkpoint.wrappers import unwrap
 from seq2onnx.convert.tensor import Tensor
 from seq2onnx.storage.hub import Source
 
@@ -33,12 +34,12 @@ def open_checkpoint(source: Source) -> Checkpoint:
     adapter = Adapter(source) if is_adapter(source) else None
     base = adapter.locate_base() if adapter else source
     config = read_config(base)
-    stored = read_weights(base)
+    stored = unwrap(base.label, read_weights(base))
     from_transformers_5 = saved_by_transformers_5(config, stored)
     if from_transformers_5:
         stored = tie_as_transformers_5(config, stored)
     else:
-        stored = tie_as_transformers_4(base.name, config, stored)
+        stored = tie_as_transformers_4(base.label, config, stored)
     if adapter:
         config, stored = adapter.merge(config, stored)
     return Checkpoint(source, base, config, stored.tensors, stored.unusable, from_transformers_5)

@@ -1,8 +1,9 @@
-"""A PEFT LoRA adapter, merged into its base a few rows at a time."""
+"""A PEFT adapter, LoRA or IA3, merged into its base a few rows at a time."""
 
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,14 @@ import numpy as np
 from seq2onnx.convert.checkpoint.adapter_settings import MERGE_ADVICE, AdapterSettings
 from seq2onnx.convert.checkpoint.stored import Stored, plain_name
 from seq2onnx.convert.checkpoint.tying import DECODER, ENCODER, HEAD, SHARED
-from seq2onnx.convert.checkpoint.weight_files import ADAPTER_FILES, MODEL_FILES, read_weights
+from seq2onnx.convert.checkpoint.weight_files import model_file, read_adapter_weights, read_weights
+from seq2onnx.convert.checkpoint.wrappers import is_value_head, unwrap
 from seq2onnx.convert.tensor import Floats, Tensor
 from seq2onnx.errors import CheckpointError, HubError, notify
 from seq2onnx.storage.families import FAMILIES
 from seq2onnx.storage.hub import Source, locate
 
-_LORA_NAME = re.compile(r"(?P<module>.+?)\.lora_(?P<part>.+)")
+_PART_NAME = re.compile(r"(?P<module>.+?)\.(lora|ia3)_(?P<part>.+)")
 _EMBEDDINGS = (SHARED, ENCODER, DECODER)
 
 
@@ -32,9 +34,9 @@ class Adapter:
 
     def locate_base(self) -> Source:
         source = self._source
-        if any(name in source.files() for name in MODEL_FILES):
+        if _holds_a_model(source):
             notify(
-                f"{source.name} holds both a model and an adapter, so the adapter is applied to that model, "
+                f"{source.label} holds both a model and an adapter, so the adapter is applied to that model, "
                 "as in Transformers. If the model is already merged, remove adapter_config.json."
             )
             return source
@@ -43,51 +45,72 @@ class Adapter:
             "Set base_model_name_or_path in its adapter_config.json to the base model's folder or Hub id."
         )
         if not name or not isinstance(name, str):
-            raise CheckpointError(f"The adapter {source.name} names no base model. {remedy}")
+            raise CheckpointError(f"The adapter {source.label} names no base model. {remedy}")
         try:
             # A relative path was written from the folder that training ran in, often one above the adapter.
             starts = [Path(), Path(source.name), *Path(source.name).parents] if source.is_local else []
             for start in starts:
                 if (start / name / "config.json").is_file():
-                    return locate(start / name)
-            return locate(name, str(revision) if revision else None)
+                    return replace(locate(start / name), variant=source.variant)
+            return replace(locate(name, str(revision) if revision else None), variant=source.variant)
         except (HubError, OSError) as error:
             raise CheckpointError(
-                f"Cannot find {name}, the base model of the adapter {source.name}. {remedy} ({error})"
+                f"Cannot find {name}, the base model of the adapter {source.label}. {remedy} ({error})"
             ) from error
 
     def merge(self, config: dict[str, Any], base: Stored) -> tuple[dict[str, Any], Stored]:
-        saved = read_weights(self._source, ADAPTER_FILES)
+        saved = read_adapter_weights(self._source)
         whole, updates = _split(saved.tensors)
         if not updates and not saved.unusable:
-            raise CheckpointError(f"The adapter {self._source.name} holds no LoRA weights. Save it again.")
+            raise CheckpointError(
+                f"The adapter {self._source.label} holds no LoRA or IA3 weights. Save it again."
+            )
         self._refuse_unclear_embeddings(updates)
         tensors = {plain_name(name): tensor for name, tensor in base.tensors.items()}
+        self._drop_unused_shared(tensors, whole)
         _name_tied_weights(tensors, whole, config)
         tensors |= whole
         faults = base.unusable | saved.unusable
         for module, parts in updates.items():
             if fault := self._fault(module, parts, tensors):
-                faults[f"{module}.lora_*"] = fault
+                faults[f"{module}.{'ia3' if self._settings.is_ia3 else 'lora'}_*"] = fault
+            elif self._settings.is_ia3:
+                tensors |= _rescaled(plain_name(module), parts["l"], tensors)
             else:
                 tensors |= self._merged(module, parts, tensors)
         return _fit_vocabulary(config, tensors, whole), Stored(tensors, faults)
 
     def _refuse_unclear_embeddings(self, updates: dict[str, dict[str, Tensor]]) -> None:
-        """What these do to the tied embeddings differs between versions of PEFT and Transformers."""
-        if "shared" in str(self._settings.get("modules_to_save")):
-            self._settings.refuse("modules_to_save")
+        """What this does to the tied embeddings differs between versions of PEFT and Transformers."""
         if adapted := [module for module, parts in updates.items() if "embedding_A" in parts]:
             raise CheckpointError(
-                f"The adapter {self._source.name} has an embedding in target_modules ({', '.join(adapted)}), "
-                f"which is not supported. {MERGE_ADVICE}"
+                f"The adapter {self._source.label} has an embedding in target_modules "
+                f"({', '.join(adapted)}), which is not supported. {MERGE_ADVICE}"
+            )
+
+    def _drop_unused_shared(self, tensors: dict[str, Tensor], whole: dict[str, Tensor]) -> None:
+        """PEFT trains a copy of `shared` that no layer reads, so it counts only for its added tokens."""
+        copy, original = whole.get(SHARED), next(filter(None, map(tensors.get, _EMBEDDINGS)), None)
+        if "shared" not in str(self._settings.get("modules_to_save")) or not copy or not original:
+            return
+        if copy.shape == original.shape and not whole.pop(SHARED).equals(original):
+            notify(
+                f"In the adapter {self._source.label}, {SHARED} is skipped: PEFT's copy of it is read by "
+                "neither the encoder nor the decoder. To train the embeddings, put embed_tokens in "
+                "modules_to_save."
             )
 
     def _fault(self, module: str, parts: dict[str, Tensor], tensors: dict[str, Tensor]) -> str | None:
         weight = tensors.get(f"{plain_name(module)}.weight")
         if weight is None or len(weight.shape) != 2:
             return "the adapter changes a layer that its base model lacks"
-        (outputs, inputs), rank = weight.shape, int(self._settings.rank(module))
+        (outputs, inputs), found = weight.shape, {part: tensor.shape for part, tensor in parts.items()}
+        if self._settings.is_ia3:
+            fits = found in ({"l": (outputs, 1)}, {"l": (1, inputs)})
+            return (
+                None if fits else f"the adapter has {found}, which fits neither side of {list(weight.shape)}"
+            )
+        rank = int(self._settings.rank(module))
         expected: dict[str, tuple[int, ...]] = {"A": (rank, inputs), "B": (outputs, rank)}
         if self._settings.get("use_dora"):
             expected["magnitude_vector"] = (outputs,)
@@ -95,7 +118,6 @@ class Adapter:
             if f"{plain_name(module)}.bias" not in tensors:
                 return "lora_bias is set, but this layer of the base model has no bias"
             expected["B.bias"] = (outputs,)
-        found = {part: tensor.shape for part, tensor in parts.items()}
         if found != expected or rank < 1:
             return f"the adapter has {found}, but its settings and base model imply {expected}"
         return None
@@ -121,14 +143,39 @@ class Adapter:
         return merged
 
 
+def _holds_a_model(source: Source) -> bool:
+    """TRL saves a pytorch_model.bin beside its adapter, with nothing but the value head."""
+    if model_file(source) is None:
+        return False
+    stored = read_weights(source)
+    if all(map(is_value_head, [*stored.tensors, *stored.unusable])):
+        unwrap(source.label, stored)  # for its notice
+        return False
+    return True
+
+
+def _rescaled(name: str, scales: Tensor, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """IA3 scales a layer's outputs by a column, or a feed-forward layer's inputs by a row."""
+    weight, bias = tensors[f"{name}.weight"], tensors.get(f"{name}.bias")
+    factors = np.broadcast_to(scales.read(), weight.shape)
+    merged = {
+        f"{name}.weight": Tensor(
+            weight.shape, lambda start, stop: weight.read_rows(start, stop) * factors[start:stop]
+        )
+    }
+    if bias and scales.shape == (*bias.shape, 1):
+        merged[f"{name}.bias"] = Tensor.of(bias.read() * factors[:, 0])
+    return merged
+
+
 def _split(saved: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, dict[str, Tensor]]]:
-    """Tensors that replace the base's, and each adapted module's low-rank parts."""
+    """Tensors that replace the base's, and each adapted module's parts."""
     whole: dict[str, Tensor] = {}
     updates: dict[str, dict[str, Tensor]] = {}
     for saved_name, tensor in saved.items():
         name = saved_name.removeprefix("base_model.model.")
-        if lora := _LORA_NAME.fullmatch(name):
-            updates.setdefault(lora["module"], {})[lora["part"].removesuffix(".weight")] = tensor
+        if found := _PART_NAME.fullmatch(name):
+            updates.setdefault(found["module"], {})[found["part"].removesuffix(".weight")] = tensor
         elif ".original_module." not in name:
             whole[plain_name(re.sub(r"\.(base_layer|modules_to_save)\.", ".", name))] = tensor
     return whole, updates

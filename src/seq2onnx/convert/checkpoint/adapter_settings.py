@@ -10,12 +10,17 @@ from seq2onnx.errors import CheckpointError
 from seq2onnx.storage.hub import Source, read_json
 
 MERGE_ADVICE = "Merge it in PEFT with merge_and_unload(), save the result, and export that."
+_PROMPT_ADVICE = "Its virtual tokens cannot be merged into weights. Train a LoRA or IA3 adapter instead."
 
 _HONOURED = {
     *("peft_type", "base_model_name_or_path", "revision", "r", "lora_alpha", "use_rslora", "use_dora"),
     *("rank_pattern", "alpha_pattern", "bias", "lora_bias", "modules_to_save", "init_lora_weights"),
     # These chose the modules to adapt, and the saved tensors show the choice.
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+}
+_HONOURED_FOR_IA3 = {
+    *("peft_type", "base_model_name_or_path", "revision", "modules_to_save", "init_ia3_weights"),
+    *("target_modules", "exclude_modules", "feedforward_modules"),
 }
 _WITHOUT_EFFECT = {
     *("task_type", "inference_mode", "auto_mapping", "peft_version", "runtime_config", "lora_dropout"),
@@ -28,11 +33,13 @@ _PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")
 
 class AdapterSettings:
     def __init__(self, source: Source) -> None:
-        self._name = source.name
+        self._name = source.label
         self._values = values = read_json(source, "adapter_config.json")
-        if values.get("peft_type") != "LORA":
+        if values.get("peft_type") not in ("LORA", "IA3"):
             self.refuse("peft_type")
-        refused = [key for key, value in values.items() if value and key not in _HONOURED | _WITHOUT_EFFECT]
+        self.is_ia3 = values["peft_type"] == "IA3"
+        known = _WITHOUT_EFFECT | (_HONOURED_FOR_IA3 if self.is_ia3 else _HONOURED)
+        refused = [key for key, value in values.items() if value and key not in known]
         if values.get("init_lora_weights") not in _PLAIN_STARTS:
             refused.append("init_lora_weights")
         if refused:
@@ -51,9 +58,8 @@ class AdapterSettings:
 
     def refuse(self, *keys: str) -> NoReturn:
         settings = ", ".join(f"{key} = {self.get(key)!r}" for key in keys)
-        raise CheckpointError(
-            f"The adapter {self._name} sets {settings}, which is not supported. {MERGE_ADVICE}"
-        )
+        advice = _PROMPT_ADVICE if self.get("num_virtual_tokens") else MERGE_ADVICE
+        raise CheckpointError(f"The adapter {self._name} sets {settings}, which is not supported. {advice}")
 
     def _number(self, module: str, key: str, patterns_key: str) -> float:
         value = self._values.get(key, 8)

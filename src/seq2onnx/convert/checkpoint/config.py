@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
 from typing import Any
 
-from seq2onnx.convert.checkpoint.weight_files import refuse_other_formats
+from seq2onnx.convert.checkpoint.weight_files import lightning_files, refuse_other_formats
 from seq2onnx.errors import CheckpointError
 from seq2onnx.storage.families import FAMILIES
 from seq2onnx.storage.hub import Source, read_json
@@ -32,7 +33,7 @@ def read_config(source: Source) -> dict[str, Any]:
     if quantization := config.get("quantization_config"):
         method = quantization.get("quant_method") if isinstance(quantization, dict) else None
         raise CheckpointError(
-            f"{source.name} is already quantized with {method or 'bitsandbytes'}. "
+            f"{source.label} is already quantized with {method or 'bitsandbytes'}. "
             "Export the original checkpoint, with --precision int8 or int4 for a small one."
         )
     return config
@@ -49,11 +50,11 @@ def _refuse_other_models(source: Source, model_type: object, classes: list[str])
     remedy = f"seq2onnx exports encoder-decoder models of these types: {', '.join(FAMILIES)}."
     for kind, pattern in _OTHER_KINDS.items():
         if classes and all(re.search(pattern, name) for name in classes):
-            raise CheckpointError(f"{source.name} is {kind} ({classes[0]}). {remedy}")
+            raise CheckpointError(f"{source.label} is {kind} ({classes[0]}). {remedy}")
     if model_type is None:
-        raise CheckpointError(f"config.json in {source.name} has no model_type. Add it. {remedy}")
+        raise CheckpointError(f"config.json in {source.label} has no model_type. Add it. {remedy}")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise CheckpointError(f"{source.name} has the unsupported model_type {model_type!r}. {remedy}")
+        raise CheckpointError(f"{source.label} has the unsupported model_type {model_type!r}. {remedy}")
 
 
 def _refuse_missing_config(source: Source) -> None:
@@ -61,13 +62,22 @@ def _refuse_missing_config(source: Source) -> None:
     inner = [
         name.rpartition("/")[0] for name in files if name.endswith(("/config.json", "/adapter_config.json"))
     ]
+    if beside := [name for name in lightning_files(source) if "/" not in name or not inner]:
+        raise CheckpointError(
+            f"{source.label} has {', '.join(beside)} but no config.json, which gives the model's shape. Put "
+            "that of the model that training started from in this folder"
+            f"{'' if source.is_local else ' once you have downloaded it'}, with its tokenizer's files."
+        )
     if inner:
         # Shorter first, so that checkpoint-500 comes before checkpoint-1000.
         folders = sorted(set(inner), key=lambda name: (len(name), name))
-        action = "Pass" if source.is_local else "Download and pass"
+        remedy = (
+            f"Pass one of them, such as {source.name}/{folders[-1]}"
+            if source.is_local
+            else f"Export one of them, as with --subfolder {posixpath.join(source.subfolder, folders[-1])}"
+        )
         raise CheckpointError(
-            f"{source.name} holds no model itself, but these subfolders do: {', '.join(folders)}. "
-            f"{action} one of them, such as {source.name}/{folders[-1]}."
+            f"{source.label} holds no model itself, but these subfolders do: {', '.join(folders)}. {remedy}."
         )
     refuse_other_formats(source)
-    raise CheckpointError(f"{source.name} has no config.json. Pass the folder that save_pretrained wrote.")
+    raise CheckpointError(f"{source.label} has no config.json. Pass the folder that save_pretrained wrote.")

@@ -11,8 +11,9 @@ from collections.abc import Callable, Mapping
 from typing import IO, Any
 
 _LITERALS = {"BININT", "BININT1", "BININT2", "LONG1", "INT", "LONG", "BINFLOAT"}
-_LITERALS |= {"BINUNICODE", "SHORT_BINUNICODE", "BINSTRING", "SHORT_BINSTRING"}
+_LITERALS |= {"BINUNICODE", "SHORT_BINUNICODE", "BINSTRING", "SHORT_BINSTRING", "BINBYTES", "SHORT_BINBYTES"}
 _EMPTY: dict[str, Callable[[], object]] = {"EMPTY_DICT": dict, "EMPTY_LIST": list, "EMPTY_TUPLE": tuple}
+_EMPTY["EMPTY_SET"] = list  # so that nothing is hashed
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 _MAX_OPCODES = 2_000_000  # about 50,000 tensors
 
@@ -60,7 +61,7 @@ class _Machine:
                 stack.append(self.memo[argument])
             case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
                 stack.append(tuple(self.pop(None if opcode == "TUPLE" else int(opcode[-1]))))
-            case "APPEND" | "APPENDS":
+            case "APPEND" | "APPENDS" | "ADDITEMS":
                 items = self.pop(1 if opcode == "APPEND" else None)
                 list.extend(stack[-1], items)
             case "SETITEM" | "SETITEMS":
@@ -70,11 +71,11 @@ class _Machine:
                 stack.append(self.look_up(argument.replace(" ", ".")))
             case "STACK_GLOBAL":
                 stack.append(self.look_up(".".join(self.pop(2))))
-            case "REDUCE":
+            case "REDUCE" | "NEWOBJ":
                 # The stand-ins are the only callables that can reach the stack.
                 function, arguments = self.pop(2)
                 stack.append(function(*arguments))
-            case "BUILD":  # A state dict's attributes hold only version numbers.
+            case "BUILD":  # Attributes hold only settings, or a state dict's version numbers.
                 stack.pop()
             case "BINPERSID":
                 stack.append(self.load_reference(stack.pop()))
@@ -96,8 +97,13 @@ class _Machine:
         return self.allowed[name]
 
 
+def setting(*_: object) -> dict[str, Any]:
+    """Stands in for a class that trainers keep their settings in, and keeps nothing."""
+    return {}
+
+
 def checked_dict(pairs: Any = ()) -> dict[str, Any]:
     """Stands in for OrderedDict."""
-    if not all(isinstance(key, str | int) for key, _ in pairs):
+    if not all(isinstance(key, str | int | float | None) or key is setting for key, _ in pairs):
         raise ValueError("a dictionary key is neither text nor a number")
     return {str(key): value for key, value in pairs}

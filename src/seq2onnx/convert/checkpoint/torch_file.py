@@ -12,7 +12,7 @@ from typing import IO, Any, cast
 
 import numpy as np
 
-from seq2onnx.convert.checkpoint.safe_pickle import ForbiddenName, checked_dict, read_pickle
+from seq2onnx.convert.checkpoint.safe_pickle import ForbiddenName, checked_dict, read_pickle, setting
 from seq2onnx.convert.checkpoint.stored import FLOAT_TYPES, Stored, lazy_tensor, map_file
 from seq2onnx.errors import CheckpointError
 
@@ -54,8 +54,15 @@ def read_torch_file(path: Path) -> Stored:
     mapped = map_file(path)
     try:
         state, data = _read_zip(path, mapped) if mapped[:4] == b"PK\x03\x04" else _read_legacy(mapped)
+        if isinstance(state, dict) and isinstance(state.get("state_dict"), dict):
+            state = state["state_dict"]  # Lightning saves the optimizer and its settings beside this
         if not isinstance(state, dict):
             raise ValueError("it holds no dictionary of tensors")
+        if path.suffix == ".ckpt" and not any(isinstance(view, _View) for view in state.values()):
+            raise CheckpointError(
+                f"{path} has no tensors under state_dict, where Lightning saves them. Its entries are: "
+                f"{', '.join(list(state)[:20])}. Load it in PyTorch and save the model with save_pretrained."
+            )
         stored = Stored()
         for name, view in state.items():
             _add_tensor(stored, name, view, data, path)
@@ -164,7 +171,34 @@ def _are_sizes(numbers: list[Any]) -> bool:
     return all(type(number) is int and 0 <= number < 1 << 48 for number in numbers)
 
 
+# What a Lightning checkpoint's hyperparameters, callbacks and schedulers are commonly made of.
+_SETTINGS = {
+    "argparse": "Namespace",
+    "builtins __builtin__": "dict list set int long float bool str unicode",
+    "collections": "Counter defaultdict",
+    "datetime": "timedelta",
+    "_codecs": "encode",
+    "numpy": "dtype",
+    "numpy.core.multiarray numpy._core.multiarray": "scalar",
+    "pathlib pathlib._local": "PosixPath WindowsPath",
+    "torch": "Size device float32 float16 bfloat16",
+    "typing": "Any",
+    "lightning.fabric.utilities.data lightning_fabric.utilities.data": "AttributeDict",
+    "lightning.pytorch.utilities.parsing pytorch_lightning.utilities.parsing": "AttributeDict",
+    "pytorch_lightning.callbacks.early_stopping": "EarlyStopping",
+    "pytorch_lightning.callbacks.model_checkpoint": "ModelCheckpoint",
+    "omegaconf.base": "ContainerMetadata Metadata",
+    "omegaconf.dictconfig": "DictConfig",
+    "omegaconf.listconfig": "ListConfig",
+    "omegaconf.nodes": "AnyNode BooleanNode FloatNode IntegerNode StringNode",
+}
 _ALLOWED: dict[str, object] = {
+    **{
+        f"{module}.{name}": setting
+        for modules, names in _SETTINGS.items()
+        for module in modules.split()
+        for name in names.split()
+    },
     "collections.OrderedDict": checked_dict,
     "torch._utils._rebuild_tensor": _tensor,
     "torch._utils._rebuild_tensor_v2": _tensor,

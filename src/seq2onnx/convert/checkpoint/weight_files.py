@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 
 from seq2onnx.convert.checkpoint.safetensors_file import read_safetensors
 from seq2onnx.convert.checkpoint.stored import Stored
@@ -18,29 +19,27 @@ MODEL_FILES = (
     "pytorch_model.bin.index.json",
 )
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_VARIANT = re.compile(
+    r"(?:model\.(?=.*\.safetensors$)|pytorch_model\.(?=.*\.bin$))(?!.*-\d+-of-\d+\.)([^/]+)\.\w+"
+    r"|(?:model\.safetensors|pytorch_model\.bin)\.index\.([^/]+)\.json"
+)
 
 _OTHER_FORMATS = {
     r".*\.gguf": "is a GGUF checkpoint. Export the original checkpoint it was made from",
-    r".*-\d+-of-\d+\.(safetensors|bin)": "is a shard with no index. Restore the .index.json saved with it",
+    r"[^/]*-\d+-of-\d+\.([^/]*\.)?(safetensors|bin)": "is a shard with no index. Restore its .index.json",
     r"tf_model.*\.h5": "is for TensorFlow. Load it in Transformers 4 with from_tf=True and save it again",
     r"flax_model.*": "is for Flax. Load it in Transformers 4 with from_flax=True and save it again",
     r".*\.onnx": "is already ONNX. Export the original checkpoint it was made from",
     r"model\.bin": "is for CTranslate2. Export the original checkpoint it was made from",
-    r"zero_to_fp32\.py": "marks a DeepSpeed checkpoint. Run that script to gather the weights",
+    r"adapter_model\.(safetensors|bin)": "is an adapter. Restore the adapter_config.json saved with it",
+    r"(.*\.ckpt/)?zero_to_fp32\.py": "marks a DeepSpeed checkpoint. Run that script to gather the weights",
     r"[^/]*\.safetensors": "has an unusual name. If it holds the whole model, rename it model.safetensors",
 }
 
 
-def read_weights(source: Source, choices: tuple[str, ...] = MODEL_FILES) -> Stored:
-    files = source.files()
-    name = next((choice for choice in choices if choice in files), None)
-    if name is None:
-        refuse_other_formats(source)
-        raise CheckpointError(
-            f"{source.name} has no weights: none of {', '.join(choices)}. "
-            "Pass the folder that save_pretrained wrote."
-        )
-    if not name.endswith(".index.json"):
+def read_weights(source: Source) -> Stored:
+    name = _choose_file(source)
+    if not name.endswith(".json"):
         return _read_file(source, name)
     stored = Stored()
     for shard, owned in _shards(source, name).items():
@@ -51,27 +50,81 @@ def read_weights(source: Source, choices: tuple[str, ...] = MODEL_FILES) -> Stor
     return stored
 
 
+def read_adapter_weights(source: Source) -> Stored:
+    for name in ADAPTER_FILES:
+        if name in source.files():
+            return _read_file(source, name)
+    raise CheckpointError(
+        f"{source.label} has adapter_config.json but neither {' nor '.join(ADAPTER_FILES)}. Restore the "
+        "adapter's weights, or remove adapter_config.json if the folder holds a merged model."
+    )
+
+
+def model_file(source: Source) -> str | None:
+    """The file that Transformers would start from. A variant's name goes before the last dot."""
+    files, infix = source.files(), f".{source.variant}" if source.variant else ""
+    names = (f"{stem}{infix}.{ending}" for stem, ending in (name.rsplit(".", 1) for name in MODEL_FILES))
+    return next((name for name in names if name in files), None)
+
+
+def lightning_files(source: Source) -> list[str]:
+    # macOS leaves a "._" file beside each file that it copies to another file system.
+    return [name for name in source.files() if name.endswith(".ckpt") and "/._" not in f"/{name}"]
+
+
+def _choose_file(source: Source) -> str:
+    if name := model_file(source):
+        return name
+    saved, variants = lightning_files(source), _variants(source)
+    if source.variant:
+        if (name := f"{source.variant.removesuffix('.ckpt')}.ckpt") in saved:
+            return name
+        remedy = f"It has these: {', '.join(variants)}" if variants else "Leave out --variant"
+        raise CheckpointError(f"{source.label} has no weights of the variant {source.variant!r}. {remedy}.")
+    if len(saved) == len(variants) == 1:
+        return saved[0]
+    if variants:
+        found = (
+            f"several .ckpt files: {', '.join(saved)}"
+            if len(saved) > 1
+            else f"its weights only as variants: {', '.join(variants)}"
+        )
+        example = shlex.quote(variants[-1])
+        raise CheckpointError(f"{source.label} has {found}. Export one of them, as with --variant {example}.")
+    refuse_other_formats(source)
+    raise CheckpointError(
+        f"{source.label} has no weights: none of {', '.join(MODEL_FILES)}, and no .ckpt file. "
+        "Pass the folder that save_pretrained wrote."
+    )
+
+
+def _variants(source: Source) -> list[str]:
+    """What --variant may name."""
+    named = {found[1] or found[2] for found in map(_VARIANT.fullmatch, source.files()) if found}
+    return sorted(named | {name.removesuffix(".ckpt") for name in lightning_files(source)})
+
+
 def refuse_other_formats(source: Source) -> None:
     """Explain a folder whose only weights are in a format that cannot be read."""
     files = source.files()
-    if any(name in files for name in MODEL_FILES):
+    if any(name in files for name in MODEL_FILES) or _variants(source):
         return
     for pattern, advice in _OTHER_FORMATS.items():
         for name in files:
             if re.fullmatch(pattern, name, re.IGNORECASE):
-                raise CheckpointError(f"{source.name} has no usable weights: {name} {advice}.")
+                raise CheckpointError(f"{source.label} has no usable weights: {name} {advice}.")
 
 
 def _shards(source: Source, index: str) -> dict[str, set[str]]:
     places = read_json(source, index).get("weight_map")
     if not isinstance(places, dict) or not all(isinstance(shard, str) for shard in places.values()):
-        raise CheckpointError(f"{index} in {source.name} has no valid weight_map. Download it again.")
+        raise CheckpointError(f"{index} in {source.label} has no valid weight_map. Download it again.")
     shards: dict[str, set[str]] = {}
     for name, shard in places.items():
         shards.setdefault(shard, set()).add(name)
     if missing := sorted(shards.keys() - set(source.files())):
         raise CheckpointError(
-            f"{source.name} lacks shards that {index} names: {', '.join(missing)}. Copy or download them."
+            f"{source.label} lacks shards that {index} names: {', '.join(missing)}. Copy or download them."
         )
     return dict(sorted(shards.items()))
 

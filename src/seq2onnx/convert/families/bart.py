@@ -93,13 +93,22 @@ class MBart(Bart):
     norm_first = True
 
 
-class Pegasus(Bart):
+class PLBart(Bart):
+    """Only its defaults and its tokenizer are its own."""
+
+
+class Blenderbot(Bart):
     norm_first = True
     has_embedding_norm = False
 
     def positions(self, name: str) -> Positions:
+        return Positions(self.weights.get(f"{name}.weight", self.length, self.hidden_size))
+
+
+class Pegasus(Blenderbot):
+    def positions(self, name: str) -> Positions:
         if f"{name}.weight" in self.weights:
-            return Positions(self.weights.get(f"{name}.weight", self.length, self.hidden_size))
+            return super().positions(name)
         return Positions(Tensor((self.length, self.hidden_size), self._sinusoids))
 
     def _sinusoids(self, start: int, stop: int) -> Floats:

@@ -26,7 +26,7 @@ _MAX_LAYERS = 1000
 
 class ModelConfig:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._name = checkpoint.base.name
+        self._name = checkpoint.base.label
         family = FAMILIES[checkpoint.config["model_type"]]
         stated = {key: value for key, value in checkpoint.config.items() if value is not None}
         self._values = family.defaults | family.token_ids | stated

@@ -80,7 +80,7 @@ class CheckpointWeights:
             other = "encoder." if absent == "decoder." else "decoder."
             if self._has_prefix(other) and not self._has_prefix(absent):
                 raise CheckpointError(
-                    f"{checkpoint.source.name} is {kind} model: it has no {absent[:-1]} weights. "
+                    f"{checkpoint.source.label} is {kind} model: it has no {absent[:-1]} weights. "
                     "Pass a checkpoint of the whole encoder-decoder model."
                 )
         leftovers = sorted({*checkpoint.tensors, *checkpoint.unusable} - self._explained)
@@ -88,7 +88,7 @@ class CheckpointWeights:
         if faults := self._faults | {name: checkpoint.unusable.get(name, unused) for name in leftovers}:
             lines = "".join(f"\n  {name}: {fault}" for name, fault in faults.items())
             raise CheckpointError(
-                f"{checkpoint.source.name} cannot be exported because of these tensors:{lines}\n"
+                f"{checkpoint.source.label} cannot be exported because of these tensors:{lines}\n"
                 "Download or save the model again, unquantized, with the config.json that belongs to it. "
                 "Remove leftover tensors only if generation does not use them."
             )

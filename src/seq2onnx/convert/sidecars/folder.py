@@ -59,7 +59,7 @@ def _tokenizer_source(checkpoint: Checkpoint, named: Source | None) -> tuple[Sou
         if has_tokenizer(source, config):
             return source, config
     raise TokenizerError(
-        f"{checkpoint.source.name} has no tokenizer files. Name the tokenizer's Hub id or folder with "
+        f"{checkpoint.source.label} has no tokenizer files. Name the tokenizer's Hub id or folder with "
         "--tokenizer: for a fine-tuned model, that is usually the model it started from."
     )
 

@@ -18,7 +18,7 @@ from seq2onnx.tokenizer.config import (
     has_vocabulary,
     read_tokenizer_config,
 )
-from seq2onnx.tokenizer.conversion import convert, template
+from seq2onnx.tokenizer.conversion import RENUMBERED_KINDS, convert, template
 from seq2onnx.tokenizer.languages import CodeLanguages, read_languages
 
 
@@ -41,9 +41,10 @@ def write_tokenizer_files(folder: Path, source: Source, model_config: Json) -> N
         read_object(files["tokenizer.json"], damaged) if "tokenizer.json" in files else convert(files, config)
     )
     codec = JsonCodec.of(description, config)
+    description |= codec.overridden
     description |= {"truncation": None, "padding": None, "added_tokens": codec.added_tokens()}
     _frame(description, codec, config)
-    if config.kind in ("Marian", "M2M100"):
+    if config.kind in RENUMBERED_KINDS:
         open_codec(files, config)  # the run side reads more files than the conversion did
     if config.values.get("separate_vocabs"):
         notify(

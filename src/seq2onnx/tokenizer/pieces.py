@@ -1,0 +1,25 @@
+"""The protobuf message in a SentencePiece model's file."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+UNIGRAM, BPE, WORD, CHARACTER = 1, 2, 3, 4  # model types
+NORMAL, CONTROL, USER_DEFINED, UNUSED = 1, 3, 4, 5  # piece types
+
+
+def parse_model(serialized: bytes) -> Any:
+    from sentencepiece import sentencepiece_model_pb2
+
+    return sentencepiece_model_pb2.ModelProto.FromString(serialized)  # type: ignore[attr-defined, unused-ignore]
+
+
+def has_only_a_slow_class(path: Path) -> bool:
+    """Transformers converts no word or character model to a fast tokenizer."""
+    from google.protobuf.message import DecodeError
+
+    try:
+        return parse_model(path.read_bytes()).trainer_spec.model_type in (WORD, CHARACTER)
+    except (OSError, DecodeError):  # whatever reads the pieces reports this
+        return False
