@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 import seq2onnx
-from benchmarks.random_checkpoint import MT5_SMALL, write_checkpoint
-from benchmarks.workloads import HUB_IDS, RANDOM_MODEL
+from benchmarks.random_checkpoint import SHAPES, write_checkpoint
+from benchmarks.workloads import HUB_IDS
 from seq2onnx.storage.cache import cache_folder
 
 OPTIMUM_CLI = [sys.executable, "-m", "optimum.commands.optimum_cli"]
@@ -33,8 +33,8 @@ def log(message: str) -> None:
 
 def checkpoint(work: Path, model: str) -> str:
     """A Hub id or a folder. Names that are not ours pass through."""
-    if model == RANDOM_MODEL:
-        return str(kept(work / model / "checkpoint", lambda folder: write_checkpoint(folder, MT5_SMALL)))
+    if model in SHAPES:
+        return str(kept(work / model / "checkpoint", lambda folder: write_checkpoint(folder, SHAPES[model])))
     return HUB_IDS.get(model, model)
 
 

@@ -1,6 +1,5 @@
 """What the machine can do, and the least time in which it could do a workload."""
 
-import json
 import os
 import platform
 import time
@@ -12,6 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from seq2onnx.storage.layout import Layer, Layout, Linear
+from seq2onnx.storage.manifest import Manifest
 
 _PACKAGES = ("seq2onnx", "onnxruntime", "ctranslate2", "transformers", "torch", "optimum-onnx")
 _WEIGHT_BYTES = {"fp32": 4, "int8": 1}
@@ -45,20 +47,23 @@ class Weights:
 
     @classmethod
     def of(cls, folder: Path) -> "Weights":
-        config = json.loads((folder / "config.json").read_text())
-        width = config["d_model"]
-        if "d_kv" in config:
-            projection = width * config["d_kv"] * config["num_heads"]
-            feed_forward = (
-                width * config["d_ff"] * (3 if "gated" in config.get("feed_forward_proj", "") else 2)
-            )
-            encoder, decoder = config["num_layers"], config.get("num_decoder_layers") or config["num_layers"]
-        else:
-            projection, feed_forward = width * width, 2 * width * config["decoder_ffn_dim"]
-            encoder, decoder = config["encoder_layers"], config["decoder_layers"]
+        graphs, *_ = Manifest.read(folder).precisions.values()
+        model = Layout.read(folder / str(graphs.layout))
+
+        def count(*linears: Linear | None) -> int:
+            return sum(linear.matrix.inputs * linear.matrix.outputs for linear in linears if linear)
+
+        def without_cross_attention(layer: Layer) -> int:
+            attention, block = layer.attention, layer.feed_forward
+            return count(*attention.projections, attention.output, block.gate, block.up, block.down)
+
+        crosses = [layer.cross_attention for layer in model.decoder.layers if layer.cross_attention]
+        encoder, decoder = (
+            sum(map(without_cross_attention, x.layers)) for x in (model.encoder, model.decoder)
+        )
         return cls(
-            per_source_token=encoder * (4 * projection + feed_forward) + decoder * 2 * projection,
-            per_step=decoder * (6 * projection + feed_forward) + width * config["vocab_size"],
+            per_source_token=encoder + sum(count(*block.projections[1:]) for block in crosses),
+            per_step=decoder + count(model.head) + sum(count(x.projections[0], x.output) for x in crosses),
         )
 
     def least_seconds(

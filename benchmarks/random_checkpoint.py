@@ -43,6 +43,28 @@ MADLAD_3B = _GATED | {
     "eos_token_id": 2,
     "pad_token_id": 1,
 }
+_GEMMA_STACK = {
+    "vocab_size": 256_128,
+    "hidden_size": 768,
+    "intermediate_size": 2048,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 12,
+    "head_dim": 64,
+    "query_pre_attn_scalar": 64,
+}
+T5GEMMA_BASE = {
+    "model_type": "t5gemma",
+    "architectures": ["T5GemmaForConditionalGeneration"],
+    "is_encoder_decoder": True,
+    "encoder": _GEMMA_STACK,
+    "decoder": _GEMMA_STACK,
+    "vocab_size": _GEMMA_STACK["vocab_size"],
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "pad_token_id": 0,
+}
+SHAPES = {"mt5-small-shape": MT5_SMALL, "t5gemma-base-shape": T5GEMMA_BASE}
 _BLOCK = 1 << 22
 
 
@@ -53,7 +75,10 @@ def write_checkpoint(folder: Path, config: dict[str, Any], embedding: str = "sha
     for name in ("spiece.model", "tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(hf_hub_download("google-t5/t5-small", name), folder / name)
 
-    tensors = list(_tensors(config, embedding))
+    is_gemma = config["model_type"] == "t5gemma"
+    if is_gemma:
+        _widen_tokenizer(folder, config["vocab_size"])
+    tensors = list(_gemma_tensors(config) if is_gemma else _tensors(config, embedding))
     random = np.random.default_rng(0)
     with (folder / "model.safetensors").open("wb") as file:
         file.write(_header(tensors))
@@ -62,7 +87,19 @@ def write_checkpoint(folder: Path, config: dict[str, Any], embedding: str = "sha
                 values = random.random(min(_BLOCK, math.prod(shape) - start), np.float32)
                 values -= 0.5
                 values *= deviation * math.sqrt(12)
-                file.write((values + 1 if len(shape) == 1 else values).data)
+                file.write((values + 1 if len(shape) == 1 and not is_gemma else values).data)
+
+
+def _widen_tokenizer(folder: Path, size: int) -> None:
+    """CTranslate2's converter for T5Gemma needs a start token, and a token for every row."""
+    description = json.loads((folder / "tokenizer.json").read_bytes())
+    pieces = description["model"]["vocab"]
+    pieces += [[f"<unused{index}>", -100.0] for index in range(len(pieces), size)]
+    (folder / "tokenizer.json").write_text(json.dumps(description))
+    roles = {"bos_token": "<pad>", "pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
+    settings = roles | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "spiece.model").unlink()
 
 
 def _header(tensors: list[tuple[str, tuple[int, ...], float]]) -> bytes:
@@ -103,3 +140,24 @@ def _tensors(config: dict[str, Any], embedding: str) -> Iterator[tuple[str, tupl
                     yield f"{layer}.{part}.wi_0.weight", (hidden, width), width**-0.5
                     yield f"{layer}.{part}.wi_1.weight", (hidden, width), width**-0.5
                     yield f"{layer}.{part}.wo.weight", (width, hidden), hidden**-0.5
+
+
+def _gemma_tensors(config: dict[str, Any]) -> Iterator[tuple[str, tuple[int, ...], float]]:
+    """The head is tied. Both stacks have one width, and as many KV heads as heads."""
+    for stack, attentions in (("encoder", ["self_attn"]), ("decoder", ["self_attn", "cross_attn"])):
+        sizes = config[stack]
+        width, hidden = sizes["hidden_size"], sizes["intermediate_size"]
+        inner = sizes["head_dim"] * sizes["num_attention_heads"]
+        yield f"model.{stack}.embed_tokens.weight", (sizes["vocab_size"], width), width**-0.5
+        yield f"model.{stack}.norm.weight", (width,), 0.1
+        linears = {f"{part}.{x}_proj": (inner, width) for part in attentions for x in "qkv"}
+        linears |= {f"{part}.o_proj": (width, inner) for part in attentions}
+        linears |= {"mlp.gate_proj": (hidden, width), "mlp.up_proj": (hidden, width)}
+        linears |= {"mlp.down_proj": (width, hidden)}
+        for index in range(sizes["num_hidden_layers"]):
+            layer = f"model.{stack}.layers.{index}"
+            for name, shape in linears.items():
+                yield f"{layer}.{name}.weight", shape, shape[1] ** -0.5
+            for part in (*attentions, "feedforward"):
+                yield f"{layer}.pre_{part}_layernorm.weight", (width,), 0.1
+                yield f"{layer}.post_{part}_layernorm.weight", (width,), 0.1

@@ -22,7 +22,7 @@ from benchmarks.hardware import Weights, describe_machine
 from benchmarks.report import ENGINE_NAMES, Row, draw_chart, speed_table
 from benchmarks.tuning import best_tuning
 from benchmarks.worker import EngineError, Run, Worker
-from benchmarks.workloads import RANDOM_MODEL, WORKLOADS, Workload, articles, bleu, prompts
+from benchmarks.workloads import HUB_IDS, WORKLOADS, Workload, articles, bleu, prompts
 from seq2onnx.tokenizer import Tokenizer
 
 _ROUNDS = 3
@@ -108,7 +108,7 @@ class Race:
 
     def _figures(self, entrant: Entrant, ours: list[Run]) -> Row:
         runs, last = entrant.runs, entrant.runs[-1]
-        translates = self.workload.name != "summary" and self.workload.model != RANDOM_MODEL
+        translates = self.workload.name != "summary" and self.workload.model in HUB_IDS
         pairs = [] if runs is ours else zip(ours, runs, strict=False)
         return {
             "tuning": entrant.tuning,

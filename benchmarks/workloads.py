@@ -46,6 +46,8 @@ WORKLOADS = (
     Workload("throughput", "flan-t5-base", GREEDY, 256, 256),
     Workload("beam", "flan-t5-base", BEAMS, 96, 96),
     Workload("latency", RANDOM_MODEL, FIXED_LENGTH, 4, 12),
+    Workload("latency", "t5gemma-base-shape", FIXED_LENGTH, 4, 12),
+    Workload("throughput", "t5gemma-base-shape", FIXED_LENGTH, 96, 256),
     Workload("summary", "bart-large-cnn", {}, 4, 8),
 )
 

@@ -124,9 +124,13 @@ def test_a_model_saved_again_by_optimum_loads(folder_of, checkpoint_of, tmp_path
 def test_every_family_works_in_a_pipeline(family, folder_of, checkpoint_of):
     folder, oracle, texts = folder_of(family), oracle_for(checkpoint_of(family)), texts_for(family)
     ours = transformers.pipeline("text2text-generation", load_in_optimum(folder), tokenizer=str(folder))
-    theirs = transformers.pipeline("text2text-generation", oracle.model, tokenizer=oracle.tokenizer)
-    options = {"max_new_tokens": 8, "num_beams": 2, "batch_size": 3}
-    assert ours(texts, **options) == theirs(texts, **options)
+    options = {"max_new_tokens": 8, "num_beams": 2}
+    if family == "t5gemma2":  # only Transformers 5 has it, and 5 lacks this pipeline
+        expected = [{"generated_text": text} for text in oracle.texts(texts, **options)]
+    else:
+        theirs = transformers.pipeline("text2text-generation", oracle.model, tokenizer=oracle.tokenizer)
+        expected = theirs(texts, batch_size=3, **options)
+    assert ours(texts, batch_size=3, **options) == expected
 
 
 def test_a_pipeline_applies_the_checkpoints_task_prefix(folder_of):

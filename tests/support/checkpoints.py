@@ -1,11 +1,15 @@
 """Tiny random Transformers checkpoints, with shapes chosen to expose hidden assumptions."""
 
+import inspect
+import json
 from pathlib import Path
 
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from tests.support import transformers5
+from tests.support.gemmas import gemma_settings, randomize_gemma
 from tests.support.vocabularies import write_tokenizer
 
 _T5 = {
@@ -52,6 +56,8 @@ _FAMILIES = {
     # Neither model.onnx nor transformers.js has the logits processor that BlenderBot uses by default.
     "blenderbot": ("blenderbot", _SCALED | {"encoder_no_repeat_ngram_size": 0}),
     "plbart": ("plbart", _SCALED | {"decoder_start_token_id": 2}),
+    "t5gemma": ("t5gemma", {}),
+    "t5gemma2": ("t5gemma2", {}),
 }
 FAMILIES = tuple(_FAMILIES)
 
@@ -65,11 +71,20 @@ def make_checkpoint(folder, family="t5", seed=0, **config_overrides):
     if family == "marian":
         last = settings["vocab_size"] - 1
         settings |= {"pad_token_id": last, "decoder_start_token_id": last}
-    config = transformers.AutoConfig.for_model(model_type, **(settings | config_overrides))
+    settings |= config_overrides
+    if "gemma" in family:
+        settings = gemma_settings(family, **settings)
+    if family == "t5gemma2":
+        return transformers5.call(_save_random_model, folder, family, model_type, settings, seed)
+    return _save_random_model(folder, family, model_type, settings, seed)
+
+
+def _save_random_model(folder, family, model_type, settings, seed):
+    config = transformers.AutoConfig.for_model(model_type, **settings)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
         model = transformers.AutoModelForSeq2SeqLM.from_config(config).eval()
-        _randomize(model)
+        (randomize_gemma if "gemma" in family else _randomize)(model)
         _encourage_endings(model)
     model.save_pretrained(folder)
     _name_embeddings(folder / "model.safetensors", family, config.tie_word_embeddings)
@@ -77,7 +92,16 @@ def make_checkpoint(folder, family="t5", seed=0, **config_overrides):
 
 
 def load_reference(folder):
-    return transformers.AutoModelForSeq2SeqLM.from_pretrained(folder).eval()
+    path = Path(folder, "config.json")
+    model_type = json.loads(path.read_text()).get("model_type") if path.exists() else None
+    if model_type == "t5gemma2":
+        return transformers5.Model(folder)
+    if model_type != "t5gemma":
+        return transformers.AutoModelForSeq2SeqLM.from_pretrained(folder).eval()
+    # Only eager attention applies the soft cap, and 4.57's usual cache cuts the source to the window.
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder, attn_implementation="eager").eval()
+    model.generation_config.cache_implementation = "dynamic_full"
+    return model
 
 
 def _name_embeddings(path, family, tied):
@@ -160,12 +184,16 @@ def _decode_without_ending(model, sources, end):
     states, best = [], []
     hook = model.get_output_embeddings().register_forward_hook(lambda _, x, __: states.append(x[0][:, -1]))
     encoded = model.get_encoder()(input_ids=sources, attention_mask=torch.ones_like(sources))
-    tokens = torch.full((len(sources), 1), model.config.decoder_start_token_id or 0)
+    start = (
+        model.config.bos_token_id
+        if "gemma" in model.config.model_type
+        else model.config.decoder_start_token_id
+    )
+    tokens = torch.full((len(sources), 1), start or 0)
     cache = transformers.EncoderDecoderCache(transformers.DynamicCache(), transformers.DynamicCache())
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     for _ in range(sources.shape[1]):
-        output = model(
-            encoder_outputs=encoded, decoder_input_ids=tokens, past_key_values=cache, use_cache=True
-        )
+        output = model(encoder_outputs=encoded, decoder_input_ids=tokens, use_cache=True, **{name: cache})
         output.logits[..., end] = -torch.inf
         logit, tokens = output.logits.max(-1)
         best.append(logit[:, 0])

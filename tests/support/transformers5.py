@@ -17,6 +17,7 @@ import sys
 import traceback
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import seq2onnx
 
@@ -40,7 +41,7 @@ def load(folder):
     import transformers
 
     # Kernels would be fetched from the Hub.
-    options = {"dtype": torch.float32, "use_kernels": False}
+    options = {"dtype": torch.float32, "use_kernels": False, "attn_implementation": "eager"}
     return transformers.AutoModelForSeq2SeqLM.from_pretrained(folder, **options).eval()
 
 
@@ -60,6 +61,44 @@ def log_probabilities(folder, source_ids, decoder_ids):
     inputs = {"input_ids": torch.tensor([source_ids]), "decoder_input_ids": torch.tensor([decoder_ids])}
     with torch.no_grad():
         return load(folder)(**inputs, use_cache=False).logits[0].log_softmax(-1).numpy()
+
+
+class Model:
+    """Stands here for a model that only Transformers 5 has."""
+
+    def __init__(self, folder):
+        self._folder = folder
+        self.config, self.generation_config = call(_configs, folder)
+
+    def __call__(self, *arguments, **keywords):
+        return call(_run, self._folder, "forward", arguments, keywords)
+
+    def generate(self, *arguments, **keywords):
+        return call(_run, self._folder, "generate", arguments, keywords)
+
+
+class _Output(dict):
+    def __getattr__(self, name):
+        return self[name] if name in self else super().__getattribute__(name)
+
+
+_loaded = cache(load)
+
+
+def _configs(folder):
+    model = _loaded(folder)
+    return [SimpleNamespace(**config.to_dict()) for config in (model.config, model.generation_config)]
+
+
+def _run(folder, method, arguments, keywords):
+    import torch
+
+    with torch.no_grad():
+        output = getattr(_loaded(folder), method)(*arguments, **keywords)
+    if isinstance(output, torch.Tensor):
+        return output
+    names = ("logits", "sequences", "sequences_scores")
+    return _Output({name: output[name] for name in names if name in output})
 
 
 @cache

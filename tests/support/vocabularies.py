@@ -7,6 +7,7 @@ Special ids, as (pad, end) and what else matters:
     bart, mbart, mbart50, m2m100, nllb               (1, 2), <s> is 0; the real language codes
     plbart                                           (1, 2), <s> is 0; codes java, python and en_XX
     blenderbot                                       (0, 2), <s> is 1
+    t5gemma, t5gemma2                                (0, 1), <bos> is 2, the last id starts an image
     marian                                           (last id, 0)
 """
 
@@ -223,6 +224,41 @@ def _m2m100(folder):
     return len(tokens) + len(codes) + 8
 
 
+CHAT_TEMPLATE = """\
+{{ bos_token }}
+{%- for message in messages %}
+    {% if (message.role == 'user') != loop.index is odd %}
+        {{ raise_exception('Turns must alternate.') }}
+    {% endif %}
+<start_of_turn>{{ message.role | replace('assistant', 'model') }}
+{{ message.content | trim }}<end_of_turn>
+{% endfor %}
+{% if add_generation_prompt %}
+<start_of_turn>model
+{% endif %}"""
+
+
+def _gemma(folder):
+    import transformers
+
+    options = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity"}
+    options |= {"add_dummy_prefix": False, "remove_extra_whitespaces": False}
+    options |= {
+        "pad_id": 0,
+        "eos_id": 1,
+        "bos_id": 2,
+        "unk_id": 3,
+        "eos_piece": "<eos>",
+        "bos_piece": "<bos>",
+    }
+    (folder / "tokenizer.model").write_bytes(train_pieces(size=200, **options))
+    turns = ["<start_of_turn>", "<end_of_turn>", "<start_of_image>"]
+    tokenizer = transformers.GemmaTokenizerFast(str(folder / "tokenizer.model"), chat_template=CHAT_TEMPLATE)
+    tokenizer.add_special_tokens({"additional_special_tokens": turns})
+    tokenizer.save_pretrained(folder)
+    return len(tokenizer)
+
+
 WRITERS = {
     "t5": functools.partial(_published_t5, clean_up_tokenization_spaces=True),
     "t5v1_1": _published_t5,
@@ -241,5 +277,7 @@ WRITERS = {
     "pegasus": _pegasus,
     "blenderbot": _blenderbot,
     "plbart": functools.partial(_fairseq, class_name="PLBartTokenizer"),
+    "t5gemma": _gemma,
+    "t5gemma2": _gemma,
 }
 FAMILIES = tuple(WRITERS)

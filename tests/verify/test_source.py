@@ -69,7 +69,8 @@ def test_a_tokenizer_with_the_same_vocabulary_and_other_ids_fails(family, edit, 
 def test_every_familys_own_sidecars_pass(family, tmp_path, no_graphs):
     report = run(export(tiny.checkpoint(family), tmp_path), tiny.checkpoint(family))
     assert failures(report) == {}
-    assert "through Transformers too" in report.as_text()
+    # Only Transformers 5 has T5Gemma 2.
+    assert ("through Transformers too" in report.as_text()) == (family != "t5gemma2")
 
 
 def test_tokens_added_to_a_slow_tokenizer_are_judged_by_the_slow_class(tmp_path, no_graphs):

@@ -30,6 +30,7 @@ def describe(model: StoredModel) -> layout.Layout:
         decoder.stack(model.spec.decoder, target),
         model.spec.output_scale,
         layout.Linear(matrix, decoder.floats(head.bias), decoder.floats(head.input_scale)),
+        model.spec.logit_cap,
     )
 
 
@@ -39,14 +40,16 @@ class _Side:
 
     def stack(self, stack: spec.Stack, embedding_side: _Side) -> layout.Stack:
         table, channel_scales = embedding_side.embedding(stack)
-        positions = stack.positions
+        positions, replaced = stack.positions, stack.replacement
         embedding = layout.Embedding(
             table,
             channel_scales,
             stack.embedding_scale,
             self.table(positions.table) if positions else None,
             positions.skipped_token if positions else None,
-            self.norm(stack.embedding_norm) if stack.embedding_norm else None,
+            self.optional_norm(stack.embedding_norm),
+            replaced
+            and layout.Replacement(replaced.token, self.array(self._weights.floats(replaced.vector))),
         )
         layers = tuple(
             layout.Layer(
@@ -56,8 +59,7 @@ class _Side:
             )
             for layer in stack.layers
         )
-        final_norm = self.norm(stack.final_norm) if stack.final_norm else None
-        return layout.Stack(embedding, layers, stack.norm_first, final_norm)
+        return layout.Stack(embedding, layers, stack.norm_first, self.optional_norm(stack.final_norm))
 
     def attention(self, block: spec.Attention, fused: bool) -> layout.Attention:
         parts = block.query, block.key, block.value
@@ -69,8 +71,16 @@ class _Side:
             block.heads,
             block.scale,
             self.bias(block.bias) if block.bias else None,
-            block.window.radius if block.window else None,
+            block.window.behind if block.window else None,
             self.summaries(blocks) if blocks else None,
+            window_ahead=block.window.ahead if block.window else None,
+            kv_heads=block.kv_heads,
+            rotary=block.rotary,
+            score_cap=block.score_cap,
+            query_norm=self.optional_norm(block.query_norm),
+            key_norm=self.optional_norm(block.key_norm),
+            output_norm=self.optional_norm(block.output_norm),
+            merged=block.merged and (self.linear(block.merged.key), self.linear(block.merged.value)),
         )
 
     def summaries(self, blocks: spec.GlobalBlocks) -> layout.Summaries:
@@ -79,12 +89,20 @@ class _Side:
     def feed_forward(self, block: spec.FeedForward) -> layout.FeedForward:
         gate = self.linear(block.gate) if block.gate else None
         return layout.FeedForward(
-            self.norm(block.norm), gate, self.linear(block.up), self.linear(block.down), block.activation
+            self.norm(block.norm),
+            gate,
+            self.linear(block.up),
+            self.linear(block.down),
+            block.activation,
+            self.optional_norm(block.output_norm),
         )
 
     def norm(self, norm: spec.Norm) -> layout.Norm:
         gain = self.array(self._weights.floats(norm.gain))
-        return layout.Norm("layer" if norm.bias else "rms", gain, self.floats(norm.bias), norm.epsilon)
+        return layout.Norm(norm.kind, gain, self.floats(norm.bias), norm.epsilon)
+
+    def optional_norm(self, norm: spec.Norm | None) -> layout.Norm | None:
+        return self.norm(norm) if norm else None
 
     def linear(self, *linears: spec.Linear) -> layout.Linear:
         matrix = self.matrix([linear.weight for linear in linears], self._weights.precision)

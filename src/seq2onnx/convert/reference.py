@@ -17,6 +17,7 @@ from seq2onnx.convert.spec import Activation, Attention, FeedForward, Linear, No
 from seq2onnx.convert.tensor import Floats
 
 Texts = Sequence[Sequence[int]]
+Memory = tuple[Floats, list[slice]]  # the encoder's output, and each text's rows in it
 # Called with each matmul, its input and its output.
 Observer = Callable[[Linear, Floats, Floats], None]
 
@@ -39,6 +40,7 @@ class Forward:
 
     def logits(self, sources: Texts, decoder_ids: Texts) -> list[Floats]:
         scores = self.linear(self.spec.head, self.head_input(sources, decoder_ids))
+        scores = _soft_cap(scores, self.spec.logit_cap)
         return [scores[span] for span in _spans(decoder_ids)]
 
     def head_input(self, sources: Texts, decoder_ids: Texts) -> Floats:
@@ -46,48 +48,54 @@ class Forward:
         hidden = self.stack(self.spec.decoder, decoder_ids, (memory, _spans(sources)))
         return hidden * np.float32(self.spec.output_scale)
 
-    def stack(self, stack: Stack, texts: Texts, memory: tuple[Floats, list[slice]] | None = None) -> Floats:
+    def stack(self, stack: Stack, texts: Texts, memory: Memory | None = None) -> Floats:
         spans = _spans(texts)
         x = np.concatenate([_embed(stack, np.asarray(text)) for text in texts])
         x = _norm(stack.embedding_norm, x)
 
-        def residual(x: Floats, norm: Norm, block: Callable[[Floats], Floats]) -> Floats:
-            return x + block(_norm(norm, x)) if stack.norm_first else _norm(norm, x + block(x))
+        def residual(x: Floats, block: Attention | FeedForward, run: Callable[[Floats], Floats]) -> Floats:
+            y = _norm(block.output_norm, run(_norm(block.norm, x) if stack.norm_first else x))
+            return x + y if stack.norm_first else _norm(block.norm, x + y)
 
         for layer in stack.layers:
-            attend = partial(self.attention, layer.attention, spans, causal=memory is not None)
-            x = residual(x, layer.attention.norm, attend)
+            attend = partial(self.attention, layer.attention, spans, memory, cross=False)
+            x = residual(x, layer.attention, attend)
             if layer.cross_attention:
-                attend = partial(self.attention, layer.cross_attention, spans, memory=memory)
-                x = residual(x, layer.cross_attention.norm, attend)
-            x = residual(x, layer.feed_forward.norm, partial(self.feed_forward, layer.feed_forward))
+                attend = partial(self.attention, layer.cross_attention, spans, memory, cross=True)
+                x = residual(x, layer.cross_attention, attend)
+            x = residual(x, layer.feed_forward, partial(self.feed_forward, layer.feed_forward))
         return _norm(stack.final_norm, x)
 
     def attention(
-        self,
-        block: Attention,
-        spans: list[slice],
-        x: Floats,
-        memory: tuple[Floats, list[slice]] | None = None,
-        causal: bool = False,
+        self, block: Attention, spans: list[slice], memory: Memory | None, x: Floats, cross: bool
     ) -> Floats:
-        seen, seen_spans = memory or (x, spans)
-        queries = self.linear(block.query, x)
-        keys, values = self.linear(block.key, seen), self.linear(block.value, seen)
+        """Only the decoder has a `memory`. Queries, keys and values are [tokens, heads, head_size]."""
+
+        def heads(linear: Linear, x: Floats, norm: Norm | None = None) -> Floats:
+            return _norm(norm, self.linear(linear, x).reshape(len(x), -1, block.head_size))
+
+        seen, seen_spans = memory if memory and cross else (x, spans)
+        queries = heads(block.query, x, block.query_norm)
+        keys, values = heads(block.key, seen, block.key_norm), heads(block.value, seen)
+        if block.merged and memory:
+            source_keys = heads(block.merged.key, memory[0], block.key_norm)
+            source_values = heads(block.merged.value, memory[0])
         attended = []
-        for span, seen_span in zip(spans, seen_spans, strict=True):
-            q, k, v = queries[span], keys[seen_span], values[seen_span]
-            bias = _attention_bias(block, len(q), len(k), causal)
+        for text, (span, seen_span) in enumerate(zip(spans, seen_spans, strict=True)):
+            q, k, v = _rotate(block, queries[span]), _rotate(block, keys[seen_span]), values[seen_span]
+            bias = _attention_bias(block, len(q), len(k), causal=memory is not None and not cross)
             if block.window and (blocks := block.window.global_blocks) and len(q) >= blocks.block_size:
                 count = len(q) // blocks.block_size
                 owner = np.minimum(np.arange(len(q)) // blocks.block_size, count - 1)
                 sums = _norm(blocks.norm, np.stack([x[span][owner == i].sum(0) for i in range(count)]))
-                k = np.concatenate([k, self.linear(block.key, sums)])
-                v = np.concatenate([v, self.linear(block.value, sums)])
+                k = np.concatenate([k, heads(block.key, sums, block.key_norm)])
+                v = np.concatenate([v, heads(block.value, sums)])
                 bias = np.concatenate([bias, _relative(blocks.bias, np.arange(count) - owner[:, None])], -1)
-            q, k, v = (part.reshape(len(part), block.heads, -1).swapaxes(0, 1) for part in (q, k, v))
-            scores = q @ k.swapaxes(1, 2) * np.float32(block.scale) + bias  # [heads, queries, keys]
-            attended.append((np.exp(log_softmax(scores)) @ v).swapaxes(0, 1).reshape(q.shape[1], -1))
+            if block.merged and memory:
+                k = np.concatenate([k, source_keys[memory[1][text]]])
+                v = np.concatenate([v, source_values[memory[1][text]]])
+                bias = np.pad(bias, [(0, 0), (0, 0), (0, len(k) - bias.shape[2])])
+            attended.append(_attend(block, q, k, v, bias))
         return self.linear(block.output, np.concatenate(attended))
 
     def feed_forward(self, block: FeedForward, x: Floats) -> Floats:
@@ -116,6 +124,8 @@ def _embed(stack: Stack, ids: NDArray[np.int64]) -> Floats:
     x = stack.embedding.take(ids) * np.float32(stack.embedding_scale)
     if stack.channel_scales:
         x *= stack.channel_scales.read()
+    if stack.replacement:
+        x[ids == stack.replacement.token] = stack.replacement.vector.read()
     if stack.positions:
         counted = ids != (-1 if stack.positions.skipped_token is None else stack.positions.skipped_token)
         x += stack.positions.table.take(np.maximum(np.cumsum(counted) - 1, 0)) * counted[:, None]
@@ -125,11 +135,30 @@ def _embed(stack: Stack, ids: NDArray[np.int64]) -> Floats:
 def _norm(norm: Norm | None, x: Floats) -> Floats:
     if norm is None:
         return x
-    if norm.bias:
+    if norm.kind == "layer":
         x = x - x.mean(axis=-1, keepdims=True)
     y: Floats = x / np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + np.float32(norm.epsilon))
     y *= norm.gain.read()
     return y + norm.bias.read() if norm.bias else y
+
+
+def _rotate(block: Attention, x: Floats) -> Floats:
+    if block.rotary is None:
+        return x
+    angles = np.arange(len(x), dtype=np.float32)[:, None, None] * np.array(block.rotary, np.float32)
+    (first, second), cos, sin = np.split(x, 2, axis=-1), np.cos(angles), np.sin(angles)
+    return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+def _attend(block: Attention, q: Floats, k: Floats, v: Floats, bias: Floats) -> Floats:
+    q, k, v = (part.repeat(block.heads // part.shape[1], axis=1).swapaxes(0, 1) for part in (q, k, v))
+    scores = _soft_cap(q @ k.swapaxes(1, 2) * np.float32(block.scale), block.score_cap)
+    attended: Floats = np.exp(log_softmax(scores + bias)) @ v  # [heads, queries, head_size]
+    return attended.swapaxes(0, 1).reshape(q.shape[1], -1)
+
+
+def _soft_cap(x: Floats, cap: float | None) -> Floats:
+    return x if cap is None else np.float32(cap) * np.tanh(x / np.float32(cap))
 
 
 def _attention_bias(block: Attention, queries: int, keys: int, causal: bool) -> Floats:
@@ -140,7 +169,7 @@ def _attention_bias(block: Attention, queries: int, keys: int, causal: bool) -> 
     if causal:
         bias[:, offsets > 0] = -np.inf
     if block.window:
-        bias[:, np.abs(offsets) > block.window.radius] = -np.inf
+        bias[:, (offsets < -block.window.behind) | (offsets > block.window.ahead)] = -np.inf
     return bias
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -25,8 +25,7 @@ class Linear:
 
 @dataclass(frozen=True, eq=False)
 class Norm:
-    """RMS norm, or layer norm when there is a bias."""
-
+    kind: Literal["rms", "layer"]  # a layer norm subtracts the mean first
     gain: Tensor
     epsilon: float
     bias: Tensor | None = None
@@ -68,14 +67,25 @@ class GlobalBlocks:
 
 @dataclass(frozen=True, eq=False)
 class Window:
-    """LongT5's encoder attention: a token sees those at most `radius` away."""
+    """Sliding-window attention: how far from a token those that it sees may be."""
 
-    radius: int
+    behind: int
+    ahead: int
     global_blocks: GlobalBlocks | None = None
 
 
 @dataclass(frozen=True, eq=False)
+class Merged:
+    """Keys and values for the encoder's output, which share one softmax with the decoder's own."""
+
+    key: Linear
+    value: Linear
+
+
+@dataclass(frozen=True, eq=False)
 class Attention:
+    """With fewer keys than queries it is grouped-query attention: neighbouring heads share a KV head."""
+
     norm: Norm
     query: Linear
     key: Linear
@@ -85,10 +95,21 @@ class Attention:
     scale: float  # multiplies query . key
     bias: RelativeBias | None = None
     window: Window | None = None
+    # Rotary positions: value i of a head and value i + head_size / 2 turn by position * rotary[i].
+    rotary: tuple[float, ...] | None = None
+    score_cap: float | None = None  # a soft cap, cap * tanh(score / cap)
+    query_norm: Norm | None = None  # of each head, before it turns
+    key_norm: Norm | None = None
+    output_norm: Norm | None = None  # before the residual sum
+    merged: Merged | None = None
 
     @property
     def head_size(self) -> int:
         return self.query.weight.shape[0] // self.heads
+
+    @property
+    def kv_heads(self) -> int:
+        return self.key.weight.shape[0] // self.head_size
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,6 +121,7 @@ class FeedForward:
     down: Linear
     activation: Activation
     gate: Linear | None = None
+    output_norm: Norm | None = None  # before the residual sum
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,6 +129,16 @@ class Layer:
     attention: Attention
     feed_forward: FeedForward
     cross_attention: Attention | None = None
+
+    @property
+    def source_attention(self) -> Attention:
+        """How a decoder layer reads the encoder's output, in a block of its own or merged."""
+        if merged := self.attention.merged:
+            return replace(
+                self.attention, key=merged.key, value=merged.value, window=None, rotary=None, merged=None
+            )
+        assert self.cross_attention
+        return self.cross_attention
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,6 +148,14 @@ class Positions:
     table: Tensor
     # M2M100 gives this token a zero vector, and does not count it when it numbers the others.
     skipped_token: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Replacement:
+    """A token whose vector is not its scaled row of the embedding. A tied head still uses the row."""
+
+    token: int
+    vector: Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,6 +169,8 @@ class Stack:
     final_norm: Norm | None = None
     length_limit: int | None = None  # for a limit that no position table implies
     channel_scales: Tensor | None = None  # undo the smoothing of an embedding that is also the head
+    replacement: Replacement | None = None
+    counts_padding: bool = True  # whether a decoder prefix's padding takes up rotary positions
 
     @property
     def hidden_size(self) -> int:
@@ -146,6 +188,7 @@ class Spec:
     decoder: Stack
     head: Linear  # when tied, its weight is the decoder's embedding object
     output_scale: float = 1.0  # multiplies the decoder's output before the head
+    logit_cap: float | None = None  # a soft cap, cap * tanh(logit / cap)
 
 
 def shapes_of(spec: Spec) -> Shapes:

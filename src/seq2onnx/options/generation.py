@@ -183,6 +183,9 @@ class GenerationOptions:
     prefix: str = _option(
         "", TEXT, "Input", "Text to put before each input, or before each of its sentences."
     )
+    chat_template: bool = _option(
+        False, FLAG, "Input", "Make each input a user's message in the checkpoint's chat template."
+    )
     src_lang: str | None = _option(None, TEXT, "Input", "The input's language code, for multilingual models.")
     tgt_lang: str | None = _option(
         None, TEXT, "Input", "The output's language code, for multilingual models."

@@ -34,6 +34,7 @@ class InputTokenizer:
     ) -> None:
         self._tokenizer, self._options, self._is_target = tokenizer, options, target
         self._noun, self._prefix = ("target", "") if target else ("input", options.prefix)
+        self._chat_frame = tokenizer.chat_frame if options.chat_template and not target else None
         self._vocabulary = limits.target_vocabulary if target else limits.source_vocabulary
         self._model_limit = limits.target_length if target else limits.source_length
         self.limit = options.input_limit(self._model_limit)
@@ -74,6 +75,12 @@ class InputTokenizer:
     def _encode(self, texts: list[str]) -> list[list[int]]:
         if self._is_target:
             return self._tokenizer.encode_targets(texts, self._options.tgt_lang)
+        if self._chat_frame:
+            chats = (
+                [{"role": "user", "content": self._tokenizer.tagged(text, self._options.tgt_lang)}]
+                for text in texts
+            )
+            return list(map(self._tokenizer.encode_chat, chats))
         return self._tokenizer.encode(texts, self._options.src_lang, self._options.tgt_lang)
 
     def _encode_together(self, inputs: Sequence[object]) -> dict[int, list[int]]:
@@ -98,6 +105,8 @@ class InputTokenizer:
             )
         if self._prefix:
             raise InputError("prefix cannot be put before token ids. Pass text, or set prefix to None.")
+        if self._chat_frame:
+            raise InputError("chat_template cannot be applied to token ids. Pass text, or turn it off.")
         item = self._without_padding(item)
         self._refuse_if_long(len(item))
         for token in item:
@@ -149,6 +158,11 @@ class InputTokenizer:
         self._refuse_if_long(len(ids))
         if len(ids) > self.limit:
             ids = self._truncate(ids)
+        if (images := self._tokenizer.image_ids) and not self._is_target and not images.isdisjoint(ids):
+            raise InputError(
+                "The input holds an image's placeholder token, but an export has no vision tower and reads "
+                "only text. Remove the placeholder, or run the checkpoint in Transformers."
+            )
         for token in (min(ids), max(ids)):
             if not 0 <= token < self._vocabulary:
                 raise InputError(
@@ -160,7 +174,7 @@ class InputTokenizer:
     def _truncate(self, ids: list[int]) -> list[int]:
         if self._is_target:
             return self._tokenizer.truncate_target(ids, self.limit, self._options.tgt_lang)
-        return self._tokenizer.truncate(ids, self.limit)
+        return self._tokenizer.truncate(ids, self.limit, self._chat_frame)
 
     def _refuse_if_long(self, tokens: int) -> None:
         if tokens > self.limit and not self._options.truncation:

@@ -7,6 +7,8 @@ from typing import Literal
 
 from seq2onnx.storage.json_files import Json
 
+IMAGE_TOKEN_KEYS = ("boi_token_index", "image_token_index")
+
 
 @dataclass(frozen=True)
 class Family:
@@ -24,6 +26,8 @@ class Family:
     logits_bias: Literal["none", "zeros", "trained"] = "none"
     # For a type that transformers.js refuses. Consumers read only shapes from the type, so a relative serves.
     exported_as: str | None = None
+    # The tensors that tie_word_embeddings joins, the winner first, where they are not the usual ones.
+    tied_names: tuple[str, ...] | None = None
 
     def is_tied(self, config: Json) -> bool:
         return bool(config.get("tie_word_embeddings", self.defaults["tie_word_embeddings"]))
@@ -81,6 +85,33 @@ _BART = Family(
     },
     token_ids=_FAIRSEQ_IDS | {"decoder_start_token_id": 2, "forced_eos_token_id": 2},
     logits_bias="zeros",
+)
+_T5GEMMA = Family(
+    "T5Gemma",
+    architecture="gemma",
+    tokenizer="Gemma",
+    # All but the last are for each stack's own section of the config.
+    defaults={
+        "vocab_size": 256000,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "hidden_activation": "gelu_pytorch_tanh",
+        "rms_norm_eps": 1e-6,
+        "attention_bias": False,
+        "query_pre_attn_scalar": 256,
+        "sliding_window": 4096,
+        "rope_theta": 10000.0,
+        "attn_logit_softcapping": 50.0,
+        "final_logit_softcapping": 30.0,
+        "tie_word_embeddings": True,
+    },
+    token_ids={"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 2},
+    exported_as="t5",
+    tied_names=("decoder.embed_tokens.weight", "lm_head.out_proj.weight"),
 )
 
 FAMILIES = {
@@ -167,6 +198,22 @@ FAMILIES = {
         has_usual_ids=False,
         exported_as="bart",
     ),
+    "t5gemma": _T5GEMMA,
+    "t5gemma2": _variant(
+        _T5GEMMA,
+        "T5Gemma2",
+        {
+            "vocab_size": 262208,
+            "sliding_window_pattern": 6,
+            "rope_theta": 1000000.0,
+            "rope_local_base_freq": 10000.0,
+            "final_logit_softcapping": None,
+            "boi_token_index": 255999,
+            "eoi_token_index": 256000,
+            "image_token_index": 256001,
+        },
+        tied_names=("encoder.embed_tokens.weight", *(_T5GEMMA.tied_names or ())),
+    ),
 }
 
 
@@ -179,6 +226,13 @@ def transformers_major(config: Json) -> int:
     """The major version of the Transformers that saved a config. 0 for one too old to say."""
     major = str(config.get("transformers_version")).partition(".")[0]
     return int(major) if major.isdecimal() else 0
+
+
+def image_token_ids(config: Json) -> list[int]:
+    """The ids that stand for an image in a text, for a checkpoint's config or an export's."""
+    family, encoder = family_of(config), config.get("encoder")
+    values = (family.defaults if family else {}) | (encoder if isinstance(encoder, dict) else {}) | config
+    return [values[key] for key in IMAGE_TOKEN_KEYS if isinstance(values.get(key), int)]
 
 
 def is_t5(config: Json) -> bool:

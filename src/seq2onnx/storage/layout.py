@@ -73,6 +73,14 @@ class Attention:
     bias: Array | None  # [key minus query, heads], with 0 in the middle
     window: int | None
     summaries: Summaries | None
+    window_ahead: int | None = None  # where the window reaches another distance ahead than behind
+    kv_heads: int | None = None  # where there are fewer than `heads`
+    rotary: tuple[float, ...] | None = None  # the frequencies
+    score_cap: float | None = None
+    query_norm: Norm | None = None  # of each head
+    key_norm: Norm | None = None
+    output_norm: Norm | None = None
+    merged: tuple[Linear, ...] | None = None  # the source's keys and values, which join the block's own
 
 
 @dataclass(frozen=True)
@@ -82,6 +90,7 @@ class FeedForward:
     up: Linear
     down: Linear
     activation: Literal["relu", "gelu", "gelu_tanh", "silu"]
+    output_norm: Norm | None = None
 
 
 @dataclass(frozen=True)
@@ -89,6 +98,12 @@ class Layer:
     attention: Attention
     cross_attention: Attention | None
     feed_forward: FeedForward
+
+
+@dataclass(frozen=True)
+class Replacement:
+    token: int
+    vector: Array  # in place of the table's row times the scales
 
 
 @dataclass(frozen=True)
@@ -101,6 +116,7 @@ class Embedding:
     positions: Matrix | None
     skipped_token: int | None  # it has no position, and does not count towards the others'
     norm: Norm | None
+    replacement: Replacement | None = None
 
 
 @dataclass(frozen=True)
@@ -117,6 +133,7 @@ class Layout:
     decoder: Stack
     output_scale: float
     head: Linear
+    logit_cap: float | None = None
 
     def write(self, path: Path) -> None:
         write_json(path, asdict(self), indent=None)

@@ -30,6 +30,8 @@ class JsonCodec:
         self.overridden = self._override(config)
         self._declare(config)
         self._rescue_erased_tokens()
+        if config.kind == "Gemma" and config.values.keys() & {"add_bos_token", "add_eos_token"}:
+            self._frame_by_flags(config)
         self._unknown = config.unknown_token
         self._unknown_id = self.token_id(self._unknown)
         added = self._backend.get_added_tokens_decoder()
@@ -78,6 +80,17 @@ class JsonCodec:
         ]
         if missing:
             self._backend.add_tokens(missing)
+
+    def _frame_by_flags(self, config: TokenizerConfig) -> None:
+        """Gemma's class replaces the post-processor of tokenizer.json with one made from these flags."""
+        before, after = (
+            [config.tokens_by_role[role]] if config.values.get(f"add_{role}", usual) else []
+            for role, usual in (("bos_token", True), ("eos_token", False))
+        )
+        self._backend.post_processor = tokenizers.processors.TemplateProcessing(
+            single=[*before, "$A", *after],
+            special_tokens=[(token, self.token_id(token)) for token in {*before, *after}],
+        )
 
     def _rescue_erased_tokens(self) -> None:
         """Match a token in the raw text if normalizing leaves nothing of it, as of a line break.

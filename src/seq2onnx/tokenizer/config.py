@@ -16,10 +16,10 @@ Files = Mapping[str, Path]
 
 PIECE_FILES = ("spiece.model", "sentencepiece.bpe.model")
 VOCABULARY_FILES = (
-    *(*PIECE_FILES, "source.spm", "target.spm"),
+    *(*PIECE_FILES, "source.spm", "target.spm", "tokenizer.model"),
     *("vocab.json", "target_vocab.json", "merges.txt", "vocab.txt", "dict.txt"),
 )
-CONFIG_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+CONFIG_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 # SMaLL-100 says that its tokenizer is M2M100's. Only this file, which is never read, tells them apart.
 _SMALL100_FILE = "tokenization_small100.py"
 FILE_NAMES = ("tokenizer.json", *VOCABULARY_FILES, *CONFIG_FILES, _SMALL100_FILE)
@@ -55,6 +55,7 @@ _DEFAULTS: dict[str, Json] = {
     "Bartpho": _ROBERTA,
     "Bert": {**_BERT, "unk_token": "[UNK]", "pad_token": "[PAD]", "tokenize_chinese_chars": True},
     "Albert": {**_BASIC, **_BERT, "bos_token": "[CLS]", "eos_token": "[SEP]"},
+    "Gemma": {**_BASIC, "bos_token": "<bos>", "eos_token": "<eos>"},
     "Pegasus": {**_BASIC, "mask_token": "<mask_2>", "mask_token_sent": "<mask_1>", "offset": 103},
 }
 # Paths on the machine that saved the tokenizer, and keys that only Transformers 5 understands.
@@ -103,7 +104,11 @@ class TokenizerConfig:
     @property
     def role_tokens(self) -> set[str]:
         """The end token, the pad token and so on."""
-        return {content(self.values[role]) for role in _ROLES if self.values.get(role)}
+        return set(self.tokens_by_role.values())
+
+    @property
+    def tokens_by_role(self) -> dict[str, str]:
+        return {role: content(self.values[role]) for role in _ROLES if self.values.get(role)}
 
 
 def damaged(path: Path, cause: object) -> TokenizerError:
@@ -161,6 +166,11 @@ def language_tokens(kind: str, values: Json) -> tuple[str, ...]:
 
 def _saved_values(files: Files) -> Json:
     values = read_object(files["tokenizer_config.json"], damaged) if "tokenizer_config.json" in files else {}
+    if "chat_template.jinja" in files:
+        try:
+            values["chat_template"] = files["chat_template.jinja"].read_text(encoding="utf-8-sig")
+        except (OSError, ValueError) as error:
+            raise damaged(files["chat_template.jinja"], error) from error
     extra = values.pop("extra_special_tokens", None)
     if "special_tokens_map.json" in files and "added_tokens_decoder" not in values:
         older = read_object(files["special_tokens_map.json"], damaged)

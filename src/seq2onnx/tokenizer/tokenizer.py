@@ -8,9 +8,11 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from seq2onnx.errors import InputError, OptionError, TokenizerError
 from seq2onnx.options import GenerationOptions
+from seq2onnx.storage.families import image_token_ids
 from seq2onnx.storage.json_files import Json, read_object
 from seq2onnx.tokenizer.backend import JsonCodec
 from seq2onnx.tokenizer.codec import open_codec
@@ -18,6 +20,8 @@ from seq2onnx.tokenizer.config import FILE_NAMES, Files, content, damaged, read_
 from seq2onnx.tokenizer.languages import START_OPTIONS, CodeLanguages, Frame, read_languages
 from seq2onnx.tokenizer.streaming import Streamer, clean_up
 
+if TYPE_CHECKING:
+    from seq2onnx.tokenizer.chat import ChatTemplate, Message
 # Anything but whitespace, control characters, and the marks of no width that editors leave behind.
 VISIBLE = re.compile(r"[^\s\x00-\x1f\x7f-\x9f\xad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]")
 
@@ -41,6 +45,8 @@ class Tokenizer:
         # Transformers' pipelines and training scripts put this before each text, but `generate` does not.
         prefix = model_config.get("prefix") or generation.get("prefix")
         self.expected_prefix = prefix if isinstance(prefix, str) else ""
+        self.image_ids = frozenset(image_token_ids(model_config))
+        self._saved_template, self._tokens_by_role = config.values.get("chat_template"), config.tokens_by_role
 
     @classmethod
     def load(cls, folder: Path) -> Tokenizer:
@@ -66,6 +72,33 @@ class Tokenizer:
     def source_frame(self, src_lang: str | None = None) -> Frame:
         """The ids that `encode` puts before and after a text."""
         return self._languages.source_frame(src_lang)
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._saved_template)
+
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        """The ids of `apply_chat_template(messages, add_generation_prompt=True)` in Transformers."""
+        return self.codec.split(_checked([self._chat_template.render(messages)]), target=False)[0]
+
+    @cached_property
+    def chat_frame(self) -> Frame:
+        """The ids around the text of a user's lone message."""
+        marker = "\ue000"  # from a private area of Unicode
+        before, _, after = self._chat_template.render([{"role": "user", "content": marker}]).partition(marker)
+        first, last = self.codec.split([before, after], target=False)
+        return first, last
+
+    @cached_property
+    def _chat_template(self) -> ChatTemplate:
+        from seq2onnx.tokenizer.chat import ChatTemplate
+
+        if not self.has_chat_template:
+            raise OptionError(
+                "This model has no chat template. Turn off chat_template and pass plain text, or export an "
+                "instruction-tuned checkpoint."
+            )
+        return ChatTemplate(self._saved_template, self._tokens_by_role)
 
     def encode_samples(self, texts: Sequence[str]) -> list[list[int]]:
         """Like `encode`, but adds no language tag: for texts whose translation nobody reads."""

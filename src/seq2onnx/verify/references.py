@@ -84,15 +84,19 @@ def _through_transformers(source: Source) -> tuple[Reference, list[str]]:
         dtype=torch.float32,
         trust_remote_code=False,
         use_kernels=False,  # they would be fetched from the Hub
+        attn_implementation="eager",  # the others drop a soft cap on the scores
         output_loading_info=True,
     )
     model.eval()
 
     def logits(ids: list[int], decoder_ids: list[int]) -> Floats:
         inputs = {"input_ids": torch.tensor([ids]), "decoder_input_ids": torch.tensor([decoder_ids])}
-        mask = torch.ones_like(inputs["input_ids"])
+        # Without masks, T5Gemma hides every pad token.
+        masks = {
+            name.replace("input_ids", "attention_mask"): torch.ones_like(x) for name, x in inputs.items()
+        }
         with torch.inference_mode():
-            scores: Floats = model(**inputs, attention_mask=mask, use_cache=False).logits[0].numpy()
+            scores: Floats = model(**inputs, **masks, use_cache=False).logits[0].numpy()
         return scores
 
     note = f"Compared with {source.name} through Transformers {transformers.__version__}, in fp32."

@@ -13,7 +13,7 @@ from tests.support.specs import (
     write_tensors,
 )
 
-pytestmark = pytest.mark.filterwarnings("error::seq2onnx.errors.Seq2OnnxWarning")
+pytestmark = pytest.mark.filterwarnings("error::seq2onnx.errors.Seq2OnnxWarning", "ignore:The vision tower")
 
 SEPARATE = {"share_encoder_decoder_embeddings": False}
 VARIANTS = [
@@ -29,6 +29,10 @@ VARIANTS = [
     ("marian", {"d_model": 15}),
     ("m2m100", {"d_model": 15}),
     ("pegasus", {"d_model": 15}),
+    ("t5gemma", {"tie_word_embeddings": False, "attention_bias": True, "num_key_value_heads": 1}),
+    ("t5gemma", {"attn_logit_softcapping": None, "final_logit_softcapping": None, "sliding_window": 1}),
+    ("t5gemma", {"rope_scaling": {"rope_type": "linear", "factor": 3.0}}),
+    ("t5gemma2", {"tie_word_embeddings": False, "sliding_window": 3, "attn_logit_softcapping": 2.0}),
 ]
 
 
@@ -37,6 +41,8 @@ def test_tiny_models_agree_with_transformers_in_both_formats(tmp_path, family, o
     folder = make_checkpoint(tmp_path / "safetensors", family, **overrides)
     spec, model = spec_of(folder), load_reference(folder)
     assert_same_log_probabilities(spec, model)
+    if family == "t5gemma2":  # whose model is in another process
+        return
     # A bare state dict holds every tied name and buffer that save_pretrained drops.
     model.config.save_pretrained(tmp_path / "pickle")
     torch.save(model.state_dict(), tmp_path / "pickle" / "pytorch_model.bin")

@@ -35,3 +35,15 @@ def test_shrinking_for_fp16_changes_ranges_but_not_the_function(family, monkeypa
     for layer in shrunk.encoder.layers + shrunk.decoder.layers:
         assert ranges[layer.feed_forward.down].largest_output <= 0.5
     assert_same_function(spec, shrunk)
+
+
+@pytest.mark.parametrize("family", ["t5gemma", "t5gemma2"])
+def test_shrinking_blocks_with_output_norms_keeps_the_function(family, monkeypatch):
+    monkeypatch.setattr(headroom, "_TARGET", 0.5)
+    spec = spec_of(tiny.checkpoint(family, attention_bias=True))
+    shrunk = headroom.fit_fp16(spec, calibrate(spec, SOURCES, FED))
+    ranges = calibrate(shrunk, SOURCES, FED)
+    for layer in shrunk.encoder.layers + shrunk.decoder.layers:
+        for linear in (layer.attention.value, layer.attention.output, layer.feed_forward.down):
+            assert ranges[linear].largest_output <= 0.5
+    assert_same_function(spec, shrunk)

@@ -38,7 +38,7 @@ def test_every_family_gets_configs_that_consumers_read(tmp_path, family, has_gen
     attention = build_spec(open_checkpoint(locate(checkpoint))).decoder.layers[0].attention
     config = AutoConfig.from_pretrained(folder)
     # The way Optimum sizes its first cache.
-    assert config.num_attention_heads == attention.heads
+    assert config.num_attention_heads == attention.kv_heads
     assert config.hidden_size // config.num_attention_heads == attention.head_size
     ours, theirs = GenerationConfig.from_pretrained(folder), load_reference(checkpoint).generation_config
     assert [getattr(ours, key) for key in TOKEN_KEYS] == [getattr(theirs, key) for key in TOKEN_KEYS]

@@ -70,6 +70,7 @@ def damage(fields, random):
         ("t5", "int8", "onnx/layout_quantized.json"),
         ("bart", "fp32", "onnx/layout.json"),
         ("longt5_tglobal", "fp32", "onnx/layout.json"),
+        ("t5gemma2", "int8", "onnx/layout_quantized.json"),
     ],
 )
 def test_a_damaged_description_gets_a_clear_error_or_runs_safely(tmp_path, family, precision, name):

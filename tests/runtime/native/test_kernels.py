@@ -192,11 +192,51 @@ def test_embeddings(kernels, kind):
     )
 
 
-def attend(queries, keys, values, heads, bias):
-    q, k, v = (
-        x.reshape(len(x), heads, -1).swapaxes(0, 1).astype(np.float64) for x in (queries, keys, values)
-    )
-    scores = q @ k.swapaxes(1, 2) * 0.5 + bias
+def test_a_token_with_a_vector_of_its_own(kernels):
+    table, vectors = packed(kernels, "fp32", 37, 20, by_output=True)
+    bench, own = Bench(kernels, normal(1, 3, 37)), normal(2, 37)
+    bench.call.point(token_ids=np.array([0, 19, 3]))
+    bench.run((Kind.EMBED, abi.Embed(replaced_token=19).point(table=table, replacement=own)))
+    np.testing.assert_array_equal(bench.x, [vectors[:, 0], own, vectors[:, 3]])
+
+
+@pytest.mark.parametrize("size", [1, 16, 45])
+def test_a_norm_added_to_its_output(kernels, size):
+    x, before, gain = normal(0, 9, size) * 30, normal(1, 9, size), normal(2, size)
+    bench = Bench(kernels, np.hstack([before, x]))
+    bench.run((Kind.NORM, abi.Norm(0, size, 0, size, NormKind.RMS, epsilon=0.1, adds=True).point(gain=gain)))
+    expected = before + x / np.sqrt(np.square(x).mean(axis=1, keepdims=True) + 0.1) * gain
+    np.testing.assert_allclose(bench.x[:, :size], expected, atol=2e-6)
+
+
+@pytest.mark.parametrize("half", [1, 5, 16, 35])
+def test_rotary_positions(kernels, half):
+    positions, frequencies = np.array([0, 1, 7, 4095, 100_000, 3]), np.abs(normal(0, half))
+    x = normal(1, len(positions), 1 + 6 * half)
+    bench = Bench(kernels, x)
+    bench.call.point(position_ids=positions)
+    bench.run((Kind.ROTATE, abi.Rotate(1, 3, 2 * half).point(frequencies=frequencies)))
+    pairs, angles = x[:, 1:].reshape(-1, 3, 2, half), positions.astype(np.float32)[:, None] * frequencies
+    turned = (pairs[:, :, 0] + 1j * pairs[:, :, 1]) * np.exp(1j * angles.astype(np.float64))[:, None]
+    expected = np.stack([turned.real, turned.imag], axis=2).reshape(len(x), -1)
+    np.testing.assert_allclose(bench.x, np.hstack([x[:, :1], expected]), atol=2e-6)
+
+
+def test_a_soft_cap(kernels):
+    values = np.array([*np.linspace(-90, 90, 73), -1e9, 1e9, 1e-9, np.nan], np.float32)
+    matrix = abi.Matrix(inputs=1, outputs=len(values))
+    packing.pack_floats(matrix, lambda: [packing.Strip(0, 0, values[None])], np.zeros)
+    bench = Bench(kernels, np.ones((1, 1 + len(values))))
+    bench.run((Kind.LINEAR, abi.Linear(output=1, cap=30).point(matrix=matrix)))
+    np.testing.assert_allclose(bench.x[0, 1:], 30 * np.tanh(values / 30), atol=1e-5)
+
+
+def attend(queries, keys, values, heads, bias, cap=0):
+    size = queries.shape[1] // heads
+    q, k, v = (x.reshape(len(x), -1, size).swapaxes(0, 1).astype(np.float64) for x in (queries, keys, values))
+    k, v = (x.repeat(heads // len(x), axis=0) for x in (k, v))
+    scores = q @ k.swapaxes(1, 2) * 0.5
+    scores = (cap * np.tanh(scores / cap) if cap else scores) + bias
     return (np.exp(scores - logsumexp(scores)[..., None]) @ v).swapaxes(0, 1).reshape(len(queries), -1)
 
 
@@ -205,7 +245,9 @@ def relative(table, offsets):
 
 
 def keys_of(cache, table, window=-1, block_size=1):
-    return abi.Keys(cache, window, block_size, 3).point(bias=np.pad(table, [(0, 0), (PANEL, PANEL)], "edge"))
+    return abi.Keys(cache, window, window, block_size, 3).point(
+        bias=np.pad(table, [(0, 0), (PANEL, PANEL)], "edge")
+    )
 
 
 def as_cached(x, kind):
@@ -237,7 +279,7 @@ def test_attention_over_packed_keys(kernels, kind, size, window, block):
         steps.append((Kind.STORE_KV, abi.StoreKv(inner, 2 * inner, cache)))
         parts.append(keys_of(cache, table, block_size=block) if span_set else keys_of(cache, table, window))
     give_scratch(bench, size, [lengths.max(), counts.max()])
-    bench.run(*steps, (Kind.ATTENTION, abi.Attention(0, 0, len(parts), tuple(parts), 0.5)))
+    bench.run(*steps, (Kind.ATTENTION, abi.Attention(0, 0, len(parts), tuple(parts), 0.5, heads)))
 
     for (first, length, _), (summary, count, _) in zip(*bench.spans[:2], strict=True):
         own, positions = x[first : first + length], np.arange(length)
@@ -277,7 +319,7 @@ def test_attention_over_the_paged_cache(kernels, kind, size, beams, counts):
         bench.call.point(lengths=paged.lengths, slots=paged.slots)
         bench.call.new_tokens, bench.call.slot_stride = count, paged.slots.shape[1]
         give_scratch(bench, size, [paged.lengths.max()])
-        attention = abi.Attention(0, 0, 1, (keys,), 0.5)
+        attention = abi.Attention(0, 0, 1, (keys,), 0.5, heads)
         bench.run((Kind.STORE_KV, abi.StoreKv(inner, 2 * inner, cache)), (Kind.ATTENTION, attention))
         for row, found in enumerate(bench.x.reshape(x.shape)):
             histories[row] = np.concatenate([histories[row], as_cached(x[row, :, inner:], kind)])
@@ -285,6 +327,46 @@ def test_attention_over_the_paged_cache(kernels, kind, size, beams, counts):
             bias = np.where(offsets <= 0, relative(table, offsets), -np.inf)
             expected = attend(x[row, :, :inner], *np.split(histories[row], 2, axis=1), heads, bias)
             np.testing.assert_allclose(found[:, :inner], expected, atol=3e-5)
+
+
+@pytest.mark.parametrize("kind", [Format.FLOAT32, Format.FLOAT16])
+@pytest.mark.parametrize(("size", "kv_heads", "cap"), [(5, 2, 1.5), (64, 3, 0), (18, 1, 4)])
+def test_grouped_capped_attention_in_windows_and_merged(kernels, kind, size, kv_heads, cap):
+    heads, inner, kv_size, length = 6, 6 * size, kv_heads * size, 45
+    packed_cache, slots = (
+        abi.KvCache(each, 0, kind, kv_heads, size) for each in (SpanSet.SOURCE, SpanSet.PAGED)
+    )
+    memory, source = (
+        np.empty(packed_bytes(packed_cache, length), np.uint8),
+        normal(0, length, inner + 2 * kv_size),
+    )
+
+    def run(bench, cache, *parts):
+        bench.spans[SpanSet.SOURCE, 0] = 0, length, memory.ctypes.data
+        give_scratch(bench, size, [length, 70])
+        attention = abi.Attention(0, 0, len(parts), parts, 0.5, heads, cap)
+        bench.run((Kind.STORE_KV, abi.StoreKv(inner, inner + kv_size, cache)), (Kind.ATTENTION, attention))
+        return bench.x[:, :inner]
+
+    def expected(queries, seen, is_visible):
+        keys, values = np.split(as_cached(seen[:, inner:], kind), 2, axis=1)
+        return attend(queries[:, :inner], keys, values, heads, np.where(is_visible, 0, -np.inf), cap)
+
+    offsets = np.arange(length) - np.arange(length)[:, None]
+    found = run(Bench(kernels, source), packed_cache, abi.Keys(packed_cache, 2, 19, 1))
+    np.testing.assert_allclose(found, expected(source, source, (offsets >= -2) & (offsets <= 19)), atol=3e-5)
+
+    paged, seen = PagedCache(slots, 1), source
+    paged.add(1)
+    for count in (1, 37, 1):
+        x, positions = normal(len(seen), count, source.shape[1]), paged.extend(count)
+        bench, seen = Bench(kernels, x), np.concatenate([seen, x])
+        bench.call.point(lengths=paged.lengths, slots=paged.slots)
+        bench.call.new_tokens, bench.call.slot_stride = count, paged.slots.shape[1]
+        found = run(bench, slots, abi.Keys(slots, 3, 0, 1), abi.Keys(packed_cache, -1, -1, 1))
+        own = np.arange(len(seen)) - length
+        is_visible = (own < 0) | ((own <= positions.T) & (own >= positions.T - 3))
+        np.testing.assert_allclose(found, expected(x, seen, is_visible), atol=3e-5)
 
 
 def shortlist(bench, head, steps, named, top_k, with_logsumexp):
@@ -307,12 +389,16 @@ def shortlist(bench, head, steps, named, top_k, with_logsumexp):
 
 
 @pytest.mark.parametrize("kind", ["fp32", "bf16 in fp32", "int8"])
-@pytest.mark.parametrize(("vocabulary", "rows", "top_k"), [(11, 1, 1), (131, 99, 5), (4507, 3, 8)])
-def test_the_head_shortlists_what_all_the_logits_would(kernels, kind, vocabulary, rows, top_k):
+@pytest.mark.parametrize(
+    ("vocabulary", "rows", "top_k", "cap"),
+    [(11, 1, 1, 0), (131, 99, 5, 0), (4507, 3, 8, 0), (4507, 3, 8, 70)],
+)
+def test_the_head_shortlists_what_all_the_logits_would(kernels, kind, vocabulary, rows, top_k, cap):
     size = 133 if rows < 9 else 21
     matrix, _ = packed(kernels, kind, size, vocabulary)
     bias = packing.padded(normal(0, vocabulary) - 60, PANEL)  # so that the padding would win
     head, bench = abi.Head().point(matrix=matrix, bias=bias), Bench(kernels, normal(1, rows, size))
+    head.cap = cap
     bench.quantize(size)
     bench.call.point(logits=(everything := np.empty((rows, vocabulary), np.float32)))
     bench.run((Kind.ALL_LOGITS, head))

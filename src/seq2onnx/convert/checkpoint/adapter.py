@@ -183,12 +183,18 @@ def _split(saved: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, dict[
 
 def _name_tied_weights(tensors: dict[str, Tensor], whole: dict[str, Tensor], config: dict[str, Any]) -> None:
     """Give a tied tensor all its names, since an adapter can change one of its uses alone."""
+    family = FAMILIES[config["model_type"]]
+    if family.tied_names is not None:
+        saved = [tensors[name] for name in family.tied_names if name in tensors]
+        if saved and family.is_tied(config):
+            tensors |= {name: saved[0] for name in family.tied_names if name not in tensors}
+        return
     if SHARED in whole:
         tensors |= dict.fromkeys(_EMBEDDINGS, whole[SHARED])
     if embedding := next((tensors[name] for name in _EMBEDDINGS if name in tensors), None):
         for name in (ENCODER, DECODER):
             tensors.setdefault(name, embedding)
-        if FAMILIES[config["model_type"]].is_tied(config):
+        if family.is_tied(config):
             tensors.setdefault(HEAD, tensors[DECODER])
 
 

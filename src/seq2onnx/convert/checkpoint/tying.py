@@ -60,6 +60,8 @@ def _tied_names(config: Json) -> list[str]:
     """The names that stand for one tensor, starting with the one that wins in Transformers 4."""
     family = FAMILIES[config["model_type"]]
     is_tied = family.is_tied(config)
+    if family.tied_names is not None:
+        return list(family.tied_names) if is_tied else []
     if config["model_type"] == "marian" and config.get("share_encoder_decoder_embeddings") in (False, 0):
         return [DECODER, HEAD] if is_tied else []
     # Where the two stacks have an embedding module each, BART prefers the decoder's.

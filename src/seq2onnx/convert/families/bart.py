@@ -86,7 +86,7 @@ class Bart:
 
     def norm(self, name: str) -> Norm:
         gain, bias = (self.weights.get(f"{name}.{part}", self.hidden_size) for part in ("weight", "bias"))
-        return Norm(gain, _EPSILON, bias)
+        return Norm("layer", gain, _EPSILON, bias)
 
 
 class MBart(Bart):

@@ -22,13 +22,21 @@ _ACTIVATIONS: dict[str, Activation] = {
     "swish": "silu",
 }
 _MAX_LAYERS = 1000
+_RESTORE = "Restore the config that was saved with the weights."
 
 
 class ModelConfig:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._name = checkpoint.base.label
+    def __init__(self, checkpoint: Checkpoint, *section: str) -> None:
+        """`section` leads to a config that is nested in config.json."""
+        self._name, self._prefix, saved = checkpoint.base.label, "", checkpoint.config
+        for key in section:
+            self._values = saved
+            if not isinstance(saved := saved.get(key, {}), dict):
+                self.refuse(key, "an object")
+            self._prefix += f"{key}."
         family = FAMILIES[checkpoint.config["model_type"]]
-        stated = {key: value for key, value in checkpoint.config.items() if value is not None}
+        self._nulls = {key for key, value in saved.items() if value is None}
+        stated = {key: value for key, value in saved.items() if value is not None}
         self._values = family.defaults | family.token_ids | stated
 
     def get(self, key: str, default: object = None) -> Any:
@@ -49,6 +57,19 @@ class ModelConfig:
             self.refuse(key, "a small positive number")
         return float(value)
 
+    def positive(self, key: str) -> float:
+        return self.checked_positive(key, self.get(key))
+
+    def checked_positive(self, key: str, value: Any) -> float:
+        """For a value that is, or lies within, that of `key`."""
+        if type(value) not in (int, float) or not 1e-9 < value < 1e12:
+            self.refuse(key, "a positive number" if value is self.get(key) else "made of positive numbers")
+        return float(value)
+
+    def cap(self, key: str) -> float | None:
+        """Here null means none, and not the default."""
+        return None if key in self._nulls or self.get(key) is None else self.positive(key)
+
     def flag(self, key: str, default: bool | None = None) -> bool:
         value = self.get(key, default)
         if value not in (True, False):
@@ -64,8 +85,8 @@ class ModelConfig:
     def activation(self, key: str, prefix: str = "") -> Activation:
         return _ACTIVATIONS[self.choice(key, [prefix + name for name in _ACTIVATIONS]).removeprefix(prefix)]
 
-    def refuse(self, key: str, expected: str) -> NoReturn:
+    def refuse(self, key: str, expected: str, remedy: str = _RESTORE) -> NoReturn:
         raise CheckpointError(
-            f"config.json in {self._name} has {key} = {self.get(key)!r}, but it must be {expected}. "
-            "Restore the config that was saved with the weights."
+            f"config.json in {self._name} has {self._prefix}{key} = {self.get(key)!r}, "
+            f"but it must be {expected}. {remedy}"
         )

@@ -111,9 +111,8 @@ class T5:
         return self.config.activation("feed_forward_proj", "gated-" if kind.startswith("gated-") else "")
 
     def norm(self, name: str) -> Norm:
-        return Norm(
-            self.weights.get(f"{name}.weight", self.hidden_size), self.config.epsilon("layer_norm_epsilon")
-        )
+        gain = self.weights.get(f"{name}.weight", self.hidden_size)
+        return Norm("rms", gain, self.config.epsilon("layer_norm_epsilon"))
 
 
 class MT5(T5):
@@ -137,7 +136,7 @@ class LongT5(T5):
         is_local = self.config.choice("encoder_attention_type", ["local", "transient-global"]) == "local"
         module = "LocalSelfAttention" if is_local else "TransientGlobalSelfAttention"
         block = f"encoder.block.{index}.layer.0"
-        global_blocks = None
+        radius, global_blocks = self.config.count("local_radius", least=0), None
         if not is_local:
             global_blocks = GlobalBlocks(
                 self.config.count("global_block_size"),
@@ -147,5 +146,5 @@ class LongT5(T5):
         return replace(
             self.attention(block, module),
             bias=self.layer_bias(side, index, f"{module}.relative_attention_bias"),
-            window=Window(self.config.count("local_radius", least=0), global_blocks),
+            window=Window(radius, radius, global_blocks),
         )

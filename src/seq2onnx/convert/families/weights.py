@@ -53,6 +53,9 @@ class CheckpointWeights:
         """Tensors that some checkpoints hold and that do not affect the output."""
         self._explained.update(self._saved_names.get(name, name) for name in names)
 
+    def under(self, *prefixes: str) -> list[str]:
+        return [name for name in self._saved_names if name.startswith(prefixes)]
+
     def ignore_copy(self, name: str, original: Tensor) -> None:
         copy = self._checkpoint.tensors.get(self._saved_names.get(name, name))
         if copy and (self._faults or copy.equals(original)):

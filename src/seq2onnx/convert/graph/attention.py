@@ -9,6 +9,8 @@ import numpy as np
 
 from seq2onnx.convert.graph.builder import Builder, Operand, Value
 from seq2onnx.convert.graph.linear import LinearLayers
+from seq2onnx.convert.graph.rotary import Rotation
+from seq2onnx.convert.graph.transformer import normalize, soft_cap
 from seq2onnx.convert.spec import Attention, RelativeBias
 
 Part = Literal["query", "key", "value"]
@@ -16,40 +18,105 @@ QKV: tuple[Part, ...] = ("query", "key", "value")
 
 
 def project(
-    nn: LinearLayers, block: Attention, x: Value, *parts: Part, fused: bool = False
+    nn: LinearLayers,
+    block: Attention,
+    x: Value,
+    *parts: Part,
+    fused: bool = False,
+    rotation: Rotation | None = None,
 ) -> Sequence[Value]:
     """Queries, keys or values, each [batch, tokens, heads * size]. `fused` takes them from one matmul."""
-    linears = [getattr(block, part) for part in parts]
-    if not fused:
-        return [nn.linear(x, linear) for linear in linears]
-    sizes = [linear.weight.shape[0] for linear in linears]  # WebGPU in transformers.js 3 cannot work them out
-    return nn.b.multiple("Split", len(parts), nn.linear(x, *linears), sizes, axis=-1)
+    b, linears = nn.b, [getattr(block, part) for part in parts]
+    if fused:
+        sizes = [linear.weight.shape[0] for linear in linears]  # transformers.js 3's WebGPU needs them
+        projected = b.multiple("Split", len(parts), nn.linear(x, *linears), sizes, axis=-1)
+    else:
+        projected = [nn.linear(x, linear) for linear in linears]
+
+    def in_each_head(part: Part, y: Value) -> Value:
+        norm, heads = (block.query_norm, block.heads) if part == "query" else (block.key_norm, block.kv_heads)
+        if part == "value" or not (norm or block.rotary):
+            return y
+        y = normalize(nn, norm, b("Reshape", y, [0, 0, heads, block.head_size]))
+        if block.rotary:
+            assert rotation
+            y = rotation(y, block.rotary)
+        return b("Reshape", y, [0, 0, heads * block.head_size])
+
+    return list(map(in_each_head, parts, projected))
 
 
 def multi_head(b: Builder, block: Attention, query: Value, key: Value, value: Value, bias: Value) -> Value:
-    """`key` and `value` are [batch, keys, heads * size] or [batch, heads, keys, size]."""
-    return b("MultiHeadAttention", query, key, value, None, None, bias, **head_settings(block))
+    """`key` and `value` are [batch, KV heads, keys, size]. The fused operator also takes them unsplit."""
+    if _has_fused_operator(block):
+        return b("MultiHeadAttention", query, key, value, None, None, bias, **head_settings(block))
+    # The heads of a group become more queries of their one KV head, so no key or value is repeated.
+    query = b(
+        "Reshape", split_heads(b, block, query, is_query=True), [0, block.kv_heads, -1, block.head_size]
+    )
+    # In float32, since scores that are not yet scaled or capped can overflow fp16.
+    scores = b("MatMul", b.to_float32(query), b("Transpose", b.to_float32(key), perm=[0, 1, 3, 2]))
+    scores = soft_cap(b, b("Mul", scores, np.float32(block.scale)), block.score_cap)
+    scores = b("Add", scores, b("Reshape", b.to_float32(bias), [0, block.kv_heads, -1, 0]))
+    attended = b("MatMul", b.from_float32(b("Softmax", scores, axis=-1)), value)
+    by_head = b("Reshape", attended, [0, block.heads, -1, block.head_size])
+    return b("Reshape", b("Transpose", by_head, perm=[0, 2, 1, 3]), [0, 0, -1])
+
+
+def _has_fused_operator(block: Attention) -> bool:
+    return block.kv_heads == block.heads and block.score_cap is None
 
 
 def head_settings(block: Attention) -> dict[str, float]:
     return {"num_heads": block.heads, "scale": float(block.scale)}
 
 
+def self_attention(
+    nn: LinearLayers, block: Attention, x: Value, bias: Value, rotation: Rotation | None
+) -> Value:
+    query, key, value = project(nn, block, x, *QKV, rotation=rotation)
+    if not _has_fused_operator(block):
+        key, value = split_heads(nn.b, block, key), split_heads(nn.b, block, value)
+    return multi_head(nn.b, block, query, key, value, bias)
+
+
 def cached_self_attention(
-    nn: LinearLayers, block: Attention, x: Value, bias: Value, past: Sequence[Value]
+    nn: LinearLayers,
+    block: Attention,
+    x: Value,
+    bias: Value,
+    past: Sequence[Value],
+    rotation: Rotation | None,
 ) -> Sequence[Value]:
     """The attention output, then the KV cache grown by this step."""
-    parts = project(nn, block, x, *QKV, fused=True)
+    if not _has_fused_operator(block):
+        query, key, value = grow_kv_cache(nn, block, x, past, rotation)
+        return multi_head(nn.b, block, query, key, value, bias), key, value
+    parts = project(nn, block, x, *QKV, fused=True, rotation=rotation)
     return nn.b.multiple("MultiHeadAttention", 3, *parts, None, None, bias, *past, **head_settings(block))
 
 
+def grow_kv_cache(
+    nn: LinearLayers, block: Attention, x: Value, past: Sequence[Value], rotation: Rotation | None
+) -> list[Value]:
+    """The queries, then the KV cache grown by this step."""
+    query, *new = project(nn, block, x, *QKV, fused=True, rotation=rotation)
+    return [query, *join_keys(nn.b, past, [split_heads(nn.b, block, part) for part in new])]
+
+
+def join_keys(b: Builder, first: Sequence[Value], second: Sequence[Value]) -> list[Value]:
+    """Two runs of keys and values, end to end."""
+    return [b("Concat", *pair, axis=2) for pair in zip(first, second, strict=True)]
+
+
 def cross_attention_kv(nn: LinearLayers, block: Attention, memory: Value) -> list[Value]:
-    """Cross-attention keys and values, [batch, heads, tokens, size]."""
+    """Cross-attention keys and values, [batch, KV heads, tokens, size]."""
     return [split_heads(nn.b, block, part) for part in project(nn, block, memory, "key", "value")]
 
 
-def split_heads(b: Builder, block: Attention, x: Value) -> Value:
-    return b("Transpose", b("Reshape", x, [0, 0, block.heads, block.head_size]), perm=[0, 2, 1, 3])
+def split_heads(b: Builder, block: Attention, x: Value, is_query: bool = False) -> Value:
+    heads = block.heads if is_query else block.kv_heads
+    return b("Transpose", b("Reshape", x, [0, 0, heads, block.head_size]), perm=[0, 2, 1, 3])
 
 
 def relative_bias(nn: LinearLayers, bias: RelativeBias, offsets: Value) -> Value:
@@ -76,14 +143,14 @@ def visible_keys(b: Builder, mask: Value) -> Value:
 
 
 class FullBias:
-    """Biases [batch, heads, queries, keys], built once for the layers that share a position table."""
+    """Biases [batch, heads, queries, keys], built once for the layers that share a table and a window."""
 
     def __init__(
         self, nn: LinearLayers, visible: Value, batch: Value, queries: Value, offsets: Value | None
     ) -> None:
         self._nn, self._visible, self._offsets = nn, visible, offsets
         self._batch, self._queries = batch, queries
-        self._built: dict[RelativeBias | None, Value] = {}
+        self._built: dict[object, Value] = {}
 
     @classmethod
     def causal(cls, nn: LinearLayers, ids: Value, past_length: Value) -> FullBias:
@@ -93,13 +160,18 @@ class FullBias:
         return cls(nn, b("Unsqueeze", b("Less", offsets, 1), [1]), b.size(ids, 0), queries, offsets)
 
     def __call__(self, block: Attention) -> Value:
-        if block.bias not in self._built:
-            b = self._nn.b
+        window = block.window
+        key = block.bias, window and (window.behind, window.ahead)
+        if key not in self._built:
+            b, visible = self._nn.b, self._visible
             position: Operand = 0.0
             if block.bias:
                 assert self._offsets is not None
                 position = relative_bias(self._nn, block.bias, self._offsets)
+            if window:
+                is_near = b("Equal", b("Clip", self._offsets, -window.behind, window.ahead), self._offsets)
+                visible = b("And", visible, b("Unsqueeze", is_near, [1]))
             # Some runtimes silently misread a bias that relies on broadcasting.
             shape = b.join(self._batch, block.heads, self._queries, 1)
-            self._built[block.bias] = b("Expand", hide(b, self._visible, position), shape)
-        return self._built[block.bias]
+            self._built[key] = b("Expand", hide(b, visible, position), shape)
+        return self._built[key]

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from seq2onnx.convert.graph.attention import (
-    QKV,
     FullBias,
     cached_self_attention,
     cross_attention_kv,
+    grow_kv_cache,
+    join_keys,
     key_offsets,
     multi_head,
     project,
+    self_attention,
     split_heads,
     visible_keys,
 )
-from seq2onnx.convert.graph.builder import Builder, Shape, Value
+from seq2onnx.convert.graph.builder import Builder, Operand, Shape, Value
 from seq2onnx.convert.graph.linear import LinearLayers
-from seq2onnx.convert.graph.transformer import embed, head_input, run_stack
+from seq2onnx.convert.graph.rotary import Rotation
+from seq2onnx.convert.graph.transformer import embed, head_input, run_stack, soft_cap
 from seq2onnx.convert.graph.weights import StoredModel
 from seq2onnx.convert.graph.windows import WindowedAttention
 from seq2onnx.convert.spec import Attention, Stack
@@ -43,18 +48,21 @@ def encode(
     nn: LinearLayers, stack: Stack, ids: Value, mask: Value, table: LinearLayers | None = None
 ) -> Value:
     b = nn.b
-    x = embed(nn, stack, ids, table=table)
-    if window := stack.layers[0].attention.window:
-        return run_stack(nn, stack, x, WindowedAttention(nn, window, mask))
+    x, first = embed(nn, stack, ids, table=table), stack.layers[0].attention
+    # Rotary models alternate windows with full attention, so chunks would not lower their peak memory.
+    if first.window and not first.rotary:
+        return run_stack(nn, stack, x, WindowedAttention(nn, first.window, mask))
     length = b.size(ids, 1)
-    offsets = key_offsets(b, length, length) if stack.layers[0].attention.bias else None
+    offsets = key_offsets(b, length, length) if first.bias or first.rotary else None
     bias = FullBias(nn, visible_keys(b, mask), b.size(ids, 0), length, offsets)
+    rotation = _rotation(b, first, ids)
+    return run_stack(nn, stack, x, lambda _, block, x: self_attention(nn, block, x, bias(block), rotation))
 
-    def attend(index: int, block: Attention, x: Value) -> Value:
-        query, key, value = project(nn, block, x, *QKV)
-        return multi_head(b, block, query, key, value, bias(block))
 
-    return run_stack(nn, stack, x, attend)
+def _rotation(b: Builder, block: Attention, ids: Value, start: Operand = 0) -> Rotation | None:
+    if block.rotary is None:
+        return None
+    return Rotation(b, b("Unsqueeze", b("Add", b.count_to(b.size(ids, 1)), start), [0]))
 
 
 def build_decoder(model: StoredModel) -> Builder:
@@ -62,7 +70,7 @@ def build_decoder(model: StoredModel) -> Builder:
     nn, stack, first = LinearLayers(b, model.decoder), spec.decoder, spec.decoder.layers[0].attention
 
     def cache_shape(length: str) -> Shape:
-        return [_BATCH, first.heads, length, first.head_size]
+        return [_BATCH, first.kv_heads, length, first.head_size]
 
     ids = b.input("input_ids", np.int64, [_BATCH, _TARGET])
     mask = b.input("encoder_attention_mask", np.int64, [_BATCH, _SOURCE])
@@ -78,6 +86,7 @@ def build_decoder(model: StoredModel) -> Builder:
     past_length = b.size(past[0][0], 2)
     is_first = b("Equal", b.size(past[0][2], 2), 0)
     self_bias = FullBias.causal(nn, ids, past_length)
+    rotation = _rotation(b, first, ids, past_length)
     cross_bias = FullBias(nn, visible_keys(b, mask), b.size(ids, 0), b.size(ids, 1), None)
 
     # MatMulNBits stays out of the branches: Arm needs its weights in its own graph, and browsers load no
@@ -88,25 +97,33 @@ def build_decoder(model: StoredModel) -> Builder:
 
     def attend(index: int, block: Attention, x: Value) -> Value:
         cache = [b.from_float32(part) for part in past[index][:2]]
-        attended, *grown = cached_self_attention(nn, block, x, self_bias(block), cache)
+        if block.merged:
+            query, *grown = grow_kv_cache(nn, block, x, cache, rotation)
+            present[index] += map(b.to_float32, grown)
+            bias = b("Concat", self_bias(block), cross_bias(stack.layers[index].source_attention), axis=3)
+            return attend_to_source(index, query, bias, grown)
+        attended, *grown = cached_self_attention(nn, block, x, self_bias(block), cache, rotation)
         present[index] += map(b.to_float32, grown)
         return attended
 
     def cross_attend(index: int, block: Attention, x: Value) -> Value:
-        (query,), bias = project(nn, block, x, "query"), cross_bias(block)
+        (query,) = project(nn, block, x, "query")
+        return attend_to_source(index, query, cross_bias(block))
+
+    def attend_to_source(index: int, query: Value, bias: Value, own: Sequence[Value] = ()) -> Value:
+        """`own` keys and values go before the source's."""
+        block = stack.layers[index].source_attention
         # Attention sits inside the branches, since a cache that left one would be copied at every step.
         prefill, reuse = b.subgraph("prefill"), b.subgraph("reuse")
         if unread is None:
-            key, value = cross_attention_kv(
-                LinearLayers(prefill, nn.weights), block, prefill.from_float32(memory)
-            )
+            fresh = cross_attention_kv(LinearLayers(prefill, nn.weights), block, prefill.from_float32(memory))
         else:
-            key, value = (split_heads(prefill, block, x) for x in project(nn, block, unread, "key", "value"))
-        prefill.output(multi_head(prefill, block, query, key, value, bias), b.float_type)
-        for part in (key, value):
+            fresh = [split_heads(prefill, block, x) for x in project(nn, block, unread, "key", "value")]
+        for branch, source in (prefill, fresh), (reuse, [*map(reuse.from_float32, past[index][2:])]):
+            key, value = join_keys(branch, own, source) if own else source
+            branch.output(multi_head(branch, block, query, key, value, bias), b.float_type)
+        for part in fresh:
             prefill.output(prefill.to_float32(part), np.float32)
-        key, value = (reuse.from_float32(part) for part in past[index][2:])
-        reuse.output(multi_head(reuse, block, query, key, value, bias), b.float_type)
         for part in past[index][2:]:
             reuse.output(reuse("Slice", part, [0], [0], [2]), np.float32)
         attended, *cache = b.choose(is_first, prefill, reuse)
@@ -114,7 +131,7 @@ def build_decoder(model: StoredModel) -> Builder:
         return attended
 
     x = run_stack(nn, stack, embed(nn, stack, ids, past_length), attend, cross_attend)
-    logits = b.to_float32(nn.head(head_input(nn, spec, x), spec.head))
+    logits = soft_cap(b, b.to_float32(nn.head(head_input(nn, spec, x), spec.head)), spec.logit_cap)
     b.output(logits, np.float32, [_BATCH, _TARGET, spec.head.weight.shape[0]], "logits")
     lengths = [f"{_PAST} + {_TARGET}"] * 2 + [f"{_SOURCE}_out"] * 2
     for index, caches in enumerate(present):

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from seq2onnx.convert.graph.builder import Operand, Value
+from seq2onnx.convert.graph.builder import Builder, Operand, Value
 from seq2onnx.convert.graph.fusion import fuse_skip_norms
 from seq2onnx.convert.graph.linear import LinearLayers
 from seq2onnx.convert.spec import Attention, FeedForward, Norm, Spec, Stack
@@ -27,6 +27,8 @@ def embed(
     x = (table or nn).embed(stack, ids)
     if stack.embedding_scale != 1:
         x = b("Mul", x, float(stack.embedding_scale))
+    if replaced := stack.replacement:
+        x = b("Where", b("Unsqueeze", b("Equal", ids, replaced.token), [-1]), nn.floats(replaced.vector), x)
     if stack.positions is None:
         return x
     if stack.positions.skipped_token is None:
@@ -46,19 +48,20 @@ def run_stack(
     """Embeddings to the stack's output."""
     sums: list[Value] = []
 
-    def residual(x: Value, norm: Norm, block: Callable[[Value], Value]) -> Value:
-        sums.append(nn.b("Add", block(normalize(nn, norm, x) if stack.norm_first else x), x))
-        return sums[-1] if stack.norm_first else normalize(nn, norm, sums[-1])
+    def residual(x: Value, block: Attention | FeedForward, run: Callable[[Value], Value]) -> Value:
+        y = run(normalize(nn, block.norm, x) if stack.norm_first else x)
+        sums.append(nn.b("Add", normalize(nn, block.output_norm, y), x))
+        return sums[-1] if stack.norm_first else normalize(nn, block.norm, sums[-1])
 
     def attention(attend: Attend, index: int, block: Attention, x: Value) -> Value:
         return nn.linear(attend(index, block, x), block.output)
 
     x = normalize(nn, stack.embedding_norm, x)
     for index, layer in enumerate(stack.layers):
-        x = residual(x, layer.attention.norm, partial(attention, self_attend, index, layer.attention))
+        x = residual(x, layer.attention, partial(attention, self_attend, index, layer.attention))
         if (block := layer.cross_attention) and cross_attend:
-            x = residual(x, block.norm, partial(attention, cross_attend, index, block))
-        x = residual(x, layer.feed_forward.norm, partial(_feed_forward, nn, layer.feed_forward))
+            x = residual(x, block, partial(attention, cross_attend, index, block))
+        x = residual(x, layer.feed_forward, partial(_feed_forward, nn, layer.feed_forward))
     x = normalize(nn, stack.final_norm, x)
     return fuse_skip_norms(nn.b, sums, x)
 
@@ -67,10 +70,15 @@ def head_input(nn: LinearLayers, spec: Spec, x: Value) -> Value:
     return x if spec.output_scale == 1 else nn.b("Mul", x, float(spec.output_scale))
 
 
+def soft_cap(b: Builder, x: Value, cap: float | None) -> Value:
+    """Of float32 values."""
+    return x if cap is None else b("Mul", b("Tanh", b("Div", x, np.float32(cap))), np.float32(cap))
+
+
 def normalize(nn: LinearLayers, norm: Norm | None, x: Value) -> Value:
     if norm is None:
         return x
-    operator = "LayerNormalization" if norm.bias else "SimplifiedLayerNormalization"
+    operator = "LayerNormalization" if norm.kind == "layer" else "SimplifiedLayerNormalization"
     weights = [nn.floats(tensor) for tensor in (norm.gain, norm.bias) if tensor]
     return nn.b(operator, x, *weights, axis=-1, epsilon=float(norm.epsilon))
 

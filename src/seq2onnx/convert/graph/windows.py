@@ -17,13 +17,13 @@ _KEY_MULTIPLE = 8
 class WindowedAttention:
     def __init__(self, nn: LinearLayers, window: Window, mask: Value) -> None:
         b = nn.b
-        self._nn, self._mask, self._radius = nn, mask, window.radius
-        self._chunk = chunk = max(1, (window.radius + 1) // 2)
+        self._nn, self._mask, self._window = nn, mask, window
+        self._chunk = chunk = max(1, (window.behind + 1) // 2)
         self._batch, self._length = b.size(mask, 0), b.size(mask, 1)
         self._chunks = b("Div", b("Add", self._length, chunk - 1), chunk)
         starts = b("Unsqueeze", b("Mul", b.count_to(self._chunks), chunk), [1])
-        reach = chunk + 2 * window.radius
-        self._reach = np.arange(reach + -reach % _KEY_MULTIPLE) - window.radius
+        reach = window.behind + chunk + window.ahead
+        self._reach = np.arange(reach + -reach % _KEY_MULTIPLE) - window.behind
         keys, last = b("Add", starts, self._reach), b("Sub", self._length, 1)
         # Positions outside the text are read from its ends, and hidden or dropped afterwards.
         self._queries = b("Min", b("Add", starts, np.arange(chunk)), last)  # [chunks, chunk]
@@ -74,7 +74,8 @@ class WindowedAttention:
         offsets = (self._reach - np.arange(self._chunk)[:, None])[None]
         offsets_value = b("Sub", self._reach, np.arange(self._chunk)[None, :, None])
         real = b("And", b.cast(b("Gather", self._mask, self._keys, axis=1), bool), self._keys_exist)
-        visible = b("And", b("Reshape", real, [-1, 1, 1, len(self._reach)]), np.abs(offsets) <= self._radius)
+        is_near = (offsets >= -self._window.behind) & (offsets <= self._window.ahead)
+        visible = b("And", b("Reshape", real, [-1, 1, 1, len(self._reach)]), is_near)
         bias = hide(b, visible, relative_bias(nn, block.bias, offsets_value))
         if blocks is None:
             return bias

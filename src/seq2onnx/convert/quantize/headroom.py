@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from seq2onnx.convert.quantize.calibration import Statistics
-from seq2onnx.convert.quantize.smoothing import scale_outputs
+from seq2onnx.convert.quantize.smoothing import scale_norm, scale_outputs
 from seq2onnx.convert.spec import Attention, FeedForward, Layer, Linear, Norm, Spec, Stack
 
 # fp16 ends at 65,504. The rest is room for text that is harder than the calibration text.
@@ -23,37 +25,66 @@ def _shrink(largest: float) -> float:
 
 def _stack(stack: Stack, statistics: Statistics) -> Stack:
     """Where only norms read the residual stream, its scale is free: a norm ignores its input's scale."""
-    writers = [layer.feed_forward.down for layer in stack.layers]
+    blocks: list[Attention | FeedForward] = []
     for layer in stack.layers:
-        writers += [block.output for block in (layer.attention, layer.cross_attention) if block]
+        blocks += filter(None, (layer.attention, layer.cross_attention, layer.feed_forward))
     is_free = stack.norm_first and stack.final_norm is not None
-    scale = _shrink(sum(statistics[writer].largest_output for writer in writers)) if is_free else 1.0
-
-    def attention(block: Attention) -> Attention:
-        return replace(block, norm=_reading(block.norm, scale), output=scale_outputs(block.output, scale))
-
+    scale = _shrink(sum(_largest_write(block, statistics) for block in blocks)) if is_free else 1.0
     layers = tuple(
         Layer(
-            attention(layer.attention),
+            _attention(layer.attention, scale, statistics),
             _feed_forward(layer.feed_forward, scale, statistics),
-            layer.cross_attention and attention(layer.cross_attention),
+            layer.cross_attention and _attention(layer.cross_attention, scale, statistics),
         )
         for layer in stack.layers
     )
     stack = replace(stack, layers=layers, final_norm=stack.final_norm and _reading(stack.final_norm, scale))
     if norm := stack.embedding_norm:
-        norm = replace(norm, gain=norm.gain.times(scale), bias=norm.bias and norm.bias.times(scale))
-        return replace(stack, embedding_norm=norm)
+        return replace(stack, embedding_norm=scale_norm(norm, scale))
     positions = stack.positions and replace(stack.positions, table=stack.positions.table.times(scale))
+    if replaced := stack.replacement:
+        stack = replace(stack, replacement=replace(replaced, vector=replaced.vector.times(scale)))
     return replace(stack, embedding_scale=stack.embedding_scale * scale, positions=positions)
+
+
+def _largest_write(block: Attention | FeedForward, statistics: Statistics) -> float:
+    """The most that a block adds to one value of the residual stream."""
+    if norm := block.output_norm:  # one channel may take a normalized vector's whole length
+        return float(np.abs(norm.gain.read()).max()) * math.sqrt(norm.gain.shape[0])
+    return statistics[block.output if isinstance(block, Attention) else block.down].largest_output
+
+
+def _writer(
+    linear: Linear, norm: Norm | None, inputs: float, scale: float, statistics: Statistics
+) -> tuple[Linear, Norm | None]:
+    """A block's last matmul and output norm, for inputs that have shrunk and a stream of this scale."""
+    outputs = _shrink(statistics[linear].largest_output) if norm else scale
+    linear = Linear(linear.weight.times(outputs / inputs), linear.bias and linear.bias.times(outputs))
+    return linear, norm and scale_norm(_reading(norm, outputs), scale)
+
+
+def _attention(block: Attention, scale: float, statistics: Statistics) -> Attention:
+    merged = block.merged
+    makers = [block.value, merged.value] if merged else [block.value]
+    values = _shrink(max(statistics[linear].largest_output for linear in makers))
+    output, output_norm = _writer(block.output, block.output_norm, values, scale, statistics)
+    return replace(
+        block,
+        norm=_reading(block.norm, scale),
+        value=scale_outputs(block.value, values),
+        merged=merged and replace(merged, value=scale_outputs(merged.value, values)),
+        output=output,
+        output_norm=output_norm,
+    )
 
 
 def _feed_forward(block: FeedForward, scale: float, statistics: Statistics) -> FeedForward:
     passes_scale = block.gate is not None or block.activation == "relu"
     largest = max(float(statistics[block.down].largest.max()), statistics[block.up].largest_output)
     hidden = _shrink(largest) if passes_scale else 1.0
-    down = Linear(block.down.weight.times(scale / hidden), block.down.bias and block.down.bias.times(scale))
-    return replace(block, norm=_reading(block.norm, scale), up=scale_outputs(block.up, hidden), down=down)
+    down, output_norm = _writer(block.down, block.output_norm, hidden, scale, statistics)
+    up = scale_outputs(block.up, hidden)
+    return replace(block, norm=_reading(block.norm, scale), up=up, down=down, output_norm=output_norm)
 
 
 def _reading(norm: Norm, scale: float) -> Norm:

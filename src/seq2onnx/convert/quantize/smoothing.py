@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 
 from seq2onnx.convert.quantize.calibration import Statistics
 from seq2onnx.convert.quantize.rounding import Moments
-from seq2onnx.convert.spec import Attention, FeedForward, Layer, Linear, Norm, Spec, Stack
+from seq2onnx.convert.spec import Attention, FeedForward, Layer, Linear, Merged, Norm, Spec, Stack
 from seq2onnx.convert.tensor import Floats, Tensor
 
 
 def smooth(spec: Spec, statistics: Statistics) -> tuple[Spec, dict[Tensor, Moments]]:
     """The smoothed spec, and the moments of the inputs that each of its weights sees."""
-    smoother = _Smoother(statistics, has_layer_norms=spec.decoder.layers[0].attention.norm.bias is not None)
+    smoother = _Smoother(statistics, has_layer_norms=spec.decoder.layers[0].attention.norm.kind == "layer")
     return smoother.model(spec), smoother.inputs
 
 
@@ -39,14 +39,14 @@ class _Smoother:
 
     def model(self, spec: Spec) -> Spec:
         # The encoder's output is public, so one scale on the decoder's side serves every layer that reads it.
-        blocks = [layer.cross_attention for layer in spec.decoder.layers if layer.cross_attention]
+        blocks = [layer.source_attention for layer in spec.decoder.layers]
         memory = self.factors(*(part for block in blocks for part in (block.key, block.value)))
         self.memory = memory, Tensor.of(np.reciprocal(memory))
         encoder, decoder = self.stack(spec.encoder), self.stack(spec.decoder)
         factors = self.factors(spec.head)
         scale = np.float32(spec.output_scale) / factors
         if decoder.final_norm:
-            decoder = replace(decoder, final_norm=_scale_norm(decoder.final_norm, scale))
+            decoder = replace(decoder, final_norm=scale_norm(decoder.final_norm, scale))
         head = self.absorb(spec.head, factors, None if decoder.final_norm else Tensor.of(scale))
         # A tied table stays one tensor, so that it is stored once.
         undo = Tensor.of(np.reciprocal(factors))
@@ -76,13 +76,21 @@ class _Smoother:
             block.norm, inputs, norm_first and not (block.window and block.window.global_blocks)
         )
         seen = self.memory if cross else (inputs, scale)
-        attended = self.factors(block.output)
+        # Heads that share their values must share their factors too.
+        by_group = self.factors(block.output).reshape(block.kv_heads, -1, block.head_size)
+        shared = by_group.max(axis=1, keepdims=True)
+        attended, values = np.broadcast_to(shared, by_group.shape).ravel(), np.reciprocal(shared).ravel()
+        merged = block.merged and Merged(
+            self.absorb(block.merged.key, *self.memory),
+            self.absorb(block.merged.value, *self.memory, outputs=values),
+        )
         return replace(
             block,
             norm=norm,
             query=self.absorb(block.query, inputs, scale),
             key=self.absorb(block.key, *seen),
-            value=self.absorb(block.value, *seen, outputs=np.reciprocal(attended)),
+            value=self.absorb(block.value, *seen, outputs=values),
+            merged=merged,
             output=self.absorb(block.output, attended),
         )
 
@@ -138,11 +146,11 @@ def _floored(sizes: NDArray[np.floating]) -> Floats:
 
 def _fold(norm: Norm, factors: Floats, feeds_only_the_block: bool) -> tuple[Norm, Tensor | None]:
     return (
-        (_scale_norm(norm, np.reciprocal(factors)), None)
+        (scale_norm(norm, np.reciprocal(factors)), None)
         if feeds_only_the_block
         else (norm, Tensor.of(np.reciprocal(factors)))
     )
 
 
-def _scale_norm(norm: Norm, factors: Floats) -> Norm:
+def scale_norm(norm: Norm, factors: Floats | float) -> Norm:
     return replace(norm, gain=norm.gain.times(factors), bias=norm.bias and norm.bias.times(factors))

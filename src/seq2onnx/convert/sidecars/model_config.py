@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from seq2onnx.convert.spec import Spec
 from seq2onnx.options.defaults import CONFIG_KEYS, TOKEN_KEYS
-from seq2onnx.storage.families import FAMILIES, is_t5
+from seq2onnx.storage.families import FAMILIES, IMAGE_TOKEN_KEYS, image_token_ids, is_t5
 from seq2onnx.storage.json_files import Json
 from seq2onnx.storage.manifest import SUFFIXES
 
@@ -16,10 +16,17 @@ def model_config(saved: Json, spec: Spec, precisions: list[str], generation: Jso
     config = {key: value for key, value in saved.items() if key not in (*CONFIG_KEYS, "_name_or_path")}
     config.pop("force_bos_token_to_be_generated", None)
     config |= {key: generation[key] for key in TOKEN_KEYS if isinstance(generation.get(key), int)}
-    model_type = FAMILIES[spec.family].exported_as or spec.family
+    family = FAMILIES[spec.family]
+    if family.architecture == "gemma":
+        # It passes for a T5, and consumers would take these keys for that T5's.
+        own = ("encoder", "decoder", "layer_types", *family.defaults)
+        config = {key: value for key, value in config.items() if key not in own}
+        config |= dict(zip(IMAGE_TOKEN_KEYS, image_token_ids(saved), strict=False))
+        config["vocab_size"] = spec.head.weight.shape[0]
+    model_type = family.exported_as or spec.family
     config |= {"model_type": model_type, "is_encoder_decoder": True, "use_cache": True}
     config.setdefault("vocab_size", spec.encoder.embedding.shape[0])
-    config |= _t5_shapes(saved, spec) if is_t5(saved) else _bart_shapes(spec)
+    config |= _t5_shapes(saved, spec) if is_t5(config) else _bart_shapes(spec)
     graphs = [
         f"{graph}{SUFFIXES[precision]}.onnx"
         for precision in precisions
@@ -37,13 +44,13 @@ def _t5_shapes(saved: Json, spec: Spec) -> Json:
     shapes: Json = {
         "d_model": spec.decoder.hidden_size,
         "d_kv": attention.head_size,
-        "num_heads": attention.heads,
+        "num_heads": attention.kv_heads,
         "num_layers": len(spec.encoder.layers),
         "num_decoder_layers": len(spec.decoder.layers),
     }
-    if attention.heads * attention.head_size != spec.decoder.hidden_size:
+    if attention.kv_heads * attention.head_size != spec.decoder.hidden_size:
         # Optimum takes the head size of the first, empty cache as hidden_size // num_heads.
-        shapes["hidden_size"] = attention.heads * attention.head_size
+        shapes["hidden_size"] = attention.kv_heads * attention.head_size
     if "scale_decoder_outputs" in saved:  # Transformers 5 says "tied" of every T5
         shapes["tie_word_embeddings"] = spec.head.weight is spec.decoder.embedding
     return shapes

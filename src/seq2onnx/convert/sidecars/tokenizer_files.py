@@ -59,7 +59,12 @@ def write_tokenizer_files(folder: Path, source: Source, model_config: Json) -> N
     # With this table in the config, Transformers needs no special_tokens_map.json or added_tokens.json.
     table = {str(token["id"]): _without_id(token) for token in _declared(description, config)}
     side = {"truncation_side": "left"} if codec.truncation_side == "left" else {}
-    write_json(folder / "tokenizer_config.json", {**side, **config.values, "added_tokens_decoder": table})
+    flags = {}
+    if config.kind == "Gemma":  # without them, Transformers 4 would put its own default in the frame's place
+        flags = dict(zip(("add_bos_token", "add_eos_token"), map(bool, codec.frame()), strict=True))
+    write_json(
+        folder / "tokenizer_config.json", {**side, **config.values, **flags, "added_tokens_decoder": table}
+    )
     if config.kind == "Marian":
         description["added_tokens"] += _marian_tags(description)
     write_json(folder / "tokenizer.json", description, indent=None)
@@ -76,7 +81,7 @@ def frame_source_language(folder: Path) -> None:
 def _frame(description: Json, codec: JsonCodec, config: TokenizerConfig) -> None:
     """Transformers sets the source language's token on loading; transformers.js takes it from the file."""
     languages = read_languages(codec, config, {})
-    if isinstance(languages, CodeLanguages):
+    if isinstance(languages, CodeLanguages) or config.kind == "Gemma":
         names = {token["id"]: token["content"] for token in description["added_tokens"]}
         before, after = ([names[index] for index in side] for side in languages.source_frame(None))
         description["post_processor"] = template(

@@ -20,7 +20,7 @@ Update = IntEnum("Update", "ASSIGN ADD MULTIPLY", start=0)
 Kind = IntEnum(
     "Kind",
     "EMBED NORM LINEAR SUM_BLOCKS STORE_KV ATTENTION ALL_LOGITS SCAN_VOCABULARY MERGE_SHORTLISTS "
-    "SCREEN_VOCABULARY RESCORE",
+    "SCREEN_VOCABULARY RESCORE ROTATE",
     start=0,
 )
 CORRECTION = np.dtype([("input", np.int32), ("output", np.int32), ("residual", np.float32)])
@@ -89,7 +89,12 @@ class Call(Struct):
 
 
 class Embed(Struct):
-    _fields_ = (*_integers("output"), *_pointers("table gain positions"))
+    _fields_ = (
+        *_integers("output"),
+        *_pointers("table gain positions"),
+        *_integers("replaced_token"),
+        *_pointers("replacement"),
+    )
 
 
 class Norm(Struct):
@@ -97,11 +102,20 @@ class Norm(Struct):
         *_integers("rows input output size kind quantizes"),
         *_pointers("gain bias"),
         ("epsilon", c_float),
+        *_integers("adds"),
     )
 
 
+class Rotate(Struct):
+    _fields_ = (*_integers("column heads head_size"), *_pointers("frequencies"))
+
+
 class Linear(Struct):
-    _fields_ = (*_integers("rows input output activation update"), *_pointers("matrix bias"))
+    _fields_ = (
+        *_integers("rows input output activation update"),
+        *_pointers("matrix bias"),
+        ("cap", c_float),
+    )
 
 
 class SumBlocks(Struct):
@@ -117,11 +131,17 @@ class StoreKv(Struct):
 
 
 class Keys(Struct):
-    _fields_ = (("cache", KvCache), *_integers("window block_size max_distance"), *_pointers("bias"))
+    _fields_ = (("cache", KvCache), *_integers("behind ahead block_size max_distance"), *_pointers("bias"))
 
 
 class Attention(Struct):
-    _fields_ = (*_integers("queries output parts"), ("keys", Keys * 2), ("scale", c_float))
+    _fields_ = (
+        *_integers("queries output parts"),
+        ("keys", Keys * 2),
+        ("scale", c_float),
+        *_integers("heads"),
+        ("cap", c_float),
+    )
 
 
 class Head(Linear):

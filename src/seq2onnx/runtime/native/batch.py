@@ -160,10 +160,8 @@ class NativeBatch:
         workspace.token_ids[: len(ids)] = ids
         if workspace.token_ids[: len(ids)].view(np.uint64).max() >= embedding.table.outputs:
             raise ValueError("A token id is outside the vocabulary.")
-        if embedding.positions is None:
-            return
         positions = positions.reshape(-1)
-        if positions.max() >= embedding.positions.outputs:
+        if embedding.positions and positions.max() >= embedding.positions.outputs:
             raise ValueError("A text is longer than the table of positions.")
         if embedding.skipped_token is not None and (is_skipped := ids == embedding.skipped_token).any():
             skipped = np.concatenate(

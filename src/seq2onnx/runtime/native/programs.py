@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -23,6 +24,7 @@ from seq2onnx.storage import layout
 _SCREENED_VOCABULARY = 8192
 # An int4 sketch is read faster than int8 but not multiplied faster, so it pays only for few rows.
 _INT4_SCREENED_ROWS = 4
+_LEAST_CAP = 1e-30  # the kernels divide by it
 _RESIDUAL = 0
 
 Operations = ctypes.Array[abi.Operation]
@@ -81,7 +83,11 @@ class Programs:
         require(all(table.values.dtype != "uint8" for table in tables if table), "an embedding is in int4")
         table, positions = (table and self._weights.matrix(table, size) for table in tables)
         gain = self._scales(embedding.channel_scales, size) * np.float32(embedding.scale)
-        self._add(Kind.EMBED, abi.Embed(_RESIDUAL).point(table=table, gain=gain, positions=positions))
+        operation = abi.Embed(_RESIDUAL).point(table=table, gain=gain, positions=positions)
+        if replacement := embedding.replacement:
+            operation.replaced_token = replacement.token
+            operation.point(replacement=self._weights.floats(replacement.vector, size))
+        self._add(Kind.EMBED, operation)
         self._norm(embedding.norm, _RESIDUAL, _RESIDUAL)
 
     def _self_attention(
@@ -89,8 +95,14 @@ class Programs:
     ) -> None:
         # The encoder is done with a layer's keys before it makes the next's.
         cache = self._cache(block, keys, index if keys == SpanSet.PAGED else 0)
-        inner = block.output.matrix.inputs
-        parts = [self._keys(cache, block.bias, block.window)]
+        inner, kv_size = block.output.matrix.inputs, cache.heads * cache.head_size
+        parts = [self._keys(cache, block.heads, block.bias)]
+        if block.window is not None:
+            parts[0].behind = block.window
+            parts[0].ahead = block.window if block.window_ahead is None else block.window_ahead
+        if block.merged:
+            require(keys == SpanSet.PAGED, "the encoder attends to its own output")
+            parts.append(self._keys(self._cache(block, SpanSet.SOURCE, index)))
         column = _RESIDUAL
         if summaries := block.summaries:
             require(
@@ -98,45 +110,59 @@ class Programs:
             )
             self._norm(norm, _RESIDUAL, column := self._normalized)
             parts.append(self._summarize(block, summaries))
-        self._project(
-            block.projections, 3 * inner, self._input(block.projections, column, None if summaries else norm)
-        )
-        self._add(Kind.STORE_KV, abi.StoreKv(self._wide + inner, self._wide + 2 * inner, cache))
+        column = self._input(block.projections, column, None if summaries else norm)
+        self._project(block.projections, inner + 2 * kv_size, column)
+        self._normalize_heads(block.query_norm, self._wide, block.heads, cache.head_size)
+        self._normalize_heads(block.key_norm, self._wide + inner, cache.heads, cache.head_size)
+        if block.rotary:
+            require(2 * len(block.rotary) == cache.head_size, "the rotary frequencies do not fit the heads")
+            rotation = abi.Rotate(self._wide, block.heads + cache.heads, cache.head_size)
+            self._add(Kind.ROTATE, rotation.point(frequencies=np.array(block.rotary, np.float32)))
+        self._add(Kind.STORE_KV, abi.StoreKv(self._wide + inner, self._wide + inner + kv_size, cache))
         self._attend(block, parts)
 
     def _summarize(self, block: layout.Attention, summaries: layout.Summaries) -> abi.Keys:
-        size, column, inner = summaries.block_size, self._normalized, block.output.matrix.inputs
+        size, column = summaries.block_size, self._normalized
         require(size and self.summary_size in (None, size), "the layers' blocks differ in size")
         self.summary_size, cache = size, self._cache(block, SpanSet.SUMMARIES, 0)
         self._add(Kind.SUM_BLOCKS, abi.SumBlocks(column, self._hidden_size, size))
         column = self._input(block.projections[1:], column, summaries.norm, rows=SpanSet.SUMMARIES)
-        self._project(block.projections[1:], 2 * inner, column, SpanSet.SUMMARIES)
-        self._add(Kind.STORE_KV, abi.StoreKv(self._wide, self._wide + inner, cache))
-        return self._keys(cache, summaries.bias, block_size=size)
+        self._store_keys(block, column, cache, SpanSet.SUMMARIES)
+        return self._keys(cache, block.heads, summaries.bias, size)
 
     def _store_cross_attention(self, decoder: layout.Stack) -> None:
-        blocks = [layer.cross_attention for layer in decoder.layers if layer.cross_attention]
-        is_whole = len(blocks) == len(decoder.layers) and all(len(block.projections) == 3 for block in blocks)
-        require(is_whole, "a decoder layer lacks its cross-attention")
+        blocks = [_source_attention(layer) for layer in decoder.layers]
         column = self._input([linear for block in blocks for linear in block.projections[1:]], _RESIDUAL)
         for index, block in enumerate(blocks):
-            inner = block.output.matrix.inputs
-            self._project(block.projections[1:], 2 * inner, column)
-            cache = self._cache(block, SpanSet.SOURCE, index)
-            self._add(Kind.STORE_KV, abi.StoreKv(self._wide, self._wide + inner, cache))
+            self._store_keys(block, column, self._cache(block, SpanSet.SOURCE, index), SpanSet.TOKENS)
+
+    def _store_keys(self, block: layout.Attention, column: int, cache: abi.KvCache, rows: SpanSet) -> None:
+        """Keys and values that come without queries."""
+        kv_size = cache.heads * cache.head_size
+        self._project(block.projections[1:], 2 * kv_size, column, rows)
+        self._normalize_heads(block.key_norm, self._wide, cache.heads, cache.head_size, rows)
+        self._add(Kind.STORE_KV, abi.StoreKv(self._wide, self._wide + kv_size, cache))
 
     def _cross_attention(self, block: layout.Attention, index: int, norm: layout.Norm | None) -> None:
-        query = block.projections[:1]
+        query, cache = block.projections[:1], self._cache(block, SpanSet.SOURCE, index)
         self._project(query, block.output.matrix.inputs, self._input(query, _RESIDUAL, norm))
-        self._attend(block, [self._keys(self._cache(block, SpanSet.SOURCE, index))])
+        self._normalize_heads(block.query_norm, self._wide, block.heads, cache.head_size)
+        self._attend(block, [self._keys(cache)])
+
+    def _normalize_heads(
+        self, norm: layout.Norm | None, column: int, heads: int, size: int, rows: SpanSet = SpanSet.TOKENS
+    ) -> None:
+        if norm:
+            for start in range(column, column + heads * size, size):
+                self._add(Kind.NORM, self._normalization(norm, start, start, size, rows), start == column)
 
     def _attend(self, block: layout.Attention, parts: list[abi.Keys]) -> None:
         """The output takes the place of the queries."""
         self._kept += parts
-        self._add(
-            Kind.ATTENTION, abi.Attention(self._wide, self._wide, len(parts), tuple(parts), block.scale)
-        )
-        self._add_to_residual(block.output, block.output.matrix.inputs)
+        operation = abi.Attention(self._wide, self._wide, len(parts), tuple(parts), block.scale, block.heads)
+        operation.cap = _cap(block.score_cap)
+        self._add(Kind.ATTENTION, operation)
+        self._add_to_residual(block.output, block.output.matrix.inputs, block.output_norm)
 
     def _feed_forward(self, block: layout.FeedForward, norm: layout.Norm | None) -> None:
         first, size = block.gate or block.up, block.up.matrix.outputs
@@ -145,12 +171,17 @@ class Programs:
         self._add(Kind.LINEAR, self._linear(first, column, self._wide, Activation[block.activation.upper()]))
         if block.gate:
             self._add(Kind.LINEAR, self._linear(block.up, column, self._wide, update=Update.MULTIPLY))
-        self._add_to_residual(block.down, size)
+        self._add_to_residual(block.down, size, block.output_norm)
 
-    def _add_to_residual(self, linear: layout.Linear, inputs: int) -> None:
+    def _add_to_residual(self, linear: layout.Linear, inputs: int, norm: layout.Norm | None) -> None:
         require(linear.matrix.outputs == self._hidden_size, "a block's output is not of the hidden size")
         self._input([linear], self._wide, size=inputs)
-        self._add(Kind.LINEAR, self._linear(linear, self._wide, _RESIDUAL, update=Update.ADD, inputs=inputs))
+        output, update = (self._normalized, Update.ASSIGN) if norm else (_RESIDUAL, Update.ADD)
+        self._add(Kind.LINEAR, self._linear(linear, self._wide, output, update=update, inputs=inputs))
+        if norm:
+            operation = self._normalization(norm, output, _RESIDUAL, self._hidden_size)
+            operation.adds = True
+            self._add(Kind.NORM, operation)
 
     def _head(self, model: layout.Layout) -> abi.Head:
         stored, size = model.head, self._hidden_size
@@ -160,6 +191,7 @@ class Programs:
         scaling = abi.Norm(SpanSet.TOKENS, _RESIDUAL, self._normalized, size, NormKind.NONE, quantizes=True)
         self._add(Kind.NORM, scaling.point(gain=gain))
         head: abi.Head = abi.Head(SpanSet.TOKENS, self._normalized).point(**self._weights_of(stored, size))
+        head.cap = _cap(model.logit_cap)
         if self._screens:
             self._weights.add_sketch(stored.matrix, head)
         self._kept.append(head)
@@ -197,12 +229,16 @@ class Programs:
         quantizes: bool = False,
     ) -> None:
         if norm:
-            size = self._hidden_size
-            gain, bias = (array and self._weights.floats(array, size) for array in (norm.gain, norm.bias))
-            operation = abi.Norm(
-                rows, source, output, size, NormKind[norm.kind.upper()], quantizes, epsilon=norm.epsilon
-            )
-            self._add(Kind.NORM, operation.point(gain=gain, bias=bias))
+            operation = self._normalization(norm, source, output, self._hidden_size, rows)
+            operation.quantizes = quantizes
+            self._add(Kind.NORM, operation)
+
+    def _normalization(
+        self, norm: layout.Norm, source: int, output: int, size: int, rows: SpanSet = SpanSet.TOKENS
+    ) -> abi.Norm:
+        gain, bias = (array and self._weights.floats(array, size) for array in (norm.gain, norm.bias))
+        operation = abi.Norm(rows, source, output, size, NormKind[norm.kind.upper()], epsilon=norm.epsilon)
+        return operation.point(gain=gain, bias=bias)
 
     def _project(
         self, linears: Sequence[layout.Linear], outputs: int, column: int, rows: SpanSet = SpanSet.TOKENS
@@ -244,24 +280,23 @@ class Programs:
             0 < block.heads <= inner and inner % block.heads == 0,
             f"{inner} values make no {block.heads} heads",
         )
-        cache = abi.KvCache(keys, layer, self._cache_format, block.heads, inner // block.heads)
+        kv_heads = block.heads if block.kv_heads is None else block.kv_heads
+        require(kv_heads and block.heads % kv_heads == 0, f"{block.heads} heads make no {kv_heads} groups")
+        cache = abi.KvCache(keys, layer, self._cache_format, kv_heads, inner // block.heads)
         known = self.caches.setdefault(keys, cache)
         require((known.heads, known.head_size) == (cache.heads, cache.head_size), "the layers' heads differ")
         self.caches[keys] = cache if layer >= known.layer else known
         return cache
 
     def _keys(
-        self,
-        cache: abi.KvCache,
-        bias: layout.Array | None = None,
-        window: int | None = None,
-        block_size: int = 1,
+        self, cache: abi.KvCache, heads: int = 0, bias: layout.Array | None = None, block_size: int = 1
     ) -> abi.Keys:
-        keys = abi.Keys(cache, -1 if window is None else window, block_size)
+        """Without a window. The bias is for this many query heads."""
+        keys = abi.Keys(cache, -1, -1, block_size)
         if bias is None:
             return keys
         keys.max_distance = bias.shape[0] // 2
-        table = self._weights.floats(bias, 2 * keys.max_distance + 1, cache.heads)
+        table = self._weights.floats(bias, 2 * keys.max_distance + 1, heads)
         return keys.point(bias=np.ascontiguousarray(np.pad(table.T, [(0, 0), (PANEL, PANEL)], "edge")))
 
     def _scales(self, stored: layout.Array | None, size: int) -> Floats:
@@ -278,6 +313,21 @@ class Programs:
             *(abi.Operation(kind, True, abi.address_of(each)) for kind, each in ending),
         ]
         return (abi.Operation * len(operations))(*operations)
+
+
+def _source_attention(layer: layout.Layer) -> layout.Attention:
+    """The block that reads the encoder's output, with a projection each for queries, keys and values."""
+    block, own = layer.cross_attention or layer.attention, layer.attention
+    require(bool(own.merged) != bool(layer.cross_attention), "a decoder layer must read the source once")
+    if own.merged:
+        block = replace(own, projections=(own.projections[0], *own.merged))
+    require(len(block.projections) == 3, "a decoder layer lacks its cross-attention")
+    return block
+
+
+def _cap(value: float | None) -> float:
+    require(value is None or value >= _LEAST_CAP, f"a soft cap is {value}")
+    return value or 0.0
 
 
 def _aligned(columns: int) -> int:

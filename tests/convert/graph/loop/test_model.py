@@ -51,6 +51,7 @@ def test_every_family_generates_as_transformers_does(family, tiny, exported):
     folder = exported(tiny(family), single_file=True, **language)
     session, model = open_loop(folder / "model.onnx"), load_reference(tiny(family))
     start, forced = model.generation_config.decoder_start_token_id, None
+    start = model.generation_config.bos_token_id if start is None else start
     if language:
         tokenizer = transformers.AutoTokenizer.from_pretrained(tiny(family))
         code = tokenizer.convert_tokens_to_ids("__de__" if family == "m2m100" else TARGETS[family])

@@ -15,6 +15,8 @@ from seq2onnx.convert.graph.attention import (
     FullBias,
     cached_self_attention,
     cross_attention_kv,
+    grow_kv_cache,
+    join_keys,
     key_offsets,
     multi_head,
     project,
@@ -26,7 +28,8 @@ from seq2onnx.convert.graph.loop.inputs import BATCH, LoopInputs, declare_inputs
 from seq2onnx.convert.graph.loop.search import STATE_TYPES, Searcher, SearchState
 from seq2onnx.convert.graph.loop.settings import LoopSettings
 from seq2onnx.convert.graph.portable import encode
-from seq2onnx.convert.graph.transformer import embed, head_input, run_stack
+from seq2onnx.convert.graph.rotary import Rotation
+from seq2onnx.convert.graph.transformer import embed, head_input, run_stack, soft_cap
 from seq2onnx.convert.graph.weights import StoredModel
 from seq2onnx.convert.spec import Attention, Linear
 
@@ -68,8 +71,21 @@ def generate(b: Builder, model: StoredModel, settings: LoopSettings, inputs: Loo
     return sequences
 
 
+def _positions(b: Builder, state: SearchState) -> Value:
+    """[1, fed tokens], for all of a source's beams."""
+    fed = b.size(state.decoder_ids, 1)
+    return b("Unsqueeze", b("Add", b.count_to(fed), b("Sub", b.size(state.tokens, 1), fed)), [0])
+
+
+def _unpadded_positions(b: Builder, visible: Value, offsets: Value) -> Value:
+    """[batch, queries]. As in Transformers 4, a prefix's padding is not counted, and itself stands at 1."""
+    seen = b.cast(b("Squeeze", visible, [1]), np.float32)
+    sees_itself = b("ReduceMax", b("Where", b("Equal", offsets, 0), seen, 0.0), [2], keepdims=0)
+    return b("Where", b.cast(sees_itself, bool), b("Sub", b("ReduceSum", seen, [2], keepdims=0), 1.0), 1.0)
+
+
 class _Decoder:
-    """Its KV cache holds each layer's keys and values and, with a relative bias, each key's distance."""
+    """Its KV cache holds each layer's keys and values and, with relative positions, each key's distance."""
 
     def __init__(self, b: Builder, model: StoredModel, inputs: LoopInputs) -> None:
         self._model, self._inputs = model, inputs
@@ -77,17 +93,16 @@ class _Decoder:
         encoder, table = LinearLayers(b, model.encoder), LinearLayers(b, model.source_embedding)
         encoded = encode(encoder, model.spec.encoder, inputs.ids, inputs.mask, table)
         nn = LinearLayers(b, model.decoder)
-        blocks = [layer.cross_attention for layer in layers if layer.cross_attention]
-        self._source = [cross_attention_kv(nn, block, encoded) for block in blocks]
+        self._source = [cross_attention_kv(nn, layer.source_attention, encoded) for layer in layers]
         self._source_visible = visible_keys(b, inputs.mask)
         self._by_source = b.join(inputs.batch, -1, model.spec.decoder.hidden_size)
 
         offsets = key_offsets(b, inputs.prompt_length, inputs.prompt_length)
         self.first_visible = b("And", b("Less", offsets, 1), visible_keys(b, inputs.prompt_mask))
-        empty = b("ConstantOfShape", b.join(inputs.batch, first.heads, 0, first.head_size))
+        empty = b("ConstantOfShape", b.join(inputs.batch, first.kv_heads, 0, first.head_size))
         self.empty_kv_cache = [empty] * (2 * len(layers))
         self.kv_cache_types: list[tuple[type[np.generic], int]] = [(np.float32, 4)] * len(self.empty_kv_cache)
-        self._is_relative = first.bias is not None
+        self._is_relative = bool(first.bias or first.rotary)
         if self._is_relative:
             self.empty_kv_cache.append(offsets)
             self.kv_cache_types.append((np.int64, 3))
@@ -99,11 +114,25 @@ class _Decoder:
         nn, stack, queries = LinearLayers(b, model.decoder), model.spec.decoder, b.size(state.visible, 2)
         self_bias = FullBias(nn, state.visible, batch, queries, kv_cache[-1] if self._is_relative else None)
         cross_bias = FullBias(nn, self._source_visible, batch, queries, None)
+        rotation = None
+        if stack.layers[0].attention.rotary:
+            rotation = Rotation(
+                b,
+                _positions(b, state)
+                if stack.counts_padding
+                else _unpadded_positions(b, state.visible, kv_cache[-1]),
+            )
         grown: list[Value] = []
 
         def attend(index: int, block: Attention, x: Value) -> Value:
             past = kv_cache[2 * index : 2 * index + 2]
-            attended, *cache = cached_self_attention(nn, block, x, self_bias(block), past)
+            if block.merged:
+                query, *cache = grow_kv_cache(nn, block, x, past, rotation)
+                key, value = join_keys(b, cache, self._source[index])
+                bias = b("Concat", self_bias(block), cross_bias(stack.layers[index].source_attention), axis=3)
+                attended = multi_head(b, block, query, key, value, bias)
+            else:
+                attended, *cache = cached_self_attention(nn, block, x, self_bias(block), past, rotation)
             grown.extend(cache)
             return attended
 
@@ -119,7 +148,8 @@ class _Decoder:
         if self._is_relative:
             earlier = b("Sub", b("Gather", kv_cache[-1], [-1], axis=1), 1)
             grown.append(b("Concat", earlier, self._same_step, axis=2))
-        return b("Squeeze", self._head(b, head_input(nn, model.spec, last)), [1]), grown
+        logits = soft_cap(b, self._head(b, head_input(nn, model.spec, last)), model.spec.logit_cap)
+        return b("Squeeze", logits, [1]), grown
 
     def _head(self, b: Builder, x: Value) -> Value:
         model, head = self._model, self._model.spec.head

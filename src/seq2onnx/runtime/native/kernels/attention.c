@@ -5,7 +5,7 @@ enum { USUAL_HEAD_SIZE = 64 };
 
 typedef struct {
     const Call *call;
-    int64_t source, head;
+    int64_t source, head, kv_head;
     Range rows;
     int64_t queries; // the column of this head's
     int64_t stride;  // of the scores
@@ -24,9 +24,9 @@ static int64_t query_position(const Chunk *chunk, const Keys *keys, int64_t row)
 static Range visible_keys(const Chunk *chunk, const Keys *keys, int64_t position) {
     int64_t set = keys->cache.set,
             count = set == PAGED ? position + 1 : span_of(chunk->call, set, chunk->source)->rows;
-    if (keys->window < 0)
+    if (keys->behind < 0)
         return (Range){0, count};
-    return (Range){most(0, position - keys->window), least(count, position + keys->window + 1)};
+    return (Range){most(0, position - keys->behind), least(count, position + keys->ahead + 1)};
 }
 
 // The keys that any of the chunk's queries sees, from the start of a panel.
@@ -39,7 +39,7 @@ static Range chunk_keys(const Chunk *chunk, const Keys *keys) {
 // The callers pass constants where they can, so that these loops unroll.
 INLINE void score_slots(const int64_t format, const int64_t size, const Chunk *chunk, const KvCache *cache,
                         Range keys, float *scores) {
-    const int64_t offset = slot_offset(cache, chunk->head), element = float_bytes(format);
+    const int64_t offset = slot_offset(cache, chunk->kv_head), element = float_bytes(format);
     const int64_t head_bytes = 2 * round_up(size, PANEL) * element;
     for (int64_t row = chunk->rows.start; row < chunk->rows.stop; row++, scores += chunk->stride) {
         const float *query = row_at(chunk->call, row, chunk->queries);
@@ -59,7 +59,7 @@ INLINE void score_slots(const int64_t format, const int64_t size, const Chunk *c
 
 INLINE void mix_slots(const int64_t format, const int width, const Chunk *chunk, const KvCache *cache,
                       Range keys, const float *weights, float *output) {
-    const int64_t offset = slot_offset(cache, chunk->head) + vector_bytes(cache);
+    const int64_t offset = slot_offset(cache, chunk->kv_head) + vector_bytes(cache);
     for (int64_t row = chunk->rows.start; row < chunk->rows.stop; row++) {
         uint8_t *const *slots = slots_of(chunk->call, row);
         for (int64_t start = 0; start < cache->head_size; start += width) {
@@ -83,7 +83,8 @@ INLINE void mix_slots(const int64_t format, const int width, const Chunk *chunk,
 
 static void score(const Chunk *chunk, const KvCache *cache, Range keys, float *scores) {
     if (cache->set != PAGED) {
-        Matrix packed = packed_head(cache, span_of(chunk->call, cache->set, chunk->source), chunk->head).keys;
+        Matrix packed =
+            packed_head(cache, span_of(chunk->call, cache->set, chunk->source), chunk->kv_head).keys;
         Rows queries = {row_at(chunk->call, chunk->rows.start, chunk->queries), chunk->call->stride * 4,
                         NULL};
         Range panels = {keys.start / PANEL, divide_up(keys.stop, PANEL)};
@@ -100,7 +101,7 @@ static void score(const Chunk *chunk, const KvCache *cache, Range keys, float *s
 static void mix(const Chunk *chunk, const KvCache *cache, Range keys, const float *weights, float *output) {
     if (cache->set != PAGED) {
         Matrix packed =
-            packed_head(cache, span_of(chunk->call, cache->set, chunk->source), chunk->head).values;
+            packed_head(cache, span_of(chunk->call, cache->set, chunk->source), chunk->kv_head).values;
         packed.panels += keys.start * PANEL * float_bytes(cache->format);
         packed.inputs = length_of(keys);
         Rows input = {weights, chunk->stride * 4, NULL};
@@ -115,16 +116,16 @@ static void mix(const Chunk *chunk, const KvCache *cache, Range keys, const floa
     }
 }
 
-// Scales one query's scores, adds their bias and hides the keys that it cannot see.
+// Scales and caps one query's scores, adds their bias and hides the keys that it cannot see.
 static void adjust_scores(const Chunk *chunk, const Keys *part, Range keys, int64_t row, float scale,
-                          float *scores) {
+                          float cap, float *scores) {
     const int64_t position = query_position(chunk, part, row), reach = part->max_distance + PANEL;
     const Range visible = visible_keys(chunk, part, position);
     Ints lanes = {0};
     for (int lane = 0; lane < LANES; lane++)
         lanes[lane] = lane;
     for (int64_t key = keys.start; key < round_up(keys.stop, PANEL); key += LANES, scores += LANES) {
-        Floats x = load(scores) * scale;
+        Floats x = soft_cap(load(scores) * scale, cap);
         if (part->bias) {
             int64_t offset = most(-reach, least(key - position, part->max_distance));
             x += load(part->bias + chunk->head * (2 * reach + 1) + reach + offset);
@@ -159,7 +160,7 @@ static void attend(const Attention *attention, const Chunk *chunk, float *scratc
         scores[i + 1] = scores[i] + round_up(length_of(keys[i]), PANEL);
         score(chunk, &part->cache, keys[i], scores[i]);
         for (int64_t row = 0; row < rows; row++)
-            adjust_scores(chunk, part, keys[i], chunk->rows.start + row, attention->scale,
+            adjust_scores(chunk, part, keys[i], chunk->rows.start + row, attention->scale, attention->cap,
                           scores[i] + row * chunk->stride);
     }
     for (int64_t row = 0; row < rows; row++)
@@ -180,7 +181,7 @@ static void attend(const Attention *attention, const Chunk *chunk, float *scratc
 // A task takes neighbouring heads, whose keys lie side by side, unless that would leave threads idle.
 static int64_t head_parts(const Attention *attention, const Call *call) {
     int64_t wanted = span_of(call, TOKENS, 0)->rows > QUERY_ROWS ? 8 * call->threads : call->threads;
-    return least(attention->keys[0].cache.heads, divide_up(wanted, call->sources));
+    return least(attention->heads, divide_up(wanted, call->sources));
 }
 
 static int64_t count_tasks(const void *attention, const Call *call) {
@@ -191,14 +192,19 @@ static void run_attention(const void *arguments, const Call *call, int64_t task,
     const Attention *attention = arguments;
     const KvCache *cache = &attention->keys[0].cache;
     const int64_t parts = head_parts(attention, call), source = task / parts;
-    const Range heads = part_of((Range){0, cache->heads}, task % parts, parts);
+    const Range heads = part_of((Range){0, attention->heads}, task % parts, parts);
     const Span *span = span_of(call, TOKENS, source);
-    const int64_t stop = span->first_row + span->rows;
+    const int64_t stop = span->first_row + span->rows, group = attention->heads / cache->heads;
     for (int64_t head = heads.start; head < heads.stop; head++)
         for (int64_t row = span->first_row; row < stop; row += QUERY_ROWS) {
             Range rows = {row, least(row + QUERY_ROWS, stop)};
-            Chunk chunk = {
-                call, source, head, rows, attention->queries + head * cache->head_size, call->scratch_stride};
+            Chunk chunk = {call,
+                           source,
+                           head,
+                           head / group,
+                           rows,
+                           attention->queries + head * cache->head_size,
+                           call->scratch_stride};
             attend(attention, &chunk, call->scratch + thread * QUERY_ROWS * call->scratch_stride);
         }
 }

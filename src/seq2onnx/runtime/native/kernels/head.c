@@ -2,7 +2,7 @@
 //
 // Scanning computes every logit, and keeps the best and the logsumexp. Screening reads only a low-precision
 // sketch of the head, which bounds each panel's logits, and then computes the panels that could hold the
-// best.
+// best. A soft cap keeps the order, so both rank plain logits and cap only those that they report or sum.
 #include <stdatomic.h>
 
 #include "kernels.h"
@@ -51,14 +51,18 @@ static int64_t set_aside(const Head *head, const Shortlist *list, int64_t row, i
     return next;
 }
 
-static void write_best(const Shortlist *list, int64_t row, const Candidate *best) {
+INLINE float capped(const Head *head, float logit) { return soft_cap(splat(logit), head->linear.cap)[0]; }
+
+static void write_best(const Head *head, const Shortlist *list, int64_t row, const Candidate *best) {
     int64_t *ids = list->ids + row * columns_of(list);
     float *logits = list->logits + row * columns_of(list);
     for (int64_t i = 0; i < list->named; i++)
-        logits[i] = ids[i] < 0 ? -INFINITY : logits[i];
+        logits[i] = ids[i] < 0 ? -INFINITY : capped(head, logits[i]);
     // Only NaN leaves a row with no best token.
-    for (int64_t i = 0; i < list->top_k; i++)
-        ids[list->named + i] = best[i].id, logits[list->named + i] = best[0].id < 0 ? NAN : best[i].logit;
+    for (int64_t i = 0; i < list->top_k; i++) {
+        ids[list->named + i] = best[i].id;
+        logits[list->named + i] = best[0].id < 0 ? NAN : capped(head, best[i].logit);
+    }
 }
 
 static float log_add(float a, float b) {
@@ -87,6 +91,18 @@ typedef struct {
 
 // Logits this far below the largest add less to the sum than its own rounding does.
 static const float NEGLIGIBLE = 24;
+
+INLINE void add_to_sum(const Head *head, RowScan *state, const float *logits, int64_t count, float largest) {
+    const float cap = head->linear.cap;
+    if (!(largest > state->largest - NEGLIGIBLE))
+        return;
+    if (largest > state->largest) {
+        state->sum *= exponential(splat(state->largest - largest));
+        state->largest = largest;
+    }
+    for (int64_t i = 0; i < count; i += LANES)
+        state->sum += exponential(soft_cap(load(logits + i), cap) - state->largest);
+}
 
 static void scan(const void *arguments, const Call *call, int64_t task, int64_t thread) {
     const Head *head = arguments;
@@ -120,14 +136,8 @@ static void scan(const void *arguments, const Call *call, int64_t task, int64_t 
                 if (best[top_k - 1].logit > floor)
                     atomic_store_explicit(&list->floors[row], best[top_k - 1].logit, memory_order_relaxed);
             }
-            if (!list->logsumexp || !(largest > state->largest - NEGLIGIBLE))
-                continue;
-            if (largest > state->largest) {
-                state->sum *= exponential(splat(state->largest - largest));
-                state->largest = largest;
-            }
-            for (int64_t i = 0; i < length_of(tokens); i += LANES)
-                state->sum += exponential(load(x + i) - state->largest);
+            if (list->logsumexp)
+                add_to_sum(head, state, x, length_of(tokens), capped(head, largest));
         }
     }
     for (int64_t row = rows.start; list->logsumexp && row < rows.stop; row++)
@@ -135,12 +145,12 @@ static void scan(const void *arguments, const Call *call, int64_t task, int64_t 
             scans[row - rows.start].largest + logf(sum_of(scans[row - rows.start].sum));
 }
 
-static void merge(const void *arguments, const Call *call, int64_t row, int64_t thread) {
+static void merge(const void *head, const Call *call, int64_t row, int64_t thread) {
     const Shortlist *list = &call->shortlist;
     Candidate *best = list->candidates + row * SEGMENTS * list->top_k;
     for (int64_t i = list->top_k; i < SEGMENTS * list->top_k; i++)
         offer(best, list->top_k, best[i]);
-    write_best(list, row, best);
+    write_best(head, list, row, best);
     list->floors[row] = -INFINITY; // for the next call
     if (!list->logsumexp)
         return;
@@ -229,7 +239,7 @@ static void rescore(const void *arguments, const Call *call, int64_t row, int64_
     for (int64_t panel = 0; panel < panels; panel++)
         if (bounds[panel] >= best[list->top_k - 1].logit)
             rescore_panel(head, call, row, panel, bounds, best);
-    write_best(list, row, best);
+    write_best(head, list, row, best);
 }
 
 const Kernel scan_kernel = {count_segments, scan}, merge_kernel = {count_rows, merge},

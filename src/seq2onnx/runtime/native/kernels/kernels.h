@@ -17,7 +17,8 @@ typedef struct {
 } Kernel;
 
 extern const Kernel embed_kernel, norm_kernel, linear_kernel, sum_blocks_kernel, store_kv_kernel,
-    attention_kernel, all_logits_kernel, scan_kernel, merge_kernel, screen_kernel, rescore_kernel;
+    attention_kernel, all_logits_kernel, scan_kernel, merge_kernel, screen_kernel, rescore_kernel,
+    rotate_kernel;
 
 typedef struct {
     int64_t start, stop;
@@ -34,7 +35,7 @@ typedef struct {
 void multiply(Rows input, int64_t rows, const Matrix *matrix, Range panels, float *output,
               int64_t output_stride);
 
-// The same for at most one block of a linear layer, with its bias and without its activation.
+// The same for at most one block of a linear layer, with its bias and without its cap or activation.
 void linear_block(const Linear *linear, const Call *call, Range rows, Range panels, float output[][BLOCK]);
 
 // One input's weights for LANES outputs, from `output` on. Not for int4, and without corrections.
@@ -67,6 +68,13 @@ INLINE int64_t float_bytes(int64_t format) { return format == FLOAT32 ? 4 : 2; }
 
 INLINE Floats load_as(int64_t format, const void *from) {
     return format == FLOAT32 ? load(from) : format == FLOAT16 ? load_float16(from) : load_bfloat16(from);
+}
+
+// cap * tanh(x / cap), or x itself for a cap of 0. What is hidden with -INFINITY stays so.
+INLINE Floats soft_cap(Floats x, float cap) {
+    if (cap == 0)
+        return x;
+    return choose(x == -INFINITY, x, cap - 2 * cap / (1 + exponential(x * (2 / cap))));
 }
 
 // A hint, so the address may lie outside any array.

@@ -81,6 +81,9 @@ static void compute(const Linear *linear, const Call *call, int64_t task, float 
             UNROLLED_FOR (line, BLOCK / 16)
                 prefetch(to, (row * stride + line * 16) * 4);
         linear_block(linear, call, rows, (Range){panel, panel + divide_up(size, PANEL)}, results);
+        for (int64_t row = 0; linear->cap != 0 && row < length_of(rows); row++)
+            for (int64_t i = 0; i < size; i += LANES)
+                store(results[row] + i, soft_cap(load(results[row] + i), linear->cap));
         // The usual cases get loops of their own.
         if (size < BLOCK)
             finish_rows(activation, update, size, length_of(rows), results, to, stride);

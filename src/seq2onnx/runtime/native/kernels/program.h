@@ -93,6 +93,8 @@ typedef struct {
     const Matrix *table;     // a token's vector is the weights of one output
     const float *gain;       // multiplies it
     const Matrix *positions; // null, or added to it
+    int64_t replaced_token;
+    const float *replacement; // null, or that token's vector
 } Embed;
 
 typedef enum { NO_NORM, RMS_NORM, LAYER_NORM } NormKind;
@@ -102,7 +104,14 @@ typedef struct {
     int64_t rows, input, output, size, kind, quantizes;
     const float *gain, *bias;
     float epsilon;
+    int64_t adds; // 1 to add the result to the output instead, which uses up the input
 } Norm;
+
+// Rotary positions: in each head, value i and value i + head_size / 2 turn by position * frequencies[i].
+typedef struct {
+    int64_t column, heads, head_size;
+    const float *frequencies;
+} Rotate;
 
 typedef enum { IDENTITY, RELU, GELU, GELU_TANH, SILU } Activation;
 typedef enum { ASSIGN, ADD, MULTIPLY } Update;
@@ -112,6 +121,7 @@ typedef struct {
     int64_t rows, input, output, activation, update;
     const Matrix *matrix;
     const float *bias; // null, or padded to whole panels
+    float cap;         // 0, or a soft cap that comes before the activation
 } Linear;
 
 // Tokens after the last whole block belong to that block.
@@ -131,17 +141,19 @@ typedef struct {
 
 typedef struct {
     KvCache cache;
-    int64_t window;     // how far from its query a key may be, or -1
-    int64_t block_size; // 1, or the tokens in each summary
+    int64_t behind, ahead; // how far from its query a key may be, or -1 in both
+    int64_t block_size;    // 1, or the tokens in each summary
     int64_t max_distance;
     const float *bias; // null, or [heads][key - query], with PANEL more copies of the value at each end
 } Keys;
 
-// One softmax over all the parts' keys.
+// One softmax over all the parts' keys. Neighbouring query heads share a KV head if there are fewer of those.
 typedef struct {
     int64_t queries, output, parts;
     Keys keys[2];
     float scale;
+    int64_t heads; // of the queries
+    float cap;     // 0, or a soft cap on the scaled scores
 } Attention;
 
 // With a sketch, |logit - its estimate| <= |input| * weight_errors + |input's rounding| * weight_norms.
@@ -163,6 +175,7 @@ typedef enum {
     MERGE_SHORTLISTS,
     SCREEN_VOCABULARY, // then RESCORE
     RESCORE,
+    ROTATE,
 } OperationKind;
 
 typedef struct {

@@ -1,4 +1,4 @@
-// Kernels that work on each row by itself: embeddings, norms with quantization, and sums of blocks.
+// Kernels that work on each row by itself: embeddings, norms, quantization, rotation and sums of blocks.
 #include "kernels.h"
 
 static int64_t row_tasks(const Call *call, int64_t set) {
@@ -17,7 +17,7 @@ static void add_embedding(const Matrix *table, int64_t id, const float *gain, fl
     }
 }
 
-static int64_t count_embed(const void *arguments, const Call *call) { return row_tasks(call, TOKENS); }
+static int64_t count_tokens(const void *arguments, const Call *call) { return row_tasks(call, TOKENS); }
 
 static void run_embed(const void *arguments, const Call *call, int64_t task, int64_t thread) {
     const Embed *embed = arguments;
@@ -25,7 +25,10 @@ static void run_embed(const void *arguments, const Call *call, int64_t task, int
     for (int64_t row = rows.start; row < rows.stop; row++) {
         float *x = row_at(call, row, embed->output);
         memset(x, 0, (size_t)embed->table->inputs * sizeof(float));
-        add_embedding(embed->table, call->token_ids[row], embed->gain, x);
+        if (embed->replacement && call->token_ids[row] == embed->replaced_token)
+            memcpy(x, embed->replacement, (size_t)embed->table->inputs * sizeof(float));
+        else
+            add_embedding(embed->table, call->token_ids[row], embed->gain, x);
         if (embed->positions && call->position_ids[row] >= 0)
             add_embedding(embed->positions, call->position_ids[row], NULL, x);
     }
@@ -76,12 +79,37 @@ static void run_norm(const void *arguments, const Call *call, int64_t task, int6
     const Norm *norm = arguments;
     Range rows = part_of(rows_of(call, norm->rows), task, row_tasks(call, norm->rows));
     for (int64_t row = rows.start; row < rows.stop; row++) {
-        float *y = row_at(call, row, norm->output);
+        float *x = row_at(call, row, norm->input), *y = row_at(call, row, norm->output);
         if (norm->gain)
-            normalize(norm, row_at(call, row, norm->input), y);
+            normalize(norm, x, norm->adds ? x : y);
+        for (int64_t i = 0, size = norm->size; norm->adds && i < size; i += LANES)
+            store_up_to(y + i, load_up_to(y + i, size - i) + load_up_to(x + i, size - i), size - i);
         if (norm->quantizes)
             call->quantizations[row] = quantize(y, norm->size, call->bytes + row * call->byte_stride);
     }
+}
+
+static void rotate_row(const Rotate *rotate, int64_t position, float *x) {
+    const int64_t half = rotate->head_size / 2;
+    for (int64_t i = 0; i < half; i += LANES) {
+        const Floats angles = load_up_to(rotate->frequencies + i, half - i) * (float)position;
+        Floats cosines = {0}, sines = {0};
+        for (int lane = 0; lane < LANES; lane++)
+            cosines[lane] = cosf(angles[lane]), sines[lane] = sinf(angles[lane]);
+        for (int64_t head = 0; head < rotate->heads; head++) {
+            float *first = x + head * rotate->head_size + i, *second = first + half;
+            const Floats a = load_up_to(first, half - i), b = load_up_to(second, half - i);
+            store_up_to(first, a * cosines - b * sines, half - i);
+            store_up_to(second, b * cosines + a * sines, half - i);
+        }
+    }
+}
+
+static void run_rotate(const void *arguments, const Call *call, int64_t task, int64_t thread) {
+    const Rotate *rotate = arguments;
+    Range rows = part_of(rows_of(call, TOKENS), task, row_tasks(call, TOKENS));
+    for (int64_t row = rows.start; row < rows.stop; row++)
+        rotate_row(rotate, call->position_ids[row], row_at(call, row, rotate->column));
 }
 
 static int64_t count_sources(const void *arguments, const Call *call) { return call->sources; }
@@ -99,5 +127,5 @@ static void run_sum_blocks(const void *arguments, const Call *call, int64_t sour
     }
 }
 
-const Kernel embed_kernel = {count_embed, run_embed}, norm_kernel = {count_norm, run_norm},
-             sum_blocks_kernel = {count_sources, run_sum_blocks};
+const Kernel embed_kernel = {count_tokens, run_embed}, norm_kernel = {count_norm, run_norm},
+             rotate_kernel = {count_tokens, run_rotate}, sum_blocks_kernel = {count_sources, run_sum_blocks};

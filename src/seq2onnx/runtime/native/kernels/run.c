@@ -32,6 +32,7 @@ static const Kernel *const KERNELS[] = {
     [MERGE_SHORTLISTS] = &merge_kernel,
     [SCREEN_VOCABULARY] = &screen_kernel,
     [RESCORE] = &rescore_kernel,
+    [ROTATE] = &rotate_kernel,
 };
 
 typedef struct {

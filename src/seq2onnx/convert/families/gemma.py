@@ -1,0 +1,243 @@
+"""T5Gemma and T5Gemma 2: Gemma 2's and Gemma 3's layers, made into an encoder and a decoder."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from seq2onnx.convert.checkpoint import Checkpoint
+from seq2onnx.convert.checkpoint.tying import DECODER, ENCODER
+from seq2onnx.convert.families.config import ModelConfig
+from seq2onnx.convert.families.weights import CheckpointWeights
+from seq2onnx.convert.spec import (
+    Attention,
+    FeedForward,
+    Layer,
+    Linear,
+    Merged,
+    Norm,
+    Replacement,
+    Spec,
+    Stack,
+    Window,
+)
+from seq2onnx.convert.tensor import Tensor
+from seq2onnx.errors import notify
+
+_HEAD = "lm_head.out_proj.weight"
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+
+
+class T5Gemma:
+    encoder_section: tuple[str, ...] = ("encoder",)
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint, self.config = checkpoint, ModelConfig(checkpoint)
+        self.weights = CheckpointWeights(checkpoint)
+        self.tied = self.config.flag("tie_word_embeddings")
+        self.sides = {
+            "encoder": ModelConfig(checkpoint, *self.encoder_section),
+            "decoder": ModelConfig(checkpoint, "decoder"),
+        }
+        self.names = {"encoder": "encoder", "decoder": "decoder"}
+
+    def build(self) -> Spec:
+        source, target, head = self.embeddings()
+        encoder, decoder = self.stack("encoder", source), self.stack("decoder", target)
+        self.weights.finish()
+        cap = self.sides["decoder"].cap("final_logit_softcapping")
+        return Spec(self.config.get("model_type"), encoder, decoder, Linear(head), logit_cap=cap)
+
+    def embeddings(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The encoder's, the decoder's and the head."""
+        source = self.table("encoder", ENCODER)
+        target = self.weights.tie(self.table("decoder", DECODER, *[_HEAD] * self.tied), source)
+        head = self.table("decoder", _HEAD, *[DECODER] * self.tied)
+        return source, target, self.weights.tie(head, target)
+
+    def table(self, side: str, *names: str) -> Tensor:
+        config = self.sides[side]
+        return self.weights.first(list(names), config.count("vocab_size"), config.count("hidden_size"))
+
+    def stack(self, side: str, embedding: Tensor) -> Stack:
+        config, name = self.sides[side], self.names[side]
+        depth = config.depth("num_hidden_layers")
+        usual = [_SLIDING if (index + 1) % self.period(config) else _FULL for index in range(depth)]
+        kinds = config.get("layer_types", usual)
+        if (
+            not isinstance(kinds, list)
+            or kinds.count(_SLIDING) + kinds.count(_FULL) != depth
+            or kinds[depth:]
+        ):
+            config.refuse("layer_types", f"{_SLIDING} or {_FULL} for each of the {depth} layers")
+        return Stack(
+            embedding,
+            tuple(self.layer(side, f"{name}.layers.{index}", kind) for index, kind in enumerate(kinds)),
+            norm_first=True,
+            embedding_scale=math.sqrt(embedding.shape[1]),
+            final_norm=self.norm(config, f"{name}.norm"),
+            counts_padding=self.checkpoint.from_transformers_5,
+        )
+
+    def period(self, config: ModelConfig) -> int:
+        """Every so many layers, one has full attention."""
+        return 2
+
+    def layer(self, side: str, name: str, kind: str) -> Layer:
+        config = self.sides[side]
+        hidden_size, inner = config.count("hidden_size"), config.count("intermediate_size")
+        attention = replace(
+            self.attention(config, name, "self_attn", hidden_size),
+            rotary=self.rotary(config, kind),
+            window=self.window(side, config.count("sliding_window")) if kind == _SLIDING else None,
+        )
+        feed_forward = FeedForward(
+            self.norm(config, f"{name}.pre_feedforward_layernorm"),
+            gate=self.weights.linear(f"{name}.mlp.gate_proj", inner, hidden_size),
+            up=self.weights.linear(f"{name}.mlp.up_proj", inner, hidden_size),
+            down=self.weights.linear(f"{name}.mlp.down_proj", hidden_size, inner),
+            activation=config.activation("hidden_activation"),
+            output_norm=self.norm(config, f"{name}.post_feedforward_layernorm"),
+        )
+        layer = Layer(attention, feed_forward)
+        return self.reading_source(layer, name) if side == "decoder" else layer
+
+    def reading_source(self, layer: Layer, name: str) -> Layer:
+        source_size = self.sides["encoder"].count("hidden_size")
+        block = self.attention(self.sides["decoder"], name, "cross_attn", source_size)
+        return replace(layer, cross_attention=block)
+
+    def attention(self, config: ModelConfig, layer: str, module: str, seen_size: int) -> Attention:
+        hidden_size, size = config.count("hidden_size"), config.count("head_dim")
+        heads, kv_heads = config.count("num_attention_heads"), config.count("num_key_value_heads")
+        if heads % kv_heads:
+            config.refuse("num_key_value_heads", f"a divisor of num_attention_heads ({heads})")
+
+        def linear(part: str, outputs: int, inputs: int) -> Linear:
+            name = f"{layer}.{module}.{part}_proj"
+            return self.weights.linear(name, outputs, inputs, bias=config.flag("attention_bias"))
+
+        return Attention(
+            self.norm(config, f"{layer}.pre_{module}_layernorm"),
+            linear("q", heads * size, hidden_size),
+            linear("k", kv_heads * size, seen_size),
+            linear("v", kv_heads * size, seen_size),
+            linear("o", hidden_size, heads * size),
+            heads,
+            scale=config.positive("query_pre_attn_scalar") ** -0.5,
+            score_cap=config.cap("attn_logit_softcapping"),
+            output_norm=self.norm(config, f"{layer}.post_{module}_layernorm"),
+        )
+
+    def window(self, side: str, size: int) -> Window:
+        if side == "decoder":
+            return Window(size - 1, 0)
+        # Transformers 5 lets the encoder see one token further than 4 does.
+        reach = size if self.checkpoint.from_transformers_5 else size - 1
+        return Window(reach, reach)
+
+    def rotary(self, config: ModelConfig, kind: str) -> tuple[float, ...]:
+        key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+        base = _settings(config, "rope_parameters").get("rope_theta", config.get("rope_theta"))
+        return _frequencies(config, key, {"rope_theta": base} | _settings(config, key))
+
+    def norm(self, config: ModelConfig, name: str, size_key: str = "hidden_size") -> Norm:
+        saved = self.weights.get(f"{name}.weight", config.count(size_key))
+        gain = Tensor(saved.shape, lambda start, stop: saved.read_rows(start, stop) + 1)
+        return Norm("rms", gain, config.epsilon("rms_norm_eps"))
+
+
+class T5Gemma2(T5Gemma):
+    encoder_section = ("encoder", "text_config")
+
+    def build(self) -> Spec:
+        # Transformers saves the encoder's text layers under either name.
+        if self.weights.under("encoder.text_model."):
+            self.names["encoder"] = "encoder.text_model"
+        vision = self.weights.under("encoder.vision_tower.", "encoder.multi_modal_projector.")
+        self.weights.ignore(*vision)
+        spec = super().build()
+        if vision:
+            notify(
+                f"The vision tower of {self.checkpoint.source.name} is left out: the export reads only text."
+            )
+        return spec
+
+    def embeddings(self) -> tuple[Tensor, Tensor, Tensor]:
+        names = [f"{self.names['encoder']}.embed_tokens.weight", DECODER, _HEAD]
+        source, target, head = (
+            self.table(side, name, *names * self.tied)
+            for side, name in zip(("encoder", "decoder", "decoder"), names, strict=True)
+        )
+        target = self.weights.tie(target, source)
+        return source, target, self.weights.tie(head, target)
+
+    def stack(self, side: str, embedding: Tensor) -> Stack:
+        if self.sides[side].flag("use_bidirectional_attention", False):
+            self.sides[side].refuse(
+                "use_bidirectional_attention", "false", "Such a model cannot be exported."
+            )
+        names = [f"{self.names[each]}.embed_tokens.eoi_embedding" for each in (side, *self.names)]
+        vector = self.weights.first(names if self.tied else names[:1], embedding.shape[1])
+        token = ModelConfig(self.checkpoint, "encoder").count("eoi_token_index", least=0)
+        return replace(
+            super().stack(side, embedding), replacement=Replacement(token, vector), counts_padding=True
+        )
+
+    def period(self, config: ModelConfig) -> int:
+        return config.count("sliding_window_pattern")
+
+    def reading_source(self, layer: Layer, name: str) -> Layer:
+        # New objects for the same weights, since calibration tells their inputs apart by the object.
+        merged = Merged(replace(layer.attention.key), replace(layer.attention.value))
+        if (size := self.sides["encoder"].count("hidden_size")) != merged.key.weight.shape[1]:
+            self.sides["decoder"].refuse("hidden_size", f"the encoder's ({size})")
+        return replace(layer, attention=replace(layer.attention, merged=merged))
+
+    def attention(self, config: ModelConfig, layer: str, module: str, seen_size: int) -> Attention:
+        return replace(
+            super().attention(config, layer, module, seen_size),
+            score_cap=None,  # its config has the key, but Transformers never applies it
+            query_norm=self.norm(config, f"{layer}.{module}.q_norm", "head_dim"),
+            key_norm=self.norm(config, f"{layer}.{module}.k_norm", "head_dim"),
+        )
+
+    def window(self, side: str, size: int) -> Window:
+        return Window(size - 1, 0) if side == "decoder" else Window((size - 1) // 2, size // 2)
+
+    def rotary(self, config: ModelConfig, kind: str) -> tuple[float, ...]:
+        base = config.get("rope_theta" if kind == _FULL else "rope_local_base_freq")
+        settings = {"rope_theta": base} | _settings(config, "rope_parameters", kind)
+        if kind == _FULL and config.get("rope_scaling"):
+            return _frequencies(config, "rope_scaling", settings | _settings(config, "rope_scaling"))
+        return _frequencies(config, "rope_parameters", settings)
+
+
+def _settings(config: ModelConfig, key: str, kind: str | None = None) -> dict[str, Any]:
+    settings = config.get(key, {})
+    if kind and isinstance(settings, dict):
+        settings = settings.get(kind) or {}
+    if not isinstance(settings, dict):
+        config.refuse(key, "an object")
+    return settings
+
+
+def _frequencies(config: ModelConfig, key: str, settings: dict[str, Any]) -> tuple[float, ...]:
+    """`key` is where the settings came from."""
+    scaling, size = settings.get("rope_type", settings.get("type", "default")), config.count("head_dim")
+    remedy = "Export the model from before its positions were changed, or run this one in Transformers."
+    if scaling not in ("default", "linear"):
+        config.refuse(key, f"default or linear: the rotary scaling {scaling!r} is not supported", remedy)
+    if settings.get("partial_rotary_factor", 1) != 1:
+        config.refuse(key, "for whole heads: partial_rotary_factor is not supported", remedy)
+    if size % 2:
+        config.refuse("head_dim", "even")
+    base = config.checked_positive(key if config.get(key) else "rope_theta", settings["rope_theta"])
+    factor = config.checked_positive(key, settings.get("factor")) if scaling == "linear" else 1.0
+    # Float32 at every step, as in Transformers: rounding in the angles grows with the position.
+    exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
+    periods = np.power(base, exponents, dtype=np.float64).astype(np.float32)
+    return tuple((1 / periods / np.float32(factor)).tolist())
