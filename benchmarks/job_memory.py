@@ -6,11 +6,14 @@ import json
 import tempfile
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 from benchmarks.commands import SEQ2ONNX, measure
 from benchmarks.report import markdown
 from benchmarks.tiny_model import export_tiny_model
 
-_FORMATS = ("csv", "jsonl", "txt")
+_FORMATS = ("csv", "jsonl", "txt", "parquet")
 
 
 def main() -> None:
@@ -40,6 +43,9 @@ def write_input(path: Path, size: int) -> Path:
     records = (
         {"id": row, "text": f"the house {row % 1000} is red", "note": "x" * 200} for row in range(size)
     )
+    if path.suffix == ".parquet":
+        pq.write_table(pa.Table.from_pylist(list(records)), path, compression="none", use_dictionary=False)
+        return path
     with path.open("w", encoding="utf-8", newline="") as file:
         if path.suffix == ".csv":
             writer = csv.DictWriter(file, ["id", "text", "note"])

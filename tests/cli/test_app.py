@@ -84,14 +84,15 @@ def test_ctrl_c_is_quiet(checkpoint):
     process = subprocess.Popen(
         [*COMMAND, "generate", checkpoint],
         stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
-    # More than a pipe holds, so the write returns only once the command is reading.
-    process.stdin.write(b"a\n" * 1_000_000)
+    process.stdin.write(b"\n")
     process.stdin.flush()
+    process.stdout.readline()  # it is now waiting for the next line
     process.send_signal(signal.SIGINT)
-    assert (process.communicate()[1], process.returncode) == (b"", 130)
+    assert (process.wait(), process.communicate()[1]) == (130, b"")
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])

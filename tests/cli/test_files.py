@@ -6,6 +6,8 @@ import shutil
 import signal
 import time
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import seq2onnx
@@ -136,3 +138,25 @@ def test_a_job_killed_at_random_moments_has_every_row_once_and_in_order(cli, tmp
     assert cli(*command, output).status == 0
     assert [(int(row["id"]), row["Text"]) for row in read_table(output)] == list(enumerate(texts))
     assert output.read_bytes() == whole.read_bytes()
+
+
+def test_a_parquet_job_killed_at_random_moments_resumes_to_the_same_table(cli, tmp_path):
+    table, output = pa.table({"id": range(3000), "text": sentences(3000)}), tmp_path / "out.parquet"
+    pq.write_table(table, tmp_path / "in.parquet")
+    command = ["generate", tiny_export(), "--input", tmp_path / "in.parquet", "--column", "text", *SHORT]
+    command += ["--resume", "--output"]
+    assert cli(*command, tmp_path / "whole.parquet").status == 0
+
+    def size():
+        return sum(path.stat().st_size for path in tmp_path.glob("out.parquet.resume.results"))
+
+    generator = random.Random(0)
+    for _ in range(3):
+        before = size()
+        with started(*command, output) as job:
+            wait_until(lambda: size() > before or job.poll() is not None, pause=0.0005)  # noqa: B023
+            time.sleep(generator.choice([0, generator.uniform(0, 0.02)]))
+        assert job.returncode == -signal.SIGKILL
+    assert "from an earlier run" in cli(*command, output).err
+    assert pq.read_table(output).drop_columns("output") == table
+    assert output.read_bytes() == (tmp_path / "whole.parquet").read_bytes()

@@ -1,9 +1,13 @@
 import json
+import re
+import select
+import subprocess
 from dataclasses import asdict
 
 import pytest
 
 import seq2onnx
+from tests.support.processes import started, wait_until
 
 TEXTS = ["the small häuser", "", "is red"]
 
@@ -41,9 +45,30 @@ def test_a_blank_line_keeps_its_place_among_several_outputs(cli, checkpoint):
     assert done.out == "\n\n" + cli("generate", checkpoint, *flags, "is red").out
 
 
-def test_a_nul_is_reported_with_its_line(cli, checkpoint):
-    done = cli("generate", checkpoint, stdin=b"one\r\ntwo\r\n\0three")
-    assert done.status == 1 and "line 3 has a NUL" in done.err
+@pytest.mark.parametrize(
+    "bad, cause", [(b"a\0", "NUL"), (b"\xff", "not utf-8"), (b"a " * 50, "--max-input-tokens")]
+)
+def test_a_bad_line_keeps_its_place_and_the_rest_are_done(cli, checkpoint, bad, cause):
+    arguments = ["generate", checkpoint, "--max-new-tokens", 6, "--max-input-tokens", 20]
+    first, last = (cli(*arguments, text).out for text in ("a house", "is red"))
+    arguments += ["--encoding", "utf-8"]
+    done = cli(*arguments, stdin=b"a house\r\n%s\r\nis red" % bad)
+    assert (done.status, done.out) == (1, f"{first}\n{last}")
+    assert re.search(f"line 2: .*{cause}", done.err) and "1 of 3 lines failed" in done.err
+    failed = json.loads(cli(*arguments, "--json", stdin=bad).out)
+    assert failed["text"] is None and cause in failed["error"]
+
+
+def test_a_line_is_answered_while_the_pipe_is_open(cli, checkpoint):
+    arguments = ["generate", checkpoint, "--max-new-tokens", 6]
+    expected = [cli(*arguments, text).out for text in TEXTS]
+    with started(*arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, encoding="utf-8") as process:
+        for text, answer in zip(TEXTS, expected, strict=True):
+            print(text, file=process.stdin, flush=True)
+            wait_until(lambda: select.select([process.stdout], [], [], 0)[0])
+            assert process.stdout.readline() == answer
+        process.stdin.close()
+        assert process.wait() == 0
 
 
 def test_an_encoding_for_arguments_is_refused(cli, checkpoint):

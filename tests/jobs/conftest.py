@@ -29,7 +29,7 @@ class Jobs:
             lambda done, total: None,
             lambda line, problem: self.problems.append((line, problem)),
         )
-        return job.output.read_bytes().decode()
+        return job.output if job.output.suffix in (".parquet", ".xlsx") else job.output.read_bytes().decode()
 
     @property
     def failed_lines(self):

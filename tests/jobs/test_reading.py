@@ -151,7 +151,7 @@ def test_a_giant_line_is_skipped_without_being_held(jobs, monkeypatch):
         ("in.csv", "text,text\na,b\n", "text", OptionError, "2 columns named"),
         ("in.csv", "", "text", InputError, "is empty"),
         ("in.csv", b"PK\3\4sheet", "text", InputError, "Save it as CSV"),
-        ("in.xlsx", "", "text", OptionError, ".xlsx file"),
+        ("in.ods", "", "text", OptionError, ".ods file"),
         ("in.jsonl", '[\n"a"\n]', "text", InputError, "not JSON Lines"),
         ("absent.csv", None, "text", InputError, "does not exist"),
     ],

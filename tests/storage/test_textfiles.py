@@ -1,9 +1,18 @@
 import pytest
 
-from seq2onnx.errors import InputError, OptionError, Seq2OnnxWarning
-from seq2onnx.storage.textfiles import decode_lines, read_lines, split_lines
+from seq2onnx.errors import InputError, Seq2OnnxWarning
+from seq2onnx.storage.textfiles import read_lines, split_lines
 
 TEXT = "Grüße aus 東京\r\nzwei\r\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def save_and_read(data):
+        (tmp_path / "text").write_bytes(data)
+        return read_lines(tmp_path / "text")
+
+    return save_and_read
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
@@ -13,28 +22,22 @@ def test_unicode_encodings_are_detected(tmp_path, encoding):
     assert read_lines(tmp_path / "text") == ["Grüße aus 東京", "zwei"]
 
 
-def test_windows_1252_is_read_with_a_notice():
+def test_windows_1252_is_read_with_a_notice(read):
     with pytest.warns(Seq2OnnxWarning, match="cp1252"):
-        assert decode_lines("“Grüße”".encode("cp1252"), "file") == ["“Grüße”"]
+        assert read("“Grüße”".encode("cp1252")) == ["“Grüße”"]
 
 
-def test_another_script_is_not_read_as_windows_1252():
+def test_another_script_is_not_read_as_windows_1252(read):
     text = "Магазин у вокзала открывается в девять часов утра."
     with pytest.warns(Seq2OnnxWarning, match="cp1251"):
-        assert decode_lines(text.encode("cp1251"), "file") == [text]
-
-
-def test_a_named_encoding_wins():
-    assert decode_lines("東京".encode("shift_jis"), "file", "shift_jis") == ["東京"]
-    with pytest.raises(OptionError, match="klingon"):
-        decode_lines(b"a", "file", "klingon")
+        assert read(text.encode("cp1251")) == [text]
 
 
 @pytest.mark.parametrize("data", [b"\x89PNG\r\n\x1a\n\0\0\0\r", b"a\0\0\0b", b"\xff\xfe\x00"])
 @pytest.mark.filterwarnings("ignore::seq2onnx.Seq2OnnxWarning")
-def test_binary_data_is_refused(data):
+def test_binary_data_is_refused(read, data):
     with pytest.raises(InputError, match="UTF-8"):
-        decode_lines(data, "file")
+        read(data)
 
 
 def test_only_line_ends_split_and_blank_lines_stay():

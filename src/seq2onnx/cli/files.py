@@ -1,5 +1,6 @@
 """`seq2onnx generate --input FILE --output FILE`: its flags, its messages and its summary."""
 
+import os
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -19,11 +20,14 @@ def _flag(name: str, metavar: str | None, text: str, **more: Any) -> Any:
     return typer.Option(name, metavar=metavar, help=text, rich_help_panel="Files", show_default=False, **more)
 
 
-InputPath = Annotated[Path | None, _flag("--input", "FILE", "A .csv, .tsv, .jsonl or text file of inputs.")]
+InputPath = Annotated[
+    Path | None, _flag("--input", "FILE", "A .csv, .tsv, .xlsx, .parquet, .jsonl or text file.")
+]
 OutputPath = Annotated[
     Path | None, _flag("--output", "FILE", "The results, in the format of this extension.")
 ]
 Column = Annotated[str | None, _flag("--column", "NAME", "The column that holds the inputs.")]
+SheetName = Annotated[str | None, _flag("--sheet", "NAME", "The sheet, if several hold the column.")]
 OutputColumn = Annotated[str | None, _flag("--output-column", "NAME", "The new column. Default: output.")]
 Quoting = Annotated[
     str | None, _flag("--quoting", "csv|none", "Whether a table's quotes are CSV's. Default: detect it.")
@@ -46,6 +50,8 @@ def generate_file(job: "FileJob", model: "ModelChoice", ray: str | None, ray_wor
     from seq2onnx.jobs.generating import Generator
     from seq2onnx.jobs.run import run_job
 
+    # Arrow's own allocator keeps what it frees, so a Parquet job's memory would grow with the file.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     if ray is None:
         refuse_flags("needs a cluster. Pass --ray ADDRESS too", ray_workers=ray_workers)
 
@@ -63,12 +69,18 @@ def generate_file(job: "FileJob", model: "ModelChoice", ray: str | None, ray_wor
                 model.fingerprint,
                 open_backend,
                 lambda done, total: progress("Generating", done, total),
-                lambda line, problem: say(f"{job.input}, line {line}: {with_flags(problem)}"),
+                lambda line, problem: say(f"{job.input}, {_unit(job)} {line}: {with_flags(problem)}"),
             )
     except KeyboardInterrupt:
         say("Stopped. To go on, run the command again with --resume.")
         raise
     _summarize(summary, job)
+
+
+def _unit(job: "FileJob") -> str:
+    from seq2onnx.jobs.rows import BINARY_FORMATS, format_of
+
+    return "row" if format_of(job.input) in BINARY_FORMATS else "line"
 
 
 def _summarize(summary: "Summary", job: "FileJob") -> None:
@@ -86,6 +98,6 @@ def _summarize(summary: "Summary", job: "FileJob") -> None:
         lines = ", ".join(map(str, done.first_failed_lines))
         lines += ", ..." if done.failed_rows > len(done.first_failed_lines) else ""
         raise InputError(
-            f"{done.failed_rows:,} of {rows} failed and got no result (line {lines} of {job.input}). "
+            f"{done.failed_rows:,} of {rows} failed and got no result ({_unit(job)} {lines} of {job.input}). "
             "The others are done."
         )

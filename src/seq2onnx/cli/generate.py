@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import closing
 from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
@@ -19,13 +20,14 @@ from seq2onnx.cli.flags import (
     TokenizerName,
     with_generation_flags,
 )
-from seq2onnx.cli.terminal import ProgressBars, warn
+from seq2onnx.cli.terminal import ProgressBars, say, warn, with_flags
 from seq2onnx.errors import InputError, OptionError
 from seq2onnx.results import Result
-from seq2onnx.runtime.notices import cut_outputs
-from seq2onnx.storage.textfiles import decode_lines, split_lines
+from seq2onnx.runtime.notices import Notices, cut_outputs
+from seq2onnx.storage.textfiles import split_lines
 
 if TYPE_CHECKING:
+    from seq2onnx.jobs.streaming import LineStream
     from seq2onnx.model import Model
 
 
@@ -45,6 +47,7 @@ def generate(
     input_path: files.InputPath = None,
     output_path: files.OutputPath = None,
     column: files.Column = None,
+    sheet: files.SheetName = None,
     output_column: files.OutputColumn = None,
     quoting: files.Quoting = None,
     resume: files.Resume = False,
@@ -69,7 +72,16 @@ def generate(
 
         files.refuse_flags("cannot be used with --input. Leave it out", TEXT=texts, json=as_json)
         job = FileJob(
-            input_path, output_path, column, output_column, encoding, options, resume, overwrite, quoting
+            input_path,
+            output_path,
+            column,
+            output_column,
+            encoding,
+            options,
+            resume,
+            overwrite,
+            quoting,
+            sheet,
         )
         choice = ModelChoice(model, precision, device, threads, revision, tokenizer, engine)
         files.generate_file(job, choice, ray, ray_workers)
@@ -81,6 +93,7 @@ def generate(
         column=column,
         output_column=output_column,
         quoting=quoting,
+        sheet=sheet,
         resume=resume,
         overwrite=overwrite,
         ray=ray,
@@ -88,24 +101,62 @@ def generate(
     )
     if texts:
         files.refuse_flags("applies to files and standard input. Leave it out", encoding=encoding)
-    inputs = texts or _read_standard_input(encoding)
+    stream = None if texts else _open_standard_input(encoding)
 
     from seq2onnx.loading.choice import ModelChoice
 
     with ProgressBars() as progress:
         loaded = ModelChoice(model, precision, device, threads, revision, tokenizer, engine).load(progress)
-        results = _generate(loaded, inputs, options, progress)
+        results = _generate(loaded, texts, options, progress) if texts else []
+    if stream:
+        _answer_lines(stream, loaded, options, as_json)
+        return
     for result in results:
-        print(_format(result, as_json, one_line=not texts))
+        print(_format(result, as_json, one_line=False))
     sys.stdout.flush()
-    if cut := sum(result.finish_reason == "length" for result in results):
-        warn(f"{cut_outputs(cut, len(results))} Raise --max-new-tokens to get the rest.")
+    _warn_of_cuts(sum(result.finish_reason == "length" for result in results), len(results))
 
 
-def _read_standard_input(encoding: str | None) -> list[str]:
+def _open_standard_input(encoding: str | None) -> "LineStream":
+    from seq2onnx.jobs.piped import piped_lines
+    from seq2onnx.jobs.streaming import LineStream
+
     if sys.stdin is None or sys.stdin.isatty():
         raise OptionError("There is no text. Give it after MODEL, or pipe lines to standard input.")
-    return decode_lines(sys.stdin.buffer.read(), "Standard input", encoding, "pass the right --encoding")
+    return LineStream(piped_lines(getattr(sys.stdin.buffer, "raw", sys.stdin.buffer), encoding))
+
+
+def _answer_lines(stream: "LineStream", model: "Model", options: dict[str, Any], as_json: bool) -> None:
+    if standalone := getattr(model, "standalone", None):
+        settings = standalone.settings(options)
+        batches = stream.batch_answers(partial(standalone.generate, given=options))
+    else:
+        settings = model.runner.settings(options)
+        batches = stream.answers(model.runner, settings)
+    lines, cut, failed = 0, 0, 0
+    with Notices() as notices, closing(batches):
+        for answers in batches:
+            for answer in answers:
+                if answer.result:
+                    print(_format(answer.result, as_json, one_line=True))
+                    cut += answer.result.finish_reason == "length"
+                else:
+                    problem, failed = with_flags(answer.problem), failed + 1
+                    say(f"Standard input, line {answer.line}: {problem}")
+                    blank = "\n" * (settings.options.num_return_sequences - 1)
+                    print(json.dumps({"text": None, "error": problem}) if as_json else blank)
+            sys.stdout.flush()
+            lines += len(answers)
+            notices.add(answer.notices for answer in answers)
+            notices.warn(finished=False)
+    _warn_of_cuts(cut, lines)
+    if failed:
+        raise InputError(f"{failed:,} of {lines:,} lines failed and got no result. The others are done.")
+
+
+def _warn_of_cuts(cut: int, total: int) -> None:
+    if cut:
+        warn(f"{cut_outputs(cut, total)} Raise --max-new-tokens to get the rest.")
 
 
 def _generate(

@@ -5,10 +5,10 @@ from __future__ import annotations
 import codecs
 import hashlib
 import re
-from collections.abc import Generator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
 from seq2onnx.errors import InputError, notify
 from seq2onnx.storage.encodings import canonical_encoding, guess_encoding, is_certain
@@ -19,8 +19,8 @@ BYTE_ORDER_MARK = "\ufeff"
 _BLOCK = 1 << 16
 _OTHER_FORMATS = (b"PK\3\4", b"\x1f\x8b", b"%PDF-")
 # No decoder gives a surrogate, so one marks undecodable bytes and spoils only its own line.
-_MARK, _MARKING = "\udcff", "seq2onnx-mark"
-codecs.register_error(_MARKING, lambda error: (_MARK, error.end))
+_MARK, MARK_DAMAGE = "\udcff", "seq2onnx-mark"
+codecs.register_error(MARK_DAMAGE, lambda error: (_MARK, error.end))
 _DAMAGE = re.compile(f"[{_MARK}\0]")
 _DOS_END_OF_FILE = "\x1a"
 
@@ -40,37 +40,53 @@ class InputFile:
     has_crlf: bool
     is_plain_utf8: bool
 
-    def lines(self) -> Generator[Line]:
-        with self.path.open(encoding=self.encoding, errors=_MARKING, newline="") as file:
-            number = 0
-            while (text := file.readline(MAX_ROW_CHARACTERS)) not in ("", _DOS_END_OF_FILE):
-                number += 1
-                if len(text) == MAX_ROW_CHARACTERS:
-                    while text and not text.endswith(("\n", "\r")):
-                        text = file.readline(MAX_ROW_CHARACTERS)
-                    yield Line(number, "\n", f"It has over {MAX_ROW_CHARACTERS:,} characters. Split it.")
-                    continue
-                if number == 1:
-                    text = text.lstrip(BYTE_ORDER_MARK)
-                if _DAMAGE.search(text):
-                    yield Line(number, _DAMAGE.sub("\ufffd", text), self._explain_damage(text))
-                else:
-                    yield Line(number, text, None)
-
-    def _explain_damage(self, text: str) -> str:
-        if _MARK not in text:
-            return "It holds a NUL character. Remove it."
-        return f"It holds bytes that are not {self.encoding} text. Mend them, or pass the right --encoding."
+    def lines(self) -> Iterator[Line]:
+        with self.path.open(encoding=self.encoding, errors=MARK_DAMAGE, newline="") as file:
+            yield from numbered_lines(file, lambda: self.encoding)
 
 
-def open_input(path: Path, encoding: str | None) -> InputFile:
+def numbered_lines(file: TextIO, encoding: Callable[[], str]) -> Iterator[Line]:
+    """`encoding` is for messages. A pipe's is not known at its start."""
+    for number, text in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS), ""), 1):
+        if text == _DOS_END_OF_FILE:
+            return
+        if len(text) == MAX_ROW_CHARACTERS:
+            while text and not text.endswith(("\n", "\r")):
+                text = file.readline(MAX_ROW_CHARACTERS)
+            yield Line(number, "\n", f"It has over {MAX_ROW_CHARACTERS:,} characters. Split it.")
+            continue
+        if number == 1:
+            text = text.lstrip(BYTE_ORDER_MARK)
+        if _DAMAGE.search(text):
+            yield Line(number, _DAMAGE.sub("\ufffd", text), _explain_damage(text, encoding()))
+        else:
+            yield Line(number, text, None)
+
+
+def _explain_damage(text: str, encoding: str) -> str:
+    if _MARK not in text:
+        return "It holds a NUL character. Remove it."
+    return f"It holds bytes that are not {encoding} text. Mend them, or pass the right --encoding."
+
+
+def tell_guess(name: object, encoding: str) -> None:
+    if not is_certain(encoding):
+        notify(
+            f"{name} is not UTF-8, so it is read as {encoding}. If that is wrong, pass --encoding. "
+            "For UTF-8 with damaged bytes, --encoding utf-8 fails only the rows that hold them."
+        )
+
+
+def open_input(path: Path, encoding: str | None, is_text: bool = True) -> InputFile:
     digest, feeds, returns = hashlib.sha256(), 0, 0
     try:
         if not path.is_file():
             state = "is not a regular file" if path.exists() else "does not exist"
             raise InputError(f"{path} {state}. Name a file, or pipe lines to the command without --input.")
         with path.open("rb") as file:
-            chosen = canonical_encoding(encoding) if encoding else guess_encoding(file)
+            chosen = (
+                canonical_encoding(encoding) if encoding else guess_encoding(file) if is_text else "utf-8"
+            )
             file.seek(0)
             head = block = file.read(_BLOCK)
             while block:
@@ -79,12 +95,11 @@ def open_input(path: Path, encoding: str | None) -> InputFile:
                 block = file.read(_BLOCK)
     except OSError as error:
         raise InputError(f"{path} cannot be read ({error.strerror}). Check that you may read it.") from error
+    if not is_text:  # a workbook's owner will open a CSV in Excel too
+        return InputFile(path, chosen, digest.hexdigest(), 0, False, not head.startswith(_OTHER_FORMATS))
     start = _decode_start(head, chosen, path)
-    if not encoding and not is_certain(chosen):
-        notify(
-            f"{path} is not UTF-8, so it is read as {chosen}. If that is wrong, pass --encoding. "
-            "For UTF-8 with damaged bytes, --encoding utf-8 fails only the rows that hold them."
-        )
+    if not encoding:
+        tell_guess(path, chosen)
     is_plain_utf8 = chosen == "utf-8" and not start.startswith(BYTE_ORDER_MARK)
     has_crlf = "\r\n" in start[: start.find("\n") + 1]
     return InputFile(path, chosen, digest.hexdigest(), max(feeds, returns) + 1, has_crlf, is_plain_utf8)

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import BinaryIO
 
 from seq2onnx.errors import InputError, OptionError, Seq2OnnxError
 from seq2onnx.jobs.record import START_AGAIN, Identity, Record, Tally
 from seq2onnx.storage.disks import explain_write_failure
 from seq2onnx.storage.locks import locked
+from seq2onnx.storage.manifest import FileRecord
 
 _BLOCK = 1 << 16
+_RESULTS = ".resume.results"
 
 
 @contextmanager
@@ -34,10 +38,11 @@ def exclusive(path: Path) -> Iterator[None]:
 
 
 def record_of(path: Path) -> Record | None:
-    """None unless both the output and its record exist."""
+    """None unless both the record and some rows of its job exist."""
     with _explained(path):
         record_path = _beside(path, ".resume")
-        return Record.read(record_path) if path.exists() and record_path.exists() else None
+        has_rows = path.exists() or _beside(path, _RESULTS).exists()
+        return Record.read(record_path) if has_rows and record_path.exists() else None
 
 
 class OutputFile:
@@ -47,18 +52,24 @@ class OutputFile:
         self._path, self._record_path, self._job = path, _beside(path, ".resume"), job
         self.resumed_version: int | None = None
         self.start_again()
-        if overwrite or not path.exists():
+        found = next((each for each in (path, self._growing) if each.exists()), None)
+        if overwrite or not found:
             return
         if resume and (record := record_of(path)):
             with _explained(path):
                 self._take_up(record)
         elif resume:
             raise InputError(
-                f"{path} exists, but its record {self._record_path.name} does not. {START_AGAIN}"
+                f"{found} exists, but its record {self._record_path.name} does not. {START_AGAIN}"
             )
         else:
             other = ", or --resume to go on with its job" if self._record_path.exists() else ""
-            raise InputError(f"{path} exists. Pass --overwrite to replace it{other}.")
+            raise InputError(f"{found} exists. Pass --overwrite to replace it{other}.")
+
+    @property
+    def _growing(self) -> Path:
+        """The file that rows are appended to."""
+        return self._path
 
     def start_again(self) -> None:
         self.done, self._digest = Tally(), hashlib.sha256()
@@ -66,7 +77,7 @@ class OutputFile:
     def begin(self, header: str) -> None:
         # The record comes first, so that there is never an output without one.
         self._write_record()
-        with _explained(self._path, self.done.rows), self._path.open("ab") as file:
+        with _explained(self._path, self.done.rows), self._growing.open("ab") as file:
             file.truncate(self.done.output_bytes)
         if not self.done.output_bytes:
             self.commit(header)
@@ -74,7 +85,7 @@ class OutputFile:
     def commit(self, text: str) -> None:
         """Append rows that `done` already counts."""
         data = text.encode(errors="backslashreplace")  # JSON can spell a lone surrogate
-        with _explained(self._path, self.done.rows), self._path.open("r+b") as file:
+        with _explained(self._path, self.done.rows), self._growing.open("r+b") as file:
             file.seek(self.done.output_bytes)
             file.write(data)
             file.flush()
@@ -97,15 +108,68 @@ class OutputFile:
             raise InputError(
                 f"{self._path} cannot be resumed after a change in {' and '.join(changed)}. {START_AGAIN}"
             )
-        left = record.done.output_bytes
-        with self._path.open("rb") as file:
+        self._check_written(record.done)
+        self.done, self.resumed_version = record.done, record.format_version
+
+    def _check_written(self, done: Tally) -> None:
+        left, path = done.output_bytes, self._path if done.finished else self._growing
+        with path.open("rb") as file:
             while block := file.read(min(left, _BLOCK)):
                 self._digest.update(block)
                 left -= len(block)
-            has_grown = record.done.finished and bool(file.read(1))
-        if has_grown or self._digest.hexdigest() != record.done.output_sha256:
-            raise InputError(f"{self._path} was changed after its job wrote it. {START_AGAIN}")
-        self.done, self.resumed_version = record.done, record.format_version
+            has_grown = done.finished and bool(file.read(1))
+        if has_grown or self._digest.hexdigest() != done.output_sha256:
+            raise InputError(f"{path} was changed after its job wrote it. {START_AGAIN}")
+
+
+class AssembledFile(OutputFile):
+    """An output that appears whole, at the end. Until then its results grow in a file beside it."""
+
+    def __init__(
+        self,
+        path: Path,
+        job: Identity,
+        assemble: Callable[[Iterable[bytes], BinaryIO], None],
+        *,
+        resume: bool,
+        overwrite: bool,
+    ) -> None:
+        self._assemble, self._whole = assemble, _beside(path, ".resume.whole")
+        super().__init__(path, job, resume=resume, overwrite=overwrite)
+
+    @property
+    def _growing(self) -> Path:
+        return _beside(self._path, _RESULTS)
+
+    def begin(self, header: str) -> None:
+        with _explained(
+            self._path
+        ):  # only --overwrite gets here with an output, which must not pass for ours
+            self._path.resolve().unlink(missing_ok=True)
+        super().begin(header)
+
+    def finish(self) -> None:
+        with _explained(self._path, self.done.rows):
+            with self._growing.open("rb") as results, self._whole.open("wb") as file:
+                self._assemble(results, file)
+                file.flush()
+                os.fsync(file.fileno())
+            whole = FileRecord.of(self._whole)
+            self.done = replace(self.done, output_bytes=whole.size, output_sha256=whole.sha256)
+            super().finish()
+            self._put_in_place()
+
+    def _check_written(self, done: Tally) -> None:
+        if done.finished:
+            self._put_in_place()  # the job may have been killed just before that
+        if self._path.exists() != done.finished:
+            raise InputError(f"{self._path} is not as its job left it. {START_AGAIN}")
+        super()._check_written(done)
+
+    def _put_in_place(self) -> None:
+        if self._whole.exists() and not self._path.exists():
+            self._whole.replace(self._path.resolve())
+        self._growing.unlink(missing_ok=True)
 
 
 @contextmanager

@@ -5,22 +5,34 @@ from __future__ import annotations
 from seq2onnx.errors import OptionError
 from seq2onnx.jobs.json_lines import read_json_lines
 from seq2onnx.jobs.lines import BYTE_ORDER_MARK, InputFile, Line
-from seq2onnx.jobs.rows import Row, Sheet, format_of
+from seq2onnx.jobs.rows import Format, Row, Sheet, format_of
 from seq2onnx.jobs.tables.reader import read_table
 
 _TEXT_COLUMN = "input"
 _IS_CSV = {None: None, "csv": True, "none": False}
 
 
-def read_sheet(file: InputFile, column: str | None, quoting: str | None = None) -> Sheet:
+def read_sheet(
+    file: InputFile, column: str | None, quoting: str | None, sheet: str | None, output: Format
+) -> Sheet:
+    kind = format_of(file.path)
     if quoting not in _IS_CSV:
         raise OptionError(f"--quoting takes csv or none, not {quoting!r}.")
-    kind = format_of(file.path)
+    if sheet is not None and kind != "xlsx":
+        raise OptionError(f"--sheet applies to workbooks, and {file.path} is not one. Leave it out.")
     # Excel's "Unicode Text" is a table with tabs in a .txt file.
     if kind in ("csv", "tsv") or (kind == "text" and column is not None):
         return read_table(file, column, "," if kind == "csv" else "\t", _IS_CSV[quoting])
     if quoting:
         raise OptionError(f"--quoting applies to CSV and TSV, and {file.path} is neither. Leave it out.")
+    if kind == "parquet":
+        from seq2onnx.jobs.parquet import read_parquet
+
+        return read_parquet(file.path, column, with_cells=output not in ("parquet", "text"))
+    if kind == "xlsx":
+        from seq2onnx.jobs.workbooks.reading import read_workbook
+
+        return read_workbook(file.path, column, sheet)
     if kind == "jsonl":
         return read_json_lines(file, column)
     return Sheet([_TEXT_COLUMN], _TEXT_COLUMN, lambda: map(_text_row, file.lines()))

@@ -7,12 +7,17 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal
+from typing import BinaryIO, Literal
 
-from seq2onnx.errors import OptionError
+from seq2onnx.errors import OptionError, Seq2OnnxError
 
-Format = Literal["text", "csv", "tsv", "jsonl"]
+Format = Literal["text", "csv", "tsv", "jsonl", "parquet", "xlsx"]
+Results = Iterator[str | None]  # one for each row, and None for a row that failed
+
+# The formats that are not text, with the library that each needs.
+BINARY_FORMATS = {"parquet": "pyarrow", "xlsx": "openpyxl"}
 
 _FORMATS: dict[str, Format] = {
     ".csv": "csv",
@@ -20,9 +25,12 @@ _FORMATS: dict[str, Format] = {
     ".tab": "tsv",
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
+    ".parquet": "parquet",
+    ".pq": "parquet",
+    ".xlsx": "xlsx",
 }
 # Any other extension means text, because corpora are named like news.en and news.de.
-_NOT_TEXT = {".xlsx", ".xls", ".ods", ".docx", ".pdf", ".parquet", ".gz", ".bz2", ".xz", ".zip", ".json"}
+_NOT_TEXT = {".xls", ".xlsm", ".xlsb", ".ods", ".docx", ".pdf", ".gz", ".bz2", ".xz", ".zip", ".json"}
 _NAMES_LISTED = 20
 
 
@@ -33,6 +41,7 @@ class Row:
     text: str = ""
     problem: str | None = None
     json: str | None = None  # a JSON Lines row as typed, which stands in for `cells`
+    values: Sequence[object] | None = None  # the cells with their types, in a format that has types
 
 
 @dataclass(frozen=True)
@@ -43,16 +52,34 @@ class Sheet:
     delimiter: str | None = None
     is_unquoted: bool = False  # a table whose quotes are part of its text
     needs_quotes: re.Pattern[str] | None = None  # the cells that a quoted table's writer quoted, if it shows
+    last_row: int | None = None  # in a format that has rows and no lines
+    # Writes the input again in its own format, with a new column of this name.
+    copy_with: Callable[[str, Results, BinaryIO], None] | None = None
 
 
 def format_of(path: Path) -> Format:
     suffix = path.suffix.lower()
     if suffix in _NOT_TEXT:
         raise OptionError(
-            f"{path} is a {suffix} file. File jobs read and write .csv, .tsv, .jsonl (a JSON object on each "
-            "line) and plain text, so use one of those."
+            f"{path} is a {suffix} file. File jobs read and write .csv, .tsv, .xlsx, .parquet, .jsonl (a "
+            "JSON object on each line) and plain text, so use one of those."
         )
-    return _FORMATS.get(suffix, "text")
+    kind = _FORMATS.get(suffix, "text")
+    if kind in BINARY_FORMATS and not find_spec(BINARY_FORMATS[kind]):
+        raise Seq2OnnxError(f"{path} needs {BINARY_FORMATS[kind]}. Run: pip install 'seq2onnx[tables]'")
+    return kind
+
+
+def distinct(names: list[str]) -> list[str]:
+    """A table may repeat a name, and an object cannot."""
+    keys: dict[str, None] = {}
+    for name in names:
+        key, copy = name, 1
+        while key in keys:
+            copy += 1
+            key = f"{name}_{copy}"
+        keys[key] = None
+    return list(keys)
 
 
 def fold(name: str) -> str:

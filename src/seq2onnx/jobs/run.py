@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from seq2onnx.errors import OptionError, notify
+from seq2onnx.jobs.assembling import ResultList
 from seq2onnx.jobs.generating import Backend, Outcome
 from seq2onnx.jobs.lines import open_input
-from seq2onnx.jobs.output import OutputFile, exclusive
+from seq2onnx.jobs.output import AssembledFile, OutputFile, exclusive
 from seq2onnx.jobs.reading import read_sheet
 from seq2onnx.jobs.record import Identity, Tally
 from seq2onnx.jobs.resuming import recorded_encoding, version_1_misread
-from seq2onnx.jobs.rows import Row, format_of
+from seq2onnx.jobs.rows import BINARY_FORMATS, Row, format_of
 from seq2onnx.jobs.writing import Writer, choose_writer
 from seq2onnx.runtime.notices import Notices
 from seq2onnx.runtime.runner import OnDone
@@ -42,9 +43,12 @@ class FileJob:
     resume: bool = False
     overwrite: bool = False
     quoting: str | None = None
+    sheet: str | None = None
 
     def check(self) -> None:
         format_of(self.input), format_of(self.output)
+        if self.encoding and format_of(self.input) in BINARY_FORMATS:
+            raise OptionError(f"--encoding applies to text, and {self.input} is not text. Leave it out.")
         if self.resume and self.overwrite:
             raise OptionError("--resume continues a job and --overwrite starts it again. Pass only one.")
         with suppress(OSError):  # a file that is missing or out of reach is explained when it is opened
@@ -70,16 +74,17 @@ def run_job(
 ) -> Summary:
     """`report` gets each failed row's line and cause. Every refusal comes before the output is touched."""
     job.check()
-    file = open_input(job.input, job.encoding or (recorded_encoding(job.output) if job.resume else None))
-    sheet = read_sheet(file, job.column, job.quoting)
+    encoding = job.encoding or (recorded_encoding(job.output) if job.resume else None)
+    file = open_input(job.input, encoding, format_of(job.input) not in BINARY_FORMATS)
+    sheet = read_sheet(file, job.column, job.quoting, job.sheet, format_of(job.output))
     result_name = job.output_column or "output"
     writer = choose_writer(format_of(job.output), file, sheet, result_name)
     reading = {"column": sheet.column, "output_column": result_name, "encoding": file.encoding}
-    if job.quoting:
-        reading["quoting"] = job.quoting
+    reading |= {name: value for name, value in (("quoting", job.quoting), ("sheet", job.sheet)) if value}
+    last_line = sheet.last_row or file.line_count
     with exclusive(job.output):
         identity = Identity(file.sha256, model_fingerprint(), {**reading, **job.options})
-        output = OutputFile(job.output, identity, resume=job.resume, overwrite=job.overwrite)
+        output = _open_output(job, identity, writer)
         if output.done.finished:
             return Summary(output.done, output.done.rows)
         if output.resumed_version == 1 and version_1_misread(sheet, output.done.rows):
@@ -89,13 +94,21 @@ def run_job(
         with open_backend() as backend, Notices() as notices:
             output.begin(writer.header)
             started, chunks = time.perf_counter(), _chunks(islice(sheet.rows(), resumed_rows, None))
-            for rows, outcomes in _generate(backend, chunks, lambda line: progress(line, file.line_count)):
+            for rows, outcomes in _generate(backend, chunks, lambda line: progress(line, last_line)):
                 output.commit(_write(rows, outcomes, writer, output.done, report))
                 tokens += sum(outcome.tokens for outcome in outcomes)
                 notices.add(outcome.notices for outcome in outcomes)
                 notices.warn(finished=False)
             output.finish()
             return Summary(output.done, resumed_rows, tokens, time.perf_counter() - started)
+
+
+def _open_output(job: FileJob, identity: Identity, writer: Writer) -> OutputFile:
+    if isinstance(writer, ResultList):
+        return AssembledFile(
+            job.output, identity, writer.assemble, resume=job.resume, overwrite=job.overwrite
+        )
+    return OutputFile(job.output, identity, resume=job.resume, overwrite=job.overwrite)
 
 
 def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
@@ -136,7 +149,8 @@ def _write(
 ) -> str:
     lines = []
     for row, outcome in zip(rows, outcomes, strict=True):
-        if problem := row.problem or outcome.error:
+        refusal = writer.refusal(outcome.text or "") if isinstance(writer, ResultList) else None
+        if problem := row.problem or outcome.error or refusal:
             report(row.line, problem)
             done.failed_rows += 1
             if len(done.first_failed_lines) < _FAILED_LINES_KEPT:

@@ -7,9 +7,10 @@ import re
 from typing import Protocol
 
 from seq2onnx.errors import OptionError
-from seq2onnx.jobs.json_lines import cells_of
+from seq2onnx.jobs.assembling import ResultList
 from seq2onnx.jobs.lines import BYTE_ORDER_MARK, InputFile
-from seq2onnx.jobs.rows import Format, Row, Sheet, fold
+from seq2onnx.jobs.rows import BINARY_FORMATS, Format, Row, Sheet, distinct, fold
+from seq2onnx.jobs.values import as_json, texts_of
 
 # Everything that some reader takes for the end of a line.
 _BREAKS = re.compile("[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]+")
@@ -35,6 +36,8 @@ def choose_writer(kind: Format, file: InputFile, sheet: Sheet, result_name: str)
         raise OptionError(
             f"{file.path} already has a column {result_name!r}. Name the new one with --output-column."
         )
+    if kind in BINARY_FORMATS:
+        return ResultList(kind, file.path, sheet, result_name)
     return (
         _JsonWriter(sheet, result_name) if kind == "jsonl" else _TableWriter(kind, file, sheet, result_name)
     )
@@ -51,10 +54,11 @@ class _JsonWriter:
     header = ""
 
     def __init__(self, sheet: Sheet, result_name: str) -> None:
-        self._result_key, *self._keys = _distinct([result_name, *sheet.names])
+        self._result_key, *self._keys = distinct([result_name, *sheet.names])
 
     def row(self, row: Row, result: str | None) -> str:
-        typed = row.json or _to_json(dict(zip(self._keys, row.cells, strict=True)))
+        cells = row.cells if row.values is None else list(map(as_json, row.values))
+        typed = row.json or _to_json(dict(zip(self._keys, cells, strict=True)))
         start = typed[:-1].rstrip()
         return start + ("" if start == "{" else ", ") + _to_json({self._result_key: result})[1:] + "\n"
 
@@ -74,10 +78,7 @@ class _TableWriter:
         )
 
     def row(self, row: Row, result: str | None) -> str:
-        cells, text = row.cells, result or ""
-        if row.json is not None:
-            fields = cells_of(row.json)
-            cells = [fields.get(name, "") for name in self._names]
+        cells, text = texts_of(row, self._names), result or ""
         if self._is_tsv:  # `cut` and `awk` know nothing of quotes
             text = _BREAKS.sub(" ", text).replace("\t", " ")
         # A spreadsheet takes the quotes off an unquoted table's cell, and then reads what is left.
@@ -101,15 +102,3 @@ def _to_json(fields: object) -> str:
     return _BREAKS_IN_JSON.sub(
         lambda found: f"\\u{ord(found[0]):04x}", json.dumps(fields, ensure_ascii=False)
     )
-
-
-def _distinct(names: list[str]) -> list[str]:
-    """A table may repeat a name, and an object cannot."""
-    keys: dict[str, None] = {}
-    for name in names:
-        key, copy = name, 1
-        while key in keys:
-            copy += 1
-            key = f"{name}_{copy}"
-        keys[key] = None
-    return list(keys)

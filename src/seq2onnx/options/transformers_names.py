@@ -29,7 +29,8 @@ _OTHERS = {
     "is not supported, but prompt_lookup_num_tokens also speeds up greedy search": """
         assistant_model assistant_tokenizer assistant_confidence_threshold assistant_early_exit
         assistant_lookbehind target_lookbehind is_assistant num_assistant_tokens
-        num_assistant_tokens_schedule max_matching_ngram_size
+        num_assistant_tokens_schedule max_matching_ngram_size assistant_ensemble_weight speculation_type
+        use_mtp
     """,
     "is not supported, but Model.stream gives the text piece by piece": "streamer",
     "is not supported, but target_prefix sets how the output starts": "decoder_input_ids forced_decoder_ids",

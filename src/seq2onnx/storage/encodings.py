@@ -32,6 +32,11 @@ def guess_encoding(file: BinaryIO) -> str:
     return "utf-8" if found in (None, "ascii", "utf-8-sig") else canonical_encoding(str(found))
 
 
+def is_plain_ascii(data: bytes) -> bool:
+    """Whether these bytes read the same in every encoding that they could be in."""
+    return not _BEYOND_ASCII.search(data)
+
+
 def is_certain(encoding: str) -> bool:
     """Whether a guess rests on UTF-8's strict form or on a byte order mark, and not on statistics."""
     return encoding in ("utf-8", "utf-16", "utf-32")

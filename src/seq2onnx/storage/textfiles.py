@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from seq2onnx.errors import InputError, notify
-from seq2onnx.storage.encodings import canonical_encoding, guess_encoding, is_certain
+from seq2onnx.storage.encodings import guess_encoding, is_certain
 
 _DOS_END_OF_FILE = "\x1a"
 
@@ -17,27 +17,23 @@ def read_lines(path: Path) -> list[str]:
         data = path.read_bytes()
     except OSError as error:
         raise InputError(f"{path} cannot be read ({error.strerror}). Name a text file.") from error
-    return decode_lines(data, str(path))
+    return _decode_lines(data, path)
 
 
-def decode_lines(
-    data: bytes, name: str, encoding: str | None = None, remedy: str = "save it as UTF-8"
-) -> list[str]:
-    """For messages, `name` says where the bytes came from, and `remedy` how to mend a wrong encoding."""
-    chosen = canonical_encoding(encoding) if encoding else guess_encoding(io.BytesIO(data))
+def _decode_lines(data: bytes, path: Path) -> list[str]:
+    encoding = guess_encoding(io.BytesIO(data))
     try:
-        text = data.decode(chosen)
+        text = data.decode(encoding)
     except UnicodeError as error:
-        before = data[: getattr(error, "start", 0)].decode(chosen, "replace")
+        line = _next_line(data[: getattr(error, "start", 0)].decode(encoding, "replace"))
         raise InputError(
-            f"{name} is not {chosen} text: line {_next_line(before)} has other bytes. Mend that line, "
-            f"or {remedy}."
+            f"{path} is not {encoding} text: line {line} has other bytes. Mend it, or save it as UTF-8."
         ) from error
     if "\0" in text:
         line = _next_line(text[: text.index("\0")])
-        raise InputError(f"{name} holds binary data, not text: line {line} has a NUL. Save it as UTF-8 text.")
-    if not encoding and not is_certain(chosen):
-        notify(f"{name} is not UTF-8, so it is read as {chosen}. If that is wrong, {remedy}.")
+        raise InputError(f"{path} holds binary data, not text: line {line} has a NUL. Save it as UTF-8 text.")
+    if not is_certain(encoding):
+        notify(f"{path} is not UTF-8, so it is read as {encoding}. If that is wrong, save it as UTF-8.")
     # Joining files leaves byte order marks at the start of later lines too.
     return [
         line.lstrip("\ufeff") for line in split_lines(text.lstrip("\ufeff").removesuffix(_DOS_END_OF_FILE))

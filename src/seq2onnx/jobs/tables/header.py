@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
@@ -13,10 +13,11 @@ from seq2onnx.jobs.rows import fold
 from seq2onnx.jobs.tables.records import Record, csv_records
 
 HEADER_WITHIN = 30  # rows that are not blank
+SAMPLE_LINES = 300
 
 DELIMITERS = ",;\t|"
 EXCELS_HINT = re.compile(r"sep=.\r?\n?")
-_SAMPLE_LINES, _SAMPLE_CHARACTERS = 300, 1 << 20
+_SAMPLE_CHARACTERS = 1 << 20
 # A number, what follows a comma in a sentence, or a sentence's end.
 _NOT_A_NAME = re.compile(r"\A[-+]?[\d.,]+\Z|\A \S|\w\w[.!?]\Z")
 
@@ -58,13 +59,20 @@ class Header:
 
 
 def find_header(file: InputFile, column: str | None, usual_delimiter: str) -> Header:
-    """The first row that names `column`. If none does, the row whose names the user should be shown."""
     sample = list(_sample(file))
     delimiters = dict.fromkeys(usual_delimiter + DELIMITERS)
-    rows = [row for delimiter in delimiters for row in _candidates(sample, delimiter)]
+    rows = [
+        row
+        for delimiter in delimiters
+        for row in header_candidates(csv_records(sample, delimiter), delimiter)
+    ]
     if not rows:
         raise InputError(f"{file.path} is empty. A table needs a header row that names its columns.")
-    rows.sort(key=lambda row: row.record.line)
+    return choose_header(sorted(rows, key=lambda row: row.record.line), column)
+
+
+def choose_header(rows: list[Header], column: str | None) -> Header:
+    """The first row that names `column`. If none does, the row whose names the user should be shown."""
     named = [row for row in rows if column is not None and fold(column) in map(fold, row.record.cells)]
     if not named:
         return _likeliest(rows)
@@ -90,7 +98,7 @@ def _likeliest(rows: list[Header]) -> Header:
 
 def _sample(file: InputFile) -> Iterator[Line]:
     size = 0
-    for line in islice(file.lines(), _SAMPLE_LINES):
+    for line in islice(file.lines(), SAMPLE_LINES):
         if line.number > 1 or not EXCELS_HINT.fullmatch(line.text):
             yield line
         size += len(line.text)
@@ -98,7 +106,7 @@ def _sample(file: InputFile) -> Iterator[Line]:
             return
 
 
-def _candidates(sample: list[Line], delimiter: str) -> Iterator[Header]:
-    records = [record for record in csv_records(sample, delimiter) if record.filled]
+def header_candidates(sample: Iterable[Record], delimiter: str) -> Iterator[Header]:
+    records = [record for record in sample if record.filled]
     for position, record in enumerate(records[:HEADER_WITHIN]):
         yield Header(record, delimiter, position, records[position + 1 :])

@@ -1,0 +1,94 @@
+"""The lines of a pipe, each as soon as it has arrived."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import os
+import stat
+import time
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+from seq2onnx.errors import InputError
+from seq2onnx.jobs.lines import BYTE_ORDER_MARK, MARK_DAMAGE, Line, numbered_lines, tell_guess
+from seq2onnx.storage.encodings import canonical_encoding, guess_encoding, is_plain_ascii
+
+_BLOCK = 1 << 16
+_POLL_SECONDS = 0.01
+
+
+def piped_lines(stream: BinaryIO, encoding: str | None) -> Iterator[Line]:
+    """`stream` is unbuffered, so that a read gives what there is."""
+    recoded = _Recoded(stream, canonical_encoding(encoding) if encoding else _guess_if_file(stream))
+    text = io.TextIOWrapper(io.BufferedReader(recoded), "utf-8", "surrogatepass", newline="")
+    return (
+        # Joining files leaves byte order marks at the start of later lines too.
+        line._replace(text=line.text.rstrip("\r\n").lstrip(BYTE_ORDER_MARK))
+        for line in numbered_lines(text, lambda: recoded.encoding or "utf-8")
+    )
+
+
+def _guess_if_file(stream: BinaryIO) -> str | None:
+    """A redirected file is judged as --input would be. On Windows, a pipe too claims to be seekable."""
+    try:
+        is_file = stat.S_ISREG(os.fstat(stream.fileno()).st_mode)
+    except io.UnsupportedOperation:
+        return None
+    return _guess(stream) if is_file else None
+
+
+def _guess(file: BinaryIO) -> str:
+    start, encoding = file.tell(), guess_encoding(file)
+    file.seek(start)
+    tell_guess("Standard input", encoding)
+    return encoding
+
+
+class _Recoded(io.RawIOBase):
+    """The stream in UTF-8. ASCII says nothing of an encoding, so the guess waits for other bytes."""
+
+    def __init__(self, stream: BinaryIO, encoding: str | None) -> None:
+        self._stream, self.encoding = stream, encoding
+        self._blocks, self._ready = self._recode(), b""
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._ready = self._ready or next(filter(None, self._blocks), b"")
+        count = min(len(buffer), len(self._ready))
+        buffer[:count], self._ready = self._ready[:count], self._ready[count:]
+        return count
+
+    def _recode(self) -> Iterator[bytes]:
+        block, has_begun = self._read(), False
+        while (
+            block and not self.encoding and is_plain_ascii(block.replace(b"\0", b"") if has_begun else block)
+        ):
+            yield block
+            has_begun, block = has_begun or b"\n" in block, self._read()
+        if block and not self.encoding:
+            # The guess needs at least the rest of the line that calls for it.
+            while (
+                len(block) < _BLOCK and is_plain_ascii(block.rpartition(b"\n")[0]) and (more := self._read())
+            ):
+                block += more
+            self.encoding = _guess(io.BytesIO(block))
+        decoder = codecs.getincrementaldecoder(self.encoding or "utf-8")(MARK_DAMAGE)
+        try:
+            while block:
+                yield decoder.decode(block).encode(errors="surrogatepass")
+                block = self._read()
+            yield decoder.decode(b"", True).encode(errors="surrogatepass")
+        except UnicodeError as error:  # "utf-16" and "utf-32" need a byte order mark
+            raise InputError(
+                f"Standard input is not {self.encoding} text. Pass the right --encoding."
+            ) from error
+
+    def _read(self) -> bytes:
+        while True:
+            block: bytes | None = self._stream.read(_BLOCK)
+            if block is not None:
+                return block
+            time.sleep(_POLL_SECONDS)  # the parent left the pipe non-blocking

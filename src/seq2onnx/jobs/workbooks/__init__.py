@@ -1,0 +1,1 @@
+"""Excel workbooks. They need the `tables` extra."""
