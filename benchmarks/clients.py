@@ -39,10 +39,12 @@ class Connection:
     async def open(cls, port: int) -> "Connection":
         return cls(*await asyncio.open_connection("127.0.0.1", port))
 
-    def send(self, body: dict[str, Any] | bytes, declared_size: int | None = None) -> None:
+    def send(
+        self, body: dict[str, Any] | bytes, route: str = "completions", declared_size: int | None = None
+    ) -> None:
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
         size = declared_size or len(data)
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {size}"
+        head = f"POST /v1/{route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {size}"
         self._writer.write(head.encode() + b"\r\nContent-Type: application/json\r\n\r\n" + data)
 
     async def receive(self) -> tuple[int, bytes]:

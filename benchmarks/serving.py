@@ -1,4 +1,4 @@
-"""The server's throughput under concurrent clients, as a share of offline throughput in the same run."""
+"""The server's throughput under concurrent clients, as a share of offline throughput, and its fairness."""
 
 import argparse
 import asyncio
@@ -7,12 +7,15 @@ import statistics
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import seq2onnx
 from benchmarks.clients import Connection, serving
 from benchmarks.report import markdown
 from benchmarks.workloads import GREEDY, prompts
 from seq2onnx.storage.manifest import PRECISIONS
+
+_LONG_PROMPTS = 30
 
 
 def main() -> None:
@@ -23,6 +26,7 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--count", type=int, default=1000, help="sentences in a round")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--long-tokens", type=int, default=2000, help="in each long prompt; 0 skips those")
     arguments = parser.parse_args()
 
     texts, rows, shares = prompts(arguments.source, arguments.count), [], []
@@ -42,6 +46,16 @@ def main() -> None:
             waits = [f"{statistics.quantiles(latencies, n=100)[rank - 1]:.2f}" for rank in (50, 99)]
             speeds = [f"{offline:,.0f}", f"{served:,.0f}", f"{shares[-1]:.0%}"]
             rows.append([str(number), *speeds, *waits, f"{same}/{len(texts)}"])
+        long = {
+            "prompt": " ".join(texts[:200]),
+            "max_input_tokens": arguments.long_tokens,
+            "truncation": True,
+        }
+        fairness = [
+            asyncio.run(beside_long(port, texts[0], long, n))
+            for n in (1, _LONG_PROMPTS)
+            if arguments.long_tokens
+        ]
     heads = (
         "Round",
         "Offline tokens/s",
@@ -55,6 +69,36 @@ def main() -> None:
     print(
         f"\n{arguments.clients} clients get {statistics.median(shares):.0%} of offline throughput (median)."
     )
+    if fairness:
+        print(f"\nA short request beside {_LONG_PROMPTS} prompts of {arguments.long_tokens:,} tokens:\n")
+        print(markdown(("Their clients", "Their seconds", "Its seconds", "Share"), fairness))
+
+
+async def beside_long(port: int, text: str, long: dict[str, Any], clients: int) -> list[str]:
+    """A row of the report. The short request is sent once the long ones are being encoded."""
+
+    async def timed(request: dict[str, Any], delay: float = 0) -> float:
+        await asyncio.sleep(delay)
+        connection, sent = await Connection.open(port), time.perf_counter()
+        await ask(connection, GREEDY | request)
+        connection.close()
+        return time.perf_counter() - sent
+
+    request = long | {"prompt": [long["prompt"]] * (_LONG_PROMPTS // clients), "max_new_tokens": 4}
+    short, *others = await asyncio.gather(
+        timed({"prompt": text}, 1), *(timed(request) for _ in range(clients))
+    )
+    if max(others) < 1 + short:
+        raise RuntimeError("The long prompts finished before the short one. Raise --long-tokens.")
+    return [str(clients), f"{max(others):.1f}", f"{short:.2f}", f"{short / max(others):.1%}"]
+
+
+async def ask(connection: Connection, request: dict[str, Any]) -> Any:
+    connection.send(request)
+    status, body = await connection.receive()
+    if status != 200:
+        raise RuntimeError(f"The server answered {status}: {body.decode()}")
+    return json.loads(body)
 
 
 async def load_server(port: int, texts: list[str], clients: int) -> tuple[float, list[float], dict[str, str]]:
@@ -66,12 +110,8 @@ async def load_server(port: int, texts: list[str], clients: int) -> tuple[float,
         connection, tokens = await Connection.open(port), 0
         for text in unsent:
             sent = time.perf_counter()
-            connection.send({"prompt": text, **GREEDY})
-            status, body = await connection.receive()
-            if status != 200:
-                raise RuntimeError(f"The server answered {status}: {body.decode()}")
+            answer = await ask(connection, {"prompt": text, **GREEDY})
             latencies.append(time.perf_counter() - sent)
-            answer = json.loads(body)
             outputs[text] = answer["choices"][0]["text"]
             tokens += answer["usage"]["completion_tokens"]
         connection.close()

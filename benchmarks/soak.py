@@ -24,6 +24,10 @@ _OPTIONS: list[dict[str, Any]] = [
     {"num_beams": 4, "no_repeat_ngram_size": 3},
     {"split_sentences": True},
     {"stop": ["e", " the"]},
+    {"n": 3},
+    {"logit_bias": {"5": 2.5}},
+    {"max_tokens": 0},
+    {"choices": ["red", "old"], "max_tokens": 32},
 ]
 _BAD: list[dict[str, Any] | bytes] = [
     b"{not json",
@@ -31,12 +35,16 @@ _BAD: list[dict[str, Any] | bytes] = [
     {"prompt": ["a", 5]},
     {"prompt": [10**9]},
     {"prompt": "a", "max_tokens": 10**9},
-    {"prompt": "a", "logprobs": 2},
+    {"prompt": "a", "logprobs": 21},
+    {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+    {"messages": [{"role": "user", "content": "a"}], "tools": [{"type": "function"}]},
+    {"sources": ["a", "b"], "targets": ["a", "b", "c"]},
     {"prompt": "a", "num_beam": 2},
     {"prompt": "a " * 20_000},
 ]
 _KINDS = {"plain": 50, "stream": 20, "bad": 15, "oversized": 2, "disconnect": 10, "half a body": 3}
 _EXPECTED = {"plain": 200, "stream": 200, "bad": 400, "oversized": 413, "disconnect": 0, "half a body": 0}
+_ROUTES = {"completions": 5, "chat/completions": 4, "score": 1}
 _BURST, _BURST_EVERY = 40, 400  # requests; a burst makes the server change its number of workers
 _MOST_AT_ONCE = 64
 _SAMPLES = 10
@@ -92,28 +100,43 @@ async def soak(server: psutil.Process, port: int, seconds: float, rate: float) -
 
 async def attempt(port: int, kind: str, generator: random.Random) -> int:
     """The status, or 0 when the client left without one."""
-    prompt = " ".join(generator.choices(_WORDS, k=generator.randint(1, 40)))
-    request = {"prompt": prompt, "max_tokens": generator.randint(1, 32), **generator.choice(_OPTIONS)}
+    (route,) = generator.choices([*_ROUTES], [*_ROUTES.values()])
+    request = make_request(route, kind, generator)
     connection = await Connection.open(port)
     try:
         if kind in ("oversized", "half a body"):
-            connection.send(request, declared_size=10**9 if kind == "oversized" else 10**5)
-        elif kind == "disconnect":
-            connection.send(
-                request | {"min_new_tokens": 900, "max_tokens": 900, "stream": generator.random() < 0.5}
-            )
+            connection.send(request, route, declared_size=10**9 if kind == "oversized" else 10**5)
         else:
-            connection.send(
-                generator.choice(_BAD) if kind == "bad" else request | {"stream": kind == "stream"}
-            )
+            connection.send(generator.choice(_BAD) if kind == "bad" else request, route)
         if not _EXPECTED[kind]:
             await asyncio.sleep(generator.uniform(0, 0.03))
             return 0
         status, body = await connection.receive()
         # A stream that fails has already sent its 200.
-        return 500 if kind == "stream" and status == 200 and not body.endswith(b"[DONE]\n\n") else status
+        return 500 if request.get("stream") and status == 200 and not body.endswith(b"[DONE]\n\n") else status
     finally:
         connection.close()
+
+
+def make_request(route: str, kind: str, generator: random.Random) -> dict[str, Any]:
+    def text() -> str:
+        return " ".join(generator.choices(_WORDS, k=generator.randint(1, 40)))
+
+    texts = [text() for _ in range(generator.choice([1] * 9 + [10]))]
+    if route == "score":
+        return {"sources": text(), "targets": texts}
+    has_logprobs = generator.random() < 0.2
+    if route == "completions":
+        request = {"prompt": texts, "logprobs": 2 if has_logprobs else None}
+    else:
+        request = {
+            "messages": [{"role": "user", "content": each} for each in texts],
+            "logprobs": has_logprobs,
+        }
+    if kind == "disconnect":
+        return request | {"min_new_tokens": 900, "max_tokens": 900, "stream": generator.random() < 0.5}
+    request |= {"max_tokens": generator.randint(1, 32), "stream": kind == "stream"}
+    return request | generator.choice(_OPTIONS)
 
 
 if __name__ == "__main__":

@@ -149,3 +149,12 @@ def test_verify_finds_a_tokenizer_that_has_changed_since(folder, tmp_path):
     assert [each.check for each in verify(copy / "text_model.onnx").findings if not each.passed] == [
         "tokenizer"
     ]
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_bad_line_on_standard_input_keeps_its_place(folder, name):
+    good = [result.text for result in seq2onnx.load(folder).generate(ENGLISH[:2])]
+    lines = [ENGLISH[0], "word " * 5000, ENGLISH[1]]
+    run = CliRunner().invoke(app, ["generate", str(folder / name), "--json"], input="\n".join(lines))
+    assert run.exit_code != 0
+    assert [json.loads(line)["text"] for line in run.stdout.splitlines()] == [good[0], None, good[1]]

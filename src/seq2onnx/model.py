@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from seq2onnx.errors import InputError, OptionError, notify
 from seq2onnx.options import GenerationOptions
 from seq2onnx.results import Result, TargetScore
 from seq2onnx.runtime.decoding.callbacks import Callbacks
 from seq2onnx.runtime.decoding.request import DecodingSettings
-from seq2onnx.runtime.decoding.scoring import score_targets
-from seq2onnx.runtime.inputs import Input, InputTokenizer, as_batch, is_missing
+from seq2onnx.runtime.inputs import Input, all_usable, as_batch, is_missing
 from seq2onnx.runtime.notices import cut_outputs, warn
+from seq2onnx.runtime.pairs import SCORE_OPTIONS, score_pairs, tokenize_pairs
 from seq2onnx.runtime.protocol import Engine
 from seq2onnx.runtime.runner import RequestGroup, Runner, TextStream
 from seq2onnx.tokenizer.public import ModelTokenizer
@@ -21,9 +21,6 @@ from seq2onnx.tokenizer.public import ModelTokenizer
 if TYPE_CHECKING:
     from seq2onnx.tokenizer import Tokenizer
 
-T = TypeVar("T")
-
-_SCORE_OPTIONS = ("prefix", "src_lang", "tgt_lang", "max_input_tokens", "truncation")
 _CALLBACKS = ("logits_processor", "prefix_allowed_tokens_fn")
 _RAISE_THE_LIMIT = "Raise max_new_tokens to get the rest."
 
@@ -101,24 +98,16 @@ class Model:
     ) -> list[TargetScore]:
         """The log-probability of each target's tokens, end token included, given its source."""
         chosen = self.defaults.merge(options)
-        if unused := sorted(options.keys() - set(_SCORE_OPTIONS)):
-            raise OptionError(
-                f"score does not use {', '.join(unused)}. It takes {', '.join(_SCORE_OPTIONS)}."
-            )
+        if unused := sorted(options.keys() - set(SCORE_OPTIONS)):
+            raise OptionError(f"score does not use {', '.join(unused)}. It takes {', '.join(SCORE_OPTIONS)}.")
         (source_items, single), (target_items, _) = as_batch(sources), as_batch(targets)
         if len(source_items) != len(target_items):
             raise InputError(
                 f"There are {len(source_items)} sources and {len(target_items)} targets. Pass them in pairs."
             )
-        runner, settings = self.runner, self.runner.prepare(chosen, options)
-        inputs = runner.sources(settings.options)
-        labels = InputTokenizer(runner.tokenizer, runner.engine.limits, chosen, target=True)
-        source_ids = all_usable(inputs.tokenize(source_items), single)
-        target_ids = all_usable(labels.tokenize(target_items), single)
-        found = map(inputs.notices, source_items, source_ids), map(labels.notices, target_items, target_ids)
-        warn([of_source + of_target for of_source, of_target in zip(*found, strict=True)])
-        rows = score_targets(runner.engine, source_ids, target_ids, settings.prompt[0])
-        return [TargetScore(ids, row, sum(row)) for ids, row in zip(target_ids, rows, strict=True)]
+        pairs = tokenize_pairs(self.runner, source_items, target_items, chosen, options, single=single)
+        warn([pair.notices for pair in pairs])
+        return score_pairs(self.runner, pairs)
 
     def _settings(self, options: dict[str, Any]) -> DecodingSettings:
         callbacks = {name: options.pop(name) for name in _CALLBACKS if name in options}
@@ -152,13 +141,3 @@ def _run_with_bar(runner: Runner, groups: list[RequestGroup]) -> list[Result]:
 
     with tqdm(total=sum(len(group.requests) for group in groups), unit=" inputs") as bar:
         return runner.run(groups, lambda done, total: bar.update())
-
-
-def all_usable(items: Iterable[T | InputError], single: bool) -> list[T]:
-    """Raises the first error before any decoding is done."""
-    usable: list[T] = []
-    for index, item in enumerate(items):
-        if isinstance(item, InputError):
-            raise item if single else InputError(f"At index {index}: {item}")
-        usable.append(item)
-    return usable

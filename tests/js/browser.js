@@ -61,7 +61,28 @@ export async function openBrowser(executablePath) {
     }
   }
 
-  return { run, visit, close: () => browser.close() };
+  /** Call a chat API from a page of this origin. */
+  async function post(request) {
+    const page = await browser.newPage();
+    try {
+      await page.goto(origin);
+      return { origin, ...(await page.evaluate(chatInPage, request)) };
+    } finally {
+      await page.close();
+    }
+  }
+
+  return { run, visit, post, close: () => browser.close() };
+}
+
+async function chatInPage({ url, key, body }) {
+  const headers = { Authorization: `Bearer ${key}`, "Content-Type": "application/json" };
+  const response = await fetch(url, { method: "POST", headers, body: JSON.stringify(body) }).catch((error) => error);
+  if (response instanceof Error) return { error: response.name };
+  if (!response.ok) return { status: response.status };
+  if (!body.stream) return { text: (await response.json()).choices[0].message.content };
+  const events = [...(await response.text()).matchAll(/^data: (\{.*)$/gm)];
+  return { text: events.map(([, data]) => JSON.parse(data).choices[0].delta.content).join("") };
 }
 
 async function inPage([home, library, name, request]) {

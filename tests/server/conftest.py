@@ -61,13 +61,17 @@ def serving():
     return start
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def server(serving):
     with serving("--name", "tiny", "--api-key", KEY, "--max-new-tokens", 12) as running:
         yield running
 
 
 @pytest.fixture(scope="session")
-def generate():
-    model = seq2onnx.load(tiny_export(), threads=1)
+def model():
+    return seq2onnx.load(tiny_export(), threads=1)
+
+
+@pytest.fixture(scope="session")
+def generate(model):
     return lambda inputs, **options: model.generate(inputs, **{"max_new_tokens": 12} | options)

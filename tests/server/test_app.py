@@ -20,7 +20,7 @@ def runner():
     return seq2onnx.load(tiny_export(), threads=1).runner
 
 
-def post(app, fields, *, ends_body=True, reads=True):
+def post(app, fields, *, ends_body=True):
     """The status and the body that were sent."""
     incoming = [{"type": "http.request", "body": json.dumps(fields).encode(), "more_body": not ends_body}]
     sent = []
@@ -29,8 +29,6 @@ def post(app, fields, *, ends_body=True, reads=True):
         return incoming.pop() if incoming else await asyncio.Future()
 
     async def send(message):
-        if sent and not reads:
-            await asyncio.Future()
         sent.append(message)
 
     scope = {"type": "http", "method": "POST", "path": "/v1/completions", "headers": [], "query_string": b""}
@@ -41,7 +39,6 @@ def post(app, fields, *, ends_body=True, reads=True):
 def test_a_stalled_client_loses_its_place(runner):
     app = create_app(runner, Config("tiny", max_queue=1, client_timeout=0.05))
     assert post(app, {"prompt": "a"}, ends_body=False)[0] == 408
-    assert post(app, {"prompt": "a", "stream": True}, reads=False) == (200, "")
     assert post(app, {"prompt": []})[0] == 400  # not 429
 
 
@@ -61,6 +58,14 @@ def test_a_failure_has_openais_shape_whole_or_in_a_stream(runner, monkeypatch):
         ({}, {"temperature": 0.7}, 1, True),
         ({}, {"temperature": 0, "num_beams": 3}, 3, False),
         ({"num_beams": 2, "do_sample": True}, {"temperature": 0}, 2, False),
+        ({}, {"top_p": 0.9}, 1, True),
+        ({}, {"top_p": 1}, 4, False),
+        ({}, {"n": 4}, 4, False),
+        ({}, {"n": 5}, 1, True),
+        ({"num_beams": 2}, {"n": 3}, 1, True),
+        ({"num_beams": 2}, {"n": 2, "temperature": 1}, 2, True),
+        ({}, {"temperature": 0, "protect": True}, 4, False),
+        ({"num_beams": 1}, {"n": 2, "protect": True}, 4, False),
     ],
 )
 def test_a_request_overrides_the_flags_which_override_the_checkpoint(runner, flags, fields, beams, samples):

@@ -6,29 +6,39 @@ import pytest
 
 from seq2onnx.runtime.runner import RequestGroup, Runner
 from seq2onnx.server.batcher import Batcher
+from seq2onnx.server.fields import Completion
 from seq2onnx.server.tasks import Task
 from tests.support.engines import decode, make_request, random_engine
 
 SOURCES = [[index, 1] for index in range(2, 26)]
+PLAIN = Completion([], {}, {}, [], stream=False, stream_usage=False, generates=True)
 
 
 class Bench:
     def __init__(self, engine):
-        self.engine, self.updates, self.sizes = engine, queue.Queue(), []
-        self.runner = Runner(engine, SimpleNamespace(missing_ids=lambda ids: [], decode=str), None)
+        self.engine, self.sizes = engine, []
+        self.runner = Runner(
+            engine, SimpleNamespace(missing_ids=lambda ids: [], decode=lambda ids, _: str(ids)), None
+        )
         self.batcher = Batcher(engine, self.sizes.append)
 
     def submit(self, sources):
+        updates = queue.Queue()
         requests = [make_request(self.engine, source) for source in sources]
         groups = [RequestGroup([request], request.settings.options) for request in requests]
-        self.batcher.submit(
-            [Task(self.runner, group, i, [], False, self.updates.put) for i, group in enumerate(groups)]
-        )
+        tasks = [Task(self.runner, group, i, PLAIN, updates.put) for i, group in enumerate(groups)]
+        self.batcher.submit(tasks)
+        return updates
 
     def run(self, sources):
-        self.submit(sources)
-        updates = sorted((self.updates.get(timeout=60) for _ in sources), key=lambda update: update.prompt)
-        return [update.error or update.choices[0].text for update in updates]
+        return collect(self.submit(sources), len(sources))
+
+
+def collect(updates, count):
+    """The texts in order, and then the errors."""
+    updates = [updates.get(timeout=60) for _ in range(count)]
+    choices = sorted(choice for update in updates for choice in update.choices)
+    return [choice.text for choice in choices] + [update.error for update in updates if update.error]
 
 
 @pytest.fixture
@@ -52,22 +62,19 @@ def test_an_input_that_breaks_the_engine_fails_alone(bench):
         return sound(source, fed)
 
     bench.engine.script = script
-    assert bench.run(SOURCES) == [
-        fault if s[0] == 5 else text for s, text in zip(SOURCES, expected(SOURCES), strict=True)
-    ]
+    assert bench.run(SOURCES) == [*expected([source for source in SOURCES if source[0] != 5]), fault]
 
 
 def test_an_engine_that_cannot_open_a_batch_fails_requests_and_recovers(bench):
-    sound, bench.engine.open = bench.engine.open, lambda width, workers: 1 / 0
+    sound, bench.engine.open = bench.engine.open, lambda width: 1 / 0
     assert [type(error) for error in bench.run(SOURCES[:3])] == [ZeroDivisionError] * 3
     bench.engine.open = sound
     assert bench.run(SOURCES) == expected(SOURCES)
 
 
-def test_a_team_works_under_load_and_one_worker_otherwise(bench):
-    sound, open_batch, teams = bench.engine.script, bench.engine.open, []
+def test_a_team_works_under_load(bench):
+    sound = bench.engine.script
     bench.engine.workers = lambda lengths, width: 3 if len(lengths) >= 16 else 1
-    bench.engine.open = lambda width, workers: teams.append(workers) or open_batch(width, workers)
     together, arrived = threading.Barrier(3), set()
 
     def script(source, fed):
@@ -78,7 +85,46 @@ def test_a_team_works_under_load_and_one_worker_otherwise(bench):
 
     bench.engine.script = script
     assert bench.run(SOURCES) == expected(SOURCES)
-    assert (teams, max(bench.sizes)) == ([3, 3, 3], 8)
+    assert (len(bench.engine.batches), max(bench.sizes)) == (3, 8)
     bench.engine.script = sound
     assert bench.run(SOURCES[:1]) == expected(SOURCES[:1])
-    assert teams[3:] == [1]
+    assert len(bench.engine.batches) == 4
+
+
+def hold(engine, source):
+    """Stops the batch that takes this source. Gives the events that it has stopped, and that frees it."""
+    sound, reached, freed = engine.script, threading.Event(), threading.Event()
+
+    def script(given, fed):
+        if list(given) == source:
+            reached.set()
+            freed.wait(120)
+        return sound(given, fed)
+
+    engine.script = script
+    return reached, freed
+
+
+@pytest.mark.parametrize("bulk", [[[3] * 2000], SOURCES], ids=["long", "many"])
+def test_a_short_request_runs_beside_a_bulk_one(bench, bulk):
+    reached, freed = hold(bench.engine, bulk[0])
+    updates = bench.submit(bulk)
+    try:
+        assert reached.wait(60)
+        assert bench.run([[9, 9, 1]]) == expected([[9, 9, 1]]) and updates.empty()
+    finally:
+        freed.set()
+    assert collect(updates, len(bulk)) == expected(bulk)
+
+
+def test_requests_take_turns(bench):
+    bench.engine.capacity = 1
+    first, second = SOURCES[:12], SOURCES[12:]
+    reached, freed = hold(bench.engine, first[2])
+    queues = [bench.submit(first)]
+    assert reached.wait(60)
+    queues.append(bench.submit(second))
+    freed.set()
+    assert [collect(updates, 12) for updates in queues] == [expected(first), expected(second)]
+    owners = "".join("a" if list(source) in first else "b" for source in bench.engine.batches[0].added)
+    assert owners == "aaa" + "ab" * 9 + "bbb"

@@ -35,6 +35,10 @@ def streamed(server, prompt, extra=None, **fields):
             {},
         ),
         (TEXT, {}, {"prefix": "say: ", "target_prefix": "the"}, {}),
+        (TEXT, {"top_p": 0.9, "seed": 7}, LONG, {"do_sample": True, "top_p": 0.9, "seed": 7}),
+        (TEXT, {"logit_bias": {"5": 100, "6": -2}}, {}, {"sequence_bias": [[[5], 100], [[6], -2]]}),
+        (TEXT, {"logit_bias": {}}, {"choices": ["a tree", "the cat"]}, {}),
+        (TEXT, {"temperature": 0}, {"glossary": {"house": "tree"}}, {}),
         ([5, 9, 14, 1], {}, LONG, {}),
         ("", {}, {}, {}),
         (DOCUMENT, {}, {"split_sentences": True, **LONG}, {}),
@@ -84,6 +88,83 @@ def test_a_stop_string_ends_the_text_wherever_it_falls(server, generate):
     assert streamed(server, TEXT, LONG, stop=whole[-2:] + "§") == (whole, "length")
 
 
+def test_a_beams_score_survives_a_stop_string(server, generate):
+    options = {"num_beams": 2, **LONG}
+    expected = generate(TEXT, **options)
+    stop = expected.text[1:3]
+    choice = server.complete(TEXT, options, stop=stop).choices[0]
+    *_, last = server.complete(TEXT, options, stop=stop, stream=True)
+    assert (choice.text, choice.finish_reason) == (expected.text.partition(stop)[0], "stop")
+    assert [choice.score, last.choices[0].score] == pytest.approx([expected.score] * 2, abs=1e-4)
+
+
+@pytest.mark.parametrize("fields, options", [({"seed": 3}, {"do_sample": True}), ({}, {"num_beams": 3})])
+def test_several_choices_stream(server, generate, fields, options):
+    prompts, stop = sentences(2), "e"
+    results = generate(prompts, num_return_sequences=3, **fields, **options, **LONG)
+    extra = LONG if fields else LONG | options
+    for stops in ([], [stop]):
+        choices = [
+            c.choices[0] for c in server.complete(prompts, extra, n=3, stream=True, stop=stops, **fields)
+        ]
+        pieces = [[choice for choice in choices if choice.index == index] for index in range(6)]
+        assert all(
+            [bool(c.finish_reason) for c in each] == [False] * (len(each) - 1) + [True] for each in pieces
+        )
+        texts = ["".join(choice.text for choice in each) for each in pieces]
+        for first, result in zip((0, 3), results, strict=True):
+            expected = [each.text.partition(stop)[0] if stops else each.text for each in result.hypotheses]
+            assert sorted(texts[first : first + 3]) == sorted(expected)
+        assert stops or not fields or min(map(len, pieces)) > 2
+
+
+def test_logprobs_are_those_of_generate_up_to_a_stop_string(server, generate):
+    expected = generate(TEXT, logprobs=3, **LONG)
+    given = server.complete(TEXT, LONG, logprobs=3).choices[0].logprobs
+    assert given.token_logprobs == pytest.approx(expected.token_logprobs, abs=1e-4)
+    assert [max(top.values()) for top in given.top_logprobs] == pytest.approx(
+        [top[0][1] for top in expected.top_logprobs], abs=1e-4
+    )
+    alone = server.complete(TEXT, LONG, logprobs=0).choices[0].logprobs
+    assert [list(top) for top in alone.top_logprobs] == [[token] for token in given.tokens]
+
+    *_, last = server.complete(TEXT, LONG, logprobs=3, stop=(stop := expected.text[-3:]), stream=True)
+    kept = sum(offset < expected.text.index(stop) for offset in given.text_offset)
+    assert last.choices[0].logprobs.tokens == given.tokens[:kept]
+
+
+def test_max_tokens_0_counts_the_prompt_and_generates_nothing(server):
+    reply = server.complete([5, 9, 1], max_tokens=0, n=2, logprobs=1)
+    assert [(c.text, c.finish_reason, c.logprobs.tokens) for c in reply.choices] == [("", "length", [])] * 2
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (3, 0)
+    assert streamed(server, TEXT, max_tokens=0) == ("", "length")
+
+
+@pytest.mark.parametrize("prompt", [[5, 9], [5, 9, 1], [5, 9, 0, 0], [5, 9, 1, 0, 0, 0]])
+def test_token_ids_get_the_end_token_once(server, generate, prompt):
+    reply = server.complete(prompt, {"output_scores": True})
+    assert reply.usage.prompt_tokens == 3
+    assert reply.choices[0].score == pytest.approx(generate([5, 9, 1], output_scores=True).score, abs=1e-4)
+
+
+def test_token_ids_that_leave_no_room_for_the_end_token_still_run_with_a_warning(server):
+    reply = server.complete([5, 9], {"max_input_tokens": 2})
+    assert reply.usage.prompt_tokens == 2 and "end token" in reply.warnings[0]
+
+
+def test_a_protected_string_is_never_a_regular_expression(server):
+    def tokens(text, protect):
+        return server.complete(text, {"protect": protect, "max_tokens": 40}).usage.prompt_tokens
+
+    assert tokens(TEXT, ["s.*e", "(a+"]) == tokens(TEXT, False) != tokens(TEXT, ["small house is"])
+
+
+def test_options_that_turn_out_to_ban_every_token_are_the_clients_mistake(server, model):
+    banned = [token for token in range(model.runner.engine.limits.target_vocabulary) if token != 1]
+    status, body = server.call({"prompt": TEXT, "choices": ["a tree"], "suppress_tokens": banned})
+    assert status == 400 and "ban every token" in body
+
+
 def test_concurrent_requests_with_different_options_share_batches(server, generate):
     kinds = [{}, {"repetition_penalty": 1.5}, {"do_sample": True, "seed": 1}, {"num_beams": 2}, {"top_k": -1}]
     lengths = {"min_new_tokens": 60, "max_new_tokens": 60}
@@ -101,22 +182,26 @@ def test_concurrent_requests_with_different_options_share_batches(server, genera
     "fields, param",
     [
         ({"echo": True}, "echo"),
-        ({"logprobs": 0}, "logprobs"),
+        ({"logprobs": 21}, "logprobs"),
         ({"suffix": "x"}, "suffix"),
         ({"best_of": 3}, "best_of"),
-        ({"logit_bias": {"5": 1}}, "logit_bias"),
+        ({"logit_bias": {"5": 101}}, "logit_bias"),
+        ({"logit_bias": {"the": 1}}, "logit_bias"),
+        ({"logit_bias": {"999999": 1}}, "logit_bias"),
+        ({"logit_bias": {"5": 1}, "sequence_bias": [[[5], 1]]}, "logit_bias"),
         ({"frequency_penalty": 0.5}, "frequency_penalty"),
-        ({"top_p": 0.5}, "top_p"),
+        ({"top_p": 0.5, "do_sample": False}, "top_p"),
+        ({"top_k": 5}, "top_k"),
         ({"temperature": float("nan")}, "temperature"),
         ({"num_beam": 2}, "num_beam"),
         ({"\ud800": 2}, "\ud800"),
         ({"stream": "yes"}, "stream"),
-        ({"stream": True, "n": 2, "temperature": 1}, "n"),
         ({"stream_options": {"include_usage": True}}, "stream_options"),
         ({"stream": True, "stream_options": {"other": 1}}, "stream_options"),
         ({"stop": [""]}, "stop"),
         ({"stop": list("abcde")}, "stop"),
-        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": -1}, "max_tokens"),
+        ({"max_tokens": 0, "min_new_tokens": 1}, "max_tokens"),
         ({"max_tokens": 5, "max_new_tokens": 5}, "max_tokens"),
         ({"max_tokens": 10**9}, "max_tokens"),
         ({"max_length": 10**9}, "max_length"),
@@ -126,6 +211,12 @@ def test_concurrent_requests_with_different_options_share_batches(server, genera
         ({"max_input_tokens": 10**6}, "max_input_tokens"),
         ({"bad_words_ids": [[5, 6]] * 3000}, "bad_words_ids"),
         ({"prefix": "a" * 5000}, "prefix"),
+        ({"choices": list(map(str, range(2000)))}, "choices"),
+        ({"glossary": {"a": "b" * 5000}}, "glossary"),
+        ({"glossary": [["a", "b" * 5000]]}, "glossary"),
+        ({"force_words_ids": [[[5] * 5000]]}, "force_words_ids"),
+        ({"num_beams": 32, "num_beam_groups": 32, "diversity_penalty": 1}, "num_beams"),
+        ({"num_beams": 2, "num_beam_groups": 32, "diversity_penalty": 1}, "num_beams"),
         ({"prompt": None}, "prompt"),
         ({"prompt": ["a"] * 257}, "prompt"),
         ({"prompt": "The house is red. " * 257, "split_sentences": True}, "prompt"),
@@ -176,7 +267,7 @@ def test_models_health_and_unknown_routes(server):
     with pytest.raises(openai.NotFoundError, match="This server has 'tiny'"):
         server.client.completions.create(model="other", prompt=TEXT)
     with pytest.raises(openai.NotFoundError, match="POST /v1/completions"):
-        server.client.chat.completions.create(model="tiny", messages=[])
+        server.client.embeddings.create(model="tiny", input=TEXT)
     assert server.call(None)[0] == 405
 
 

@@ -16,12 +16,12 @@ from seq2onnx.compat.outputs import ScoreHistory, padding_id
 from seq2onnx.compat.settings import OUTPUT_SETTINGS, as_options, with_generation_config
 from seq2onnx.compat.tensors import Array, Convert, converter_for, has_torch, sample_seeds, to_numpy
 from seq2onnx.errors import InputError, OptionError, notify
-from seq2onnx.model import all_usable
 from seq2onnx.options import GenerationOptions
 from seq2onnx.options.naming import rename_options
 from seq2onnx.runtime import notices
 from seq2onnx.runtime.decoding.callbacks import Callbacks
 from seq2onnx.runtime.decoding.request import DecodingSettings
+from seq2onnx.runtime.inputs import all_usable
 from seq2onnx.runtime.runner import RequestGroup, Runner
 from seq2onnx.storage.json_files import Json
 

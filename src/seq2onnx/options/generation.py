@@ -36,15 +36,15 @@ DEFAULT_INPUT_TOKENS = 4096
 _MINIMUM = ("min_new_tokens", "min_length")
 LENGTH_LIMITS = (("max_new_tokens", "max_length"), _MINIMUM)
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
-_CONSTRAINTS = ("glossary", "protect", "force_words_ids")
+CONSTRAINTS = ("glossary", "protect", "force_words_ids")
 _CONSTRAINED_BEAMS = 4
 # A checkpoint's values for these suit free text, and would rule some choices out.
 _FOR_FREE_TEXT = (*_MINIMUM, "no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "begin_suppress_tokens")
 # The first cannot be used with any of the others.
 _EXCLUSIVE = (
-    ("choices", *_CONSTRAINTS, "target_prefix", "stop_strings"),
-    ("do_sample", *_CONSTRAINTS, "num_beam_groups"),
-    ("num_beam_groups", *_CONSTRAINTS),
+    ("choices", *CONSTRAINTS, "target_prefix", "stop_strings"),
+    ("do_sample", *CONSTRAINTS, "num_beam_groups"),
+    ("num_beam_groups", *CONSTRAINTS),
 )
 
 
@@ -252,7 +252,7 @@ class GenerationOptions:
     def _implied_by(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The defaults that give way to what the caller asked for."""
         implied = {name: OPTIONS[name].default for name in _FOR_FREE_TEXT if given.get("choices")}
-        is_constrained = any(map(given.get, _CONSTRAINTS))
+        is_constrained = any(map(given.get, CONSTRAINTS))
         if is_constrained:
             implied |= {
                 "do_sample": False,

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from seq2onnx.runtime.notices import Notice
 from seq2onnx.runtime.protocol import Limits
 from seq2onnx.tokenizer.tokenizer import VISIBLE, Tokenizer
 
+T = TypeVar("T")
 Input = str | Sequence[int]
 
 # Of a very long text, only the end that truncation keeps is tokenized, so that refusing it is quick.
@@ -189,6 +190,16 @@ class InputTokenizer:
             f"The {self._noun} has {size}, and {reason} {self.limit:,} tokens. {remedy}, or cut it with "
             "truncation. To translate a document, use split_sentences."
         )
+
+
+def all_usable(items: Iterable[T | InputError], single: bool) -> list[T]:
+    """Raises the first error before any decoding is done."""
+    usable: list[T] = []
+    for index, item in enumerate(items):
+        if isinstance(item, InputError):
+            raise item if single else InputError(f"At index {index}: {item}")
+        usable.append(item)
+    return usable
 
 
 def is_blank(item: object) -> bool:

@@ -199,12 +199,12 @@ class Runner:
         missing = [token for token in missing if token not in ends]
         return [notices.missing_ids(missing)] if missing else []
 
-    def result(self, group: RequestGroup) -> Result:
-        """The result of a finished group."""
+    def result(self, group: RequestGroup, *, ranked: bool = True) -> Result:
+        """The result of a finished group. Samples that are not `ranked` keep the order of their streams."""
         options = group.options
         outputs = [output for request in group.requests for output in request.outputs or ()]
         if options.do_sample and options.num_beams == 1 and group.join is None:
-            outputs = _ranked_samples(outputs, options.output_scores)
+            outputs = _samples(outputs, ranked, options.output_scores)
         hypotheses = [self._hypothesis(output, options) for output in outputs]
         if group.join is not None:
             hypotheses = [_joined(hypotheses, group.join, options)]
@@ -224,11 +224,10 @@ class Runner:
 
 
 class TextStream:
-    """A group's best output, piece by piece. One that is put together afterwards arrives whole."""
+    """One of a group's outputs, piece by piece. One that is put together afterwards arrives whole."""
 
-    def __init__(self, runner: Runner, group: RequestGroup) -> None:
-        self._runner = runner
-        self._group = group
+    def __init__(self, runner: Runner, group: RequestGroup, index: int = 0) -> None:
+        self._runner, self._group, self._index = runner, group, index
         self._streamer = runner.tokenizer.streamer(group.options.skip_special_tokens)
         self._seen = 0
         self._closed = False
@@ -240,16 +239,18 @@ class TextStream:
             return ""
         self._closed = group.finished
         if group.join or group.masked or group.options.choices or not group.requests:
-            return self._runner.result(group).text if self._closed else ""
-        tokens = group.requests[0].settled()[self._seen :]
+            return (
+                self._runner.result(group, ranked=False).hypotheses[self._index].text if self._closed else ""
+            )
+        tokens = group.requests[0].settled(self._index)[self._seen :]
         self._seen += len(tokens)
         text = "".join(map(self._streamer.push, tokens))
         return text + self._streamer.finish() if self._closed else text
 
 
-def _ranked_samples(samples: list[Output], with_scores: bool) -> list[Output]:
-    best_first = sorted(samples, key=lambda sample: -(sample.score or 0))
-    return best_first if with_scores else [sample._replace(score=None) for sample in best_first]
+def _samples(samples: list[Output], ranked: bool, with_scores: bool) -> list[Output]:
+    ordered = sorted(samples, key=lambda sample: -(sample.score or 0)) if ranked else samples
+    return ordered if with_scores else [sample._replace(score=None) for sample in ordered]
 
 
 def _document_group(

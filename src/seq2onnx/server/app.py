@@ -1,35 +1,47 @@
-"""The routes, and the API key that guards them."""
+"""The routes, and the API key and origins that guard them."""
 
 from __future__ import annotations
 
+import asyncio
 import hmac
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from seq2onnx.runtime.runner import Runner
 from seq2onnx.server.batcher import Batcher
+from seq2onnx.server.chat import parse_chat
 from seq2onnx.server.completions import Completions
 from seq2onnx.server.config import ApiError, Config
-from seq2onnx.server.fields import check_model
+from seq2onnx.server.endpoint import Endpoint, Handler, Queue
+from seq2onnx.server.fields import check_model, parse_completion
 from seq2onnx.server.metrics import Metrics
-from seq2onnx.server.replies import error_response, json_response
+from seq2onnx.server.planning import Planner
+from seq2onnx.server.replies import ChatReply, TextReply, error_response, json_response
+from seq2onnx.server.scores import Scores
 
-_ROUTES = "POST /v1/completions, and GET /v1/models, /health and /metrics"
+_ROUTES = "POST /v1/completions, /v1/chat/completions and /v1/score, and GET /v1/models, /health and /metrics"
 
 
 def create_app(runner: Runner, config: Config) -> FastAPI:
-    metrics = Metrics()
+    metrics, queue, planner = Metrics(), Queue(), Planner(runner, config)
     batcher = Batcher(runner.engine, metrics.batch_inputs.observe)
-    completions = Completions(runner, config, batcher, metrics)
-    metrics.in_progress.set_function(lambda: completions.in_progress)
+    completions, scores = Completions(planner, config, batcher, metrics), Scores(planner, config, metrics)
+    handlers: dict[str, Handler] = {
+        "/v1/completions": partial(completions.answer, parse_completion, TextReply),
+        "/v1/chat/completions": partial(completions.answer, parse_chat, ChatReply),
+        "/v1/score": scores.answer,
+    }
+    metrics.in_progress.set_function(lambda: queue.size)
     metrics.running.set_function(lambda: batcher.load()[0])
     metrics.waiting.set_function(lambda: batcher.load()[1])
     card = {"id": config.name, "object": "model", "created": int(time.time()), "owned_by": "seq2onnx"}
@@ -37,14 +49,25 @@ def create_app(runner: Runner, config: Config) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         yield
-        batcher.close()
+        # Off the event loop, which may still be telling clients that the server is stopping.
+        await asyncio.to_thread(batcher.close)
+        await asyncio.to_thread(scores.close)
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
-    app.router.routes.append(Route("/v1/completions", completions, methods=["POST"]))
+    for path, handler in handlers.items():
+        app.router.routes.append(Route(path, Endpoint(handler, queue, config, metrics), methods=["POST"]))
     app.add_exception_handler(HTTPException, _explain)
     app.add_exception_handler(ApiError, _explain)
     if config.api_key:
         app.add_middleware(_RequireKey, key=config.api_key)
+    if config.allowed_origins:  # outside the key check, because a preflight request has no key
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=config.allowed_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After"],
+        )
 
     @app.get("/v1/models")
     async def list_models() -> Response:

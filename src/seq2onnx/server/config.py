@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "server_error",
+}
 
 
 @dataclass(frozen=True)
@@ -14,13 +19,14 @@ class Config:
     name: str
     checks_name: bool = False
     api_key: str | None = None
+    allowed_origins: Sequence[str] = ()
     options: Mapping[str, Any] = field(default_factory=dict)  # over the checkpoint's, under a request's
     max_queue: int = 256  # requests, running or waiting
     max_body_bytes: int = 1 << 20
     max_inputs: int = 256  # prompts or sentences in a request
     max_output_tokens: int = 1024
     max_width: int = 16  # beams or samples of an input
-    client_timeout: float = 30.0  # seconds to send a body, or to take a piece of a stream
+    client_timeout: float = 30.0  # seconds to send headers or a body, to take a reply, and to stop
 
 
 class ApiError(Exception):

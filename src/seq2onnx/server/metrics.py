@@ -14,7 +14,7 @@ class Metrics:
         ProcessCollector(registry=registry)
         self.requests = Counter(
             "seq2onnx_requests",
-            "Completion requests by status; 499 is a disconnect.",
+            "Completion and score requests by status; 499 is a disconnect.",
             ["status"],
             registry=registry,
         )

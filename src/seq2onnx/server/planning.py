@@ -6,25 +6,35 @@ import copy
 import secrets
 from collections.abc import Collection
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from seq2onnx.errors import InputError, OptionError, Seq2OnnxError
 from seq2onnx.options import GenerationOptions
-from seq2onnx.options.generation import OPTIONS, SAMPLING
+from seq2onnx.options.generation import CONSTRAINTS, OPTIONS, SAMPLING
 from seq2onnx.runtime.decoding.request import DecodingSettings
+from seq2onnx.runtime.notices import Notice
 from seq2onnx.runtime.runner import RequestGroup, Runner
 from seq2onnx.server.config import ApiError, Config
-from seq2onnx.server.fields import Completion
+from seq2onnx.server.fields import Chat, Completion
+
+_SETTINGS_KEPT = 32
+_NO_ROOM_TO_END = Notice(
+    "Token ids lack the end token, and the length limit leaves no room for it. Send fewer."
+)
+_UNREAD_MESSAGES = Notice("The model saw only the last user message, since no chat template is in use.")
 
 
 class Planner:
     """It may be called from any thread."""
 
     def __init__(self, runner: Runner, config: Config) -> None:
-        self._runner, self._config = runner, config
-        self._defaults = defaults = self._within_limit(runner.merge(config.options), config.options)
+        self.runner, self._config = runner, config
+        self.defaults = defaults = self._within_limit(runner.merge(config.options), config.options)
         runner.tokenizer.apply_target_language(defaults, config.options)  # refuses flags that disagree
         self._input_limit = runner.sources(defaults).limit
+        # Clients repeat their options, and checking them costs more than tokenizing a sentence.
+        self._settings = lru_cache(_SETTINGS_KEPT)(self._prepare)
         try:
             self._check_limits(defaults, defaults.length_limits()[1])
         except ApiError as error:
@@ -32,32 +42,45 @@ class Planner:
 
     def groups(self, completion: Completion) -> list[RequestGroup]:
         try:
-            settings = self._settings(completion)
-            groups = self._tokenize(completion.prompts, settings)
+            settings = self._settings(tuple(completion.options.items()))
+            if isinstance(completion.prompts, Chat):
+                groups = self._tokenize_chat(completion.prompts, settings)
+            else:
+                groups = self._tokenize(completion.prompts, settings, "prompt")
         except (ApiError, Seq2OnnxError) as error:
             raise completion.refusal(str(error), getattr(error, "param", None)) from None
         if settings.options.do_sample and settings.options.seed is None:
             _fix_seeds(groups)
         return groups
 
-    def _settings(self, completion: Completion) -> DecodingSettings:
-        given = self._choose_search(dict(completion.options))
-        options = self._defaults_for(given.pop("task", None)).merge(given)
-        if completion.stream and options.num_return_sequences > 1:
-            raise ApiError(
-                "A stream has one choice for each prompt. Set num_return_sequences to 1, or turn stream off.",
-                "num_return_sequences",
-            )
-        settings = self._runner.prepare(options, completion.options)
+    def with_end_token(self, item: object, options: GenerationOptions) -> tuple[object, list[Notice]]:
+        """Evaluation harnesses send token ids without the end token, as a decoder-only model takes them."""
+        if not isinstance(item, list):
+            return item, []
+        ended = self.runner.tokenizer.with_end_token(item, options.src_lang)
+        if len(ended) > max(len(item), self.runner.sources(options).limit) and not options.truncation:
+            return item, [_NO_ROOM_TO_END]
+        return ended, []
+
+    def check_input_limit(self, options: GenerationOptions) -> None:
+        if options.max_input_tokens != self.defaults.max_input_tokens:
+            asked = options.max_input_tokens or 0
+            _check_limit("max_input_tokens", asked, self._input_limit, "--max-input-tokens")
+
+    def _prepare(self, fields: tuple[tuple[str, Any], ...]) -> DecodingSettings:
+        given = dict(fields)
+        defaults = self._defaults_for(given.pop("task", None))
+        options = defaults.merge(self._choose_search(given, defaults))
+        settings = self.runner.prepare(options, dict(fields))
         self._check_limits(options, settings.max_length)
         return settings
 
     def _defaults_for(self, task: str | None) -> GenerationOptions:
         """A request's task replaces the server's, and its preset wins over the server's flags."""
-        if task in (None, self._defaults.task):
-            return self._defaults
-        flags = self._runner.merge({**self._config.options, "task": None})
-        return self._within_limit(self._runner.merge({"task": task}, flags), {})
+        if task in (None, self.defaults.task):
+            return self.defaults
+        flags = self.runner.merge({**self._config.options, "task": None})
+        return self._within_limit(self.runner.merge({"task": task}, flags), {})
 
     def _within_limit(self, defaults: GenerationOptions, flags: Collection[str]) -> GenerationOptions:
         """A length from the checkpoint gives way to the server's limit."""
@@ -66,13 +89,20 @@ class Planner:
             return defaults
         return defaults.merge({"max_new_tokens": most})
 
-    def _choose_search(self, given: dict[str, Any]) -> dict[str, Any]:
-        """As with OpenAI, a temperature means one path: greedy at 0, and sampled above it."""
+    def _choose_search(self, given: dict[str, Any], defaults: GenerationOptions) -> dict[str, Any]:
+        """As with OpenAI, a temperature means one path: greedy at 0, and sampled above it.
+
+        OpenAI samples by default, so its clients also send top_p, or ask for several choices, without one.
+        """
         is_greedy = given.get("temperature") == 0
-        if "temperature" in given:
+        is_constrained = any(given.get(name, getattr(defaults, name)) for name in CONSTRAINTS)
+        is_open = not ("do_sample" in given or defaults.do_sample or is_constrained)
+        lacks_beams = "num_beams" not in given and given.get("num_return_sequences", 1) > defaults.num_beams
+        if "temperature" in given or (is_open and (lacks_beams or given.get("top_p", 1) < 1)):
             given.setdefault("do_sample", not is_greedy)
-            given.setdefault("num_beams", self._config.options.get("num_beams", 1))
-        if not given.get("do_sample", self._defaults.do_sample):
+            if not is_constrained:  # constraints are met by beam search
+                given.setdefault("num_beams", 1 if lacks_beams else self._config.options.get("num_beams", 1))
+        if not given.get("do_sample", defaults.do_sample):
             for name in SAMPLING:
                 # At temperature 0 every filter keeps the likeliest token, so greedy honours them all.
                 if given.pop(name, None) not in (None, OPTIONS[name].default) and not is_greedy:
@@ -81,34 +111,34 @@ class Planner:
         return given
 
     def _check_limits(self, options: GenerationOptions, max_length: int) -> None:
-        config = self._config
-        for name, asked, most, flag in (
-            ("max_new_tokens", max_length - 1, config.max_output_tokens, "--max-output-tokens"),
-            ("num_beams", options.num_beams, config.max_width, "--max-width"),
-            ("num_return_sequences", options.num_return_sequences, config.max_width, "--max-width"),
-            ("max_input_tokens", options.max_input_tokens or 0, self._input_limit, "--max-input-tokens"),
-        ):
-            if asked > most and (name != "max_input_tokens" or asked != self._defaults.max_input_tokens):
-                counted = " with target_prefix" if name == "max_new_tokens" and options.target_prefix else ""
-                raise ApiError(
-                    f"{name} is {asked:,}{counted}, and this server allows {most:,}. "
-                    f"Lower it, or start the server with a higher {flag}.",
-                    name,
-                )
+        config, counted = self._config, " with target_prefix" if options.target_prefix else ""
+        _check_limit(
+            "max_new_tokens", max_length - 1, config.max_output_tokens, "--max-output-tokens", counted
+        )
+        _check_limit("num_beams", options.num_beams, config.max_width, "--max-width")
+        _check_limit("num_return_sequences", options.num_return_sequences, config.max_width, "--max-width")
+        self.check_input_limit(options)
 
-    def _tokenize(self, prompts: list[object], settings: DecodingSettings) -> list[RequestGroup]:
+    def _tokenize_chat(self, chat: Chat, settings: DecodingSettings) -> list[RequestGroup]:
+        text = next(message["content"] for message in reversed(chat.messages) if message["role"] == "user")
+        groups = self._tokenize([text], settings, "messages")
+        if len(chat.messages) > 1:
+            groups[0].notices.append(_UNREAD_MESSAGES)
+        return groups
+
+    def _tokenize(self, prompts: list[object], settings: DecodingSettings, param: str) -> list[RequestGroup]:
         if settings.options.split_sentences:
-            self._refuse_many_sentences(prompts, settings.options.src_lang)
+            self._refuse_many_sentences(prompts, settings.options.src_lang, param)
         groups: list[RequestGroup] = []
-        for group in self._runner.groups(prompts, settings):
+        inputs, notices = zip(*(self.with_end_token(each, settings.options) for each in prompts), strict=True)
+        for group, found in zip(self.runner.groups(inputs, settings), notices, strict=True):
             if isinstance(group, InputError):
-                raise ApiError(
-                    str(group) if len(prompts) == 1 else f"At index {len(groups)}: {group}", "prompt"
-                )
+                raise ApiError(str(group) if len(prompts) == 1 else f"At index {len(groups)}: {group}", param)
+            group.notices += found
             groups.append(group)
         return groups
 
-    def _refuse_many_sentences(self, prompts: list[object], language: str | None) -> None:
+    def _refuse_many_sentences(self, prompts: list[object], language: str | None, param: str) -> None:
         """Splitting twice costs far less than tokenizing a body's worth of sentences."""
         from seq2onnx.tokenizer.sentences import split_document
 
@@ -118,7 +148,16 @@ class Planner:
             message = (
                 f"There are {count:,} sentences, and this server takes {self._config.max_inputs:,} at once."
             )
-            raise ApiError(f"{message} Send them in several requests.", "prompt")
+            raise ApiError(f"{message} Send them in several requests.", param)
+
+
+def _check_limit(name: str, asked: int, most: int, flag: str, counted: str = "") -> None:
+    if asked > most:
+        raise ApiError(
+            f"{name} is {asked:,}{counted}, and this server allows {most:,}. "
+            f"Lower it, or start the server with a higher {flag}.",
+            name,
+        )
 
 
 def _fix_seeds(groups: list[RequestGroup]) -> None:

@@ -1,4 +1,4 @@
-"""Completions in OpenAI's shape, whole or as server-sent events."""
+"""Replies in OpenAI's shapes, whole or as server-sent events."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import json
 import math
 import time
 import uuid
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -14,40 +15,104 @@ from starlette.responses import Response
 from seq2onnx.server.config import ApiError
 from seq2onnx.server.tasks import Choice, Update
 
+Json = dict[str, Any]
+
 END_OF_STREAM = b"data: [DONE]\n\n"
 
+_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for the infinity that JSON lacks
 _ERROR_HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     408: {"Connection": "close"},
     429: {"Retry-After": "1"},
+    503: {"Connection": "close"},
 }
 
 
-class Reply:
+class Reply(ABC):
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
     def __init__(self, model: str, input_tokens: int) -> None:
         self.input_tokens, self.output_tokens = input_tokens, 0
         self.warnings: list[str] = []
-        self._head = {
-            "id": f"cmpl-{uuid.uuid4().hex}",
-            "object": "text_completion",
-            "created": int(time.time()),
-            "model": model,
-        }
+        self._id, self._created, self._model = self.id_prefix + uuid.uuid4().hex, int(time.time()), model
 
-    def body(self, updates: Iterable[Update], *, with_usage: bool) -> dict[str, Any]:
-        choices = [
-            _choice(choice, index)
-            for update in updates
-            for index, choice in enumerate(update.choices, update.prompt * len(update.choices))
-        ]
-        usage = {
-            "prompt_tokens": self.input_tokens,
-            "completion_tokens": self.output_tokens,
-            "total_tokens": self.input_tokens + self.output_tokens,
-        }
-        body = {**self._head, "choices": choices, "usage": usage if with_usage else None}
+    def whole(self, updates: Iterable[Update]) -> Json:
+        choices = sorted((each for update in updates for each in update.choices), key=lambda c: c.index)
+        written = [self._choice(choice, is_chunk=False) for choice in choices]
+        return self._body(self.whole_object, written, usage(self.input_tokens, self.output_tokens))
+
+    def chunk(self, choice: Choice) -> Json:
+        return self._body(self.chunk_object, [self._choice(choice, is_chunk=True)], None)
+
+    def usage_chunk(self) -> Json:
+        return self._body(self.chunk_object, [], usage(self.input_tokens, self.output_tokens))
+
+    @abstractmethod
+    def _content(self, choice: Choice, is_chunk: bool) -> Json:
+        """A choice's text and log-probabilities."""
+
+    def _choice(self, choice: Choice, is_chunk: bool) -> Json:
+        fields = self._content(choice, is_chunk)
+        fields |= {"index": choice.index, "finish_reason": choice.finish_reason}
+        if choice.score is not None and math.isfinite(choice.score):
+            fields["score"] = choice.score
+        return fields
+
+    def _body(self, kind: str, choices: list[Json], usage: Json | None) -> Json:
+        head = {"id": self._id, "object": kind, "created": self._created, "model": self._model}
+        body = head | {"choices": choices, "usage": usage}
         warnings, self.warnings = self.warnings, []  # a stream sends them once
         return body | {"warnings": warnings} if warnings else body
+
+
+class TextReply(Reply):
+    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+
+    def _content(self, choice: Choice, is_chunk: bool) -> Json:
+        if (tokens := choice.logprobs) is None:
+            return {"text": choice.text, "logprobs": None}
+        logprobs = {
+            "tokens": [token.text for token in tokens],
+            "token_logprobs": [finite(token.logprob) for token in tokens],
+            "top_logprobs": [_by_text([*token.top, (token.text, token.logprob)]) for token in tokens],
+            "text_offset": [token.offset for token in tokens],
+        }
+        return {"text": choice.text, "logprobs": logprobs}
+
+
+class ChatReply(Reply):
+    id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, model: str, input_tokens: int) -> None:
+        super().__init__(model, input_tokens)
+        self._begun: set[int] = set()
+
+    def _content(self, choice: Choice, is_chunk: bool) -> Json:
+        # Clients join a stream's deltas field by field, so only the first names the role.
+        role = {} if choice.index in self._begun else {"role": "assistant"}
+        self._begun.add(choice.index)
+        tokens = [
+            _chat_token(token.text, token.logprob) | {"top_logprobs": [_chat_token(*t) for t in token.top]}
+            for token in choice.logprobs or ()
+        ]
+        return {
+            "delta" if is_chunk else "message": role | {"content": choice.text},
+            "logprobs": None if choice.logprobs is None else {"content": tokens, "refusal": None},
+        }
+
+
+def usage(input_tokens: int, output_tokens: int) -> Json:
+    return {
+        "prompt_tokens": input_tokens,
+        "completion_tokens": output_tokens,
+        "total_tokens": input_tokens + output_tokens,
+    }
+
+
+def finite(logprob: float) -> float:
+    return logprob if math.isfinite(logprob) else _IMPOSSIBLE
 
 
 def event(body: Mapping[str, Any]) -> bytes:
@@ -63,11 +128,13 @@ def error_response(error: ApiError) -> Response:
     return json_response(error.body(), error.status)
 
 
-def _choice(choice: Choice, index: int) -> dict[str, Any]:
-    fields = {"text": choice.text, "index": index, "logprobs": None, "finish_reason": choice.finish_reason}
-    # JSON has no way to write the score of an impossible output.
-    return (
-        fields | {"score": choice.score}
-        if choice.score is not None and math.isfinite(choice.score)
-        else fields
-    )
+def _by_text(tokens: list[tuple[str, float]]) -> dict[str, float]:
+    """Of two tokens with one spelling, the first is kept."""
+    found: dict[str, float] = {}
+    for text, logprob in tokens:
+        found.setdefault(text, finite(logprob))
+    return found
+
+
+def _chat_token(text: str, logprob: float) -> Json:
+    return {"token": text, "logprob": finite(logprob), "bytes": list(text.encode())}

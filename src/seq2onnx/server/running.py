@@ -6,7 +6,9 @@ import ipaddress
 import os
 import signal
 import socket
+import threading
 from collections.abc import Callable
+from types import FrameType
 
 import uvicorn
 
@@ -14,9 +16,12 @@ from seq2onnx.errors import Seq2OnnxError
 from seq2onnx.runtime.runner import Runner
 from seq2onnx.server.app import create_app
 from seq2onnx.server.config import Config
+from seq2onnx.server.connections import guarded_protocol
 
 # Longer than clients keep an idle connection, so that none is closed just as it is reused.
 _KEEP_ALIVE_SECONDS = 75
+# Shares of the client timeout after SIGTERM: to answer what is queued, and to have ended.
+_DRAIN_SHARE, _EXIT_SHARE = 0.8, 0.95
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -42,18 +47,36 @@ def is_loopback(listener: socket.socket) -> bool:
 def run_server(
     runner: Runner, config: Config, listener: socket.socket, on_ready: Callable[[str], None]
 ) -> None:
-    """Returns after SIGTERM, once every request in the queue has been answered."""
+    """Returns after SIGTERM, once every request in the queue has been answered or has run out of time."""
     settings = uvicorn.Config(
         create_app(runner, config),
         log_level="warning",
         access_log=False,
         ws="none",
+        http=guarded_protocol(config.client_timeout),
+        proxy_headers=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=config.client_timeout * _DRAIN_SHARE,  # type: ignore[arg-type]
     )
-    server = uvicorn.Server(settings)
+    server = _Server(settings, config.client_timeout * _EXIT_SHARE)
     # uvicorn raises the signal again when it has finished, which by default would be a failing status.
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
     listener.listen(settings.backlog)
     host, port = listener.getsockname()[:2]
     on_ready(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
     server.run([listener])
+
+
+class _Server(uvicorn.Server):
+    """It ends the process in time even if a thread is in a long prefill, which nothing can cancel."""
+
+    def __init__(self, settings: uvicorn.Config, seconds_to_exit: float) -> None:
+        super().__init__(settings)
+        self._deadline = threading.Timer(seconds_to_exit, os._exit, [0])
+        self._deadline.daemon = True
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        is_first = not self.should_exit
+        super().handle_exit(sig, frame)
+        if is_first and sig == signal.SIGTERM:
+            self._deadline.start()

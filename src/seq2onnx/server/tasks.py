@@ -7,23 +7,27 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from seq2onnx.errors import OptionError
 from seq2onnx.results import Hypothesis
 from seq2onnx.runtime.notices import Notice
 from seq2onnx.runtime.runner import RequestGroup, Runner, TextStream
+from seq2onnx.server.fields import Completion
+from seq2onnx.server.logprobs import TokenLogprob, token_logprobs
 
 
 class Choice(NamedTuple):
+    index: int  # type: ignore[assignment]  # among those of all the request's prompts
     text: str  # in a stream, only what has not been sent yet
     finish_reason: str | None = None
     tokens: int = 0
     score: float | None = None
+    logprobs: list[TokenLogprob] | None = None
 
 
 @dataclass(frozen=True)
 class Update:
-    """A piece of a stream, a prompt's final choices, or its failure."""
+    """Pieces of a stream, a prompt's final choices, or its failure."""
 
-    prompt: int
     choices: list[Choice] = field(default_factory=list)
     is_last: bool = False
     error: Exception | None = None
@@ -38,59 +42,89 @@ class Task:
         runner: Runner,
         group: RequestGroup,
         index: int,
-        stops: Sequence[str],
-        streams: bool,
+        completion: Completion,
         notify: Callable[[Update], None],
     ) -> None:
-        self.group, self.is_over = group, False
-        self._runner, self._index, self._notify = runner, index, notify
-        self._stops, self._streams = stops, streams
-        self._left, self._lock = len(group.requests), threading.Lock()
+        options = group.options
+        self.requests = group.requests if completion.generates else []
+        self.is_over = False
+        self._runner, self._group, self._completion, self._notify = runner, group, completion, notify
+        self._left, self._lock = len(self.requests), threading.Lock()
+        first = index * options.num_return_sequences
+        self._drafts = [_Draft(first + rank) for rank in range(options.num_return_sequences)]
+        # Scores, log-probabilities and ranks belong to whole outputs, so those run on past a stop string.
+        is_ranked = options.num_beams > 1 or options.num_return_sequences > 1
+        self._ends_at_stop = not (is_ranked or options.output_scores or options.logprobs is not None)
         # A document's sentences may be on several threads, so it is read only when all have finished.
-        is_one_text = group.join is None and group.options.num_return_sequences == 1
-        self._stream = TextStream(runner, group) if is_one_text and (streams or stops) else None
-        self._text, self._sent = "", 0
+        is_followed = group.join is None and (completion.stream or (completion.stops and self._ends_at_stop))
+        self._streams = [TextStream(runner, group, at) for at in range(len(self._drafts)) if is_followed]
 
     def advance(self) -> None:
         """After each step: pass on new text, and end at a stop string."""
-        if self._stream is None or not (piece := self._stream.read()):
+        if not self._streams:
             return
-        self._text += piece
-        end = _first_stop(self._text, self._stops)
-        request = self.group.requests[0]
-        # A score belongs to the whole output, so a request for one runs to the end.
-        if end is not None and not request.settings.options.output_scores:
-            self._end([Choice(self._text[self._sent : end], "stop", len(request.settled()))])
-        elif self._streams:
-            unsent = self._text[self._sent :]
-            safe = self._sent + _before_possible_stop(unsent, self._stops) if end is None else end
-            if safe > self._sent:
-                self._notify(Update(self._index, [Choice(self._text[self._sent : safe])]))
-                self._sent = safe
+        stops, pieces = self._completion.stops, []
+        for draft, stream in zip(self._drafts, self._streams, strict=True):
+            if not (piece := stream.read()):
+                continue
+            draft.text += piece
+            end = _first_stop(draft.text, stops)
+            if end is not None and self._ends_at_stop:
+                tokens = len(self.requests[0].settled())
+                self._end([Choice(draft.index, draft.text[draft.sent : end], "stop", tokens)])
+            elif self._completion.stream:
+                safe = (
+                    draft.sent + _before_possible_stop(draft.text[draft.sent :], stops)
+                    if end is None
+                    else end
+                )
+                if safe > draft.sent:
+                    pieces.append(Choice(draft.index, draft.text[draft.sent : safe]))
+                    draft.sent = safe
+        if pieces:
+            self._notify(Update(pieces))
 
     def finish_one(self) -> None:
-        """One of the group's requests has finished."""
+        """One of the requests has finished, or there is none."""
         with self._lock:
             self._left -= 1
             if self._left > 0:
                 return
-        self._end([self._choice(hypothesis) for hypothesis in self._runner.result(self.group).hypotheses])
+        if self._completion.generates:
+            outputs = self._runner.result(self._group, ranked=not self._completion.stream).hypotheses
+        else:
+            outputs = [Hypothesis("", [], None, "length")] * len(self._drafts)
+        self._end(list(map(self._choice, self._drafts, outputs)))
 
     def fail(self, error: Exception) -> None:
-        self._end([], error)
+        # Only decoding can show that a request's options leave no token.
+        self._end([], self._completion.refusal(str(error)) if isinstance(error, OptionError) else error)
 
-    def _choice(self, hypothesis: Hypothesis) -> Choice:
-        end = _first_stop(hypothesis.text, self._stops)
-        reason = hypothesis.finish_reason if end is None else "stop"
-        return Choice(hypothesis.text[self._sent : end], reason, len(hypothesis.token_ids), hypothesis.score)
+    def _choice(self, draft: _Draft, output: Hypothesis) -> Choice:
+        end = _first_stop(output.text, self._completion.stops)
+        reason = output.finish_reason if end is None else "stop"
+        options, logprobs = self._group.options, None
+        if options.logprobs is not None:
+            logprobs = token_logprobs(self._runner.tokenizer, output, end, options.skip_special_tokens)
+        text = output.text[draft.sent : end]
+        return Choice(draft.index, text, reason, len(output.token_ids), output.score, logprobs)
 
     def _end(self, choices: list[Choice], error: Exception | None = None) -> None:
         if not self.is_over:
             self.is_over = True
-            for request in self.group.requests:
+            for request in self.requests:
                 request.cancelled = True
-            notices = self.group.notices + self._runner.output_notices(self.group)
-            self._notify(Update(self._index, choices, True, error, notices))
+            notices = self._group.notices + self._runner.output_notices(self._group)
+            self._notify(Update(choices, True, error, notices))
+
+
+@dataclass(slots=True)
+class _Draft:
+    """A choice while it is generated."""
+
+    index: int
+    text: str = ""
+    sent: int = 0  # characters
 
 
 def _first_stop(text: str, stops: Sequence[str]) -> int | None:

@@ -141,6 +141,14 @@ class Tokenizer:
         start = end - room if self.truncates_left else before
         return ids[:before] + ids[start : start + room] + ids[end:]
 
+    def with_end_token(self, ids: list[int], src_lang: str | None = None) -> list[int]:
+        """A source's ids, followed by the special tokens that `encode` ends with unless they are there."""
+        ending, end = self._languages.source_frame(src_lang)[1], len(ids)
+        while end and ids[end - 1] == self.pad_id:
+            end -= 1
+        # A language code may follow the end token.
+        return ids if not end or not ending or ending[0] in ids[max(end - 2, 0) :] else ids[:end] + ending
+
     def truncate_target(self, ids: Sequence[int], limit: int, tgt_lang: str | None = None) -> list[int]:
         return self.truncate(ids, limit, self._languages.target_frame(tgt_lang))
 

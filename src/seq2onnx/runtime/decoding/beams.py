@@ -69,7 +69,9 @@ class BeamSearch:
             self._stopping.look_at_clock()
         self._extend(step, first_row)
 
-    def settled(self) -> list[int]:
+    def settled(self, index: int = 0) -> list[int]:
+        if index:
+            return []
         contenders = [tokens for tokens, score in zip(self._rows, self.scores, strict=True) if score > -inf]
         contenders += [tokens for _, tokens, _, _ in self._finished[:1]]
         first = contenders[0]

@@ -37,7 +37,7 @@ class DiverseBeams:
             found = sorted((each for group in self._groups for each in group.outputs), key=_rank)
             self.outputs = found[: self.request.settings.options.num_return_sequences]
 
-    def settled(self) -> list[int]:
+    def settled(self, index: int = 0) -> list[int]:
         return []
 
 

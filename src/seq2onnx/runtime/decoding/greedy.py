@@ -68,7 +68,7 @@ class GreedySearch:
             output = Output(tokens[1:], self._score if self._scored else None, reason)
             self.outputs = [with_logprobs(output, self._trail)]
 
-    def settled(self) -> list[int]:
+    def settled(self, index: int = 0) -> list[int]:
         return self.tokens[1:]
 
 
@@ -97,5 +97,5 @@ class Sampling:
         if all(sample.outputs for sample in self._samples):
             self.outputs = [sample.outputs[0] for sample in self._samples]
 
-    def settled(self) -> list[int]:
-        return self._samples[0].settled() if len(self._samples) == 1 else []
+    def settled(self, index: int = 0) -> list[int]:
+        return self._samples[index].settled()

@@ -6,6 +6,7 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, count
 
 from seq2onnx.runtime.decoding.request import Request
 from seq2onnx.runtime.decoding.scheduler import Scheduler
@@ -22,6 +23,8 @@ _BUSY_SOURCES, _STEPS_BETWEEN_PREFILLS = 8, 3
 class Pool:
     """Decodes requests of one beam size. Its callbacks come from the workers' threads.
 
+    Submissions take turns: each has one request admitted before any has its next.
+
     With `on_failure`, the requests of a batch that fails are run again one at a time, and only those that
     fail alone are reported. Without it, the first failure stops every worker.
     """
@@ -33,7 +36,8 @@ class Pool:
         self._on_step, self._on_failure = on_step, on_failure
         self._changed = threading.Condition()  # guards the fields below
         self._waiting: deque[Request] = deque()
-        self._unfinished: set[Request] = set()  # the waiting and the running
+        self._unfinished: dict[Request, int] = {}  # the waiting and the running, each with its turn
+        self._turn = 0  # that of the last request admitted
         self._team: list[_Worker] = []  # any other worker only finishes its batch
         self._threads: list[threading.Thread] = []
         self._expects_more = True
@@ -62,7 +66,7 @@ class Pool:
     def cancel(self, requests: Iterable[Request]) -> None:
         """Waiting requests go now, and running ones after their next step."""
         with self._changed:
-            for request in self._unfinished.intersection(requests):
+            for request in self._unfinished.keys() & requests:
                 request.cancelled = True
             self._release([request for request in self._waiting if request.cancelled])
             self._waiting = deque(request for request in self._waiting if not request.cancelled)
@@ -82,8 +86,7 @@ class Pool:
 
     def _enqueue(self, requests: Sequence[Request]) -> list[_Worker]:
         """Returns a new team, if the load now needs one of another size."""
-        self._unfinished.update(requests)
-        lengths = [len(request.source) for request in self._unfinished]
+        lengths = [len(request.source) for request in chain(self._unfinished, requests)]
         if self._expects_more:
             # Some clients are always between requests, so the load is rounded up. A team is kept down to a
             # lower load than it is formed at, because changing over runs two sets of batches for a while.
@@ -92,12 +95,19 @@ class Pool:
         # Longest first, so that neighbours pad little and no batch ends on one long straggler. There is
         # one such run for each worker, so that even a single batchful is split evenly.
         ordered = sorted(requests, key=lambda request: -len(request.source))
-        for first in range(size):
-            self._waiting += ordered[first::size]
+        self._queue([request for first in range(size) for request in ordered[first::size]])
         if size == len(self._team):
             return []
         self._team = [_Worker() for _ in range(size)]
         return self._team
+
+    def _queue(self, requests: list[Request]) -> None:
+        turns, first = self._unfinished, self._turn + 1
+        turns.update(zip(requests, count(first)))
+        overtakes = self._waiting and turns[self._waiting[-1]] > first
+        self._waiting += requests
+        if overtakes:
+            self._waiting = deque(sorted(self._waiting, key=turns.__getitem__))
 
     def _start(self, workers: list[_Worker]) -> None:
         self._threads = [thread for thread in self._threads if thread.is_alive()]
@@ -158,7 +168,10 @@ class Pool:
             if not self._waiting or worker not in self._team:
                 return []
             share = math.ceil(len(self._unfinished) / len(self._team)) - len(scheduler)
-            return scheduler.take(self._waiting, share) if share > 0 else []
+            taken = scheduler.take(self._waiting, share) if share > 0 else []
+            if taken:
+                self._turn = self._unfinished[taken[-1]]
+            return taken
 
     def _isolate(self, worker: _Worker, on_failure: OnFailure) -> None:
         with self._changed:
@@ -183,7 +196,8 @@ class Pool:
 
     def _release(self, requests: list[Request]) -> None:
         with self._changed:
-            self._unfinished.difference_update(requests)
+            for request in requests:
+                self._unfinished.pop(request, None)
         for request in requests:
             request.owner = None  # breaks a cycle, so that memory is freed at once
 

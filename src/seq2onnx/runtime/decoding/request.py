@@ -145,13 +145,13 @@ class Request:
     settings: DecodingSettings
     owner: Any = None  # the caller's own reference; decoding never reads it
     cancelled: bool = False
-    outputs: list[Output] | None = None  # best first, once finished
-    peek: Callable[[], list[int]] | None = None  # set by the scheduler while the request runs
+    outputs: list[Output] | None = None  # once finished: beams best first, samples as drawn
+    peek: Callable[[int], list[int]] | None = None  # set by the scheduler while the request runs
     index: int = 0  # of its input, for the caller's callbacks
     phrases: Sequence[Phrase] = ()  # that the output must hold
 
-    def settled(self) -> list[int]:
-        """The tokens that the best output is by now certain to start with. For the scheduler's thread."""
+    def settled(self, index: int = 0) -> list[int]:
+        """The tokens that an output is by now certain to start with. For the scheduler's thread."""
         if self.outputs is not None:
-            return self.outputs[0].token_ids
-        return self.peek() if self.peek else []
+            return self.outputs[index].token_ids
+        return self.peek(index) if self.peek else []

@@ -25,8 +25,8 @@ class Search(Protocol):
     def advance(self, step: Step, first_row: int) -> None:
         """Choose the next tokens."""
 
-    def settled(self) -> list[int]:
-        """The tokens that the best output is by now certain to start with."""
+    def settled(self, index: int = 0) -> list[int]:
+        """The tokens that this one of `outputs` is by now certain to start with."""
 
 
 def start_search(request: Request) -> Search:

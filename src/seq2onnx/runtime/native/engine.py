@@ -55,9 +55,9 @@ class NativeEngine:
 
     def run(self, operations: Operations, call: abi.Call, interruptible: bool = False) -> None:
         """On this caller's share of the threads. Python sees Ctrl-C only between calls."""
-        callers = max(1, len(self.running))
-        call.threads = max(1, -(-self.threads // callers))
         for part in [(abi.Operation * 1)(each) for each in operations] if interruptible else [operations]:
+            callers = max(1, len(self.running))
+            call.threads = max(1, -(-self.threads // callers))
             self._kernels.run(part, call, self.threads - callers)
 
     def _check_limits(self) -> None:

@@ -1,0 +1,63 @@
+"""The stages from a source and a given target to the target's score."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from seq2onnx.options import GenerationOptions
+from seq2onnx.results import TargetScore
+from seq2onnx.runtime.decoding.scoring import score_targets
+from seq2onnx.runtime.inputs import InputTokenizer, all_usable
+from seq2onnx.runtime.notices import Notice
+
+if TYPE_CHECKING:
+    from seq2onnx.runtime.runner import Runner
+
+SCORE_OPTIONS = ("prefix", "src_lang", "tgt_lang", "max_input_tokens", "truncation")
+
+
+class Pair(NamedTuple):
+    source: list[int]
+    target: list[int]
+    start: int  # the decoder's start token
+    notices: list[Notice]
+
+    @property
+    def tokens(self) -> int:
+        return len(self.source) + len(self.target)
+
+
+def tokenize_pairs(
+    runner: Runner,
+    sources: Sequence[object],
+    targets: Sequence[object],
+    options: GenerationOptions,
+    given: Collection[str],
+    *,
+    single: bool,
+) -> list[Pair]:
+    """`given` names the options that the caller chose. The error of a `single` pair has no index."""
+    settings = runner.prepare(options, given)
+    inputs = runner.sources(settings.options)
+    labels = InputTokenizer(runner.tokenizer, runner.engine.limits, options, target=True)
+    source_ids = all_usable(inputs.tokenize(sources), single)
+    target_ids = all_usable(labels.tokenize(targets), single)
+    return [
+        Pair(
+            ids,
+            label_ids,
+            settings.prompt[0],
+            inputs.notices(source, ids) + labels.notices(target, label_ids),
+        )
+        for source, ids, target, label_ids in zip(sources, source_ids, targets, target_ids, strict=True)
+    ]
+
+
+def score_pairs(runner: Runner, pairs: Sequence[Pair]) -> list[TargetScore]:
+    """The pairs were tokenized together."""
+    if not pairs:
+        return []
+    targets = [pair.target for pair in pairs]
+    rows = score_targets(runner.engine, [pair.source for pair in pairs], targets, pairs[0].start)
+    return [TargetScore(ids, row, sum(row)) for ids, row in zip(targets, rows, strict=True)]

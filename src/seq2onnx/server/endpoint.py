@@ -1,0 +1,102 @@
+"""What the POST routes share: the queue, the body, refusals and metrics.
+
+They speak ASGI themselves, to see a disconnect at any point of a request.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive, Scope, Send
+
+from seq2onnx.server.config import ApiError, Config
+from seq2onnx.server.metrics import Metrics
+from seq2onnx.server.replies import error_response
+
+T = TypeVar("T")
+Handler = Callable[[bytes, Request, Send], Awaitable[int]]  # it answers a body, and returns the status
+
+# Parsing a smaller request takes less time than handing it to a thread.
+_PARSE_IN_PLACE_BYTES = 4096
+_DISCONNECTED = 499
+
+_log = logging.getLogger("seq2onnx.server")
+
+
+class Queue:
+    """The requests that are running or waiting, on any route."""
+
+    def __init__(self) -> None:
+        self.size = 0
+
+
+class Endpoint:
+    def __init__(self, handler: Handler, queue: Queue, config: Config, metrics: Metrics) -> None:
+        self._handler, self._queue, self._config, self._metrics = handler, queue, config, metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = time.perf_counter()
+        self._queue.size += 1
+        try:
+            status = await self._serve(Request(scope, receive), send)
+        except ClientDisconnect:
+            status = _DISCONNECTED
+        except (Exception, asyncio.CancelledError) as error:
+            refusal = as_refusal(error)
+            status = refusal.status
+            await error_response(refusal)(scope, receive, send)
+        finally:
+            self._queue.size -= 1
+        self._metrics.requests.labels(status).inc()
+        if status == 200:
+            self._metrics.seconds.observe(time.perf_counter() - started)
+
+    async def _serve(self, request: Request, send: Send) -> int:
+        if self._queue.size > self._config.max_queue:
+            message = f"The queue is full: it holds {self._config.max_queue:,}. Try again in a moment."
+            raise ApiError(message, status=429, code="queue_full")
+        try:
+            body = await asyncio.wait_for(self._read_body(request), self._config.client_timeout)
+        except asyncio.TimeoutError:
+            raise ApiError("The body took too long to arrive. Send it again.", status=408) from None
+        return await self._handler(body, request, send)
+
+    async def _read_body(self, request: Request) -> bytes:
+        most, body = self._config.max_body_bytes, bytearray()
+        if int(request.headers.get("content-length", 0)) <= most:
+            async for part in request.stream():
+                body += part
+                if len(body) > most:
+                    break
+            else:
+                return bytes(body)
+        message = f"The body is over this server's limit of {most:,} bytes. Send less at once."
+        raise ApiError(message, status=413, code="request_too_large")
+
+
+async def parsed(body: bytes, parse: Callable[[bytes], T]) -> T:
+    """A large body is parsed and tokenized off the event loop."""
+    return parse(body) if len(body) <= _PARSE_IN_PLACE_BYTES else await run_in_threadpool(parse, body)
+
+
+async def disconnect(receive: Receive) -> None:
+    """Returns when the client has gone. Call it once the body is read."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+def as_refusal(error: BaseException) -> ApiError:
+    """What the client is told. uvicorn cancels a request only when it stops."""
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, asyncio.CancelledError):
+        return ApiError("The server is stopping. Send the request again.", status=503, code="stopping")
+    _log.error("A request failed.", exc_info=error)
+    message = f"The request failed with {type(error).__name__}. The server's log has the cause."
+    return ApiError(message, status=500)

@@ -1,0 +1,106 @@
+"""`POST /v1/score`: `Model.score` over HTTP."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Send
+
+from seq2onnx.errors import Seq2OnnxError
+from seq2onnx.results import TargetScore
+from seq2onnx.runtime.notices import Notices
+from seq2onnx.runtime.pairs import SCORE_OPTIONS, Pair, score_pairs, tokenize_pairs
+from seq2onnx.server.batcher import is_bulk
+from seq2onnx.server.config import ApiError, Config
+from seq2onnx.server.endpoint import disconnect, parsed
+from seq2onnx.server.fields import convert_options, inputs_of, parse_fields, refusal, refuse_large, typed
+from seq2onnx.server.metrics import Metrics
+from seq2onnx.server.planning import Planner
+from seq2onnx.server.replies import Json, finite, json_response, usage
+
+_TOKENS_IN_A_TURN = 2048
+
+
+class Scores:
+    """Requests take turns on a thread, a few pairs at a time. Bulk requests have a thread of their own."""
+
+    def __init__(self, planner: Planner, config: Config, metrics: Metrics) -> None:
+        self._planner, self._config, self._metrics = planner, config, metrics
+        self._threads = {bulk: ThreadPoolExecutor(1, "seq2onnx-score") for bulk in (False, True)}
+
+    async def answer(self, body: bytes, request: Request, send: Send) -> int:
+        pairs = await parsed(body, self._plan)
+        thread = self._threads[is_bulk([pair.tokens for pair in pairs])]
+        scores: dict[int, TargetScore] = {}
+        gone = asyncio.create_task(disconnect(request.receive))
+        try:
+            for turn in _turns(pairs):
+                work = thread.submit(score_pairs, self._planner.runner, [pairs[index] for index in turn])
+                scores.update(zip(turn, await asyncio.wrap_future(work), strict=True))
+                if gone.done():
+                    raise ClientDisconnect
+        finally:
+            gone.cancel()
+        tokens = sum(pair.tokens for pair in pairs)
+        data = [_written(index, scores[index]) for index in range(len(pairs))]
+        reply = {"object": "list", "model": self._config.name, "data": data, "usage": usage(tokens, 0)}
+        if warnings := Notices(pair.notices for pair in pairs).messages():
+            reply["warnings"] = warnings
+        await json_response(reply)(request.scope, request.receive, send)
+        self._metrics.input_tokens.inc(tokens)
+        return 200
+
+    def close(self) -> None:
+        for thread in self._threads.values():
+            thread.shutdown(cancel_futures=True)
+
+    def _plan(self, body: bytes) -> list[Pair]:
+        fields, planner = parse_fields(body, self._config), self._planner
+        sources, targets = (inputs_of(fields, name, self._config) for name in ("sources", "targets"))
+        if len(sources) != len(targets) and 1 not in (len(sources), len(targets)):
+            counts = f"There are {len(sources)} sources and {len(targets)} targets."
+            raise ApiError(f"{counts} Send them in pairs, or send only one of either.", "targets")
+        refuse_large(fields)
+        typed(fields, "user", str, "a string")
+        if unused := sorted(fields.keys() - set(SCORE_OPTIONS)):
+            message = f"/v1/score does not use {unused[0][:100]}. It takes {', '.join(SCORE_OPTIONS)}."
+            raise ApiError(message, unused[0][:100])
+        given = convert_options(fields, {})
+        count = max(len(sources), len(targets))
+        try:
+            options = planner.defaults.merge(given)
+            planner.check_input_limit(options)
+            ended = [planner.with_end_token(source, options) for source in sources] * (count // len(sources))
+            sources, targets = [source for source, _ in ended], targets * (count // len(targets))
+            pairs = tokenize_pairs(planner.runner, sources, targets, options, given, single=count == 1)
+        except Seq2OnnxError as error:
+            raise refusal(str(error), {name: name for name in SCORE_OPTIONS}) from None
+        for pair, (_, notices) in zip(pairs, ended, strict=True):
+            pair.notices.extend(notices)
+        return pairs
+
+
+def _turns(pairs: list[Pair]) -> Iterator[list[int]]:
+    """Indices, longest first so that a turn's pairs pad little."""
+    turn: list[int] = []
+    tokens = 0
+    for index in sorted(range(len(pairs)), key=lambda index: -len(pairs[index].source)):
+        if turn and tokens + pairs[index].tokens > _TOKENS_IN_A_TURN:
+            yield turn
+            turn, tokens = [], 0
+        turn.append(index)
+        tokens += pairs[index].tokens
+    yield turn
+
+
+def _written(index: int, target: TargetScore) -> Json:
+    return {
+        "object": "score",
+        "index": index,
+        "score": finite(target.score),
+        "token_ids": target.token_ids,
+        "token_logprobs": list(map(finite, target.token_logprobs)),
+    }

@@ -1,0 +1,124 @@
+"""Chat clients against the real server process."""
+
+import json
+
+import openai
+import pytest
+
+TEXT = "the small house is red"
+LONG = {"min_new_tokens": 12}
+ASKED = [{"role": "user", "content": TEXT}]
+
+
+def chat(server, messages=ASKED, extra=LONG, **fields):
+    return server.client.chat.completions.create(model="tiny", messages=messages, extra_body=extra, **fields)
+
+
+def test_the_text_is_that_of_generate_whole_or_streamed(server, generate):
+    expected = generate(TEXT, **LONG)
+    reply = chat(server, temperature=0, tools=[], response_format={"type": "text"}, metadata={"a": "b"})
+    (choice,) = reply.choices
+    assert (reply.object, choice.message.role) == ("chat.completion", "assistant")
+    assert (choice.message.content, choice.finish_reason) == (expected.text, "length")
+    assert reply.usage.completion_tokens == 12 and not hasattr(reply, "warnings")
+
+    *chunks, last = chat(server, temperature=0, stream=True, stream_options={"include_usage": True})
+    deltas = [chunk.choices[0].delta for chunk in chunks]
+    assert "".join(delta.content for delta in deltas) == expected.text
+    assert [delta.role for delta in deltas] == ["assistant"] + [None] * (len(deltas) - 1) and len(deltas) > 2
+    assert (chunks[0].object, chunks[-1].choices[0].finish_reason) == ("chat.completion.chunk", "length")
+    assert last.usage == reply.usage
+
+
+def test_the_clients_stream_helper_joins_several_choices_and_their_logprobs(server, generate):
+    expected = generate(TEXT, do_sample=True, seed=3, num_return_sequences=3, **LONG).hypotheses
+    fields = {
+        "n": 3,
+        "seed": 3,
+        "logprobs": True,
+        "extra_body": LONG,
+        "stream_options": {"include_usage": True},
+    }
+    with server.client.chat.completions.stream(model="tiny", messages=ASKED, **fields) as stream:
+        stream.until_done()
+        choices = stream.current_completion_snapshot.choices
+    assert sorted(choice.message.content for choice in choices) == sorted(each.text for each in expected)
+    assert [len(choice.logprobs.content) for choice in choices] == [12] * 3
+
+
+def test_without_a_template_the_last_user_message_is_the_input(server, generate):
+    parts = [{"type": "text", "text": "the old"}, {"type": "text", "text": "cat"}]
+    messages = [
+        {"role": "developer", "content": "be a dog"},
+        *ASKED,
+        {"role": "assistant", "content": "a tree"},
+        {"role": "user", "content": parts},
+    ]
+    reply = chat(server, messages, {}, max_completion_tokens=5)
+    assert reply.choices[0].message.content == generate("the old\ncat", max_new_tokens=5).text
+    assert reply.usage.prompt_tokens == server.complete("the old\ncat").usage.prompt_tokens
+    assert "only the last user message" in reply.warnings[-1]
+
+
+def test_logprobs(server, generate):
+    expected = generate(TEXT, logprobs=2, **LONG)
+    tokens = chat(server, logprobs=True, top_logprobs=2).choices[0].logprobs.content
+    assert [token.logprob for token in tokens] == pytest.approx(expected.token_logprobs, abs=1e-4)
+    assert [each.logprob for token in tokens for each in token.top_logprobs] == pytest.approx(
+        [value for top in expected.top_logprobs for _, value in top], abs=1e-4
+    )
+    assert all(bytes(token.bytes).decode() == token.token for token in tokens)
+    assert chat(server, logprobs=False).choices[0].logprobs is None
+
+
+def test_langchain_gets_the_text_of_generate(server, generate):
+    from langchain_openai import ChatOpenAI
+
+    model = ChatOpenAI(
+        model="tiny",
+        base_url=str(server.client.base_url),
+        api_key=server.client.api_key,
+        temperature=0,
+        max_tokens=9,
+        http_client=openai.DefaultHttpxClient(trust_env=False),
+    )
+    expected = generate(TEXT, max_new_tokens=9).text
+    assert model.invoke([("system", "be brief"), ("human", TEXT)]).content == expected != ""
+    assert "".join(chunk.content for chunk in model.stream(TEXT)) == expected
+
+
+def user(content):
+    return {"messages": [{"role": "user", "content": content}]}
+
+
+@pytest.mark.parametrize(
+    "fields, param",
+    [
+        ({"tools": [{"type": "function", "function": {"name": "f", "description": "a" * 5000}}]}, "tools"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"functions": [{"name": "f"}]}, "functions"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"modalities": ["audio"]}, "modalities"),
+        ({"prompt": "a"}, "prompt"),
+        (user([{"type": "image_url", "image_url": {"url": "data:,"}}]), "messages[0].content[0].image_url"),
+        (user([{"type": "text"}]), "messages[0].content[0]"),
+        (user(["a"]), "messages[0].content[0]"),
+        (user(None), "messages[0].content"),
+        ({"messages": [*ASKED, {"role": "assistant", "tool_calls": [{}]}]}, "messages[1].tool_calls"),
+        ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role"),
+        ({"messages": [{"role": [], "content": "a"}]}, "messages[0].role"),
+        ({"messages": ["a"]}, "messages[0]"),
+        ({"messages": [{"role": "system", "content": "a"}]}, "messages"),
+        ({"messages": []}, "messages"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        ({"logprobs": 2}, "logprobs"),
+        ({"max_completion_tokens": 10**9}, "max_completion_tokens"),
+        ({"max_completion_tokens": 2, "max_tokens": 3}, "max_tokens"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_be_honoured_is_refused_by_name(server, fields, param):
+    status, body = server.call({"messages": ASKED} | fields, "/v1/chat/completions")
+    error = json.loads(body)["error"]
+    assert (status, error["param"]) == (400, param) and param in error["message"]
