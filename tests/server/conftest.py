@@ -52,8 +52,8 @@ class Server:
 @pytest.fixture(scope="session")
 def serving():
     @contextmanager
-    def start(*flags):
-        with started("serve", tiny_export(), "--port", 0, "--threads", 2, *flags) as process:
+    def start(*flags, folder=None):
+        with started("serve", folder or tiny_export(), "--port", 0, "--threads", 2, *flags) as process:
             server = Server(process)
             with server.client:
                 yield server

@@ -5,6 +5,9 @@ import json
 import openai
 import pytest
 
+import seq2onnx
+from tests.support import tiny
+
 TEXT = "the small house is red"
 LONG = {"min_new_tokens": 12}
 ASKED = [{"role": "user", "content": TEXT}]
@@ -58,6 +61,35 @@ def test_without_a_template_the_last_user_message_is_the_input(server, generate)
     assert reply.choices[0].message.content == generate("the old\ncat", max_new_tokens=5).text
     assert reply.usage.prompt_tokens == server.complete("the old\ncat").usage.prompt_tokens
     assert "only the last user message" in reply.warnings[-1]
+
+
+def test_a_chat_template_makes_the_input_from_every_message(serving):
+    from transformers import AutoTokenizer
+
+    folder = tiny.export("t5gemma")
+    model, oracle = seq2onnx.load(folder), AutoTokenizer.from_pretrained(tiny.checkpoint("t5gemma"))
+    messages = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "a tree"}, *ASKED]
+    ids = oracle.apply_chat_template(messages, add_generation_prompt=True)
+    with serving("--max-new-tokens", 12, folder=folder) as server:
+        reply = chat(server, messages, temperature=0)
+        assert reply.choices[0].message.content == model.generate(ids, max_new_tokens=12, **LONG).text
+        assert reply.usage.prompt_tokens == len(ids) and not hasattr(reply, "warnings")
+
+        plain = chat(server, messages, {"chat_template": False})
+        assert (
+            plain.usage.prompt_tokens
+            == server.complete(TEXT).usage.prompt_tokens
+            == len(oracle(TEXT).input_ids)
+        )
+        cut = chat(server, messages, {"truncation": True, "max_input_tokens": len(ids) - 2})
+        assert cut.usage.prompt_tokens == len(ids) - 2
+        for refused, extra, cause in (
+            (messages[1:], {}, "Turns must alternate"),
+            (messages, {"truncation": True, "max_input_tokens": 9}, "Send fewer messages"),
+        ):
+            with pytest.raises(openai.BadRequestError, match=cause) as error:
+                chat(server, refused, extra)
+            assert error.value.param == "messages"
 
 
 def test_logprobs(server, generate):

@@ -48,8 +48,9 @@ class _Side:
             self.table(positions.table) if positions else None,
             positions.skipped_token if positions else None,
             self.optional_norm(stack.embedding_norm),
-            replaced
-            and layout.Replacement(replaced.token, self.array(self._weights.floats(replaced.vector))),
+            layout.Replacement(replaced.token, self.array(self._weights.floats(replaced.vector)))
+            if replaced
+            else None,
         )
         layers = tuple(
             layout.Layer(
@@ -62,7 +63,7 @@ class _Side:
         return layout.Stack(embedding, layers, stack.norm_first, self.optional_norm(stack.final_norm))
 
     def attention(self, block: spec.Attention, fused: bool) -> layout.Attention:
-        parts = block.query, block.key, block.value
+        parts, merged = (block.query, block.key, block.value), block.merged
         blocks = block.window.global_blocks if block.window else None
         return layout.Attention(
             self.norm(block.norm),
@@ -80,7 +81,7 @@ class _Side:
             query_norm=self.optional_norm(block.query_norm),
             key_norm=self.optional_norm(block.key_norm),
             output_norm=self.optional_norm(block.output_norm),
-            merged=block.merged and (self.linear(block.merged.key), self.linear(block.merged.value)),
+            merged=(self.linear(merged.key), self.linear(merged.value)) if merged else None,
         )
 
     def summaries(self, blocks: spec.GlobalBlocks) -> layout.Summaries:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -14,7 +14,10 @@ from seq2onnx.options import GenerationOptions
 from seq2onnx.runtime import notices
 from seq2onnx.runtime.notices import Notice
 from seq2onnx.runtime.protocol import Limits
-from seq2onnx.tokenizer.tokenizer import VISIBLE, Tokenizer
+from seq2onnx.tokenizer.tokenizer import LONE_MESSAGE, VISIBLE, Tokenizer, with_user_text
+
+if TYPE_CHECKING:
+    from seq2onnx.tokenizer.chat import Message
 
 T = TypeVar("T")
 Input = str | Sequence[int]
@@ -28,17 +31,32 @@ _IGNORED_LABEL = -100  # what Transformers pads labels with
 
 
 class InputTokenizer:
-    """Tokenizes and checks one side of a model: its sources or its targets."""
+    """Tokenizes and checks one side of a model: its sources or its targets.
+
+    With the option `chat_template`, each source is the last user message of `chat`.
+    """
 
     def __init__(
-        self, tokenizer: Tokenizer, limits: Limits, options: GenerationOptions, *, target: bool = False
+        self,
+        tokenizer: Tokenizer,
+        limits: Limits,
+        options: GenerationOptions,
+        *,
+        target: bool = False,
+        chat: Sequence[Message] = LONE_MESSAGE,
     ) -> None:
         self._tokenizer, self._options, self._is_target = tokenizer, options, target
         self._noun, self._prefix = ("target", "") if target else ("input", options.prefix)
-        self._chat_frame = tokenizer.chat_frame if options.chat_template and not target else None
+        self._chat = chat
+        self._chat_frame = tokenizer.chat_frame(chat) if options.chat_template and not target else None
         self._vocabulary = limits.target_vocabulary if target else limits.source_vocabulary
         self._model_limit = limits.target_length if target else limits.source_length
         self.limit = options.input_limit(self._model_limit)
+        if len(chat) > 1 and (taken := sum(map(len, self._chat_frame or ()))) >= self.limit:
+            raise InputError(
+                f"The other messages take {taken:,} of the input's {self.limit:,} tokens, and leave none for "
+                "the last user message. Send fewer messages."
+            )
 
     def tokenize(self, inputs: Sequence[object]) -> list[list[int] | InputError]:
         """Each input's token ids, or what is wrong with it."""
@@ -77,11 +95,8 @@ class InputTokenizer:
         if self._is_target:
             return self._tokenizer.encode_targets(texts, self._options.tgt_lang)
         if self._chat_frame:
-            chats = (
-                [{"role": "user", "content": self._tokenizer.tagged(text, self._options.tgt_lang)}]
-                for text in texts
-            )
-            return list(map(self._tokenizer.encode_chat, chats))
+            tagged = (self._tokenizer.tagged(text, self._options.tgt_lang) for text in texts)
+            return [self._tokenizer.encode_chat(with_user_text(self._chat, text)) for text in tagged]
         return self._tokenizer.encode(texts, self._options.src_lang, self._options.tgt_lang)
 
     def _encode_together(self, inputs: Sequence[object]) -> dict[int, list[int]]:

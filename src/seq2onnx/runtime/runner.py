@@ -26,9 +26,11 @@ from seq2onnx.runtime.protocol import Engine
 from seq2onnx.runtime.steering.choices import Choices
 from seq2onnx.runtime.steering.constraints import Constraints
 from seq2onnx.runtime.steering.protect import Masked
+from seq2onnx.tokenizer.tokenizer import LONE_MESSAGE
 
 if TYPE_CHECKING:
     from seq2onnx.tokenizer import Tokenizer
+    from seq2onnx.tokenizer.chat import Message
 
 OnDone = Callable[[int, int], None]  # done, total
 
@@ -107,8 +109,8 @@ class Runner:
         opening = self.tokenizer.target_opening(options.tgt_lang) if is_open else []
         return self._spelled_choices(options.choices, tuple(opening))
 
-    def sources(self, options: GenerationOptions) -> InputTokenizer:
-        return InputTokenizer(self.tokenizer, self.engine.limits, options)
+    def sources(self, options: GenerationOptions, chat: Sequence[Message] = LONE_MESSAGE) -> InputTokenizer:
+        return InputTokenizer(self.tokenizer, self.engine.limits, options, chat=chat)
 
     def group(self, item: object, settings: DecodingSettings) -> RequestGroup:
         group = next(self.groups([item], settings))
@@ -117,13 +119,13 @@ class Runner:
         return group
 
     def groups(
-        self, inputs: Sequence[object], settings: DecodingSettings
+        self, inputs: Sequence[object], settings: DecodingSettings, chat: Sequence[Message] = LONE_MESSAGE
     ) -> Iterator[RequestGroup | InputError]:
         """A group for each input, or what is wrong with that input.
 
         A model makes something up for a blank text, so that gets no request.
         """
-        tokenizer, options = self.sources(settings.options), settings.options
+        tokenizer, options = self.sources(settings.options, chat), settings.options
         shared = self._target_prefix_notices(options.target_prefix)
         constraints = Constraints(self.tokenizer, settings)
         for start in range(0, len(inputs), _TOKENIZED_AT_ONCE):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -17,6 +17,7 @@ from seq2onnx.runtime.notices import Notice
 from seq2onnx.runtime.runner import RequestGroup, Runner
 from seq2onnx.server.config import ApiError, Config
 from seq2onnx.server.fields import Chat, Completion
+from seq2onnx.tokenizer.tokenizer import LONE_MESSAGE
 
 _SETTINGS_KEPT = 32
 _NO_ROOM_TO_END = Notice(
@@ -42,7 +43,7 @@ class Planner:
 
     def groups(self, completion: Completion) -> list[RequestGroup]:
         try:
-            settings = self._settings(tuple(completion.options.items()))
+            settings = self._settings(tuple(self._options_of(completion).items()))
             if isinstance(completion.prompts, Chat):
                 groups = self._tokenize_chat(completion.prompts, settings)
             else:
@@ -66,6 +67,12 @@ class Planner:
         if options.max_input_tokens != self.defaults.max_input_tokens:
             asked = options.max_input_tokens or 0
             _check_limit("max_input_tokens", asked, self._input_limit, "--max-input-tokens")
+
+    def _options_of(self, completion: Completion) -> dict[str, Any]:
+        """A chat goes through the checkpoint's template, unless the request or a flag turns that off."""
+        if isinstance(completion.prompts, Chat) and self.runner.tokenizer.has_chat_template:
+            return {"chat_template": self._config.options.get("chat_template", True)} | completion.options
+        return completion.options
 
     def _prepare(self, fields: tuple[tuple[str, Any], ...]) -> DecodingSettings:
         given = dict(fields)
@@ -121,17 +128,26 @@ class Planner:
 
     def _tokenize_chat(self, chat: Chat, settings: DecodingSettings) -> list[RequestGroup]:
         text = next(message["content"] for message in reversed(chat.messages) if message["role"] == "user")
-        groups = self._tokenize([text], settings, "messages")
-        if len(chat.messages) > 1:
+        try:
+            groups = self._tokenize([text], settings, "messages", chat.messages)
+        except InputError as error:
+            raise ApiError(str(error), "messages") from None
+        if len(chat.messages) > 1 and not settings.options.chat_template:
             groups[0].notices.append(_UNREAD_MESSAGES)
         return groups
 
-    def _tokenize(self, prompts: list[object], settings: DecodingSettings, param: str) -> list[RequestGroup]:
+    def _tokenize(
+        self,
+        prompts: list[object],
+        settings: DecodingSettings,
+        param: str,
+        chat: Sequence[Mapping[str, str]] = LONE_MESSAGE,
+    ) -> list[RequestGroup]:
         if settings.options.split_sentences:
             self._refuse_many_sentences(prompts, settings.options.src_lang, param)
         groups: list[RequestGroup] = []
         inputs, notices = zip(*(self.with_end_token(each, settings.options) for each in prompts), strict=True)
-        for group, found in zip(self.runner.groups(inputs, settings), notices, strict=True):
+        for group, found in zip(self.runner.groups(inputs, settings, chat), notices, strict=True):
             if isinstance(group, InputError):
                 raise ApiError(str(group) if len(prompts) == 1 else f"At index {len(groups)}: {group}", param)
             group.notices += found

@@ -15,11 +15,21 @@ from seq2onnx.tokenizer.pieces import has_only_a_slow_class
 Files = Mapping[str, Path]
 
 PIECE_FILES = ("spiece.model", "sentencepiece.bpe.model")
+SENTENCEPIECE_FILES = (*PIECE_FILES, "source.spm", "target.spm", "tokenizer.model")
 VOCABULARY_FILES = (
-    *(*PIECE_FILES, "source.spm", "target.spm", "tokenizer.model"),
-    *("vocab.json", "target_vocab.json", "merges.txt", "vocab.txt", "dict.txt"),
+    *SENTENCEPIECE_FILES,
+    "vocab.json",
+    "target_vocab.json",
+    "merges.txt",
+    "vocab.txt",
+    "dict.txt",
 )
-CONFIG_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+CONFIG_FILES = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
 # SMaLL-100 says that its tokenizer is M2M100's. Only this file, which is never read, tells them apart.
 _SMALL100_FILE = "tokenization_small100.py"
 FILE_NAMES = ("tokenizer.json", *VOCABULARY_FILES, *CONFIG_FILES, _SMALL100_FILE)

@@ -111,7 +111,7 @@ def _piece_parts(model: Any, ids: dict[str, int], config: TokenizerConfig) -> Js
             piece: score + _FOREIGN_SCORE for piece, score in scores.items() if is_number_and_comma(piece)
         }
     if model.trainer_spec.model_type == WORD:
-        splitter = {"type": "WordLevel", "vocab": _dense(ids), "unk_token": unknown}
+        splitter: Json = {"type": "WordLevel", "vocab": _dense(ids), "unk_token": unknown}
     elif model.trainer_spec.model_type != BPE:  # a character model is a unigram one with short pieces
         # User-defined symbols score 0, so they win without being split off beforehand.
         whole = [(name, kind) for name, kind in whole if kind == CONTROL]

@@ -22,6 +22,8 @@ from seq2onnx.tokenizer.streaming import Streamer, clean_up
 
 if TYPE_CHECKING:
     from seq2onnx.tokenizer.chat import ChatTemplate, Message
+
+LONE_MESSAGE: Sequence[Message] = ({"role": "user", "content": ""},)
 # Anything but whitespace, control characters, and the marks of no width that editors leave behind.
 VISIBLE = re.compile(r"[^\s\x00-\x1f\x7f-\x9f\xad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]")
 
@@ -81,12 +83,11 @@ class Tokenizer:
         """The ids of `apply_chat_template(messages, add_generation_prompt=True)` in Transformers."""
         return self.codec.split(_checked([self._chat_template.render(messages)]), target=False)[0]
 
-    @cached_property
-    def chat_frame(self) -> Frame:
-        """The ids around the text of a user's lone message."""
+    def chat_frame(self, messages: Sequence[Message]) -> Frame:
+        """The ids around the text of the last user message."""
         marker = "\ue000"  # from a private area of Unicode
-        before, _, after = self._chat_template.render([{"role": "user", "content": marker}]).partition(marker)
-        first, last = self.codec.split([before, after], target=False)
+        before, _, after = self._chat_template.render(with_user_text(messages, marker)).rpartition(marker)
+        first, last = self.codec.split(_checked([before, after]), target=False)
         return first, last
 
     @cached_property
@@ -224,6 +225,12 @@ class Tokenizer:
     ) -> tuple[int, int | None]:
         """The decoder's start id and the id forced after it, once the target language is applied."""
         return self._languages.target_start(tgt_lang, decoder_start_token_id, forced_bos_token_id)
+
+
+def with_user_text(messages: Sequence[Message], text: str) -> list[Message]:
+    """The chat with this text as its last user message."""
+    last = max(index for index, message in enumerate(messages) if message["role"] == "user")
+    return [*messages[:last], {"role": "user", "content": text}, *messages[last + 1 :]]
 
 
 def _framed(rows: list[list[int]], frame: Frame) -> list[list[int]]:

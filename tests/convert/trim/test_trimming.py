@@ -18,7 +18,7 @@ from seq2onnx.storage.trimming import Trimming
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.verify.run import verify
 from tests.consumers.oracle import LANGUAGES, T5
-from tests.support import tiny
+from tests.support import borrowed, tiny
 from tests.support.checkpoints import load_reference, make_checkpoint
 from tests.support.vocabularies import ENGLISH, OTHERS, write_marian
 
@@ -37,7 +37,8 @@ def trimmed(tmp_path, checkpoint, lines=TEXTS, **options):
 
 
 @pytest.mark.parametrize(
-    "family", ["t5", "mt5", "madlad", "bart", "mbart50", "marian", "m2m100", "nllb", "pegasus"]
+    "family",
+    ["t5", "mt5", "madlad", "bart", "mbart50", "marian", "m2m100", "nllb", "pegasus", "plbart", "t5gemma"],
 )
 def test_every_id_is_renumbered_together(tmp_path, family):
     checkpoint, languages = tiny.checkpoint(family), LANGUAGES.get(family, {})
@@ -79,6 +80,39 @@ def test_marians_two_vocabularies_are_trimmed_apart(tmp_path):
     labels = whole(text_target=OTHERS[0]).input_ids
     assert [kept.target_ids[at] for at in ours.encode_targets([OTHERS[0]])[0]] == labels
     assert kept.tokens_after < targets
+
+
+def test_t5gemma_2_keeps_its_image_tokens_and_its_chat_template(tmp_path):
+    checkpoint = tiny.checkpoint("t5gemma2")
+    folder, kept = trimmed(tmp_path, checkpoint)
+    assert verify(folder, None, new_tokens=4).passed
+    whole, ours = Tokenizer.load(checkpoint), Tokenizer.load(folder)
+    assert {kept.source_ids[at] for at in ours.image_ids} == whole.image_ids
+    chat = [{"role": "user", "content": TEXTS[0]}]
+    assert [kept.source_ids[at] for at in ours.encode_chat(chat)] == whole.encode_chat(chat)
+
+    def logits(path, ids):
+        return seq2onnx.load(path).generate(ids, max_new_tokens=1, logprobs=2).top_logprobs[0]
+
+    # One of these ends an image, and has a vector of its own.
+    config = json.loads((checkpoint / "config.json").read_bytes())
+    ids = [kept.source_ids.index(config["encoder"]["eoi_token_index"]), 5]
+    (first, high), (second, low) = logits(folder, ids)
+    everything = seq2onnx.load(tiny.export("t5gemma2")).score(
+        [[kept.source_ids[at] for at in ids]] * 2, [[kept.target_ids[first]], [kept.target_ids[second]]]
+    )
+    assert high - low == pytest.approx(everything[0].score - everything[1].score, abs=1e-4)
+
+
+@pytest.mark.parametrize("make", [borrowed.albert, borrowed.barthez, borrowed.bartpho])
+def test_a_borrowed_tokenizer_is_renumbered(tmp_path, make):
+    tokenizer = make(tmp_path)
+    folder, kept = trimmed(tmp_path, tiny.checkpoint("bart"), tokenizer=tokenizer, check=False)
+    rows = AutoTokenizer.from_pretrained(tokenizer)(TEXTS).input_ids
+    expected = [[kept.source_ids.index(index) for index in row] for row in rows]
+    assert Tokenizer.load(folder).encode(TEXTS) == expected != rows
+    for fast in (True, False):
+        assert AutoTokenizer.from_pretrained(folder, use_fast=fast)(TEXTS).input_ids == expected
 
 
 def test_bans_are_renumbered_and_verify_follows_the_ids(tmp_path):
@@ -138,6 +172,8 @@ def test_an_unknown_script_gets_the_nearest_names(name, nearest):
 def test_what_cannot_be_trimmed_is_refused(tmp_path):
     with pytest.raises(OptionError, match="reads bytes"):
         trimmed(tmp_path, tiny.checkpoint("byt5"))
+    with pytest.raises(OptionError, match="Only a unigram tokenizer or a BPE one"):
+        trimmed(tmp_path, tiny.checkpoint("bart"), tokenizer=borrowed.bert(tmp_path))
     with pytest.raises(InputError, match="has no text to trim to"):
         trimmed(tmp_path, tiny.checkpoint("t5"), [" "])
 

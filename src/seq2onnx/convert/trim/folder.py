@@ -20,8 +20,9 @@ from seq2onnx.errors import OptionError, notify
 from seq2onnx.storage.json_files import Json, read_object, write_json
 from seq2onnx.storage.trimming import Trimming
 from seq2onnx.tokenizer import Tokenizer
-from seq2onnx.tokenizer.config import PIECE_FILES
+from seq2onnx.tokenizer.config import SENTENCEPIECE_FILES
 from seq2onnx.tokenizer.slow import ByteCodec
+from seq2onnx.tokenizer.tokenizer import LONE_MESSAGE
 
 _MOST_MISSED = 0.01
 _TEXT_OPTIONS = ("prefix", "target_prefix", "choices", "glossary")
@@ -90,6 +91,8 @@ def _select(
         return [row for role in roles for row in tokenizer.codec.split([*texts, *spaced], role)]
 
     required = [*ids, *(index for row in split(phrases) for index in row), *chain(*tokenizer.source_frame())]
+    if tokenizer.has_chat_template:
+        required += chain(*tokenizer.chat_frame(LONE_MESSAGE))
     return select(
         vocabulary, split, wanted, (vocabulary.pieces[at] for at in required if at in vocabulary.pieces)
     )
@@ -115,7 +118,11 @@ def _trim_spec(spec: Spec, source: list[int], target: list[int]) -> Spec:
         positions = stack.positions
         if positions and positions.skipped_token is not None:
             positions = replace(positions, skipped_token=ids.index(positions.skipped_token))
-        return replace(stack, embedding=rows(stack.embedding, tuple(ids)), positions=positions)
+        replaced = stack.replacement
+        if replaced:
+            replaced = replace(replaced, token=ids.index(replaced.token)) if replaced.token in ids else None
+        embedding = rows(stack.embedding, tuple(ids))
+        return replace(stack, embedding=embedding, positions=positions, replacement=replaced)
 
     bias = spec.head.bias and rows(spec.head.bias, tuple(target))
     head = replace(spec.head, weight=rows(spec.head.weight, tuple(target)), bias=bias)
@@ -133,7 +140,9 @@ def _renumber_tokenizer(
     for name, ids in (("vocab.json", new), ("target_vocab.json", new_target)):
         if (folder / name).exists():
             renumbering.renumber_table(folder / name, ids)
-    for name in (*PIECE_FILES, "source.spm", "target.spm"):
+    if (folder / "dict.txt").exists():
+        renumbering.drop_lines(folder / "dict.txt", dropped[0])
+    for name in SENTENCEPIECE_FILES:
         if (folder / name).exists():
             renumbering.drop_pieces(folder / name, dropped[-1 if name == "target.spm" else 0])
 

@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 
 from seq2onnx.convert.trim.vocabulary import pair_of
 from seq2onnx.storage.json_files import Json, read_object, write_json
-from seq2onnx.tokenizer.conversion import NORMAL, UNUSED, parse_model
+from seq2onnx.tokenizer.pieces import NORMAL, UNUSED, parse_model
 
 NewIds = Mapping[int, int]  # by the original id
 Leaf = TypeVar("Leaf")
 
+_ID_KEY_ENDINGS = ("_token_id", "_token_index", "force_words_ids")
 _BANS = ("suppress_tokens", "begin_suppress_tokens")
 _PAIRED = {"sequence_bias": 0, "forced_decoder_ids": 1}  # lists of pairs, and which of the two holds ids
 
@@ -32,7 +33,7 @@ def named_ids(settings: Json) -> Iterator[int]:
     for key, value in settings.items():
         if key in _PAIRED:
             yield from leaves([pair[_PAIRED[key]] for pair in value or ()], int)
-        elif key.endswith("_token_id") or key == "force_words_ids":
+        elif key.endswith(_ID_KEY_ENDINGS):
             yield from leaves(value, int)
     for task in (settings.get("task_specific_params") or {}).values():
         yield from named_ids(task) if isinstance(task, dict) else ()
@@ -45,7 +46,7 @@ def renumber_settings(settings: Json, new: NewIds) -> Json:
         return list(map(nested, ids)) if isinstance(ids, list) else new.get(ids, ids)
 
     def renumbered(key: str, value: Any) -> Any:
-        if key.endswith("_token_id") or key == "force_words_ids":
+        if key.endswith(_ID_KEY_ENDINGS):
             return nested(value)
         if key in _PAIRED:
             return [
@@ -103,6 +104,13 @@ def renumber_table(path: Path, new: NewIds) -> None:
         lines = merges.read_text(encoding="utf-8-sig").split("\n")
         kept = [line for line in lines if not line or line.startswith("#version") or _survives(line, ids)]
         merges.write_text("\n".join(kept), encoding="utf-8", newline="\n")
+
+
+def drop_lines(path: Path, dropped: AbstractSet[str]) -> None:
+    """From BARTpho's dict.txt, whose ids follow its lines."""
+    lines = filter(str.split, path.read_text(encoding="utf-8-sig").split("\n"))
+    kept = "".join(f"{line}\n" for line in lines if line.split()[0] not in dropped)
+    path.write_text(kept, encoding="utf-8", newline="\n")
 
 
 def drop_pieces(path: Path, dropped: AbstractSet[str]) -> None:

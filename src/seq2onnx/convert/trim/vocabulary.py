@@ -11,8 +11,8 @@ from seq2onnx.convert.graph.text.byte_level import read_bytes
 from seq2onnx.convert.graph.text.unknown import BYTE_PIECES
 from seq2onnx.errors import OptionError
 from seq2onnx.storage.json_files import Json, read_object
-from seq2onnx.tokenizer.config import PIECE_FILES
-from seq2onnx.tokenizer.conversion import BPE, NORMAL, UNUSED, parse_model
+from seq2onnx.tokenizer.config import SENTENCEPIECE_FILES
+from seq2onnx.tokenizer.pieces import BPE, NORMAL, UNUSED, parse_model
 
 Rank = Callable[[str, str], float]  # of a merge: the lowest goes first, and infinity never
 
@@ -21,8 +21,12 @@ class Vocabulary:
     def __init__(self, folder: Path, description: Json, is_target: bool) -> None:
         """`is_target` is for the target side of a model that has two vocabularies."""
         model = description["model"]
-        if model.get("continuing_subword_prefix") or model.get("end_of_word_suffix") or "vocab" not in model:
-            raise OptionError("Only a unigram tokenizer or a BPE one without affixes can be trimmed.")
+        has_affixes = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
+        if has_affixes or model.get("type") in ("WordLevel", "WordPiece"):
+            raise OptionError(
+                "Only a unigram tokenizer or a BPE one without affixes can be trimmed. "
+                "Export this model without trimming."
+            )
         self.ids: dict[str, int] = ids_of(model) | {
             t["content"]: t["id"] for t in description["added_tokens"]
         }
@@ -38,7 +42,7 @@ class Vocabulary:
         if "merges" in model:
             merges = {tuple(pair_of(merge)): rank for rank, merge in enumerate(model["merges"])}
             self._ranks.append(lambda left, right: merges.get((left, right), math.inf))
-        for name in ("target.spm",) if is_target else (*PIECE_FILES, "source.spm", "target.spm"):
+        for name in ("target.spm",) if is_target else SENTENCEPIECE_FILES:
             if (folder / name).exists():
                 self._add_piece_model(folder / name)
 

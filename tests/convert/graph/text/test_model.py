@@ -32,7 +32,9 @@ def text_model(exported):
     return open_file
 
 
-@pytest.mark.parametrize("family", ["t5", "madlad", "byt5", "bart", "mbart", "marian", "m2m100", "pegasus"])
+@pytest.mark.parametrize(
+    "family", ["t5", "madlad", "byt5", "bart", "mbart", "marian", "m2m100", "pegasus", "t5gemma", "t5gemma2"]
+)
 def test_text_alone_gives_transformers_text(family, text_model):
     settings, texts = {"num_beams": 3, "max_new_tokens": 9}, texts_for(family)
     tag = {"tgt_lang": "de"} if family == "madlad" else {}

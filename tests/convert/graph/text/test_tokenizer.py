@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 from seq2onnx.convert.graph.text import bpe, float64, symbols, utf8
 from seq2onnx.errors import TokenizerError
 from seq2onnx.tokenizer import Tokenizer
+from tests.support import borrowed
 from tests.support.text_graphs import Graphs, arbitrary_texts, published_tokenizer, session_of
 from tests.support.tokenizer_folders import LAYOUTS, checkpoint_folder, export_folder, exported, patch_json
 from tests.support.vocabularies import CORPUS, T5_IDS, train_pieces, write_marian
@@ -88,6 +89,58 @@ def test_sentencepiece_options(tmp_path, options, is_slow):
     if is_slow:  # a token of its own makes SentencePiece itself do the splitting
         patch_json(folder / "added_tokens.json", **{"[own]": 600})
     assert_same(Tokenizer.load(export_folder(folder)), [*CORPUS, *arbitrary_texts(400, ["[own]"])])
+
+
+@pytest.mark.parametrize("splits_at_spaces", [False, True])
+@pytest.mark.parametrize("keeps_spaces", [False, True])
+def test_gemma(tmp_path, splits_at_spaces, keeps_spaces):
+    """Its published tokenizer.json has this Split step, after a normalizer that leaves no space."""
+    folder, texts = checkpoint_folder(tmp_path, "t5gemma"), arbitrary_texts(300, ["<start_of_turn>"])
+    if splits_at_spaces:
+        split = {
+            "type": "Split",
+            "pattern": {"String": " "},
+            "behavior": "MergedWithPrevious",
+            "invert": False,
+        }
+        patch_json(folder / "tokenizer.json", pre_tokenizer=split)
+    if keeps_spaces:
+        patch_json(folder / "tokenizer.json", normalizer=None)
+    assert_same(
+        Tokenizer.load(export_folder(folder)), texts, AutoTokenizer.from_pretrained(folder)(texts).input_ids
+    )
+
+
+@pytest.mark.parametrize("make", [borrowed.barthez, borrowed.bartpho])
+def test_borrowed_tokenizers(tmp_path, make):
+    folder, texts = make(tmp_path), arbitrary_texts(300)
+    assert_same(
+        Tokenizer.load(export_folder(folder)), texts, AutoTokenizer.from_pretrained(folder)(texts).input_ids
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "config", "name"),
+    [
+        (borrowed.bert, {}, "a BertNormalizer normalizer"),
+        (borrowed.albert, {}, "a NFKD normalizer"),
+        (
+            borrowed.albert,
+            {"added_tokens_decoder": {"202": {"content": "<row>"}}},
+            "ALBERT's own normalization",
+        ),
+        (borrowed.t5, {"model_type": "word"}, "a SentencePiece model that is not unigram or BPE"),
+    ],
+)
+def test_borrowed_tokenizers_that_cannot_be_expressed(tmp_path, make, config, name):
+    with pytest.raises(TokenizerError, match=f"cannot express this tokenizer exactly: it has {name}"):
+        Graphs(Tokenizer.load(export_folder(make(tmp_path, **config))))
+
+
+def test_small100s_target_language_is_a_tag(tmp_path):
+    ours = exported(tmp_path, "m2m100", tokenizer_class="SMALL100Tokenizer")
+    texts = [*arbitrary_texts(100), "__init__ is a method", " __de__ house"]
+    assert Graphs(ours, tgt_lang="de").encode(texts) == ours.encode(texts, tgt_lang="de")
 
 
 def test_marian_with_two_vocabularies_and_tags(tmp_path):

@@ -41,6 +41,12 @@ from seq2onnx.tokenizer.config import AddedToken
 _CHARACTER = r"\\[nrts]|[^\\\[\](){}|.*+?^$&]"
 _RUN = re.compile(rf"({_CHARACTER}|\[(?:{_CHARACTER})+\])(\+|\{{([1-9]\d*),\}})?")
 _BYTE_DECODERS = (["ByteFallback", "Fuse"], ["Replace", "ByteFallback", "Fuse"])
+_SPLIT_AFTER_SPACES = {
+    "type": "Split",
+    "pattern": {"String": " "},
+    "behavior": "MergedWithPrevious",
+    "invert": False,
+}
 
 
 class FastGraph:
@@ -159,6 +165,8 @@ def _pre_tokenize(symbols: Array, step: Json) -> Array:
         if step["add_prefix_space"]:
             symbols = insert_before(symbols, is_segment_start(symbols) & (symbols != SPACE), SPACE)
         return byte_level.spell_bytes(byte_level.split_words(symbols) if step["use_regex"] else symbols)
+    if step == _SPLIT_AFTER_SPACES:
+        return insert_before(symbols, (symbols.before() == SPACE) & (symbols >= 0), GAP)
     if step["type"] != "Metaspace":
         raise inexpressible(f"a {step['type']} pre-tokenizer")
     marker = ord(step["replacement"])

@@ -65,8 +65,10 @@ class TargetLanguage:
         bare = symbols[~is_indent]
         firsts = is_row_start(bare).nonzero() + 1
         own = Trie.of({tag: at for at, tag in enumerate(tags)}).longest(bare).values[firsts]
-        is_unknown = _is_like_a_tag(bare, tags)[firsts] & (own < 0)
-        own = own.checked(~is_unknown.any(), "a text starts with a language tag that the model does not have")
+        if tags[0][:2] in _TAG_FORMS:  # for SMaLL-100, anything but its codes is text
+            is_unknown = _is_like_a_tag(bare, tags)[firsts] & (own < 0)
+            problem = "a text starts with a language tag that the model does not have"
+            own = own.checked(~is_unknown.any(), problem)
 
         default = tokenizer.tagged("", self._options.tgt_lang).strip()
         fallback = tags.index(default) if default else MISSING

@@ -23,7 +23,7 @@ from seq2onnx.convert.graph.text.symbols import (
 from seq2onnx.convert.graph.text.unigram import UNKNOWN_PENALTY, split_unigram
 from seq2onnx.convert.graph.text.unknown import BYTE_PIECES, as_bytes, as_unknown, match_whole_segments
 from seq2onnx.tokenizer.config import AddedToken
-from seq2onnx.tokenizer.conversion import BPE, CONTROL, NORMAL, UNIGRAM, UNUSED, USER_DEFINED
+from seq2onnx.tokenizer.pieces import BPE, CONTROL, NORMAL, UNIGRAM, UNUSED, USER_DEFINED
 
 
 def split_pieces(symbols: Array, model: Any, ids: Mapping[str, int], unknown_id: int) -> Array:

@@ -31,13 +31,15 @@ from seq2onnx.convert.graph.text.symbols import (
 )
 from seq2onnx.convert.graph.text.tables import MISSING, Trie, of_length
 from seq2onnx.convert.graph.text.unknown import as_bytes
-from seq2onnx.tokenizer.conversion import parse_model
-from seq2onnx.tokenizer.slow import ByteLevelCodec, PieceCodec, SlowCodec, T5Codec
+from seq2onnx.tokenizer.pieces import parse_model
+from seq2onnx.tokenizer.slow import AlbertCodec, ByteLevelCodec, PieceCodec, SlowCodec, T5Codec
 from seq2onnx.tokenizer.vocabulary import BYTE_OFFSET
 
 
 class SlowGraph:
     def __init__(self, codec: SlowCodec) -> None:
+        if isinstance(codec, AlbertCodec):
+            raise inexpressible("ALBERT's own normalization")
         self._codec, self._config, self._ids = codec, codec.config, codec.ids[0]
         self._added = [replace(added, id=self._ids[added.content]) for added in self._config.added]
         self._unknown_id = self._ids[self._config.unknown_token]
@@ -157,7 +159,7 @@ class SlowGraph:
             return spell_with_bytes(symbols, pieces, "ignore")
         model = parse_model(codec.models[1].serialized_model_proto())
         symbols = spell_with_bytes(symbols, sentence_piece.surfaces(model, pieces), "replace each byte")
-        if self._config.kind == "Marian":
+        if codec.has_foreign_pieces:
             symbols = where(symbols == MARKER, SPACE, symbols)
         is_space = is_in(symbols, PYTHON_WHITESPACE)
         return symbols[~(leading(symbols, is_space) | trailing(symbols, is_space))]
