@@ -60,7 +60,8 @@ def test_every_id_is_renumbered_together(tmp_path, family):
 
     model = load_reference(checkpoint)
     gone = sorted(set(range(kept.tokens_before)) - set(kept.target_ids))
-    forced = {"forced_bos_token_id": whole(text_target="").input_ids[0]} if languages else {}
+    role, at = ("decoder_start_token_id", -1) if family == "plbart" else ("forced_bos_token_id", 0)
+    forced = {role: whole(text_target="").input_ids[at]} if languages else {}
     output = model.generate(torch.tensor(rows[:1]), max_new_tokens=8, suppress_tokens=gone, **forced)
     result = seq2onnx.load(folder).generate(texts[0], max_new_tokens=8)
     assert [kept.target_ids[index] for index in result.token_ids] == output[0, 1:].tolist()
@@ -69,10 +70,16 @@ def test_every_id_is_renumbered_together(tmp_path, family):
 def test_marians_two_vocabularies_are_trimmed_apart(tmp_path):
     size = write_marian(tmp_path, separate_vocabs=True)
     targets = len(json.loads((tmp_path / "target_vocab.json").read_bytes()))
-    shapes = {"vocab_size": size, "decoder_vocab_size": targets, "share_encoder_decoder_embeddings": False}
+    shapes = {"vocab_size": size, "share_encoder_decoder_embeddings": False}
     checkpoint = make_checkpoint(
         tmp_path / "checkpoint", "marian", **shapes, pad_token_id=1, decoder_start_token_id=1
     )
+    # Transformers 4.57 cannot construct a decoder with a vocabulary of another size.
+    model = load_reference(checkpoint)
+    model.config.decoder_vocab_size, model.final_logits_bias = targets, torch.zeros(1, targets)
+    model.model.decoder.embed_tokens = torch.nn.Embedding(targets, model.config.d_model)
+    model.tie_weights()
+    model.save_pretrained(checkpoint)
     write_marian(checkpoint, separate_vocabs=True)
     folder, kept = trimmed(tmp_path, checkpoint, [f"{ENGLISH[0]}\t{OTHERS[0]}"])
     whole, ours = AutoTokenizer.from_pretrained(checkpoint), Tokenizer.load(folder)

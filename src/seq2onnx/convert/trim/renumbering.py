@@ -119,11 +119,9 @@ def drop_pieces(path: Path, dropped: AbstractSet[str]) -> None:
     kept = [
         piece for piece in model.pieces if piece.type not in (NORMAL, UNUSED) or piece.piece not in dropped
     ]
-    trimmed = parse_model(b"")
-    trimmed.CopyFrom(model)
-    for field in ("pieces", "self_test_data"):
-        trimmed.ClearField(field)
-    trimmed.pieces.extend(kept)
+    # Without its self-test, whose expected pieces may be gone.
+    specs = {name: getattr(model, name) for name in ("trainer_spec", "normalizer_spec", "denormalizer_spec")}
+    trimmed = type(model)(pieces=kept, **specs)
     trimmed.trainer_spec.vocab_size = len(kept)
     path.write_bytes(trimmed.SerializeToString(deterministic=True))
 

@@ -215,10 +215,15 @@ def _bpe(symbols: Array, model: Json) -> Array:
 
 
 def _byte_ids(model: Json, ids: dict[str, int]) -> list[int]:
-    found = [ids[piece] for piece in BYTE_PIECES if piece in ids] if model["byte_fallback"] else []
-    if 0 < len(found) < len(BYTE_PIECES):
+    if not model["byte_fallback"] or ids.keys().isdisjoint(BYTE_PIECES):
+        return []
+    # An ASCII character with a token of its own needs none for its byte, like Gemma's tab.
+    pieces = [
+        chr(byte) if byte < 0x80 and chr(byte) in ids else piece for byte, piece in enumerate(BYTE_PIECES)
+    ]
+    if not ids.keys() >= set(pieces):
         raise inexpressible("byte fallback with tokens for only some bytes")
-    return found
+    return [ids[piece] for piece in pieces]
 
 
 def _join_metaspace(symbols: Array, pieces: dict[int, str], step: Json) -> Array:
