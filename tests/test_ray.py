@@ -104,7 +104,7 @@ def test_a_workers_refusal_reaches_the_user_before_the_output_is_opened(cluster,
     files = ["--input", tmp_path / "in.txt", "--output", tmp_path / "out.txt", "--eos-token-id", 10**6]
     ray_flags = ["--ray", cluster.address, "--ray-workers", 1]
     with started("generate", tiny_export(), *files, *ray_flags, env=os.environ | ENVIRONMENT) as job:
-        assert "Error: On a Ray worker: eos_token_id holds" in job.stderr.read()
+        assert "Error: On a Ray worker: --eos-token-id holds" in job.stderr.read()
         assert job.wait() == 2
     assert not (tmp_path / "out.txt").exists()
 

@@ -18,16 +18,19 @@ OPTIONS = """max_new_tokens max_length min_new_tokens min_length num_beams num_r
 early_stopping renormalize_logits output_scores prompt_lookup_num_tokens do_sample temperature top_k top_p
 min_p seed repetition_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size bad_words_ids suppress_tokens
 begin_suppress_tokens target_prefix forced_bos_token_id forced_eos_token_id eos_token_id
-decoder_start_token_id task prefix src_lang tgt_lang split_sentences max_input_tokens truncation"""
-LOADING = "precision device threads revision tokenizer"
+decoder_start_token_id task prefix src_lang tgt_lang split_sentences max_input_tokens truncation
+exponential_decay_length_penalty stop_strings max_time num_beam_groups diversity_penalty typical_p
+epsilon_cutoff eta_cutoff encoder_repetition_penalty sequence_bias choices glossary protect force_words_ids
+logprobs skip_special_tokens chat_template"""
+LOADING = "precision device engine threads revision tokenizer protect_pattern"
 FLAGS = {
     "export": "precision single_file required_inputs calibration revision tokenizer no_check model task "
-    "prefix optimize dtype device monolith",
+    "prefix optimize dtype device monolith subfolder variant with_tokenizer trim_to trim_to_scripts",
     "generate": f"{LOADING} {OPTIONS} json input output column output_column encoding resume overwrite ray "
-    "ray_workers",
+    "ray_workers sheet quoting",
     "serve": f"{LOADING} {OPTIONS.replace('num_return_sequences', '')} host port api_key name "
-    "max_queue max_body_bytes max_inputs max_output_tokens max_width",
-    "verify": "against revision input max_new_tokens json tokenizer threads",
+    "max_queue max_body_bytes max_inputs max_output_tokens max_width allow_origin client_timeout",
+    "verify": "against revision input max_new_tokens json tokenizer threads subfolder variant",
     "doctor": "precision checkpoint tokenizer revision text tgt_lang generate no_generate json",
 }
 
@@ -64,11 +67,13 @@ def test_the_signatures():
     assert_accepts(
         seq2onnx.export,
         "model, output, precision='fp32', *, revision=None, tokenizer=None, single_file=False, "
-        "required_inputs=False, calibration=None, check=True, progress=None, **generation",
+        "required_inputs=False, calibration=None, check=True, progress=None, subfolder=None, variant=None, "
+        "with_tokenizer=False, trim_to=None, trim_to_scripts=None, **generation",
     )
     assert_accepts(
         seq2onnx.load,
-        "model, precision=None, *, device='cpu', threads=None, revision=None, tokenizer=None, progress=None",
+        "model, precision=None, *, device='cpu', threads=None, revision=None, tokenizer=None, progress=None, "
+        "engine=None",
     )
     assert_accepts(seq2onnx.Model.generate, "self, inputs, *, progress=False, **options")
     assert_accepts(seq2onnx.pipeline, "task=None, model=None, **arguments")
@@ -91,12 +96,14 @@ def test_the_signatures():
     assert_accepts(
         Generate,
         "model, column='text', output_column='output', *, precision=None, device='cpu', threads=None, "
-        "revision=None, tokenizer=None, **options",
+        "revision=None, tokenizer=None, engine=None, **options",
     )
 
 
 def test_the_fields():
     assert field_names(seq2onnx.Result)[:5] == ["text", "token_ids", "score", "finish_reason", "hypotheses"]
+    assert field_names(seq2onnx.Result)[5:7] == ["token_logprobs", "top_logprobs"]
+    assert all(hasattr(seq2onnx.Model, name) for name in ("defaults", "engine", "tokenizer"))
     assert field_names(TargetScore)[:3] == ["token_ids", "token_logprobs", "score"]
     assert set(field_names(seq2onnx.GenerationOptions)) >= set(OPTIONS.split())
 

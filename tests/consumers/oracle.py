@@ -46,6 +46,7 @@ class Oracle:
         # With only spiece.model, the fast class drops the first word's space marker.
         fast = name != "mt5"
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint, use_fast=fast, **languages)
+        self.tokenizer.padding_side = "right"  # of Gemma's classes, only the fast one pads on the left
         if code := languages.get("tgt_lang"):
             token = self.tokenizer.convert_tokens_to_ids(
                 f"__{code}__" if name in ("m2m100", "plbart") else code

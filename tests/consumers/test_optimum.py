@@ -45,7 +45,7 @@ def test_every_family_gives_transformers_ids(family, mode, folder_of, checkpoint
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_folders_tokenizer_gives_the_checkpoints_ids(family, fast, folder_of, checkpoint_of):
     texts = texts_for(family)
-    ours = encode(folder_of(family), texts, use_fast=fast)
+    ours = encode(folder_of(family), texts, use_fast=fast, padding_side="right")
     theirs = oracle_for(checkpoint_of(family)).encode(texts)
     assert {name: x.tolist() for name, x in ours.items()} == {name: x.tolist() for name, x in theirs.items()}
 

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from transformers import AutoTokenizer
 
@@ -36,9 +38,11 @@ def assert_matches_transformers(js, folder, oracle, texts, load=None, **options)
     expected = list(map(oracle.until_end, oracle.ids(texts, **options)))
     assert list(map(oracle.until_end, batch["ids"])) == expected
     assert alone["ids"] == expected[:1]
-    # ByT5's own tokenizer drops bytes that are not UTF-8, where transformers.js marks them.
+    # transformers.js marks the bytes that are not UTF-8. ByT5's own tokenizer drops them, and byte fallback
+    # marks the valid bytes beside them too.
     (text,), (expected_text,) = alone["texts"], oracle.texts(texts[:1], **options)
-    assert text.replace("\ufffd", "") == expected_text.replace("\ufffd", "")
+    pattern = ".?".join(map(re.escape, expected_text.split("\ufffd")))
+    assert re.fullmatch(pattern, text.replace("\ufffd", ""), re.DOTALL), (text, expected_text)
 
 
 @everywhere

@@ -103,7 +103,7 @@ def test_a_one_file_mt5_lacks_its_head_and_its_loop(doctor, command_line, tmp_pa
     monkeypatch.chdir(tmp_path)
     assert command_line(*shlex.split(report.problems["no-output-head"]["mend"])[1:])[0] == 0
     (mended,) = tmp_path.glob("*-mended/model.onnx")
-    assert doctor(mended)["findings"] == []
+    assert (doctor(mended).problems, doctor(mended).verdicts["seq2onnx"]) == ({}, "works")
 
 
 def test_a_tied_head_is_a_problem_that_seq2onnx_gets_round(doctor):

@@ -98,8 +98,13 @@ def test_ctrl_c_stops_a_long_prefill_and_leaves_the_model_usable(folder, monkeyp
             signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(Kernels, "run", interrupt_third)
-    with pytest.raises(KeyboardInterrupt):
-        model.generate(tiny.random_ids(0, 3000)[0])
+    # A shell's background job starts with the signal ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            model.generate(tiny.random_ids(0, 3000)[0])
+    finally:
+        signal.signal(signal.SIGINT, inherited)
     assert calls == [1, 1, 1], "Python has a turn after each operation"
     assert answers(model) == expected
 

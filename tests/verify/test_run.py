@@ -145,7 +145,8 @@ def test_a_changed_weight_with_an_updated_hash_differs_from_the_source(source, e
 def test_a_wrong_output_scale_fails(precision, sound, source, tmp_path):
     folder = copy_of(sound, tmp_path, precision)
     layout = folder / Manifest.read(folder).precisions[precision].layout
-    replace(Layout.read(layout), output_scale=1.0).write(layout)
+    right = Layout.read(layout)
+    replace(right, output_scale=right.output_scale * 22**0.5).write(layout)
     update_hashes(folder)
     report = run(folder, source)
     assert (f"{precision} native kernels", "texts against the source") in failures(report)

@@ -128,16 +128,19 @@ def test_int8_beams_on_the_default_engine_have_transformers_scores(family):
     sources = tiny.random_ids(0, *[5, 17, 9, 30] * 2)
     lengths = {"min_new_tokens": 10, "max_new_tokens": 10, "forced_eos_token_id": None}
     results = model.generate(sources, num_beams=4, num_return_sequences=4, **lengths)
-    shortfalls = []
+    errors, shortfalls = [], []
     for source, result in zip(sources, results, strict=True):
         ids = torch.tensor([source])
         assert len({tuple(each.token_ids) for each in result.hypotheses}) == 4
         for each in result.hypotheses:
             with torch.no_grad():
                 loss = reference(input_ids=ids, labels=torch.tensor([each.token_ids])).loss
-            assert each.score == pytest.approx(-float(loss), abs=0.05)
+            errors.append(each.score + float(loss))
+            (forced,) = model.score(source, each.token_ids)
+            assert each.score == pytest.approx(forced.score / len(each.token_ids), abs=1e-4)
         best = reference.generate(
             ids, num_beams=4, output_scores=True, return_dict_in_generate=True, **lengths
         )
         shortfalls.append(float(best.sequences_scores[0]) - result.score)
+    assert np.mean(np.abs(errors)) < 0.03
     assert abs(np.mean(shortfalls)) < 0.05

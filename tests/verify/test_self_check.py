@@ -34,7 +34,9 @@ def test_an_ignored_mask_fails(tmp_path, monkeypatch):
 
 def test_a_cache_that_forgets_its_position_fails(tmp_path, monkeypatch):
     embed = portable.embed
-    monkeypatch.setattr(portable, "embed", lambda p, stack, ids, start=0: embed(p, stack, ids))
+    monkeypatch.setattr(
+        portable, "embed", lambda p, stack, ids, start=0, table=None: embed(p, stack, ids, table=table)
+    )
     assert_refused(tiny.checkpoint("bart"), tmp_path, "fp32", "with a cache")
 
 

@@ -109,11 +109,18 @@ class SlowCodec(ABC):
     def join(self, ids: Sequence[int], skip_special: bool = True) -> str:
         tokens, skipped = self._tokens, self._special if skip_special else ()
         kept = (index for index in ids if index in tokens and tokens[index] not in skipped)
-        parts: list[str] = []
+        parts: list[tuple[str, bool]] = []  # each with whether it is a special token
         for is_added, group in itertools.groupby(kept, lambda index: tokens[index] in self._added):
             run = list(group)
-            parts += [tokens[index] for index in run] if is_added else [self._join_plain(run)]
-        return self.SEPARATOR.join([*filter(None, parts[:-1]), *parts[-1:]])
+            texts = [tokens[index] for index in run] if is_added else [self._join_plain(run)]
+            parts += [(text, is_added and text in self._special) for text in texts]
+        joined, follows_text = "", False
+        for position, (text, is_special) in enumerate(parts):
+            if text or position == len(parts) - 1:
+                # A special token follows ordinary text directly.
+                joined += text if not joined or (is_special and follows_text) else self.SEPARATOR + text
+                follows_text = text not in self._added
+        return joined
 
     def frame(self) -> tuple[list[int], list[int]]:
         return self._start, [self._end]

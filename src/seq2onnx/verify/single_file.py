@@ -16,7 +16,7 @@ from seq2onnx.runtime.ort.single_file import ids_feed, run, without_padding
 from seq2onnx.runtime.protocol import Engine, Limits
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.verify.cases import Cases
-from seq2onnx.verify.limits import LOOP_TOLERANCES
+from seq2onnx.verify.limits import LOOP_TOLERANCES, SEARCH_TOLERANCES
 from seq2onnx.verify.measures import Matches, Reference
 from seq2onnx.verify.replay import Generated, process_logits, replay_error
 from seq2onnx.verify.report import CheckResult
@@ -56,7 +56,8 @@ def judge_outputs(
     name: str, check: str, outputs: list[Generated], engine: Engine, precision: str
 ) -> CheckResult:
     """`engine` has the same precision."""
-    limit = LOOP_TOLERANCES[precision]
+    rounds_to_fp16 = precision == "fp16" and engine.name != "native"  # which the single file never does
+    limit = (SEARCH_TOLERANCES if rounds_to_fp16 else LOOP_TOLERANCES)[precision]
     errors = [replay_error(each, run_stepwise(engine, each.source, each.tokens[:-1])) for each in outputs]
     error = float(np.max(errors))
     summary = f"largest error per token {error:.2g} (limit {limit:g})"

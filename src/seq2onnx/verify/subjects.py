@@ -77,13 +77,14 @@ def our_graphs(
         (folder / name, settings) if name else None for name in (files.single_file, files.text_model)
     )
     portable = partial(open_portable, folder, manifest, precision, settings)
-    # The single files are compared with the portable pair, which rounds its activations in the same way.
-    graphs = [
-        StepGraphs(f"{precision} portable graphs", precision, portable, single_file, text_model=text_model)
-    ]
+    graphs = [StepGraphs(f"{precision} portable graphs", precision, portable)]
     if not native_obstacle(manifest, precision):
         native = partial(open_native, folder, manifest, precision, settings.threads, scratch)
         graphs.append(StepGraphs(f"{precision} native kernels", precision, native))
+    # The single files are compared with the engine that computes as they do. They round integer activations
+    # like the portable pair, but in fp16 they compute in fp32, like the kernels.
+    alike = -1 if precision == "fp16" else 0
+    graphs[alike] = replace(graphs[alike], single_file=single_file, text_model=text_model)
     return graphs
 
 

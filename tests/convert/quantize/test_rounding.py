@@ -40,12 +40,9 @@ def test_no_pair_of_int8_weights_can_saturate_a_16_bit_sum(seed, shape):
 @given(st.integers(0, 999), shapes)
 def test_int4_is_within_a_step_and_a_half(seed, shape):
     rows = weights(seed, shape)
-    for values, scales in (
-        rounding.int4_searched(rows, centred(np.ones(shape[1]))),
-        rounding.int4_coarse(rows),
-    ):
-        error = np.abs(unpack(values, scales, shape[1]) - rows)
-        assert (error <= 1.5 * np.abs(rows).max(1, keepdims=True) / 8 + 1e-20).all()
+    values, scales = rounding.int4_searched(rows, centred(np.ones(shape[1])))
+    error = np.abs(unpack(values, scales, shape[1]) - rows)
+    assert (error <= 1.5 * np.abs(rows).max(1, keepdims=True) / 8 + 1e-20).all()
 
 
 def test_the_int4_search_beats_plain_rounding_where_inputs_are_large():

@@ -1,5 +1,6 @@
 """Finding terms and spans in text, with no model."""
 
+import json
 import re
 
 import pytest
@@ -10,7 +11,8 @@ from seq2onnx.errors import InputError, OptionError, Seq2OnnxWarning
 from seq2onnx.jobs.glossary import read_glossary
 from seq2onnx.runtime.steering.glossary import Glossary
 from seq2onnx.runtime.steering.protect import Masked
-from seq2onnx.server.fields import _options
+from seq2onnx.server.config import Config
+from seq2onnx.server.fields import parse_completion
 
 TERMS = {"ferry": "A", "ferry terminal": "B", "US": "C", "C++": "D", "東京": "E", "कम": "F", "café": "G"}
 
@@ -72,7 +74,8 @@ def test_a_stand_in_that_comes_twice_is_restored_once():
 
 def test_a_clients_patterns_are_never_regular_expressions():
     for sent in ("(a+)+$", [True, "(a+)+$"]):
-        assert _options({"protect": sent})["protect"][-1] == re.escape("(a+)+$")
+        body = json.dumps({"prompt": "a", "protect": sent}).encode()
+        assert parse_completion(body, Config("tiny")).options["protect"][-1] == re.escape("(a+)+$")
 
 
 PAIRS = [("ferry", "Fährschiff"), ("stone bridge", "Brücke, steinern")]

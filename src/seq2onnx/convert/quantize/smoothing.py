@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seq2onnx.convert.quantize.calibration import Statistics
-from seq2onnx.convert.quantize.rounding import Moments
+from seq2onnx.convert.quantize.rounding import Moments, column_scales
 from seq2onnx.convert.spec import Attention, FeedForward, Layer, Linear, Merged, Norm, Spec, Stack
 from seq2onnx.convert.tensor import Floats, Tensor
 
@@ -44,6 +44,9 @@ class _Smoother:
         self.memory = memory, Tensor.of(np.reciprocal(memory))
         encoder, decoder = self.stack(spec.encoder), self.stack(spec.decoder)
         factors = self.factors(spec.head)
+        if spec.head.weight is spec.decoder.embedding:
+            # An embedding rounds best with columns of one size, so a tied table gets a compromise.
+            factors = np.sqrt(factors / column_scales(spec.head.weight.blocks()))
         scale = np.float32(spec.output_scale) / factors
         if decoder.final_norm:
             decoder = replace(decoder, final_norm=scale_norm(decoder.final_norm, scale))

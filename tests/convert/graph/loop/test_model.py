@@ -127,7 +127,7 @@ def test_output_stops_at_the_last_position(tiny, exported):
 @pytest.mark.filterwarnings("ignore::seq2onnx.Seq2OnnxWarning")
 @pytest.mark.parametrize("family", ["t5", "marian", "longt5_tglobal"])
 def test_each_precision_has_a_file_that_follows_our_runtime(family, tiny, exported):
-    # A vocabulary this large makes int8 screen its head.
+    # A vocabulary this large makes the native engine screen its head.
     checkpoint = tiny(family, vocab_size=8200) if family == "t5" else tiny(family)
     folder = exported(checkpoint, ["fp16", "fp32", "int8", "int4"], single_file=True)
     graphs = json.loads((folder / "seq2onnx.json").read_text())["precisions"]

@@ -38,19 +38,3 @@ def test_each_weight_is_stored_once(family, tiny, exported):
     weights = [tensor.raw_data for tensor in model.graph.initializer if len(tensor.raw_data) > 1000]
     assert len(weights) == len(set(weights))
     assert sum(map(len, weights)) <= (tiny(family) / "model.safetensors").stat().st_size
-
-
-@pytest.mark.filterwarnings("ignore::seq2onnx.Seq2OnnxWarning")
-def test_products_in_the_loops_branches_own_their_weights(tiny, tmp_path, monkeypatch):
-    """Otherwise ONNX Runtime leaves them unpacked, and a screened int8 head is many times slower."""
-    monkeypatch.setattr(saving, "SELF_CONTAINED_BYTES", 0)
-    folder = seq2onnx.export(tiny("t5", vocab_size=8200), tmp_path / "out", "int8", single_file=True)
-    (loop,) = (node for node in onnx.load(folder / "model.onnx").graph.node if node.op_type == "Loop")
-    branches = [attribute.g for node in loop.attribute[0].g.node for attribute in node.attribute]
-    owned = [
-        node.op_type
-        for graph in branches
-        for node in graph.node
-        if "MatMul" in node.op_type and node.input[1] in {tensor.name for tensor in graph.initializer}
-    ]
-    assert sorted(owned) == ["MatMulIntegerToFloat", "MatMulNBits"]

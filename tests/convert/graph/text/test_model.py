@@ -43,7 +43,6 @@ def test_text_alone_gives_transformers_text(family, text_model):
     assert not session.get_overridable_initializers()
     outputs, oracle = run(session, text_feed(texts)), Oracle(tiny.checkpoint(family), family)
     assert list(outputs) == ["output", "input_ids", "sequences", "scores"]
-    oracle.tokenizer.padding_side = "right"  # Gemma's pads on the left
     assert outputs["input_ids"].tolist() == oracle.encode(texts).input_ids.tolist()
     assert outputs["sequences"].tolist() == oracle.ids(texts, **settings)
     assert from_bytes(outputs["output"]) == oracle.texts(texts, **settings)

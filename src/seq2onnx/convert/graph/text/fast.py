@@ -218,9 +218,7 @@ def _byte_ids(model: Json, ids: dict[str, int]) -> list[int]:
     if not model["byte_fallback"] or ids.keys().isdisjoint(BYTE_PIECES):
         return []
     # An ASCII character with a token of its own needs none for its byte, like Gemma's tab.
-    pieces = [
-        chr(byte) if byte < 0x80 and chr(byte) in ids else piece for byte, piece in enumerate(BYTE_PIECES)
-    ]
+    pieces = [piece if piece in ids or byte >= 0x80 else chr(byte) for byte, piece in enumerate(BYTE_PIECES)]
     if not ids.keys() >= set(pieces):
         raise inexpressible("byte fallback with tokens for only some bytes")
     return [ids[piece] for piece in pieces]
