@@ -181,7 +181,7 @@ def _measure(arguments: argparse.Namespace, results: dict[str, Any], path: Path)
     # Merged rows must share one set of limits, so the file's first ones stay.
     machine = results["machine"] = results.get("machine", machine) | {"versions": machine["versions"]}
     for precision in arguments.precisions:
-        for workload in arguments.chosen:
+        for workload in (each for each in arguments.chosen if precision in each.precisions):
             log(f"{workload.model}, {workload.name}, {precision}")
             texts = _texts(workload, precision, arguments)
             for row in Race(workload, precision, texts, arguments, machine).run():

@@ -32,6 +32,7 @@ class Workload:
     settings: dict[str, Any]  # on top of the checkpoint's own
     size: int  # inputs in a default run
     full_size: int  # and with --full
+    precisions: tuple[str, ...] = ("int8", "fp32")
 
     @property
     def one_per_call(self) -> bool:
@@ -46,8 +47,8 @@ WORKLOADS = (
     Workload("throughput", "flan-t5-base", GREEDY, 256, 256),
     Workload("beam", "flan-t5-base", BEAMS, 96, 96),
     Workload("latency", RANDOM_MODEL, FIXED_LENGTH, 4, 12),
-    Workload("latency", "t5gemma-base-shape", FIXED_LENGTH, 4, 12),
-    Workload("throughput", "t5gemma-base-shape", FIXED_LENGTH, 96, 256),
+    Workload("latency", "t5gemma-base-shape", FIXED_LENGTH, 4, 12, ("int8",)),
+    Workload("throughput", "t5gemma-base-shape", FIXED_LENGTH, 96, 256, ("int8",)),
     Workload("summary", "bart-large-cnn", {}, 4, 8),
 )
 

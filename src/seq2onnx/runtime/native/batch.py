@@ -18,9 +18,11 @@ from seq2onnx.storage.layout import Embedding
 if TYPE_CHECKING:
     from seq2onnx.runtime.native.engine import NativeEngine
 
-_MAX_ROWS, _MAX_SOURCES, _MAX_CACHED_TOKENS = 96, 48, 4096
+_MAX_ROWS, _MAX_SOURCES, _MAX_CACHED_TOKENS = 96, 36, 4096
 # A prefill reads the encoder's weights, which pays from this many tokens, and gains nothing past the second.
-_PREFILL_AT_LEAST, _PREFILL_AT_MOST = 96, 384
+_PREFILL_AT_LEAST, _PREFILL_AT_MOST = 96, 192
+# A longer prefill can be interrupted, and gives its memory back.
+_LONG_PREFILL = 768
 _LONGEST_SHORTLIST = 512
 
 
@@ -111,7 +113,7 @@ class NativeBatch:
         if not lengths.all():
             raise ValueError("A source is empty.")
         tokens = int(lengths.sum())
-        is_long = tokens > 2 * _PREFILL_AT_MOST
+        is_long = tokens > _LONG_PREFILL
         workspace = Workspace(programs, self._engine.threads) if is_long else self._workspace
         workspace.set_sources(len(sources))
         summaries = lengths // programs.summary_size if programs.summary_size else lengths * 0

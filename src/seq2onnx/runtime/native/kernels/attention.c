@@ -40,15 +40,11 @@ static Range chunk_keys(const Chunk *chunk, const Keys *keys) {
 INLINE void score_slots(const int64_t format, const int64_t size, const Chunk *chunk, const KvCache *cache,
                         Range keys, float *scores) {
     const int64_t offset = slot_offset(cache, chunk->kv_head), element = float_bytes(format);
-    const int64_t head_bytes = 2 * round_up(size, PANEL) * element;
     for (int64_t row = chunk->rows.start; row < chunk->rows.stop; row++, scores += chunk->stride) {
         const float *query = row_at(chunk->call, row, chunk->queries);
         uint8_t *const *slots = slots_of(chunk->call, row);
         for (int64_t key = keys.start; key < keys.stop; key++) {
             const uint8_t *vector = slots[key] + offset;
-            if (row == chunk->rows.start) // the next head's key and value, which later beams mostly share
-                UNROLLED for (int64_t ahead = 0; ahead < head_bytes; ahead += 64)
-                    prefetch(vector, head_bytes + ahead);
             Floats sum = splat(0);
             UNROLLED for (int64_t i = 0; i < size; i += LANES) sum =
                 multiply_add(load_up_to(query + i, size - i), load_as(format, vector + i * element), sum);
@@ -178,6 +174,20 @@ static void attend(const Attention *attention, const Chunk *chunk, float *scratc
     }
 }
 
+// Slots lie far apart, so the processor cannot guess them. Beams share most of theirs, all but the newest.
+static void prefetch_slots(const Call *call, const Keys *keys, int64_t source, int64_t kv_head) {
+    const Span *span = span_of(call, TOKENS, source);
+    const int64_t offset = slot_offset(&keys->cache, kv_head), size = 2 * vector_bytes(&keys->cache);
+    const int64_t count = call->lengths[source], first = keys->behind < 0 ? 0 : most(0, count - keys->behind);
+    uint8_t *const *best = slots_of(call, span->first_row);
+    for (int64_t row = 0; row < span->rows; row += call->new_tokens) {
+        uint8_t *const *slots = slots_of(call, span->first_row + row);
+        for (int64_t key = count - 1; key >= first && (row == 0 || slots[key] != best[key]); key--)
+            for (int64_t ahead = 0; ahead < size; ahead += 64)
+                prefetch(slots[key], offset + ahead);
+    }
+}
+
 // A task takes neighbouring heads, whose keys lie side by side, unless that would leave threads idle.
 static int64_t head_parts(const Attention *attention, const Call *call) {
     int64_t wanted = span_of(call, TOKENS, 0)->rows > QUERY_ROWS ? 8 * call->threads : call->threads;
@@ -195,7 +205,11 @@ static void run_attention(const void *arguments, const Call *call, int64_t task,
     const Range heads = part_of((Range){0, attention->heads}, task % parts, parts);
     const Span *span = span_of(call, TOKENS, source);
     const int64_t stop = span->first_row + span->rows, group = attention->heads / cache->heads;
-    for (int64_t head = heads.start; head < heads.stop; head++)
+    for (int64_t head = heads.start; head < heads.stop; head++) {
+        const int64_t next = head + 1; // after a source's last head comes the next source's first
+        if (cache->set == PAGED && next % group == 0 && source + next / attention->heads < call->sources)
+            prefetch_slots(call, attention->keys, source + next / attention->heads,
+                           next % attention->heads / group);
         for (int64_t row = span->first_row; row < stop; row += QUERY_ROWS) {
             Range rows = {row, least(row + QUERY_ROWS, stop)};
             Chunk chunk = {call,
@@ -207,6 +221,7 @@ static void run_attention(const void *arguments, const Call *call, int64_t task,
                            call->scratch_stride};
             attend(attention, &chunk, call->scratch + thread * QUERY_ROWS * call->scratch_stride);
         }
+    }
 }
 
 const Kernel attention_kernel = {count_tasks, run_attention};

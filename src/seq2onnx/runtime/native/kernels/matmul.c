@@ -13,10 +13,11 @@ enum {
 };
 
 // Weights that will be needed soon. A tile fetches `step` bytes of each of their panels for each line that it
-// reads.
+// reads. Where many tiles share that work, one stream is enough, and leaves more registers to the loop.
 typedef struct {
     const uint8_t *panels;
     int64_t offset, panel_bytes, step;
+    bool is_one_stream;
 } Ahead;
 
 typedef struct {
@@ -43,7 +44,7 @@ INLINE Ints four_inputs(const Tile *tile, int row, int64_t input) {
 INLINE const uint8_t *weights_of(const Tile *tile, int vector, int64_t line, int64_t line_bytes) {
     const uint8_t *panel =
         tile->matrix->panels + (tile->panel + vector / PANEL_VECTORS) * tile->matrix->panel_bytes;
-    if (vector % PANEL_VECTORS == 0)
+    if (tile->ahead.is_one_stream ? vector == 0 : vector % PANEL_VECTORS == 0)
         prefetch(tile->ahead.panels, tile->ahead.offset + vector / PANEL_VECTORS * tile->ahead.panel_bytes +
                                          line * tile->ahead.step);
     return panel + line * line_bytes + vector % PANEL_VECTORS * (line_bytes / PANEL_VECTORS);
@@ -160,9 +161,12 @@ INLINE void tiles_across(Tile tile, const int format, const int rows, int64_t pa
         return;
     const Matrix matrix = *tile.matrix; // a copy, which the compiler knows that no store changes
     tile.matrix = &matrix;
+    tile.ahead.is_one_stream &= format == INT8;
     for (int64_t stop = tile.panel + panels, done; tile.panel < stop; tile.panel += done) {
         done = stop - tile.panel >= TILE_PANELS(rows) ? TILE_PANELS(rows) : 1;
-        if (done > 1)
+        if (done > 1 && format == INT8 && tile.ahead.is_one_stream) // the same call, for a loop of its own
+            any_tile(&tile, format, rows, TILE_PANELS(rows));
+        else if (done > 1)
             any_tile(&tile, format, rows, TILE_PANELS(rows));
         else
             any_tile(&tile, format, rows, 1);
@@ -258,14 +262,16 @@ void multiply(Rows input, int64_t rows, const Matrix *matrix, Range panels, floa
         const int64_t count = least(width, panels.stop - panel);
         const int64_t distance =
             tiles == 1 && panel_bytes > SHORT_PANEL_BYTES ? LOOKAHEAD_BYTES : count * panel_bytes;
+        const bool is_one_stream = matrix->format == INT8 && tiles >= count;
+        const int64_t stream_panels = is_one_stream ? count : 1;
         const Ahead ahead = {matrix->panels, panel * panel_bytes + distance, panel_bytes,
-                             divide_up(line_bytes, tiles)};
+                             divide_up(stream_panels * line_bytes, tiles), is_one_stream};
         const Tile tile = {input,         matrix, panel, output + (panel - panels.start) * PANEL,
                            output_stride, false,  ahead};
         if (matrix->format < INT8 && tiles >= SLICED_TILES && matrix->inputs > 0)
             tiles_in_slices(tile, rows, tiles, count);
         else
-            tiles_down(tile, rows, tiles, count, panel_bytes);
+            tiles_down(tile, rows, tiles, count, stream_panels * panel_bytes);
     }
     if (matrix->corrected)
         add_corrections(input, rows, matrix, panels, output, output_stride);

@@ -80,6 +80,8 @@ static void run_norm(const void *arguments, const Call *call, int64_t task, int6
     Range rows = part_of(rows_of(call, norm->rows), task, row_tasks(call, norm->rows));
     for (int64_t row = rows.start; row < rows.stop; row++) {
         float *x = row_at(call, row, norm->input), *y = row_at(call, row, norm->output);
+        for (int64_t i = 0; i < norm->size; i += 16) // a matmul has pushed the next row out of the cache
+            prefetch(x, (call->stride + i) * 4), prefetch(y, (call->stride + i) * 4);
         if (norm->gain)
             normalize(norm, x, norm->adds ? x : y);
         for (int64_t i = 0, size = norm->size; norm->adds && i < size; i += LANES)
