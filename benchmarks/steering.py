@@ -20,11 +20,13 @@ SEARCH = {"prefix": PROMPT, "num_beams": 4, "max_new_tokens": 128}
 SPANS = ("{name}", "%s", "%(count)d", "https://example.org/a?b=1", "<b>")
 
 
-def with_terms(pairs: list[tuple[str, str]], count: int) -> list[tuple[str, str, dict]]:
+def with_terms(model: seq2onnx.Model, pairs: list[tuple[str, str]], count: int) -> list[tuple[str, str, dict]]:
     """A noun of the reference for each sentence. Nothing aligns it, so any word of the source is its key."""
     rng, found = random.Random(0), []
     for source, reference in evenly_spaced(pairs, count + count // 5):
         nouns = re.findall(r"(?<=\w )[A-ZÄÖÜ][a-zäöüß]{4,}\b", reference)
+        # A term that the vocabulary cannot spell is refused.
+        nouns = [noun for noun in nouns if not model.runner.tokenizer.unknown_characters(noun, target=True)]
         if nouns and (words := re.findall(r"\b[A-Za-z]+\b", source)):
             found.append((source, reference, {max(words, key=len): rng.choice(nouns)}))
     return evenly_spaced(found, count)
@@ -60,7 +62,7 @@ def bleu(texts: list[str], references: list[str]) -> str:
 
 
 def glossary_row(model: seq2onnx.Model, pairs: list[tuple[str, str]], count: int) -> list[str]:
-    sources, references, terms = map(list, zip(*with_terms(pairs, count), strict=True))
+    sources, references, terms = map(list, zip(*with_terms(model, pairs, count), strict=True))
     plain, plain_seconds = timed(model, sources, [{}] * len(sources))
     steered, seconds = timed(model, sources, [{"glossary": each} for each in terms])
     present = [
