@@ -18,7 +18,7 @@ from seq2onnx.storage.layout import Layout, damaged_layout
 # Workers run Python between steps, and past this many they queue for the interpreter.
 _MAX_WORKERS = 8
 # Each worker reads all the weights at every step, which pays only when it has rows to spread that over.
-_ROWS_PER_WORKER = 24
+_ROWS_PER_WORKER = 16
 
 
 class NativeEngine:
