@@ -20,7 +20,9 @@ SEARCH = {"prefix": PROMPT, "num_beams": 4, "max_new_tokens": 128}
 SPANS = ("{name}", "%s", "%(count)d", "https://example.org/a?b=1", "<b>")
 
 
-def with_terms(model: seq2onnx.Model, pairs: list[tuple[str, str]], count: int) -> list[tuple[str, str, dict]]:
+def with_terms(
+    model: seq2onnx.Model, pairs: list[tuple[str, str]], count: int
+) -> list[tuple[str, str, dict]]:
     """A noun of the reference for each sentence. Nothing aligns it, so any word of the source is its key."""
     rng, found = random.Random(0), []
     for source, reference in evenly_spaced(pairs, count + count // 5):

@@ -1,4 +1,4 @@
-"""Reading a glossary from a table of two columns: source terms, then target terms."""
+"""Reading a glossary from a table of two columns: source terms and target terms."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ _HEADING = re.compile(
     r"|english|german|deutsch|french|français|spanish|español|italian|portuguese|dutch|polish|romanian|russian"
     r"|ukrainian|turkish|arabic|hindi|chinese|japanese|korean"
 )
+_TARGET_HEADINGS = ("target", "tgt", "to", "translat")
 
 
 def read_glossary(path: Path) -> list[tuple[str, str]]:
@@ -29,12 +30,15 @@ def read_glossary(path: Path) -> list[tuple[str, str]]:
         raise InputError(
             f"{path} has no row of two columns. Give each row a source term and its target term."
         )
+    is_reversed = False
     if all(_HEADING.fullmatch(fold(cell)) for cell in rows[header].cells[:2]):
         notify(f"Line {rows[header].line} of {path} is taken for the header. The terms begin below it.")
+        is_reversed = fold(rows[header].cells[0]).startswith(_TARGET_HEADINGS)
         rows = rows[header + 1 :]
     if not rows:
         raise InputError(f"{path} has a header and no terms. Add some below it.")
-    return [_pair(row, path) for row in rows]
+    pairs = [_pair(row, path) for row in rows]
+    return [(source, target) for target, source in pairs] if is_reversed else pairs
 
 
 def _rows(lines: list[Line], delimiter: str) -> list[Record]:

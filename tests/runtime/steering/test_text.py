@@ -87,6 +87,7 @@ PAIRS = [("ferry", "Fährschiff"), ("stone bridge", "Brücke, steinern")]
     [
         ('ferry,Fährschiff\nstone bridge,"Brücke, steinern"', "utf-8"),
         ("ferry\tFährschiff\r\n\r\nstone bridge\tBrücke, steinern\r\n", "utf-16"),
+        ("Target;Source\nFährschiff;ferry\nBrücke, steinern;stone bridge", "utf-8"),
         (
             "sep=;\nOur terms\n\nEnglish;German;\nferry;Fährschiff;\n;;\nstone bridge;Brücke, steinern;\n",
             "utf-8-sig",
