@@ -97,7 +97,7 @@ def test_a_long_output_limits_how_many_sources_join_it(folder, monkeypatch):
     monkeypatch.setattr(native_batch, "_MAX_CACHED_TOKENS", 500)
     batch = seq2onnx.load(folder).runner.engine.open(1)
     batch.add([[5, 6]])
-    assert batch.room([10] * 100) == 47
+    assert batch.room([10] * 100) == native_batch._MAX_SOURCES - 1
     batch.step(np.full((1, 470), 5), ALL_LOGITS)
     assert batch.room([10] * 100) == 2
 

@@ -15,8 +15,8 @@ from xml.sax.saxutils import escape
 from openpyxl.utils import column_index_from_string, get_column_letter, range_boundaries
 
 _BLOCK = 1 << 16
-# What XML cannot hold, and text that would be taken for the escape of such a character.
-_NEEDS_ESCAPE = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
+# What XML cannot hold or turns into a line feed, and text that would be taken for the escape of such a character.
+_NEEDS_ESCAPE = re.compile("[\0-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 _ESCAPED = re.compile("_x(00[01][0-9A-Fa-f]|005[Ff])_")
 
 
@@ -107,7 +107,7 @@ def unescape_controls(text: str) -> str:
 
 def _cell(prefix: str, reference: str, style: str, text: str) -> str:
     """An inline string is never a formula."""
-    content = escape(escape_controls(text), {"\r": "&#13;"})
+    content = escape(escape_controls(text))
     string = f'<{prefix}is><{prefix}t xml:space="preserve">{content}</{prefix}t></{prefix}is>'
     return f'<{prefix}c r="{reference}" s="{style}" t="inlineStr">{string}</{prefix}c>'
 
