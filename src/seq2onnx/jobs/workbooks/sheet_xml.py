@@ -15,7 +15,7 @@ from xml.sax.saxutils import escape
 from openpyxl.utils import column_index_from_string, get_column_letter, range_boundaries
 
 _BLOCK = 1 << 16
-# What XML cannot hold or turns into a line feed, and text that would be taken for the escape of such a character.
+# What XML cannot hold or would change, and text that would be taken for the escape of such a character.
 _NEEDS_ESCAPE = re.compile("[\0-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 _ESCAPED = re.compile("_x(00[01][0-9A-Fa-f]|005[Ff])_")
 
