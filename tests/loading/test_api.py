@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import struct
 import subprocess
 import sys
 
@@ -122,6 +123,28 @@ def test_damage_is_listed_for_the_chosen_precision_only(folder):
     with pytest.raises(FolderError, match=r"merged\.onnx is missing.*onnx_data has 3 bytes"):
         seq2onnx.load(folder)
     assert score(seq2onnx.load(folder, "int8")) < 0
+
+
+@pytest.mark.parametrize(
+    ("name", "right", "wrong"),
+    [
+        ("layout.json", b"1e-06", b"1e+06"),
+        ("encoder_model.onnx", struct.pack("<f", 1e-6), struct.pack("<f", 1e6)),
+    ],
+    ids=["layout", "graph"],
+)
+def test_a_changed_number_in_a_small_file_is_refused(folder, name, right, wrong):
+    path = folder / "onnx" / name
+    path.write_bytes(path.read_bytes().replace(right, wrong))
+    with pytest.raises(FolderError, match=f"{name} has changed"):
+        seq2onnx.load(folder)
+
+
+def test_git_may_change_the_line_endings_of_a_layout(folder):
+    expected, path = score(seq2onnx.load(folder)), folder / "onnx/layout.json"
+    assert b"\n" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
+    assert score(seq2onnx.load(folder)) == expected
 
 
 def test_settings_and_the_card_may_be_edited(folder):

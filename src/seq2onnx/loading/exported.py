@@ -12,6 +12,7 @@ from seq2onnx.runtime.engines import open_engine
 from seq2onnx.storage.hub import Source
 from seq2onnx.storage.manifest import CARD_NAME, MANIFEST_NAME, Manifest
 from seq2onnx.tokenizer import Tokenizer
+from seq2onnx.verify.files import faulty_files
 
 
 def fetch_export(source: Source, precision: str | None) -> Path:
@@ -28,16 +29,22 @@ def fetch_export(source: Source, precision: str | None) -> Path:
 
 
 def check_files(folder: Path, precision: str | None) -> Manifest:
-    """Catch missing and cut files. Hashing them would take longer than the rest of start-up."""
+    """Refuse an export with a missing file, a changed graph or layout, or weights of the wrong size.
+
+    Hashing the weights would take longer than the rest of start-up. Settings may be edited.
+    """
     manifest = Manifest.read(folder)
-    faults = []
+    faults, hashed = [], {}
     for name in _needed_files(str(folder), manifest, precision):
         path, record = folder / name, manifest.files.get(name)
         if record is None or not path.is_file():
             faults.append(f"{name} is missing")
-        # Settings may be edited and Git may change line endings, so only graphs have a fixed size.
+        # Git may change the line endings of a layout, and with them its size.
         elif _is_graph(name) and not name.endswith(".json") and path.stat().st_size != record.size:
             faults.append(f"{name} has {path.stat().st_size:,} bytes instead of {record.size:,}")
+        elif _is_graph(name) and name.endswith((".json", ".onnx")):
+            hashed[name] = record
+    faults += faulty_files(folder, hashed).values()
     if faults:
         raise FolderError(
             f"{folder} is damaged: {'; '.join(faults)}. Export or download the model again "

@@ -3,6 +3,7 @@
 import json
 import shutil
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ import seq2onnx
 from seq2onnx.errors import FolderError, Seq2OnnxError
 from seq2onnx.runtime.engines import open_native
 from seq2onnx.runtime.protocol import ALL_LOGITS, Need
-from seq2onnx.storage.manifest import Manifest
+from seq2onnx.storage.manifest import FileRecord, Manifest
 from tests.support import tiny
 
 JUNK = [
@@ -75,13 +76,15 @@ def damage(fields, random):
 )
 def test_a_damaged_description_gets_a_clear_error_or_runs_safely(tmp_path, family, precision, name):
     folder = shutil.copytree(tiny.export(family), tmp_path / "copy")
-    original, refused = (folder / name).read_text(), []
+    original, manifest, refused = (folder / name).read_text(), Manifest.read(folder), []
 
     @settings(max_examples=100, suppress_health_check=list(HealthCheck))
     @given(st.randoms(use_true_random=True))
     def check(random):
         damage(fields := json.loads(original), random)
         (folder / name).write_text(json.dumps(fields))
+        if name in manifest.files:  # or else its hash would refuse it unread
+            replace(manifest, files=manifest.files | {name: FileRecord.of(folder / name)}).write(folder)
         try:
             with warnings.catch_warnings(), np.errstate(all="ignore"):
                 warnings.simplefilter("ignore")
