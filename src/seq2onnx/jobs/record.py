@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from seq2onnx.errors import InputError
+from seq2onnx.loading.fingerprint import is_same_model
 from seq2onnx.storage.json_files import read_object
 
 FORMAT_VERSION = 2
@@ -26,7 +27,7 @@ class Identity:
 
     def differences(self, earlier: Identity) -> list[str]:
         changed = ["the input"] if self.input_sha256 != earlier.input_sha256 else []
-        changed += ["the model or its precision"] if self.model != earlier.model else []
+        changed += [] if is_same_model(earlier.model, self.model) else ["the model or its precision"]
         ours, theirs = json.loads(json.dumps(self.options)), earlier.options
         for name in sorted(ours.keys() | theirs.keys()):
             if ours.get(name) != theirs.get(name):

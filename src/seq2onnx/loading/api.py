@@ -10,7 +10,7 @@ from typing import Any
 from seq2onnx.errors import FolderError, OptionError
 from seq2onnx.loading.cache import cached_export
 from seq2onnx.loading.exported import fetch_export, open_export
-from seq2onnx.loading.fingerprint import model_fingerprint
+from seq2onnx.loading.fingerprint import is_same_model, model_fingerprint
 from seq2onnx.model import Model
 from seq2onnx.runtime.cores import thread_count
 from seq2onnx.runtime.devices import precision_on
@@ -103,8 +103,10 @@ def absolute_name(name: str | Path) -> str:
 
 @uses_hub
 def _load_again(fingerprint: str, **arguments: Any) -> Model:
+    """Load a pickled model. Pickles name this function, so it must keep its name, module and arguments."""
     location = find_location(arguments["model"], arguments["revision"])
-    if model_fingerprint(location, arguments["precision"], arguments["tokenizer"]) != fingerprint:
+    current = model_fingerprint(location, arguments["precision"], arguments["tokenizer"])
+    if not is_same_model(fingerprint, current):
         raise FolderError(
             f"{arguments['model']} has changed since the pickled model was loaded from it. "
             "Put the earlier files back, or call seq2onnx.load for the new ones."

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from seq2onnx.errors import ExportError, FolderError, notify
 from seq2onnx.loading.exported import check_files
+from seq2onnx.loading.fingerprint import files_fingerprint
 from seq2onnx.storage import manifest
 from seq2onnx.storage.cache import cache_folder, hold, long_unused, prune
 from seq2onnx.storage.hub import Source
@@ -29,7 +30,7 @@ def cached_export(
     identity = _digest(source.name, revision, tokenizer and tokenizer.name)
     # Each release has a folder of its own, and finds only its own exports stale.
     release = _digest(__version__, manifest.FORMAT_VERSION)
-    state = _digest(identity, release, fingerprints(source, tokenizer))
+    state = _digest(identity, release, files_fingerprint(source, tokenizer))
     entry = cache_folder() / "exports" / f"{readable}-{identity}@{release}" / f"{state}-{precision}"
     hold(entry)
     if not _is_sound(entry, source):
@@ -69,15 +70,6 @@ def _export(
         if isinstance(error.__cause__, OSError):
             raise ExportError(f"{error} Set SEQ2ONNX_CACHE to move the cache.") from error
         raise
-
-
-def fingerprints(source: Source, tokenizer: Source | None) -> list[str]:
-    sources = [source] if tokenizer is None else [source, tokenizer]
-    if "adapter_config.json" in source.files():
-        from seq2onnx.convert.checkpoint import open_checkpoint
-
-        sources.append(open_checkpoint(source).base)
-    return [each.fingerprint() for each in sources]
 
 
 def _digest(*parts: object) -> str:

@@ -1,31 +1,88 @@
-"""Telling whether a name still means the same model."""
+"""Fingerprints, which tell whether a name still means the same model.
+
+Resume records and pickles store one. It has two digests, joined by a dash. The first releases stored only the
+first digest, so what goes into that one must never change. The second covers the files that it leaves out.
+"""
 
 from __future__ import annotations
 
 import hashlib
+from contextlib import suppress
 from pathlib import Path
 
-from seq2onnx.loading.cache import fingerprints
-from seq2onnx.storage.hub import locate
+from seq2onnx.errors import CheckpointError
+from seq2onnx.storage.hub import Source, locate, read_json
 from seq2onnx.storage.location import Location
 from seq2onnx.storage.manifest import CARD_NAME, Manifest
+from seq2onnx.tokenizer.config import FILE_NAMES
+from seq2onnx.verify.files import faulty_files
 
 
 def model_fingerprint(location: Location, precision: str | None, tokenizer: str | Path | None) -> str:
-    """Changes with the model or its precision. An export keeps its own when it is moved or copied."""
-    source = location.source
-    if location.kind != "export":
-        facts = fingerprints(source, locate(tokenizer) if tokenizer else None)
-        return _digest([precision or "default", location.file or location.folder, *facts])
+    """The fingerprint of a model in one precision. An export keeps its own when it is moved or copied."""
+    if location.kind == "export":
+        return _export_fingerprint(location.source, precision)
+    vocabulary = locate(tokenizer) if tokenizer else None
+    return files_fingerprint(
+        location.source, vocabulary, precision or "default", location.file or location.folder
+    )
+
+
+def files_fingerprint(source: Source, tokenizer: Source | None, *choices: str) -> str:
+    """The fingerprint of a checkpoint or another tool's export, with the `choices` made among its files."""
+    sources = [source] if tokenizer is None else [source, tokenizer]
+    if "adapter_config.json" in source.files():
+        from seq2onnx.convert.checkpoint import open_checkpoint
+
+        sources.append(open_checkpoint(source).base)
+    first = [*choices, *(each.fingerprint() for each in sources)]
+    return _joined(first, [fact for each in sources if each.is_local for fact in _other_files(each)])
+
+
+def is_same_model(stored: str, current: str) -> bool:
+    """Whether a fingerprint that any release stored is that of the model with the `current` one."""
+    return stored in (current, current.partition("-")[0])
+
+
+def _export_fingerprint(source: Source, precision: str | None) -> str:
     manifest = Manifest.of(source)
-    facts = [precision or manifest.default_precision]
+    first = [precision or manifest.default_precision]
     for name, record in sorted(manifest.files.items()):
         if name.endswith(".json") and not name.startswith("onnx/"):  # settings may be edited after the export
-            facts.append(hashlib.sha256(source.fetch(name).read_bytes()).hexdigest())
+            first.append(_hash_of(source.fetch(name)))
         elif name != CARD_NAME:
-            facts.append(record.sha256)
-    return _digest(facts)
+            first.append(record.sha256)
+    edited = _edited_tokenizer_files(Path(source.name), manifest) if source.is_local else []
+    return _joined(first, [f"{path.name} {_hash_of(path)}" for path in edited])
 
 
-def _digest(facts: list[str]) -> str:
-    return hashlib.sha256("\n".join(facts).encode()).hexdigest()
+def _edited_tokenizer_files(folder: Path, manifest: Manifest) -> list[Path]:
+    """The tokenizer's files that were added to an export, and those other than JSON that were changed."""
+    present = [name for name in FILE_NAMES if (folder / name).is_file()]
+    recorded = {name: manifest.files[name] for name in present if name in manifest.files}
+    changed = faulty_files(
+        folder, {name: each for name, each in recorded.items() if not name.endswith(".json")}
+    )
+    return [folder / name for name in present if name in changed or name not in recorded]
+
+
+def _other_files(source: Source) -> list[str]:
+    """The size and time of each file that is read whatever its extension: tokenizer, shard or graph data."""
+    files, wanted = source.files(), set(FILE_NAMES)
+    for index in (name for name in files if name.endswith(".json") and ".index." in name):
+        with suppress(
+            CheckpointError, KeyError, AttributeError
+        ):  # an export that needs it explains the damage
+            wanted.update(map(str, read_json(source, index)["weight_map"].values()))
+    statuses = {
+        name: Path(source.name, name).stat() for name in files if name in wanted or ".onnx" in name.lower()
+    }
+    return [repr((name, status.st_size, status.st_mtime_ns)) for name, status in statuses.items()]
+
+
+def _hash_of(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def _joined(first: list[str], second: list[str]) -> str:
+    return "-".join(hashlib.sha256("\n".join(facts).encode()).hexdigest() for facts in (first, second))
