@@ -66,6 +66,9 @@ def test_a_failure_has_openais_shape_whole_or_in_a_stream(runner, monkeypatch):
         ({"num_beams": 2}, {"n": 2, "temperature": 1}, 2, True),
         ({}, {"temperature": 0, "protect": True}, 4, False),
         ({"num_beams": 1}, {"n": 2, "protect": True}, 4, False),
+        ({"num_beams": 1}, {"n": 2, "temperature": 0, "protect": True}, 4, False),
+        ({"num_beams": 2}, {"n": 2, "temperature": 0}, 2, False),
+        ({}, {"n": 2, "temperature": 0}, 1, True),
     ],
 )
 def test_a_request_overrides_the_flags_which_override_the_checkpoint(runner, flags, fields, beams, samples):

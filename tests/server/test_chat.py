@@ -33,20 +33,97 @@ def test_the_text_is_that_of_generate_whole_or_streamed(server, generate):
     assert last.usage == reply.usage
 
 
-def test_the_clients_stream_helper_joins_several_choices_and_their_logprobs(server, generate):
-    expected = generate(TEXT, do_sample=True, seed=3, num_return_sequences=3, **LONG).hypotheses
-    fields = {
-        "n": 3,
-        "seed": 3,
-        "logprobs": True,
-        "extra_body": LONG,
-        "stream_options": {"include_usage": True},
-    }
+@pytest.mark.parametrize(
+    "extra, options",
+    [
+        ({"temperature": 1, "seed": 3}, {"do_sample": True, "seed": 3}),
+        ({"num_beams": 3}, {"num_beams": 3}),
+        ({"choices": ["a tree", "the cat", "red"], "num_beams": 3, "min_new_tokens": 0}, None),
+    ],
+    ids=["samples", "beams", "whole outputs"],
+)
+def test_the_clients_stream_helper_joins_several_choices_and_their_logprobs(server, generate, extra, options):
+    expected = generate(TEXT, num_return_sequences=3, **LONG | (options or extra)).hypotheses
+    fields = {"n": 3, "logprobs": True, "extra_body": LONG | extra, "stream_options": {"include_usage": True}}
     with server.client.chat.completions.stream(model="tiny", messages=ASKED, **fields) as stream:
-        stream.until_done()
+        chunks = [event.chunk for event in stream if event.type == "chunk"]
         choices = stream.current_completion_snapshot.choices
-    assert sorted(choice.message.content for choice in choices) == sorted(each.text for each in expected)
-    assert [len(choice.logprobs.content) for choice in choices] == [12] * 3
+    assert sorted((choice.message.content, len(choice.logprobs.content)) for choice in choices) == sorted(
+        (each.text, len(each.token_ids)) for each in expected
+    )
+    assert [(choice.index, choice.message.role) for choice in choices] == list(enumerate(["assistant"] * 3))
+    openings = [(each.index, each.delta.content, each.logprobs) for c in chunks[:3] for each in c.choices]
+    assert openings == [(0, "", None), (1, "", None), (2, "", None)]
+
+
+def test_the_clients_stream_helper_reads_samples_in_whatever_order_they_speak(server, generate):
+    for seed in range(20):
+        expected = generate(TEXT, do_sample=True, seed=seed, num_return_sequences=8).hypotheses
+        fields = {"n": 8, "temperature": 1, "seed": seed}
+        with server.client.chat.completions.stream(model="tiny", messages=ASKED, **fields) as stream:
+            choices = stream.until_done().current_completion_snapshot.choices
+        assert [choice.index for choice in choices] == list(range(8))
+        assert sorted(choice.message.content for choice in choices) == sorted(each.text for each in expected)
+
+
+TOOLS = [{"type": "function", "function": {"name": "f", "description": "a" * 5000}}]
+ALLOWED_TOOLS = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS}}
+
+
+@pytest.mark.parametrize(
+    "fields, unused",
+    [
+        ({"tools": TOOLS}, "tools"),
+        ({"tools": TOOLS, "tool_choice": "auto", "parallel_tool_calls": True}, "tools"),
+        ({"tools": TOOLS, "tool_choice": "none"}, "tools"),
+        ({"tools": TOOLS, "tool_choice": ALLOWED_TOOLS}, "tools"),
+        ({"functions": [{"name": "f"}], "function_call": "auto"}, "functions"),
+        ({"verbosity": "low", "reasoning_effort": "low"}, "verbosity, reasoning_effort"),
+        ({"prompt_cache_retention": "24h", "prompt_cache_key": "a"}, "prompt_cache_retention"),
+        ({"store": True, "web_search_options": {}}, "store, web_search_options"),
+        ({"prediction": {"type": "content", "content": "a"}}, "prediction"),
+        ({"frequency_penalty": 0.5, "presence_penalty": 0}, "frequency_penalty"),
+        ({"keep_alive": "5m", "chat_template_kwargs": {"a": 1}}, "keep_alive, chat_template_kwargs"),
+        ({"stream_options": {"include_usage": True}}, "stream_options.include_usage"),
+        ({"tools": [], "store": False, "reasoning_effort": "none", "enable_thinking": False}, None),
+        ({"max_tokens": 12, "max_completion_tokens": 12, "logprobs": False, "top_logprobs": 0}, None),
+        ({"temperature": 1e-8, "top_p": 0.9}, None),
+    ],
+    ids=lambda value: "+".join(value) if isinstance(value, dict) else "",
+)
+def test_what_chat_programs_always_send_is_answered(server, generate, fields, unused):
+    reply = chat(server, extra=LONG | fields)
+    assert reply.choices[0].message.content == generate(TEXT, **LONG).text
+    warnings = [f"This server does not use these fields: {unused}."] if unused else None
+    assert getattr(reply, "warnings", None) == warnings
+
+
+def test_a_stream_names_what_it_did_not_use_once(server):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = list(chat(server, tools=TOOLS, stream=True, stream_options=options))
+    (warning,) = (each for chunk in chunks for each in getattr(chunk, "warnings", ()))
+    assert warning.endswith("tools, stream_options.continuous_usage_stats.") and chunks[-1].usage
+
+
+@pytest.mark.parametrize("extra", [{}, {"top_p": 0.1, "num_beams": 1}, {"do_sample": False}])
+def test_several_choices_at_temperature_0_are_all_the_greedy_one(server, generate, extra):
+    reply = chat(server, extra=LONG | extra, temperature=0, n=3)
+    assert [choice.message.content for choice in reply.choices] == [generate(TEXT, **LONG).text] * 3
+    assert "every choice is the same" in reply.warnings[0]
+
+
+def test_a_chat_goes_on_after_earlier_tools_and_attachments(server, generate):
+    picture = [{"type": "image_url", "image_url": {"url": "data:,"}}, {"type": "text", "text": "a"}]
+    messages = [
+        {"role": "user", "content": picture},
+        {"role": "assistant", "content": None, "tool_calls": [{"id": "1"}]},
+        {"role": "tool", "tool_call_id": "1", "content": "a"},
+        {"role": "assistant", "content": "a tree"},
+        *ASKED,
+    ]
+    reply = chat(server, messages)
+    assert reply.choices[0].message.content == generate(TEXT, **LONG).text
+    assert "earlier tool calls, tool results or attachments" in reply.warnings[-1]
 
 
 def test_without_a_template_the_last_user_message_is_the_input(server, generate):
@@ -126,9 +203,11 @@ def user(content):
 @pytest.mark.parametrize(
     "fields, param",
     [
-        ({"tools": [{"type": "function", "function": {"name": "f", "description": "a" * 5000}}]}, "tools"),
-        ({"tool_choice": "required"}, "tool_choice"),
-        ({"functions": [{"name": "f"}]}, "functions"),
+        ({"tools": TOOLS, "tool_choice": "required"}, "tool_choice"),
+        ({"functions": [{"name": "f"}], "function_call": {"name": "f"}}, "function_call"),
+        ({"guided_json": {"type": "object"}}, "guided_json"),
+        ({"moderation": {"model": "a"}}, "moderation"),
+        ({"num_beam": 2}, "num_beam"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"modalities": ["audio"]}, "modalities"),
         ({"prompt": "a"}, "prompt"),

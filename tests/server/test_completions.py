@@ -239,8 +239,8 @@ def test_what_cannot_be_honoured_is_refused_by_name(server, fields, param):
 @pytest.mark.parametrize(
     "fields, message",
     [
-        ({"n": 3, "temperature": 0}, "n is 3 but num_beams is 1."),
-        ({"num_return_sequences": 3, "temperature": 0}, "num_return_sequences is 3 but"),
+        ({"n": 3, "num_beams": 2}, "n is 3 but num_beams is 2."),
+        ({"num_return_sequences": 3, "num_beams": 2}, "num_return_sequences is 3 but"),
         ({"max_tokens": 2, "min_new_tokens": 9}, "raise max_tokens."),
         ({"max_new_tokens": 2, "min_new_tokens": 9}, "raise max_new_tokens."),
         ({"max_length": 2, "min_new_tokens": 9}, "raise max_length."),

@@ -26,7 +26,8 @@ from seq2onnx.server.endpoint import Endpoint, Handler, Queue
 from seq2onnx.server.fields import check_model, parse_completion
 from seq2onnx.server.metrics import Metrics
 from seq2onnx.server.planning import Planner
-from seq2onnx.server.replies import ChatReply, TextReply, error_response, json_response
+from seq2onnx.server.replies import ChatReply, TextReply
+from seq2onnx.server.responses import error_response, json_response
 from seq2onnx.server.scores import Scores
 
 _ROUTES = "POST /v1/completions, /v1/chat/completions and /v1/score, and GET /v1/models, /health and /metrics"

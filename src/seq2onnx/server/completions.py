@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import suppress
 
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Send
 
@@ -13,11 +14,12 @@ from seq2onnx.runtime.notices import Notices
 from seq2onnx.runtime.runner import RequestGroup
 from seq2onnx.server.batcher import Batcher
 from seq2onnx.server.config import Config
-from seq2onnx.server.endpoint import as_refusal, disconnect, parsed
+from seq2onnx.server.endpoint import as_refusal, disconnect
 from seq2onnx.server.fields import Completion
 from seq2onnx.server.metrics import Metrics
 from seq2onnx.server.planning import Planner
-from seq2onnx.server.replies import END_OF_STREAM, Reply, event, json_response
+from seq2onnx.server.replies import Json, Reply
+from seq2onnx.server.responses import END_OF_STREAM, encoded_events, error_event, long_json_response
 from seq2onnx.server.tasks import Task, Update
 
 _STREAM_HEADERS = [
@@ -25,6 +27,7 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+_MOST_UPDATES_AT_ONCE = 256  # a client that reads slowly can leave a backlog of any size
 
 
 class Completions:
@@ -39,11 +42,11 @@ class Completions:
         request: Request,
         send: Send,
     ) -> int:
-        def plan(body: bytes) -> tuple[Completion, list[RequestGroup]]:
+        def plan() -> tuple[Completion, list[RequestGroup]]:
             completion = parse(body, self._config)
             return completion, self._planner.groups(completion)
 
-        completion, groups = await parsed(body, plan)
+        completion, groups = await run_in_threadpool(plan)
         inbox = _Inbox(len(groups), request.receive)
         tasks = [
             Task(self._planner.runner, group, at, completion, inbox.post) for at, group in enumerate(groups)
@@ -53,11 +56,13 @@ class Completions:
         try:
             cancel = self._batcher.submit(tasks)
             if completion.stream:
-                if (status := await _stream(inbox, reply, completion.stream_usage, send)) != 200:
+                choices = sum(group.options.num_return_sequences for group in groups)
+                if (status := await _stream(inbox, reply, choices, completion.stream_usage, send)) != 200:
                     return status
             else:
                 updates = [update async for ready in inbox.read(reply) for update in ready]
-                await json_response(reply.whole(updates))(request.scope, request.receive, send)
+                response = await long_json_response(reply.whole(updates))
+                await response(request.scope, request.receive, send)
         finally:
             inbox.close()
             if cancel:
@@ -67,23 +72,32 @@ class Completions:
         return 200
 
 
-async def _stream(inbox: _Inbox, reply: Reply, with_usage: bool, send: Send) -> int:
-    """Once the status has gone out, a failure can only be told as an event."""
+async def _stream(inbox: _Inbox, reply: Reply, choices: int, with_usage: bool, send: Send) -> int:
+    """Send the reply as server-sent events, and return the status to count it under.
 
-    async def write(data: bytes, more: bool = True) -> None:
-        await send({"type": "http.response.body", "body": data, "more_body": more})
+    Once the status has gone out, a failure can only be told as an event.
+    """
+
+    async def write(chunks: Iterable[Json]) -> None:
+        async for events in encoded_events(chunks):
+            await send({"type": "http.response.body", "body": events, "more_body": True})
+
+    async def finish(data: bytes) -> None:
+        await send({"type": "http.response.body", "body": data, "more_body": False})
 
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     try:
+        await write(reply.opening_chunks(choices))
         async for ready in inbox.read(reply):
-            await write(b"".join(event(reply.chunk(choice)) for each in ready for choice in each.choices))
+            await write(reply.chunk(choice) for update in ready for choice in update.choices)
+        await write([reply.usage_chunk()] if with_usage else [])
     except ClientDisconnect:
         raise
     except (Exception, asyncio.CancelledError) as error:
         refusal = as_refusal(error)
-        await write(event(refusal.body()), more=False)
+        await finish(error_event(refusal))
         return refusal.status
-    await write((event(reply.usage_chunk()) if with_usage else b"") + END_OF_STREAM, more=False)
+    await finish(END_OF_STREAM)
     return 200
 
 
@@ -105,7 +119,8 @@ class _Inbox:
         notices = Notices()
         while self._left:
             ready = [self._checked(await self._queue.get())]
-            ready += [self._checked(self._queue.get_nowait()) for _ in range(self._queue.qsize())]
+            while not self._queue.empty() and len(ready) < _MOST_UPDATES_AT_ONCE:
+                ready.append(self._checked(self._queue.get_nowait()))
             self._left -= sum(update.is_last for update in ready)
             reply.output_tokens += sum(choice.tokens for update in ready for choice in update.choices)
             notices.add(update.notices for update in ready if update.is_last)

@@ -1,14 +1,23 @@
-"""Deadlines for what uvicorn waits for without end: a request's headers, and a client's reading."""
+"""Keeps a connection from holding the server: by waiting without end, or by being slow to parse."""
 
 from __future__ import annotations
 
 import asyncio
+import re
 
+import h11._readers
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+# h11 parses a whole read at once, and asyncio's 256 KB of one-byte chunks would take it a second.
+_READ_BYTES = 1 << 14
+_BLANKS = rb"[ \t]*"
 
-class GuardedProtocol(H11Protocol):
-    """It aborts rather than closes, since closing waits until the client has read everything."""
+
+class GuardedProtocol(H11Protocol, asyncio.BufferedProtocol):
+    """Adds deadlines for a request's headers and for a client's reading, and reads in small pieces.
+
+    It aborts a late connection rather than closing it, since closing waits until the client has read all.
+    """
 
     client_timeout: float
     _headers_timer: asyncio.TimerHandle | None = None
@@ -18,6 +27,13 @@ class GuardedProtocol(H11Protocol):
         super().connection_made(transport)
         transport.set_write_buffer_limits(0)  # so that any unsent byte pauses writing
         self._await_headers()
+
+    def get_buffer(self, sizehint: int) -> bytearray:
+        self._read_buffer = bytearray(_READ_BYTES)
+        return self._read_buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self.data_received(bytes(self._read_buffer[:nbytes]))
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
@@ -50,3 +66,13 @@ class GuardedProtocol(H11Protocol):
 
 def guarded_protocol(client_timeout: float) -> type[GuardedProtocol]:
     return type(GuardedProtocol.__name__, (GuardedProtocol,), {"client_timeout": client_timeout})
+
+
+def make_h11_linear() -> None:
+    """Rewrite h11's patterns so that optional blanks are matched only from the start of their run.
+
+    They accept the same lines. Unchanged, they take many seconds to refuse a header of 60,000 spaces.
+    """
+    for name, value in list(vars(h11._readers).items()):
+        if isinstance(value, re.Pattern):
+            setattr(h11._readers, name, re.compile(value.pattern.replace(_BLANKS, rb"(?<![ \t])" + _BLANKS)))

@@ -1,6 +1,7 @@
 """What the POST routes share: the queue, the body, refusals and metrics.
 
-They speak ASGI themselves, to see a disconnect at any point of a request.
+They speak ASGI themselves, to see a disconnect at any point of a request. Each parses and tokenizes its body
+on a thread, however small the body is, since a short prefix on many prompts can take seconds.
 """
 
 from __future__ import annotations
@@ -9,21 +10,16 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
 
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from seq2onnx.server.config import ApiError, Config
 from seq2onnx.server.metrics import Metrics
-from seq2onnx.server.replies import error_response
+from seq2onnx.server.responses import error_response
 
-T = TypeVar("T")
 Handler = Callable[[bytes, Request, Send], Awaitable[int]]  # it answers a body, and returns the status
 
-# Parsing a smaller request takes less time than handing it to a thread.
-_PARSE_IN_PLACE_BYTES = 4096
 _DISCONNECTED = 499
 
 _log = logging.getLogger("seq2onnx.server")
@@ -78,11 +74,6 @@ class Endpoint:
                 return bytes(body)
         message = f"The body is over this server's limit of {most:,} bytes. Send less at once."
         raise ApiError(message, status=413, code="request_too_large")
-
-
-async def parsed(body: bytes, parse: Callable[[bytes], T]) -> T:
-    """A large body is parsed and tokenized off the event loop."""
-    return parse(body) if len(body) <= _PARSE_IN_PLACE_BYTES else await run_in_threadpool(parse, body)
 
 
 async def disconnect(receive: Receive) -> None:

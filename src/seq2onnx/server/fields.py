@@ -5,19 +5,24 @@ from __future__ import annotations
 import json
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import regex
 
 from seq2onnx.errors import OptionError
 from seq2onnx.options.generation import OPTIONS, convert
 from seq2onnx.options.naming import mentioned_options, rename_options
+from seq2onnx.runtime.notices import Notice
 from seq2onnx.server.config import ApiError, Config
 
 # OpenAI's fields that we lack, with the values that ask for nothing, and what to do instead.
 Unsupported = Mapping[str, tuple[list[object], str]]
 
 _ALIASES = {"max_tokens": "max_new_tokens", "n": "num_return_sequences", "logit_bias": "sequence_bias"}
+# What `completion_of` reads besides the generation options.
+COMMON_FIELDS = (*_ALIASES, "best_of", "stop", "stream", "stream_options", "user")
 _UNSUPPORTED: Unsupported = {
     "echo": ([False], "The output does not continue its prompt. To score a given output, use /v1/score."),
     "suffix": ([""], "Leave it out."),
@@ -26,6 +31,11 @@ _UNSUPPORTED: Unsupported = {
 }
 _MAX_STOPS, _MAX_BIAS, _MAX_LOGPROBS = 4, 100, 20  # OpenAI's own limits
 _MAX_OPTION_SIZE = 4096  # characters or token ids in any field but the input
+_MAX_FIELDS = 256
+# Python's Unicode normalization is quadratic in a run of combining marks, and holds the GIL throughout.
+_MAX_MARKS = 255
+_MARK = r"[\p{Mark}\p{Grapheme_Extend}]"
+_TOO_MANY_MARKS = regex.compile(rf"(?<!{_MARK}){_MARK}{{{_MAX_MARKS + 1}}}")
 
 
 @dataclass(frozen=True)
@@ -42,6 +52,7 @@ class Completion:
     stream: bool
     stream_usage: bool
     generates: bool  # not with max_tokens 0
+    notices: Sequence[Notice] = ()  # about what was sent and is not used
 
     def refusal(self, message: str, param: str | None = None) -> ApiError:
         names = {name: name for name in OPTIONS} | dict(self.names)
@@ -88,6 +99,10 @@ def parse_fields(body: bytes, config: Config) -> dict[str, Any]:
         raise ApiError(f"The body is not valid JSON in UTF-8 ({error}).") from None
     if not isinstance(fields, dict):
         raise ApiError("The body must be a JSON object that holds the request's fields.")
+    if len(fields) > _MAX_FIELDS:
+        raise ApiError(
+            f"The body has {len(fields):,} fields, and this server takes {_MAX_FIELDS}. Send fewer."
+        )
     fields = {name: value for name, value in fields.items() if value is not None}
     check_model(fields.pop("model", config.name), config)
     return fields
@@ -104,7 +119,7 @@ def check_model(name: object, config: Config) -> None:
 def inputs_of(fields: dict[str, Any], name: str, config: Config) -> list[object]:
     value = fields.pop(name, None)
     if isinstance(value, str):
-        return [value]
+        value = [value]
     if not isinstance(value, list) or not value:
         raise ApiError(f"{name} must be a string, a list of token ids, or a list of either.", name)
     if isinstance(value[0], int):
@@ -112,7 +127,15 @@ def inputs_of(fields: dict[str, Any], name: str, config: Config) -> list[object]
     if len(value) > config.max_inputs:
         message = f"{name} has {len(value):,} inputs, and this server takes {config.max_inputs:,} at once."
         raise ApiError(f"{message} Send them in several requests.", name)
+    refuse_many_marks(value, name)
     return value
+
+
+def refuse_many_marks(inputs: Iterable[object], name: str) -> None:
+    """Refuse a text with a run of combining marks, such as accents, far longer than any script needs."""
+    for text in inputs:
+        if isinstance(text, str) and _TOO_MANY_MARKS.search(text, concurrent=True):
+            raise ApiError(f"{name} has over {_MAX_MARKS} combining marks in a row. Remove them.", name)
 
 
 def typed(fields: dict[str, Any], name: str, kind: type, expected: str) -> Any:

@@ -24,6 +24,12 @@ _NO_ROOM_TO_END = Notice(
     "Token ids lack the end token, and the length limit leaves no room for it. Send fewer."
 )
 _UNREAD_MESSAGES = Notice("The model saw only the last user message, since no chat template is in use.")
+_SAME_CHOICES = Notice(
+    "At temperature 0 every choice is the same. For different ones, raise it or send num_beams."
+)
+# Sampling among one token is greedy search, and unlike greedy search it can give several outputs.
+_ONLY_THE_LIKELIEST = {name: OPTIONS[name].default for name in SAMPLING} | {"do_sample": True, "top_k": 1}
+_LOWEST_TEMPERATURE = 1e-6
 
 
 class Planner:
@@ -50,6 +56,9 @@ class Planner:
                 groups = self._tokenize(completion.prompts, settings, "prompt")
         except (ApiError, Seq2OnnxError) as error:
             raise completion.refusal(str(error), getattr(error, "param", None)) from None
+        groups[0].notices += completion.notices
+        if settings.options.do_sample and _is_greedy(completion.options):
+            groups[0].notices.append(_SAME_CHOICES)
         if settings.options.do_sample and settings.options.seed is None:
             _fix_seeds(groups)
         return groups
@@ -101,7 +110,7 @@ class Planner:
 
         OpenAI samples by default, so its clients also send top_p, or ask for several choices, without one.
         """
-        is_greedy = given.get("temperature") == 0
+        is_greedy = _is_greedy(given)
         is_constrained = any(given.get(name, getattr(defaults, name)) for name in CONSTRAINTS)
         is_open = not ("do_sample" in given or defaults.do_sample or is_constrained)
         lacks_beams = "num_beams" not in given and given.get("num_return_sequences", 1) > defaults.num_beams
@@ -115,6 +124,9 @@ class Planner:
                 if given.pop(name, None) not in (None, OPTIONS[name].default) and not is_greedy:
                     remedy = "Send a temperature above 0, and do not turn do_sample off."
                     raise ApiError(f"{name} has no effect without sampling. {remedy}", name)
+            has_one_path = not is_constrained and given.get("num_beams", defaults.num_beams) == 1
+            if is_greedy and has_one_path and given.get("num_return_sequences", 1) > 1:
+                given |= _ONLY_THE_LIKELIEST
         return given
 
     def _check_limits(self, options: GenerationOptions, max_length: int) -> None:
@@ -165,6 +177,11 @@ class Planner:
                 f"There are {count:,} sentences, and this server takes {self._config.max_inputs:,} at once."
             )
             raise ApiError(f"{message} Send them in several requests.", param)
+
+
+def _is_greedy(given: Mapping[str, Any]) -> bool:
+    """Whether a request's temperature is 0, or a stand-in such as the 1e-8 that some clients send for it."""
+    return bool(given.get("temperature", 1) < _LOWEST_TEMPERATURE)
 
 
 def _check_limit(name: str, asked: int, most: int, flag: str, counted: str = "") -> None:

@@ -1,31 +1,19 @@
-"""Replies in OpenAI's shapes, whole or as server-sent events."""
+"""Replies in OpenAI's shapes, whole or in chunks. A list that can be long is given as an iterator."""
 
 from __future__ import annotations
 
-import json
 import math
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
-from starlette.responses import Response
-
-from seq2onnx.server.config import ApiError
 from seq2onnx.server.tasks import Choice, Update
 
 Json = dict[str, Any]
 
-END_OF_STREAM = b"data: [DONE]\n\n"
-
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for the infinity that JSON lacks
-_ERROR_HEADERS = {
-    401: {"WWW-Authenticate": "Bearer"},
-    408: {"Connection": "close"},
-    429: {"Retry-After": "1"},
-    503: {"Connection": "close"},
-}
 
 
 class Reply(ABC):
@@ -40,11 +28,17 @@ class Reply(ABC):
 
     def whole(self, updates: Iterable[Update]) -> Json:
         choices = sorted((each for update in updates for each in update.choices), key=lambda c: c.index)
-        written = [self._choice(choice, is_chunk=False) for choice in choices]
+        written = (self._choice(choice, is_chunk=False) for choice in choices)
         return self._body(self.whole_object, written, usage(self.input_tokens, self.output_tokens))
 
+    def opening_chunks(self, choices: int) -> list[Json]:
+        """Give the chunks that start a stream of this many choices, before any text."""
+        return []
+
     def chunk(self, choice: Choice) -> Json:
-        return self._body(self.chunk_object, [self._choice(choice, is_chunk=True)], None)
+        written = [self._choice(choice, is_chunk=True)]
+        # Only log-probabilities make a chunk long, and one without an iterator is quicker to encode.
+        return self._body(self.chunk_object, written if choice.logprobs is None else iter(written), None)
 
     def usage_chunk(self) -> Json:
         return self._body(self.chunk_object, [], usage(self.input_tokens, self.output_tokens))
@@ -60,7 +54,7 @@ class Reply(ABC):
             fields["score"] = choice.score
         return fields
 
-    def _body(self, kind: str, choices: list[Json], usage: Json | None) -> Json:
+    def _body(self, kind: str, choices: Iterable[Json], usage: Json | None) -> Json:
         head = {"id": self._id, "object": kind, "created": self._created, "model": self._model}
         body = head | {"choices": choices, "usage": usage}
         warnings, self.warnings = self.warnings, []  # a stream sends them once
@@ -74,10 +68,10 @@ class TextReply(Reply):
         if (tokens := choice.logprobs) is None:
             return {"text": choice.text, "logprobs": None}
         logprobs = {
-            "tokens": [token.text for token in tokens],
-            "token_logprobs": [finite(token.logprob) for token in tokens],
-            "top_logprobs": [_by_text([*token.top, (token.text, token.logprob)]) for token in tokens],
-            "text_offset": [token.offset for token in tokens],
+            "tokens": (token.text for token in tokens),
+            "token_logprobs": (finite(token.logprob) for token in tokens),
+            "top_logprobs": (_by_text([*token.top, (token.text, token.logprob)]) for token in tokens),
+            "text_offset": (token.offset for token in tokens),
         }
         return {"text": choice.text, "logprobs": logprobs}
 
@@ -85,18 +79,21 @@ class TextReply(Reply):
 class ChatReply(Reply):
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, model: str, input_tokens: int) -> None:
-        super().__init__(model, input_tokens)
-        self._begun: set[int] = set()
+    def opening_chunks(self, choices: int) -> list[Json]:
+        """Open each choice with an empty chunk that names its role, in the order of their indices.
+
+        The openai client numbers choices as they first appear, and counts a first chunk's logprobs twice.
+        """
+        empty = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        return [self._body(self.chunk_object, [empty | {"index": index}], None) for index in range(choices)]
 
     def _content(self, choice: Choice, is_chunk: bool) -> Json:
-        # Clients join a stream's deltas field by field, so only the first names the role.
-        role = {} if choice.index in self._begun else {"role": "assistant"}
-        self._begun.add(choice.index)
-        tokens = [
+        # Clients join a stream's deltas field by field, so only the opening chunk names the role.
+        role = {} if is_chunk else {"role": "assistant"}
+        tokens = (
             _chat_token(token.text, token.logprob) | {"top_logprobs": [_chat_token(*t) for t in token.top]}
             for token in choice.logprobs or ()
-        ]
+        )
         return {
             "delta" if is_chunk else "message": role | {"content": choice.text},
             "logprobs": None if choice.logprobs is None else {"content": tokens, "refusal": None},
@@ -113,19 +110,6 @@ def usage(input_tokens: int, output_tokens: int) -> Json:
 
 def finite(logprob: float) -> float:
     return logprob if math.isfinite(logprob) else _IMPOSSIBLE
-
-
-def event(body: Mapping[str, Any]) -> bytes:
-    return b"data: " + json.dumps(body).encode() + b"\n\n"
-
-
-def json_response(body: Mapping[str, Any], status: int = 200) -> Response:
-    # ASCII escapes keep a lone surrogate, quoted from a bad request, from failing the reply.
-    return Response(json.dumps(body), status, _ERROR_HEADERS.get(status), "application/json")
-
-
-def error_response(error: ApiError) -> Response:
-    return json_response(error.body(), error.status)
 
 
 def _by_text(tokens: list[tuple[str, float]]) -> dict[str, float]:

@@ -16,11 +16,12 @@ from seq2onnx.errors import Seq2OnnxError
 from seq2onnx.runtime.runner import Runner
 from seq2onnx.server.app import create_app
 from seq2onnx.server.config import Config
-from seq2onnx.server.connections import guarded_protocol
+from seq2onnx.server.connections import guarded_protocol, make_h11_linear
 
 # Longer than clients keep an idle connection, so that none is closed just as it is reused.
 _KEEP_ALIVE_SECONDS = 75
-# Shares of the client timeout after SIGTERM: to answer what is queued, and to have ended.
+_MOST_HEADER_BYTES = 1 << 16
+# Shares of the client timeout after a signal: to answer what is queued, and to have ended.
 _DRAIN_SHARE, _EXIT_SHARE = 0.8, 0.95
 
 
@@ -48,11 +49,14 @@ def run_server(
     runner: Runner, config: Config, listener: socket.socket, on_ready: Callable[[str], None]
 ) -> None:
     """Returns after SIGTERM, once every request in the queue has been answered or has run out of time."""
+    make_h11_linear()
     settings = uvicorn.Config(
         create_app(runner, config),
         log_level="warning",
         access_log=False,
         ws="none",
+        loop="asyncio",  # uvloop would ignore the protocol's small reads
+        h11_max_incomplete_event_size=_MOST_HEADER_BYTES,
         http=guarded_protocol(config.client_timeout),
         proxy_headers=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
@@ -68,15 +72,15 @@ def run_server(
 
 
 class _Server(uvicorn.Server):
-    """It ends the process in time even if a thread is in a long prefill, which nothing can cancel."""
+    """Ends the process in time after SIGTERM or Ctrl+C, even if a thread's work cannot be cancelled."""
 
     def __init__(self, settings: uvicorn.Config, seconds_to_exit: float) -> None:
         super().__init__(settings)
-        self._deadline = threading.Timer(seconds_to_exit, os._exit, [0])
-        self._deadline.daemon = True
+        self._seconds_to_exit = seconds_to_exit
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        is_first = not self.should_exit
         super().handle_exit(sig, frame)
-        if is_first and sig == signal.SIGTERM:
-            self._deadline.start()
+        status = 0 if sig == signal.SIGTERM else 128 + sig
+        deadline = threading.Timer(self._seconds_to_exit, os._exit, [status])
+        deadline.daemon = True
+        deadline.start()

@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Send
 
@@ -15,11 +16,12 @@ from seq2onnx.runtime.notices import Notices
 from seq2onnx.runtime.pairs import SCORE_OPTIONS, Pair, score_pairs, tokenize_pairs
 from seq2onnx.server.batcher import is_bulk
 from seq2onnx.server.config import ApiError, Config
-from seq2onnx.server.endpoint import disconnect, parsed
+from seq2onnx.server.endpoint import disconnect
 from seq2onnx.server.fields import convert_options, inputs_of, parse_fields, refusal, refuse_large, typed
 from seq2onnx.server.metrics import Metrics
 from seq2onnx.server.planning import Planner
-from seq2onnx.server.replies import Json, finite, json_response, usage
+from seq2onnx.server.replies import Json, finite, usage
+from seq2onnx.server.responses import long_json_response
 
 _TOKENS_IN_A_TURN = 2048
 
@@ -32,7 +34,7 @@ class Scores:
         self._threads = {bulk: ThreadPoolExecutor(1, "seq2onnx-score") for bulk in (False, True)}
 
     async def answer(self, body: bytes, request: Request, send: Send) -> int:
-        pairs = await parsed(body, self._plan)
+        pairs = await run_in_threadpool(self._plan, body)
         thread = self._threads[is_bulk([pair.tokens for pair in pairs])]
         scores: dict[int, TargetScore] = {}
         gone = asyncio.create_task(disconnect(request.receive))
@@ -45,11 +47,12 @@ class Scores:
         finally:
             gone.cancel()
         tokens = sum(pair.tokens for pair in pairs)
-        data = [_written(index, scores[index]) for index in range(len(pairs))]
+        data = (_written(index, scores[index]) for index in range(len(pairs)))
         reply = {"object": "list", "model": self._config.name, "data": data, "usage": usage(tokens, 0)}
         if warnings := Notices(pair.notices for pair in pairs).messages():
             reply["warnings"] = warnings
-        await json_response(reply)(request.scope, request.receive, send)
+        response = await long_json_response(reply)
+        await response(request.scope, request.receive, send)
         self._metrics.input_tokens.inc(tokens)
         return 200
 

@@ -1,0 +1,99 @@
+"""Turns JSON into HTTP responses and server-sent events, without holding the event loop for long.
+
+The JSON may hold iterators in place of long lists. Their items are made and encoded one at a time.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from typing import Any
+
+from starlette.responses import Response
+
+from seq2onnx.server.config import ApiError
+
+END_OF_STREAM = b"data: [DONE]\n\n"
+_BLOCK_BYTES = 1 << 16
+_ERROR_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+    503: {"Connection": "close"},
+}
+
+
+def json_response(body: Mapping[str, Any], status: int = 200) -> Response:
+    # ASCII escapes keep a lone surrogate, quoted from a bad request, from failing the reply.
+    return Response(json.dumps(body), status, _ERROR_HEADERS.get(status), "application/json")
+
+
+def error_response(error: ApiError) -> Response:
+    return json_response(error.body(), error.status)
+
+
+async def long_json_response(body: Mapping[str, Any]) -> Response:
+    """Encode a body of any size, while the event loop goes on serving other requests."""
+    encoded = [block async for block in _in_blocks(_json_pieces(body))]
+    return Response(b"".join(encoded), media_type="application/json")
+
+
+async def encoded_events(bodies: Iterable[Mapping[str, Any]]) -> AsyncIterator[bytes]:
+    """Encode each body as a server-sent event. Only whole events are yielded, so an error can follow any."""
+    unsent = bytearray()
+    async for block in _in_blocks(_event_pieces(bodies)):
+        ended, ending, rest = block.rpartition(b"\n\n")
+        if ending:
+            yield bytes(unsent) + ended + ending
+            unsent.clear()
+        unsent += rest
+
+
+def error_event(error: ApiError) -> bytes:
+    return "".join(_event_pieces([error.body()])).encode()
+
+
+async def _in_blocks(pieces: Iterable[str]) -> AsyncIterator[bytes]:
+    """Join pieces of text into blocks, and give the event loop a turn after each block."""
+    block = bytearray()
+    for piece in pieces:
+        block += piece.encode()
+        if len(block) >= _BLOCK_BYTES:
+            yield bytes(block)
+            block.clear()
+            await asyncio.sleep(0)
+    yield bytes(block)
+    await asyncio.sleep(0)
+
+
+def _event_pieces(bodies: Iterable[Mapping[str, Any]]) -> Iterator[str]:
+    for body in bodies:
+        yield "data: "
+        yield from _json_pieces(body)
+        yield "\n\n"
+
+
+def _json_pieces(value: object) -> Iterator[str]:
+    """Yield the text that `json.dumps` would give if every iterator in the value were a list."""
+    if isinstance(value, Iterator):
+        yield "["
+        for index, item in enumerate(value):
+            yield ", " if index else ""
+            yield from _json_pieces(item)
+        yield "]"
+    elif isinstance(value, dict) and _holds_iterator(value):
+        yield "{"
+        for index, (name, item) in enumerate(value.items()):
+            yield f"{', ' if index else ''}{json.dumps(name)}: "
+            yield from _json_pieces(item)
+        yield "}"
+    else:
+        yield json.dumps(value)
+
+
+def _holds_iterator(fields: dict[str, Any]) -> bool:
+    return any(
+        _holds_iterator(value) if isinstance(value, dict) else isinstance(value, Iterator)
+        for value in fields.values()
+    )
