@@ -23,7 +23,7 @@ from seq2onnx.server.config import Config
 
 _KEY_VARIABLE = "SEQ2ONNX_API_KEY"
 # A browser sends a scheme, a host and perhaps a port, in lower case and without the scheme's own port.
-_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://(?:[a-z0-9._-]+|\[[0-9a-f:]+\])(?::[0-9]+)?")
+_ORIGIN = re.compile(r"\*|\A[a-z][a-z0-9+.-]*://(?:[a-z0-9._-]+|\[[0-9a-f:]+\])(?::[0-9]+)?")
 _DEFAULT_PORT = re.compile(r"^(http://.*):80$|^(https://.*):443$")
 
 

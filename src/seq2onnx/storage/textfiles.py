@@ -10,6 +10,7 @@ from seq2onnx.errors import InputError, notify
 from seq2onnx.storage.encodings import guess_encoding, is_certain
 
 _DOS_END_OF_FILE = "\x1a"
+_LINE_BREAK = re.compile(r"\r\n|\n|\r")
 
 
 def read_lines(path: Path) -> list[str]:
@@ -42,7 +43,7 @@ def _decode_lines(data: bytes, path: Path) -> list[str]:
 
 def split_lines(text: str) -> list[str]:
     """Unlike `str.splitlines`, this leaves form feeds and Unicode separators inside their line."""
-    lines = re.split(r"\r\n|\n|\r", text)
+    lines = _LINE_BREAK.split(text)
     return lines if lines[-1] else lines[:-1]
 
 

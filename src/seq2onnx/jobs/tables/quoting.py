@@ -12,10 +12,21 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
 
+from seq2onnx.jobs.tables.header import DELIMITERS
 from seq2onnx.jobs.tables.records import Record, without_break
 
 # Writers of these always quote by CSV's rules, unless there is one column and so nothing to delimit.
 _CSV_DELIMITERS = ",;"
+# The cells that writers quote: Python's and pandas', Excel's in each locale, and our own TSV's. The key is
+# the delimiter and whether there is only one column, in which an empty cell is quoted too.
+_RULES = {
+    (delimiter, is_single): [
+        re.compile(f"{more}|[{delimiter}\r\n]" + (r"|\A\Z" if is_single else ""))
+        for more in ('"', '[",]', '[";]', '[",;]', r'\A"')
+    ]
+    for delimiter in DELIMITERS
+    for is_single in (False, True)
+}
 
 
 class Quoting(NamedTuple):
@@ -29,19 +40,13 @@ def decide_quoting(header: Record, rows: Iterable[Record], delimiter: str) -> Qu
     width = len(header.cells)
     if width > 1 and delimiter in _CSV_DELIMITERS:
         return Quoting(True)
-    rules = _rules(delimiter, width)
+    rules = _RULES[delimiter, width == 1]
     if not header.breaks_quoting and any(_quoted(header)):
         return Quoting(True, rules[0])
     evidence = _Evidence(delimiter, width, rules, _line_break(header.lines[0].text))
     for row in chain([header], rows):
         evidence.add(row)
     return evidence.verdict()
-
-
-def _rules(delimiter: str, width: int) -> list[re.Pattern[str]]:
-    """The cells that writers quote: Python's and pandas', Excel's in each locale, and our own TSV's."""
-    always = f"[{delimiter}\r\n]" + (r"|\A\Z" if width == 1 else "")
-    return [re.compile(f"{more}|{always}") for more in ('"', '[",]', '[";]', '[",;]', r'\A"')]
 
 
 @dataclass
@@ -110,7 +115,7 @@ class _Evidence:
             # Excel alone quotes a cell for its commas, and it ends no line with a bare LF.
             only_excel = all(rule.search(_CSV_DELIMITERS) for rule in self.rules)
             is_csv, is_clear = not only_excel or self.line_break != "\n", False
-        rule = (self.rules or _rules(self.delimiter, self.width))[0]
+        rule = (self.rules or _RULES[self.delimiter, self.width == 1])[0]
         return Quoting(is_csv, rule if is_csv else None, None if is_clear else self.first_quoted)
 
 

@@ -55,6 +55,8 @@ def csv_records(lines: Iterable[Line], delimiter: str) -> Iterator[Record]:
             taken.append(line)
             size += len(line.text)
             yield line.text
+            if again:  # a quote left open here has failed on the next lines already, so retrying is wasted
+                return
 
     while True:
         taken: list[Line] = []
