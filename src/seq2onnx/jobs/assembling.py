@@ -22,7 +22,7 @@ class ResultList:
         if sheet.copy_with and format_of(source) == kind:
             self._write = sheet.copy_with
         elif kind == "parquet":
-            from seq2onnx.jobs.parquet import write_parquet
+            from seq2onnx.jobs.parquet.writing import write_parquet
 
             self._write = functools.partial(write_parquet, sheet)
         else:

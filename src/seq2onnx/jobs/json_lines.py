@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from seq2onnx.errors import InputError
 from seq2onnx.jobs.lines import BYTE_ORDER_MARK, InputFile, Line
+from seq2onnx.jobs.nested import check_path, first_step, text_at
 from seq2onnx.jobs.rows import Row, Sheet, find_column, fold
 
 _MAX_NAMES = 16_384  # a spreadsheet's columns
@@ -30,15 +31,26 @@ def read_json_lines(file: InputFile, column: str | None) -> Sheet:
     if first_problem and not found:
         raise InputError(f"{file.path} is not JSON Lines. {first_problem}")
     names = list(found)
-    if names:
-        # Rows may spell the name differently, and each row is searched for it.
-        spellings = {fold(name): name for name in reversed(names)} | (
-            {fold(column): column} if column in found else {}
-        )
-        distinct = [name for name in names if spellings[fold(name)] == name]
-        column = distinct[find_column(distinct, column, file.path)]
-    chosen = column or ""
+    chosen = _choose_field(file, names, column) if names else column or ""
     return Sheet(names, chosen, lambda: (_row(line, chosen) for line in _filled_lines(file)))
+
+
+def _choose_field(file: InputFile, names: list[str], wanted: str | None) -> str:
+    """Return the path to the text: a field's name, and what leads on from there if the field is nested."""
+    rest = ""
+    if wanted is not None:
+        wanted, rest = first_step(names, wanted) or (wanted, "")
+    # Rows may spell the name differently, and each row is searched for it.
+    spellings = {fold(name): name for name in reversed(names)}
+    if wanted is not None and wanted in names:
+        spellings[fold(wanted)] = wanted
+    distinct = [name for name in names if spellings[fold(name)] == name]
+    root = distinct[find_column(distinct, wanted, file.path)]
+    path, folded = f"{root}.{rest}" if rest else root, fold(root)
+    objects = (fields for fields in map(_parse, _filled_lines(file)) if isinstance(fields, dict))
+    holders = ({name: each[name] for name in each if fold(name) == folded} for each in objects)
+    check_path(holders, path, _unwrap, file.path)
+    return path
 
 
 def cells_of(typed: str) -> dict[str, str]:
@@ -79,12 +91,9 @@ def _row(line: Line, column: str) -> Row:
     fields = _parse(line)
     if isinstance(fields, str):
         return Row(line.number, [], problem=fields, json="{}")
-    row = Row(line.number, [], problem=line.problem, json=line.text.strip())
-    name = column if column in fields else next((name for name in fields if fold(name) == fold(column)), None)
-    if name is None:
-        row.problem = row.problem or f"It has no field {column!r}. Add one."
-    elif isinstance(value := fields[name], str):
-        row.text = value
-    elif value is not None:
-        row.problem = row.problem or f"Its field {name!r} is not text. Make it a string."
-    return row
+    text, problem = text_at(fields, column, _unwrap)
+    return Row(line.number, [], text, line.problem or problem, json=line.text.strip())
+
+
+def _unwrap(value: object) -> object:
+    return {str(index): each for index, each in enumerate(value)} if isinstance(value, list) else value

@@ -80,6 +80,8 @@ def tell_guess(name: object, encoding: str) -> None:
 def open_input(path: Path, encoding: str | None, is_text: bool = True) -> InputFile:
     digest, feeds, returns = hashlib.sha256(), 0, 0
     try:
+        if path.is_dir():
+            raise InputError(_explain_folder(path))
         if not path.is_file():
             state = "is not a regular file" if path.exists() else "does not exist"
             raise InputError(f"{path} {state}. Name a file, or pipe lines to the command without --input.")
@@ -103,6 +105,16 @@ def open_input(path: Path, encoding: str | None, is_text: bool = True) -> InputF
     is_plain_utf8 = chosen == "utf-8" and not start.startswith(BYTE_ORDER_MARK)
     has_crlf = "\r\n" in start[: start.find("\n") + 1]
     return InputFile(path, chosen, digest.hexdigest(), max(feeds, returns) + 1, has_crlf, is_plain_utf8)
+
+
+def _explain_folder(path: Path) -> str:
+    if part := next((part for part in path.rglob("*.parquet") if part.is_file()), None):
+        return (
+            f"{path} is a partitioned Parquet folder, and a job reads one file. Run a job for each part, "
+            f"such as {part}, or join them first: "
+            f"pandas.read_parquet({str(path)!r}).to_parquet('whole.parquet')"
+        )
+    return f"{path} is a folder, and a job reads one file. Name a file inside it."
 
 
 def _decode_start(head: bytes, encoding: str, path: Path) -> str:

@@ -25,14 +25,15 @@ def read_sheet(
         return read_table(file, column, "," if kind == "csv" else "\t", _IS_CSV[quoting])
     if quoting:
         raise OptionError(f"--quoting applies to CSV and TSV, and {file.path} is neither. Leave it out.")
+    with_cells = output not in (kind, "text")
     if kind == "parquet":
-        from seq2onnx.jobs.parquet import read_parquet
+        from seq2onnx.jobs.parquet.reading import read_parquet
 
-        return read_parquet(file.path, column, with_cells=output not in ("parquet", "text"))
+        return read_parquet(file.path, column, with_cells)
     if kind == "xlsx":
         from seq2onnx.jobs.workbooks.reading import read_workbook
 
-        return read_workbook(file.path, column, sheet)
+        return read_workbook(file.path, column, sheet, with_cells)
     if kind == "jsonl":
         return read_json_lines(file, column)
     return Sheet([_TEXT_COLUMN], _TEXT_COLUMN, lambda: map(_text_row, file.lines()))

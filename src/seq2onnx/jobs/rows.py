@@ -55,6 +55,7 @@ class Sheet:
     last_row: int | None = None  # in a format that has rows and no lines
     # Writes the input again in its own format, with a new column of this name.
     copy_with: Callable[[str, Results, BinaryIO], None] | None = None
+    group_names: Sequence[str] = ()  # the top level of column names that have several levels
 
 
 def format_of(path: Path) -> Format:
@@ -73,11 +74,12 @@ def format_of(path: Path) -> Format:
 def distinct(names: list[str]) -> list[str]:
     """A table may repeat a name, and an object cannot."""
     keys: dict[str, None] = {}
+    copies: dict[str, int] = {}
     for name in names:
-        key, copy = name, 1
+        key = name
         while key in keys:
-            copy += 1
-            key = f"{name}_{copy}"
+            copies[name] = copies.get(name, 1) + 1
+            key = f"{name}_{copies[name]}"
         keys[key] = None
     return list(keys)
 
@@ -88,13 +90,17 @@ def fold(name: str) -> str:
     return " ".join(visible.split()).casefold()
 
 
+def listing(names: Sequence[str]) -> str:
+    """List the first few names for a message."""
+    more = ", ..." if len(names) > _NAMES_LISTED else ""
+    return ", ".join(repr(name[:60]) for name in names[:_NAMES_LISTED]) + more
+
+
 def find_column(names: Sequence[str], wanted: str | None, path: Path) -> int:
-    listing = ", ".join(repr(name[:40]) for name in names[:_NAMES_LISTED])
-    listing += ", ..." if len(names) > _NAMES_LISTED else ""
     if wanted is None:
         named = [index for index, name in enumerate(names) if name.strip()]
         if len(named) != 1:
-            raise OptionError(f"{path} has several columns: {listing}. Pick one with --column.")
+            raise OptionError(f"{path} has several columns: {listing(names)}. Pick one with --column.")
         return named[0]
     found = [index for index, name in enumerate(names) if fold(name) == fold(wanted)]
     if len(found) > 1:
@@ -105,5 +111,5 @@ def find_column(names: Sequence[str], wanted: str | None, path: Path) -> int:
     if not found:
         nearest = difflib.get_close_matches(fold(wanted), [fold(name) for name in names], n=1)
         remedy = f"Did you mean {nearest[0]!r}?" if nearest else "Pick one of them with --column."
-        raise OptionError(f"{path} has no column {wanted!r}. Its columns are {listing}. {remedy}")
+        raise OptionError(f"{path} has no column {wanted!r}. Its columns are {listing(names)}. {remedy}")
     return found[0]

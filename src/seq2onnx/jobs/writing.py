@@ -15,7 +15,7 @@ from seq2onnx.jobs.values import as_json, texts_of
 # Everything that some reader takes for the end of a line.
 _BREAKS = re.compile("[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]+")
 _BREAKS_IN_JSON = re.compile("[\x85\u2028\u2029]")
-_FORMULA = re.compile("[\t\r]|[\\s\0-\x1f]*[-=+@\uff0d\uff1d\uff0b\uff20]")
+_FORMULA = re.compile("\\A[\t\r]|\\A[\\s\0-\x1f]*[-=+@\uff0d\uff1d\uff0b\uff20]")
 _NUMBER = re.compile(r"[-+]\d+([.,]\d+)*")
 _NEEDS_QUOTES = {"csv": re.compile('[",;\t\r\n]'), "tsv": re.compile('^"|[\t\r\n]')}
 
@@ -32,7 +32,7 @@ def choose_writer(kind: Format, file: InputFile, sheet: Sheet, result_name: str)
         return _TextWriter()
     if not result_name.strip():
         raise OptionError("--output-column is empty. Give the new column a name.")
-    if fold(result_name) in map(fold, sheet.names):
+    if fold(result_name) in map(fold, [*sheet.names, *sheet.group_names]):
         raise OptionError(
             f"{file.path} already has a column {result_name!r}. Name the new one with --output-column."
         )

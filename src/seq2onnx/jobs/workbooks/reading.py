@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import io
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -12,39 +13,39 @@ from pathlib import Path
 from typing import Any
 
 import openpyxl
+from openpyxl.utils import get_column_letter
 
 from seq2onnx.errors import InputError, OptionError, Seq2OnnxError, notify
 from seq2onnx.jobs.lines import Line
 from seq2onnx.jobs.rows import Row, Sheet, find_column, fold
 from seq2onnx.jobs.tables.header import SAMPLE_LINES, Header, choose_header, header_candidates
 from seq2onnx.jobs.tables.records import Record
-from seq2onnx.jobs.values import as_text
-from seq2onnx.jobs.workbooks.sheet_xml import Extent, measure, unescape_controls
+from seq2onnx.jobs.workbooks.cells import read_cell
+from seq2onnx.jobs.workbooks.sheet_xml import Extent, has_placeholders, measure
 from seq2onnx.jobs.workbooks.writing import MAX_COLUMNS, MAX_ROWS, copy_workbook
 
 MAX_UNPACKED_BYTES = 500_000_000
 
 _COMPOUND_FILE = b"\xd0\xcf\x11\xe0"  # the container of encrypted workbooks, and of .xls
+_CALCULATE = "Open the workbook in a spreadsheet, recalculate it and save it."
 
 
-def read_workbook(path: Path, column: str | None, wanted_sheet: str | None) -> Sheet:
+def read_workbook(path: Path, column: str | None, wanted_sheet: str | None, with_cells: bool) -> Sheet:
+    """Open the sheet that holds the column. `with_cells` says that other cells go to another format too."""
     _check_archive(path)
     with _opened(path) as book:
         title, header = _choose_sheet(book, path, column, wanted_sheet)
-        part = book[title]._worksheet_path  # openpyxl has no public name for it
-    line, index = header.record.line, find_column(header.record.cells, column, path)
+        line, index = header.record.line, find_column(header.record.cells, column, path)
+        part, extent = _part(book[title]), _measure(book[title], line)
     name = header.record.cells[index]
-    with _explained(path), zipfile.ZipFile(path) as archive, archive.open(part) as xml:
-        extent = measure(xml, line, index + 1)
     if extent.columns >= MAX_COLUMNS or extent.rows > MAX_ROWS:
         raise InputError(f"The sheet {title!r} of {path} has no room for results. Delete its farthest cells.")
 
     def rows() -> Iterator[Row]:
         with _opened(path) as book:
-            cells = (
-                book[title].iter_rows(line + 1, extent.rows, 1, extent.columns) if extent.rows > line else ()
-            )
-            yield from (_row(number, row, index, extent) for number, row in enumerate(cells, line + 1))
+            for row, problems in _rows(book[title], line + 1, extent):
+                row.text, row.problem = row.cells[index], problems.get(index)
+                yield row
 
     kinds = {type(row.values[index]) for row in rows() if row.values and row.text.strip()}
     if kinds and str not in kinds:
@@ -58,9 +59,38 @@ def read_workbook(path: Path, column: str | None, wanted_sheet: str | None) -> S
         notify(
             f"{name[:40]!r} on row {line} of {path} is taken for the header. If it is, pass it as --column."
         )
+    if hidden := [str(row) for row in extent.hidden_rows if line < row <= extent.rows]:
+        notify(f"{path} has hidden rows ({len(hidden):,}, from row {hidden[0]}). They get results too.")
+    if with_cells:
+        _tell_of_uncalculated(extent, line, index + 1, path)
     names = (header.record.cells + [""] * extent.columns)[: extent.columns]
     copy_with = functools.partial(copy_workbook, path, part, extent, line, index + 1)
     return Sheet(names, name, rows, last_row=extent.rows, copy_with=copy_with)
+
+
+def read_first_table(path: Path) -> list[tuple[Row, dict[int, str]]]:
+    """Read all of the first visible sheet that has several columns, with the problems of each row's cells."""
+    _check_archive(path)
+    with _opened(path) as book:
+        sheets = _visible([sheet for sheet in book.worksheets if _has_columns(sheet)])
+        if len(sheets) > 1:
+            notify(f"{path} has several sheets. Only {sheets[0].title!r} is read.")
+        rows = _rows(sheets[0], 1, _measure(sheets[0], MAX_ROWS + 1)) if sheets else ()
+        return [(row, problems) for row, problems in rows if problems or any(row.cells)]
+
+
+def _tell_of_uncalculated(extent: Extent, header_row: int, text_column: int, path: Path) -> None:
+    cells = [
+        f"{get_column_letter(column)}{row}"
+        for row, columns in extent.uncalculated.items()
+        for column in sorted(columns - {text_column})
+        if row > header_row
+    ]
+    if cells:
+        notify(
+            f"{path} has formulas with no stored value ({len(cells):,}, from cell {cells[0]}), which are "
+            f"left empty. {_CALCULATE}"
+        )
 
 
 def _check_archive(path: Path) -> None:
@@ -91,6 +121,8 @@ def _opened(path: Path) -> Iterator[Any]:
         path.open("rb") as file,
         closing(openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)) as book,
     ):
+        # Otherwise openpyxl converts dates itself, and turns a number that is no date into an error.
+        book._date_formats = set()
         for sheet in book.worksheets:
             sheet.reset_dimensions()  # some programs state them wrongly
         yield book
@@ -118,36 +150,64 @@ def _choose_sheet(book: Any, path: Path, column: str | None, wanted: str | None)
     if not headers:
         raise InputError(f"{path} is empty. A table needs a header row that names its columns.")
     holding = [
-        title
+        book[title]
         for title, header in headers.items()
         if column is None or fold(column) in map(fold, header.record.cells)
     ]
-    if len(holding) > 1:
+    found = [sheet.title for sheet in _visible(holding)]
+    if len(found) > 1:
         subject = "several sheets" + ("" if column is None else f" with a column {column!r}")
-        raise OptionError(f"{path} has {subject}: {', '.join(map(repr, holding))}. Pick one with --sheet.")
-    title = next(iter(holding or headers))
+        raise OptionError(f"{path} has {subject}: {', '.join(map(repr, found))}. Pick one with --sheet.")
+    title = next(iter(found or headers))
+    if found and wanted is None and book[title].sheet_state != "visible":
+        notify(f"The column is on the hidden sheet {title!r} of {path}.")
     return title, headers[title]
 
 
+def _visible(sheets: list[Any]) -> list[Any]:
+    """Leave out the hidden sheets, unless there are no others."""
+    return [sheet for sheet in sheets if sheet.sheet_state == "visible"] or sheets
+
+
+def _has_columns(sheet: Any) -> bool:
+    return any(sum(map(bool, header.record.cells)) > 1 for header in _candidates(sheet))
+
+
 def _candidates(sheet: Any) -> list[Header]:
-    sample = [[as_text(_value(cell)) for cell in row] for row in islice(sheet.iter_rows(), SAMPLE_LINES)]
+    epoch = sheet.parent.epoch
+    sample = [[read_cell(cell, epoch)[1] for cell in row] for row in islice(sheet.iter_rows(), SAMPLE_LINES)]
     records = [Record([Line(number, "", None)], cells) for number, cells in enumerate(sample, 1)]
     width = max((record.filled for record in records), default=0)
     padded = (Record(record.lines, (record.cells + [""] * width)[:width]) for record in records)
     return list(header_candidates(padded, ""))
 
 
-def _row(number: int, cells: tuple[Any, ...], column: int, extent: Extent) -> Row:
-    values = list(map(_value, cells))
-    texts, problem = list(map(as_text, values)), None
-    if cells[column].data_type == "e":
-        problem = f"Its cell holds the error {texts[column]}. Mend it."
-    elif values[column] is None and number in extent.formulas:
-        problem = (
-            "Its cell is a formula with no stored value. Open the workbook in a spreadsheet and save it."
-        )
-    return Row(number, texts, texts[column], problem, values=values)
+def _part(sheet: Any) -> str:
+    """Name the sheet's file inside the archive. openpyxl has no public name for it."""
+    return str(sheet._worksheet_path)
 
 
-def _value(cell: Any) -> object:
-    return unescape_controls(cell.value) if isinstance(cell.value, str) else cell.value
+def _measure(sheet: Any, header_row: int) -> Extent:
+    archive = sheet.parent._archive
+    # openpyxl's own record of how to calculate fills in defaults that are not the format's.
+    books = (name for name in archive.namelist() if name.rpartition("/")[2] == "workbook.xml")
+    placeholders = any(has_placeholders(io.BytesIO(archive.read(name))) for name in books)
+    with archive.open(_part(sheet)) as xml:
+        return measure(xml, header_row, placeholders)
+
+
+def _rows(sheet: Any, first: int, extent: Extent) -> Iterator[tuple[Row, dict[int, str]]]:
+    """Yield each row, and by column index why any of its cells cannot be used as text."""
+    found = sheet.iter_rows(first, extent.rows, 1, extent.columns) if extent.rows >= first else ()
+    for number, cells in enumerate(found, first):
+        values, texts = map(list, zip(*(read_cell(cell, sheet.parent.epoch) for cell in cells), strict=True))
+        problems = {
+            index: f"Its cell holds the error {texts[index]}. Mend it."
+            for index, cell in enumerate(cells)
+            if cell.data_type == "e"
+        }
+        for column in extent.uncalculated.get(number, ()):
+            if column <= extent.columns:
+                values[column - 1], texts[column - 1] = None, ""
+                problems[column - 1] = f"Its cell is a formula with no stored value. {_CALCULATE}"
+        yield Row(number, texts, values=values), problems

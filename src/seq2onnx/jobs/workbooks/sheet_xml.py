@@ -8,13 +8,17 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import IO, NamedTuple
 from xml.parsers import expat
-from xml.sax.saxutils import escape
+from xml.sax.saxutils import escape, quoteattr
 
 from openpyxl.utils import column_index_from_string, get_column_letter, range_boundaries
 
 _BLOCK = 1 << 16
+_TRUE = ("1", "true")
+_XLSXWRITER = "124519"  # the version of Excel's calculation engine that XlsxWriter claims
+_NARROWEST_WIDTH, _SHOWN_WIDTH = 2, "40"  # in characters
 # What XML cannot hold or would change, and text that would be taken for the escape of such a character.
 _NEEDS_ESCAPE = re.compile("[\0-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 _ESCAPED = re.compile("_x(00[01][0-9A-Fa-f]|005[Ff])_")
@@ -27,6 +31,7 @@ class _Tag(NamedTuple):
     offset: int
     row: int  # this and the column are those of the last cell or row that began, from 1
     column: int
+    text: str  # what stands between the previous tag and this one
 
 
 class Splice(NamedTuple):
@@ -41,18 +46,44 @@ class Extent:
 
     rows: int = 0
     columns: int = 0
-    formulas: set[int] = field(default_factory=set)  # the rows whose input is a formula with no stored string
+    hidden_rows: list[int] = field(default_factory=list)
+    # For each row that has formulas with no stored value, their columns.
+    uncalculated: dict[int, set[int]] = field(default_factory=dict)
 
 
-def measure(xml: IO[bytes], header_row: int, text_column: int) -> Extent:
-    extent, is_string = Extent(), False
+def has_placeholders(workbook_xml: IO[bytes]) -> bool:
+    """Whether the workbook's writer calculated nothing, and stored a placeholder as each formula's value."""
+    found = next((tag.attributes for tag in _tags(workbook_xml) if tag.name == "calcPr"), {})
+    is_manual = found.get("calcId") == _XLSXWRITER and found.get("calcOnSave") == "0"
+    return found.get("fullCalcOnLoad") in _TRUE or is_manual
+
+
+def measure(xml: IO[bytes], header_row: int, placeholders: bool) -> Extent:
+    """Find a sheet's extent. With `placeholders`, a formula's stored 0 or empty string is no value."""
+    extent = Extent()
+    is_string, is_formula, value = False, False, None
+    array_ends: dict[
+        int, int
+    ] = {}  # by column, the last row of an array formula, which only its first cell holds
     for tag in _tags(xml):
         if tag.name in ("f", "v", "is"):
             extent.rows, extent.columns = max(extent.rows, tag.row), max(extent.columns, tag.column)
-            if tag.name == "f" and tag.column == text_column and not is_string:
-                extent.formulas.add(tag.row)
-        elif tag.name == "c":
-            is_string = tag.attributes.get("t") == "str"
+        if tag.name == "c":
+            is_string, value = tag.attributes.get("t") == "str", None
+            is_formula = tag.row <= array_ends.get(tag.column, 0)
+        elif tag.name == "f":
+            is_formula = True
+            if tag.attributes.get("t") == "array" and "ref" in tag.attributes:
+                first_column, _, last_column, last_row = range_boundaries(tag.attributes["ref"])
+                array_ends.update(dict.fromkeys(range(first_column, last_column + 1), last_row))
+        elif tag.name in ("/v", "/t"):
+            value = tag.text
+        elif tag.name == "/c" and is_formula:
+            is_stored = value not in (None, "", "0") if placeholders else bool(value) or is_string
+            if not is_stored:
+                extent.uncalculated.setdefault(tag.row, set()).add(tag.column)
+        elif tag.name == "row" and tag.attributes.get("hidden") in _TRUE:
+            extent.hidden_rows.append(tag.row)
         elif tag.name == "mergeCell":
             _, _, last_column, last_row = range_boundaries(tag.attributes["ref"])
             if last_row >= header_row:  # a merged cell would hide a result
@@ -63,20 +94,15 @@ def measure(xml: IO[bytes], header_row: int, text_column: int) -> Extent:
 def new_column(
     xml: IO[bytes], extent: Extent, text_column: int, texts: Iterator[tuple[int, str]]
 ) -> Iterator[Splice]:
-    """The edits that put each text after the last column, in its row and in the style of its input."""
-    column, letter = extent.columns + 1, get_column_letter(extent.columns + 1)
+    """Yield the edits that put each text after the last column, in its row and in the style of its input."""
+    column, letter, tags = extent.columns + 1, get_column_letter(extent.columns + 1), _tags(xml)
+    yield from _edit_head(tags, column, f"A1:{letter}{extent.rows}")
     row, text = next(texts, (0, ""))
-    style, start, dimension = "0", None, None
-    for tag in _tags(xml):
-        if dimension and tag.name != "/dimension":
-            reference = f"A1:{letter}{extent.rows}"
-            yield Splice(dimension.offset, tag.offset, f'<{dimension.prefix}dimension ref="{reference}"/>')
-            dimension = None
-        if tag.name == "dimension":
-            dimension = tag
-        elif tag.row != row:
+    style, start = "0", None
+    for tag in tags:
+        if tag.row != row:
             continue
-        elif tag.name == "c" and tag.column == text_column:
+        if tag.name == "c" and tag.column == text_column:
             style = str(int(tag.attributes.get("s", 0)))
         elif tag.name == "c" and tag.column == column:  # an empty cell with a format, which is replaced
             start, style = tag.offset, str(int(tag.attributes.get("s", style)))
@@ -105,6 +131,48 @@ def unescape_controls(text: str) -> str:
     return _ESCAPED.sub(lambda found: chr(int(found[1], 16)), text)
 
 
+def _edit_head(tags: Iterator[_Tag], column: int, dimension: str) -> Iterator[Splice]:
+    """Yield the edits before the cells: the sheet's new size, and what makes the new column visible."""
+    head = []
+    for tag in tags:
+        head.append(tag)
+        if tag.name == "sheetData":
+            break
+    default_width = next((tag.attributes for tag in head if tag.name == "sheetFormatPr"), {}).get(
+        "defaultColWidth"
+    )
+    needs_width = _is_too_narrow(default_width)
+    shown = {"min": str(column), "max": str(column), "width": _SHOWN_WIDTH, "customWidth": "1"}
+    # An element without children ends where the next one after its closing tag begins.
+    for tag, following in pairwise(tag for tag in head if tag.name not in ("/dimension", "/col")):
+        given, prefix = tag.attributes, tag.prefix
+        if tag.name == "dimension":
+            yield Splice(tag.offset, following.offset, _element(prefix, "dimension", {"ref": dimension}))
+        elif tag.name == "col" and int(given["min"]) <= column <= int(given["max"]):
+            needs_width = False
+            if given.get("hidden") in _TRUE or _is_too_narrow(given.get("width", default_width)):
+                ranges = [given | {"max": str(column - 1)}, shown, given | {"min": str(column + 1)}]
+                kept = (
+                    _element(prefix, "col", each) for each in ranges if int(each["min"]) <= int(each["max"])
+                )
+                yield Splice(tag.offset, following.offset, "".join(kept))
+        elif needs_width and (tag.name == "/cols" or (tag.name == "col" and int(given["min"]) > column)):
+            needs_width = False
+            yield Splice(tag.offset, tag.offset, _element(prefix, "col", shown))
+    if needs_width:
+        prefix, offset = head[-1].prefix, head[-1].offset
+        yield Splice(offset, offset, f"<{prefix}cols>{_element(prefix, 'col', shown)}</{prefix}cols>")
+
+
+def _is_too_narrow(width: str | None) -> bool:
+    return width is not None and float(width) < _NARROWEST_WIDTH
+
+
+def _element(prefix: str, name: str, attributes: dict[str, str]) -> str:
+    listed = " ".join(f"{key}={quoteattr(value)}" for key, value in attributes.items())
+    return f"<{prefix}{name} {listed}/>"
+
+
 def _cell(prefix: str, reference: str, style: str, text: str) -> str:
     """An inline string is never a formula."""
     content = escape(escape_controls(text))
@@ -114,12 +182,13 @@ def _cell(prefix: str, reference: str, style: str, text: str) -> str:
 
 def _tags(xml: IO[bytes]) -> Iterator[_Tag]:
     """The sheet's own elements, without the extensions that may reuse their names."""
-    parser, found = expat.ParserCreate(), list[_Tag]()
+    parser, found, pieces = expat.ParserCreate(), list[_Tag](), list[str]()
     row = column = extensions = 0
 
     def add(qualified: str, attributes: dict[str, str] | None = None) -> None:
         nonlocal row, column, extensions
-        name = qualified.rpartition(":")[2]
+        name, text = qualified.rpartition(":")[2], "".join(pieces)
+        pieces.clear()
         if name in ("extLst", "AlternateContent", "oleObjects", "controls"):
             extensions += -1 if attributes is None else 1
         if extensions:
@@ -132,9 +201,10 @@ def _tags(xml: IO[bytes]) -> Iterator[_Tag]:
             letters = attributes.get("r", "").rstrip("0123456789")
             column = column_index_from_string(letters) if letters else column + 1
         prefix, name = qualified.removesuffix(name), f"/{name}" if attributes is None else name
-        found.append(_Tag(name, prefix, attributes or {}, parser.CurrentByteIndex, row, column))
+        found.append(_Tag(name, prefix, attributes or {}, parser.CurrentByteIndex, row, column, text))
 
     parser.StartElementHandler = parser.EndElementHandler = add
+    parser.CharacterDataHandler = pieces.append
     while block := xml.read(_BLOCK):
         if b"\0" in block:
             raise ValueError("a sheet is not UTF-8")

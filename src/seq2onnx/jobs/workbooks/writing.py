@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import datetime
-import math
 import shutil
+import sys
 import zipfile
 from itertools import chain
 from pathlib import Path
@@ -21,6 +21,7 @@ from seq2onnx.jobs.workbooks.sheet_xml import Extent, copy_spliced, escape_contr
 MAX_ROWS, MAX_COLUMNS, MAX_CELL_CHARACTERS = 1_048_576, 16_384, 32_767
 
 _LARGEST_EXACT = 10**15 - 1  # Excel keeps 15 digits
+_FLOAT_LIMIT = 1e308  # Excel has no larger numbers, and no subnormal ones
 _FIRST_YEAR = 1900
 
 
@@ -78,19 +79,29 @@ def write_workbook(sheet: Sheet, result_name: str, results: Results, file: Binar
         cell.data_type = "s"  # openpyxl takes what starts with "=" for a formula
         return cell
 
+    def value_cell(value: object) -> Any:
+        if not isinstance(value, float):
+            return value
+        # openpyxl would write 16 digits, and a float may need 17.
+        cell = WriteOnlyCell(page, repr(float(value)).removesuffix(".0"))
+        cell.data_type = "n"
+        return cell
+
     page.append(list(map(text_cell, [*sheet.names, result_name])))
     for row, result in zip(sheet.rows(), results, strict=True):
         pairs = zip(values_of(row, sheet.names), texts_of(row, sheet.names), strict=True)
-        page.append(
-            [*(value if _is_kept(value) else text_cell(text) for value, text in pairs), text_cell(result)]
-        )
+        cells = [value_cell(value) if _is_kept(value) else text_cell(text) for value, text in pairs]
+        page.append([*cells, text_cell(result)])
     book.save(file)
 
 
 def _is_kept(value: object) -> bool:
     """Whether a cell can hold this value as it is. Any other goes in as text."""
     if isinstance(value, datetime.date | datetime.time):
-        return getattr(value, "tzinfo", None) is None and getattr(value, "year", _FIRST_YEAR) >= _FIRST_YEAR
+        # A spreadsheet's times have no zone, and nothing finer than a millisecond.
+        is_finer = getattr(value, "microsecond", 0) % 1000 or getattr(value, "nanosecond", 0)
+        has_zone = getattr(value, "tzinfo", None) is not None
+        return not (is_finer or has_zone) and getattr(value, "year", _FIRST_YEAR) >= _FIRST_YEAR
     if isinstance(value, int):
         return abs(value) <= _LARGEST_EXACT
-    return isinstance(value, float) and math.isfinite(value)
+    return isinstance(value, float) and (value == 0 or sys.float_info.min <= abs(value) < _FLOAT_LIMIT)

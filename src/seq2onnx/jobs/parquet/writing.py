@@ -1,0 +1,85 @@
+"""Writing Parquet in bounded memory, and a new table from the rows of another format."""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from seq2onnx.jobs.rows import Results, Row, Sheet, distinct
+from seq2onnx.jobs.values import texts_of, values_of
+
+BATCH_ROWS = 256
+
+# A row group is held in memory until it is written.
+_GROUP_ROWS, _GROUP_BYTES = 8192, 1 << 25
+_TYPES = {
+    bool: pa.bool_(),
+    int: pa.int64(),
+    float: pa.float64(),
+    datetime.datetime: pa.timestamp("us"),
+    datetime.date: pa.date32(),
+    datetime.time: pa.time64("us"),
+    datetime.timedelta: pa.duration("us"),
+}
+
+
+def write_parquet(sheet: Sheet, result_name: str, results: Results, file: BinaryIO) -> None:
+    """A new table from another format. A column whose values are of several types becomes text."""
+    seen: list[set[type]] = [set() for _ in sheet.names]
+    for row in sheet.rows():
+        for types, value in zip(seen, values_of(row, sheet.names), strict=True):
+            types.update(_python_types(value))
+    kinds = [*map(_arrow_type, seen), pa.string()]
+    result_key, *keys = distinct([result_name, *sheet.names])
+    schema = pa.schema(zip([*keys, result_key], kinds, strict=True))
+
+    def cells(row: Row) -> list[object]:
+        pairs = zip(values_of(row, sheet.names), texts_of(row, sheet.names), kinds, strict=False)
+        typed = (text if kind == pa.string() and value is not None else value for value, text, kind in pairs)
+        return list(map(_storable, [*typed, next(results)]))
+
+    def batches() -> Iterator[Any]:
+        rows = map(cells, sheet.rows())
+        while part := list(islice(rows, BATCH_ROWS)):
+            yield pa.record_batch(list(zip(*part, strict=True)), schema=schema)
+
+    with pq.ParquetWriter(file, schema) as writer:
+        write_groups(writer, batches())
+
+
+def write_groups(writer: Any, batches: Iterable[Any]) -> None:
+    """Write the batches as one row group, or as several if they are many."""
+    group, rows, size = [], 0, 0
+    for batch in batches:
+        group.append(batch)
+        rows, size = rows + len(batch), size + batch.get_total_buffer_size()
+        if rows >= _GROUP_ROWS or size >= _GROUP_BYTES:
+            writer.write_table(pa.Table.from_batches(group))
+            group, rows, size = [], 0, 0
+    if group:
+        writer.write_table(pa.Table.from_batches(group))
+
+
+def _python_types(value: object) -> list[type]:
+    """`object` marks an integer that a float would round."""
+    if type(value) is int and abs(value) > 2**53:
+        return [int, object] if -(2**63) <= value < 2**63 else [str]
+    return [] if value is None else [type(value)]
+
+
+def _arrow_type(types: set[type]) -> Any:
+    if types == {int, object}:
+        return pa.int64()
+    if types == {int, float}:
+        return pa.float64()
+    return _TYPES.get(next(iter(types)), pa.string()) if len(types) == 1 else pa.string()
+
+
+def _storable(value: object) -> object:
+    # JSON can spell a lone surrogate.
+    return value.encode(errors="backslashreplace") if isinstance(value, str) else value
