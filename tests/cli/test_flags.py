@@ -49,3 +49,11 @@ def test_only_the_given_flags_are_passed_on(line, expected):
 def test_impossible_values_are_refused(line):
     with pytest.raises(OptionError):
         parse(line)
+
+
+@pytest.mark.filterwarnings("ignore::seq2onnx.Seq2OnnxWarning")
+@pytest.mark.parametrize("flags", ["--src-lang eng_Latn --tgt-lang fra_Latn", "--task translation_en_to_fr"])
+def test_the_languages_choose_a_glossarys_columns(tmp_path, monkeypatch, flags):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "terms.csv").write_text("de,en,fr\nSchiff,ship,navire\n")
+    assert parse(f"--glossary terms.csv {flags}")["glossary"] == [("ship", "navire")]

@@ -16,6 +16,7 @@ from seq2onnx.errors import OptionError
 from seq2onnx.options import GenerationOptions
 from seq2onnx.options.generation import convert
 from seq2onnx.options.naming import rename_options
+from seq2onnx.options.tasks import language_pair
 
 ModelName = Annotated[
     str, typer.Argument(metavar="MODEL", help="A Hub id, a checkpoint, an export or an ONNX file.")
@@ -54,7 +55,7 @@ _KINDS: dict[str, tuple[Any, str | None, str]] = {
     "phrases": (list[str], "IDS", " Such as 8,9; repeat the flag for each sequence."),
     "strings": (list[str], "TEXT", " Repeat the flag for each."),
     "json": (str, "JSON", ""),
-    "glossary": (Path, "FILE", " A table of two columns."),
+    "glossary": (Path, "FILE", " A .csv, .tsv or .xlsx table of terms."),
     "patterns": (bool, None, ""),
 }
 _PATTERN = Annotated[
@@ -77,6 +78,8 @@ def with_generation_flags(*, without: Collection[str] = ()) -> Callable[[Command
             raw = {name: arguments.pop(name) for name in options}
             if patterns := arguments.pop("protect_pattern"):
                 raw["protect"] = [True, *patterns] if raw["protect"] else patterns
+            if raw.get("glossary"):
+                raw["glossary"] = _read_glossary(raw)
             given = {
                 name: _parse(options[name], value) for name, value in raw.items() if value not in (None, [])
             }
@@ -120,12 +123,18 @@ def _parse(field: Field[Any], value: Any) -> Any:
     elif kind == "json":
         with suppress(ValueError, RecursionError):  # the text is then refused, with an example
             value = json.loads(value)
-    elif kind == "glossary":
-        from seq2onnx.jobs.glossary import read_glossary
-
-        value = read_glossary(value)
     convert(field.name, value)
     return value
+
+
+def _read_glossary(flags: dict[str, Any]) -> list[tuple[str, str]]:
+    """Read the glossary's file, for the languages that the flags or the task name."""
+    from seq2onnx.jobs.glossary import read_glossary
+
+    pair = language_pair(flags.get("task") or "")
+    return read_glossary(
+        flags["glossary"], *(flags.get(name) or pair.get(name) for name in ("src_lang", "tgt_lang"))
+    )
 
 
 def _parse_list(name: str, text: str) -> list[Any]:
