@@ -70,7 +70,9 @@ def test_a_header_says_where_the_terms_are(read, text):
 )
 @pytest.mark.parametrize("languages", [("en", "de"), ("eng_Latn", "deu_Latn"), ("en_XX", ">>deu<<")])
 def test_the_languages_choose_among_columns(read, header, languages):
-    assert read(f"{header}\nbac,Fähre,ferry", *languages) == FERRY
+    with pytest.warns(Seq2OnnxWarning) as told:
+        assert read(f"{header}\nbac,Fähre,ferry", *languages) == FERRY
+    assert not any("--src-lang" in str(each.message) for each in told)
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,8 @@ class Header:
         source, target = self._find("source", path), self._find("target", path)
         if source is not None and source == target:
             target = None
+        if source is not None and target is not None:
+            return source, target
         free = [index for index in self._languages if index not in (source, target)]
         source = free.pop(0) if source is None and free else source
         target = free.pop(0) if target is None and free else target
