@@ -237,3 +237,19 @@ def test_local_and_cached_models_do_not_import_the_hub_library(hub, folder):
         "assert 'huggingface_hub' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("failing", ["/api/", "/resolve/"])
+@pytest.mark.parametrize("status", [400, 401, 403, 451, 507])
+def test_a_refusal_keeps_the_hubs_own_message(hub, failing, status):
+    hub.publish("org/m", FILES)
+    hub.failing, hub.refusals = failing, [(status, {"X-Error-Message": "Ask your administrator."})] * 9
+    with pytest.raises(HubError, match=f"HTTP {status}: Ask your administrator"):
+        locate("org/m").fetch("config.json")
+
+
+def test_a_rate_limit_with_requests_to_spare_names_no_wait(hub, waits):
+    hub.publish("org/m", FILES)
+    hub.refusals = [(429, {"RateLimit": '"api";r=40;t=240'})]
+    locate("org/m")
+    assert waits == [1]

@@ -35,6 +35,12 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply(*hub.refusals.pop(0))
         if hub.outage and hub.failing in path:
             return None if hub.outage == "hang up" else self.reply(hub.outage)
+        if tree := re.fullmatch(r"/api/models/.+/tree/(\w+)", path):
+            entries = [
+                {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+                for name, data in hub.commits[tree[1]].items()
+            ]
+            return self.reply(200, body=json.dumps(entries).encode())
         route = re.fullmatch(r"/api/models/(.+?)(?:/revision/(.+))?()", path)
         route = route or re.fullmatch(r"/(.+?)/resolve/([^/]+)/(.+)", path)
         if not route:

@@ -22,15 +22,24 @@ from seq2onnx.storage.cache import cache_folder, hold, long_unused, prune
 from seq2onnx.storage.commits import remember_commit, seen_commits
 from seq2onnx.storage.disks import check_path
 from seq2onnx.storage.json_files import Json, read_object
-from seq2onnx.storage.retries import SERVER_ERRORS, TOO_MANY_REQUESTS, http_status, with_retries
+from seq2onnx.storage.retries import (
+    SERVER_ERRORS,
+    TOO_MANY_REQUESTS,
+    http_status,
+    hub_message,
+    library_retries_downloads,
+    requested_wait,
+    with_retries,
+)
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_HUB_ID = re.compile(r"\A(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_HUB_LINK = re.compile(r"\Ahttps?://(?:huggingface|hf)\.co/([^/]+/[^/?#]+)")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _MODEL_FILE = re.compile(
-    r".*\.(json|safetensors|bin|ckpt|model|spm|onnx|onnx_data\w*)|(.*/)?(merges|vocab|dict)\.txt"
+    r"\A(.*\.(json|safetensors|bin|ckpt|model|spm|onnx|onnx_data\w*)|(.*/)?(merges|vocab|dict)\.txt)"
 )
 _LOOKUP_TIMEOUT_SECONDS = 15
 
@@ -93,7 +102,7 @@ class Source:
             )
 
         try:
-            return Path(with_retries(download, [TOO_MANY_REQUESTS]))
+            return Path(with_retries(download, [] if library_retries_downloads() else [TOO_MANY_REQUESTS]))
         except Exception as error:  # The HTTP library, and so the error types, differ between versions.
             raise _explain(error, self, name) from error
 
@@ -221,8 +230,9 @@ def _cached(name: str, branch: str) -> Iterator[Source]:
         yield Source(name, commit, False, files, branch)
     from huggingface_hub import snapshot_download
 
-    try:  # Another tool may have downloaded it.
-        snapshot = Path(snapshot_download(name, revision=branch, local_files_only=True))
+    try:
+        # Another tool may have downloaded it. No file is asked for, since it will have taken only some.
+        snapshot = Path(snapshot_download(name, revision=branch, local_files_only=True, allow_patterns=[]))
     except (OSError, ValueError):
         return
     yield Source(name, snapshot.name, False, tuple(_list_folder(snapshot)), branch)
@@ -283,7 +293,7 @@ def _locate_folder(model: str | Path, revision: str | None) -> Source | None:
         raise HubError(f"{text} is a file. Pass the folder that holds the model: {path.absolute().parent}")
     if isinstance(model, str) and _HUB_ID.fullmatch(text):
         return None
-    if link := re.match(r"https?://(?:huggingface|hf)\.co/([^/]+/[^/?#]+)", text):
+    if link := _HUB_LINK.match(text):
         raise HubError(f"{text} is a web address. Pass the model's id: {link[1]}")
     raise HubError(f"There is no folder {text}.{_similar_folder(path)} Pass a model folder or a Hub id.")
 
@@ -334,7 +344,9 @@ def _reason(error: Exception) -> str:
 
     if constants.HF_HUB_OFFLINE:
         return "HF_HUB_OFFLINE is set"
-    return f"HTTP {http_status(error)}" if http_status(error) else type(error.__cause__ or error).__name__
+    if status := http_status(error):
+        return f"HTTP {status}: {message}" if (message := hub_message(error)) else f"HTTP {status}"
+    return type(error.__cause__ or error).__name__
 
 
 def _explain(error: Exception, source: Source, file: str | None = None) -> HubError:
@@ -348,10 +360,11 @@ def _explain(error: Exception, source: Source, file: str | None = None) -> HubEr
     if isinstance(error, errors.RevisionNotFoundError):
         return HubError(f"{name} has no revision {revision!r}. Name one of its branches, tags or commits.")
     if file and status in (401, 403, 404):
-        return HubError(f"The Hub would not serve {subject} (HTTP {status}). If it is private, {log_in}.")
+        return HubError(f"The Hub would not serve {subject} ({_reason(error)}). If it is private, {log_in}.")
     if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+        answer = f" ({_reason(error)})" if hub_message(error) else ""
         return HubError(
-            f"{name} is neither a local folder nor a Hub model that you can access."
+            f"{name} is neither a local folder nor a Hub model that you can access{answer}."
             f"{_similar_folder(Path(name))} Check the spelling; for a private model, {log_in}."
         )
     if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
@@ -363,10 +376,13 @@ def _explain(error: Exception, source: Source, file: str | None = None) -> HubEr
     if constants.HF_HUB_OFFLINE:
         message = f"{subject} is not cached, and HF_HUB_OFFLINE is set. Unset it, or pass a folder."
     elif status == TOO_MANY_REQUESTS:
+        wait = f"{seconds:,} seconds" if (seconds := requested_wait(error)) else "a few minutes"
         message = (
             f"The Hub would not serve {subject}, because it has had too many requests from here ({reason}). "
-            f"Wait a few minutes, or {log_in} for a higher limit."
+            f"Wait {wait}, or {log_in} for a higher limit."
         )
+    elif status and status not in SERVER_ERRORS:  # such as 402, for a download quota that is spent
+        message = f"The Hub would not serve {subject} ({reason}). Try again later, or pass a local folder."
     else:
         message = (
             f"{subject} is not on this machine, and the Hub cannot be reached ({reason})."

@@ -15,7 +15,7 @@ from seq2onnx.errors import HubError
 from seq2onnx.storage.hub import Source, locate
 from seq2onnx.storage.manifest import MANIFEST_NAME
 
-_HUB_FILE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/(.+\.onnx)", re.ASCII | re.IGNORECASE)
+_HUB_FILE = re.compile(r"\A(\w[\w.-]*/\w[\w.-]*)/(.+\.onnx)", re.ASCII | re.IGNORECASE)
 _CHECKPOINT = re.compile(r"(model\.safetensors|pytorch_model\.bin)(\.index\.json)?|adapter_config\.json")
 
 
