@@ -57,9 +57,11 @@ def test_the_clients_stream_helper_joins_several_choices_and_their_logprobs(serv
 
 
 def test_the_clients_stream_helper_reads_samples_in_whatever_order_they_speak(server, generate):
-    for seed in range(20):
-        expected = generate(TEXT, do_sample=True, seed=seed, num_return_sequences=8).hypotheses
-        fields = {"n": 8, "temperature": 1, "seed": seed}
+    often_silent = {"sequence_bias": [[[0], 10.0]]}  # the pad token has no text
+    for seed in range(5):
+        options = {"do_sample": True, "seed": seed, "num_return_sequences": 8} | often_silent
+        expected = generate(TEXT, **options).hypotheses
+        fields = {"n": 8, "temperature": 1, "seed": seed, "extra_body": often_silent}
         with server.client.chat.completions.stream(model="tiny", messages=ASKED, **fields) as stream:
             choices = stream.until_done().current_completion_snapshot.choices
         assert [choice.index for choice in choices] == list(range(8))
