@@ -18,7 +18,8 @@ target = os.environ.get("SEQ2ONNX_PLATFORM")
 
 class KernelsHook(BuildHookInterface):
     def dependencies(self):
-        return ["ziglang>=0.13"] if target or not kernels["system_compiler"]() else []
+        needs_zig = target or not kernels["system_compiler"]()
+        return [f"ziglang>={kernels['OLDEST_ZIG']}"] if needs_zig else []
 
     def initialize(self, version, build_data):
         self.scratch = tempfile.TemporaryDirectory()

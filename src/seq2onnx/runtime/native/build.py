@@ -32,12 +32,13 @@ INSTRUCTION_SETS: dict[str, dict[str, list[str]]] = {
     },
     "aarch64": {"generic": [], "neon": ["-march=armv8.2-a+dotprod"]},
 }
+_OLDEST_MACOS = 11
 # Each platform's Zig target and wheel tag.
 PLATFORMS = {
     "linux-x86_64": ("x86_64-linux-gnu.2.17", "manylinux_2_17_x86_64"),
     "linux-aarch64": ("aarch64-linux-gnu.2.17", "manylinux_2_17_aarch64"),
-    "darwin-x86_64": ("x86_64-macos.11.0", "macosx_11_0_x86_64"),
-    "darwin-aarch64": ("aarch64-macos.11.0", "macosx_11_0_arm64"),
+    "darwin-x86_64": (f"x86_64-macos.{_OLDEST_MACOS}.0", f"macosx_{_OLDEST_MACOS}_0_x86_64"),
+    "darwin-aarch64": (f"aarch64-macos.{_OLDEST_MACOS}.0", f"macosx_{_OLDEST_MACOS}_0_arm64"),
     "win32-x86_64": ("x86_64-windows-gnu", "win_amd64"),
     "win32-aarch64": ("aarch64-windows-gnu", "win_arm64"),
 }
@@ -50,6 +51,8 @@ FLAGS = [
     "-fno-strict-aliasing",
     "-fvisibility=hidden",
 ]
+# Earlier releases leave the 512-bit registers off even with -mavx512f, so AVX-512 does not compile.
+OLDEST_ZIG = "0.16.0"
 _ZIG = [sys.executable, "-m", "ziglang", "cc"]
 _ZIG_FLAGS = {"-march=armv8.2-a+dotprod": "-mcpu=generic+dotprod"}
 
@@ -73,6 +76,8 @@ def system_compiler() -> list[str] | None:
     if sys.platform == "win32":  # MSVC lacks vector types, and MinGW's gcc misaligns them on the stack
         return None
     compiler = shlex.split(os.environ.get("CC") or "cc")
+    if sys.platform == "darwin":  # by default a library needs the version of macOS that built it
+        compiler.append(f"-mmacosx-version-min={_OLDEST_MACOS}.0")
     fastest, flags = list(instruction_sets(this_platform()).items())[-1]
     with tempfile.TemporaryDirectory() as folder:
         probe = [*FLAGS, *flags, f"-DISA_{fastest}", "-shared", "-fPIC", "-x", "c", str(SOURCES / "vector.h")]
