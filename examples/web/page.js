@@ -1,13 +1,28 @@
 // The model runs in a worker, so the page stays responsive.
 
-const [form, input, beams, button, output, status, bar] = ["form", "textarea", "select", "button", "output", "#status", "progress"].map(
+const [form, input, task, beams, button, output, status, bar] = ["form", "textarea", "#task", "#beams", "button", "output", "#status", "progress"].map(
   (selector) => document.querySelector(selector),
 );
-const url = new URL(new URLSearchParams(location.search).get("model") ?? "../model/text_model.onnx", location.href).pathname;
+const model = new URLSearchParams(location.search).get("model") ?? "../model/text_model.onnx";
 const worker = new Worker(new URL("worker.js", import.meta.url), { type: "module" });
 let loaded = false;
 
-function show({ state, message, progress, answer, takesBeams }) {
+/** Offer the checkpoint's tasks. A translation is chosen at first, since it suits a single sentence. */
+function offer(tasks) {
+  const chosen = tasks.find(([name]) => name.startsWith("translation")) ?? tasks[0];
+  task.prepend(...tasks.map(([name, prefix]) => new Option(name.replaceAll("_", " "), prefix)));
+  task.value = chosen[1];
+  task.parentElement.hidden = false;
+}
+
+/** Put the chosen task's prefix before the input, unless the visitor has typed a prefix already. */
+function prefixed(text) {
+  const isTyped = [...task.options].some(({ value }) => value && text.trimStart().startsWith(value.trim()));
+  return isTyped || !text.trim() ? text : task.value + text;
+}
+
+function show({ state, message, progress, answer, takesBeams, tasks }) {
+  if (tasks?.length) offer(tasks);
   loaded ||= state === "ready";
   button.disabled = state === "busy" || !loaded;
   bar.hidden = progress === undefined;
@@ -24,6 +39,7 @@ worker.onerror = () => show({ state: "failed", message: "ONNX Runtime did not lo
 form.onsubmit = (event) => {
   event.preventDefault();
   show({ state: "busy", message: "Generating…" });
-  worker.postMessage({ text: input.value, beams: beams.value });
+  worker.postMessage({ text: prefixed(input.value), beams: beams.value });
 };
-worker.postMessage({ url });
+worker.postMessage({ model, page: location.href });
+navigator.serviceWorker?.register("offline.js").catch(console.warn); // only on https and localhost

@@ -30,33 +30,48 @@ export async function openBrowser(executablePath) {
     }
   }
 
-  /** Use the example page as a visitor would, once for each text. Gives what each visit showed and fetched. */
-  async function visit({ examples, folder, texts, screenshot }) {
+  /**
+   * Use the example page as a visitor would, once for each of `visits`. Gives what each showed and fetched.
+   * A visit has a `text`, and perhaps a `task` to choose. With `offline`, every server is gone by then.
+   * With `modelHeaders`, the model is on another origin, whose replies have those headers.
+   */
+  async function visit({ examples, folder, visits, modelHeaders, screenshot }) {
+    const uncached = { "Cache-Control": "no-store" };
+    const site = await serve(uncached);
+    const models = modelHeaders ? await serve({ ...uncached, ...modelHeaders }) : site;
+    const model = `${modelHeaders ? models.origin : ""}${models.mount(folder)}/text_model.onnx`;
+    const stopServers = () => [site, models].forEach((server) => server.stop());
     const context = await browser.newContext({ viewport: { width: 860, height: 600 } });
     try {
-      const visits = [];
-      for (const text of texts) {
-        const [page, seen] = [await context.newPage(), { statuses: [], downloads: 0 }];
-        page.on("request", (request) => (seen.downloads += request.method() === "GET" && new URL(request.url()).pathname.endsWith(".onnx")));
+      const results = [];
+      for (const { text, task, offline } of visits) {
+        if (offline) stopServers();
+        const [page, seen] = [await context.newPage(), { statuses: [] }];
         await page.exposeFunction("record", (status) => seen.statuses.push(status));
         await page.addInitScript(() => {
           const record = () => window.record(document.querySelector("#status")?.textContent);
           new MutationObserver(record).observe(document, { childList: true, subtree: true });
         });
-        await page.goto(`${origin}${mount(examples)}/web/index.html?model=${mount(folder)}/text_model.onnx`);
+        const downloadsBefore = models.downloads.length;
+        await page.goto(`${site.origin}${site.mount(examples)}/web/index.html?model=${model}`);
         const settled = () => page.waitForSelector("body:not([data-state=busy])", { timeout: 0 });
         await settled();
+        seen.tasks = await page.getByRole("combobox", { name: "Task" }).getByRole("option").allTextContents();
         if (await page.getByRole("button").isEnabled()) {
           await page.getByLabel("Input").fill(text);
+          if (task) await page.getByLabel("Task").selectOption({ label: task });
           await page.getByRole("button").click();
           await settled();
         }
+        await page.evaluate(async () => (await navigator.serviceWorker.getRegistration()) && navigator.serviceWorker.ready.then(() => {}));
         if (screenshot) await page.screenshot({ path: screenshot });
-        visits.push({ ...seen, output: await page.textContent("output"), status: await page.textContent("#status") });
+        seen.downloads = models.downloads.slice(downloadsBefore).filter((path) => path.endsWith(".onnx")).length;
+        results.push({ ...seen, output: await page.textContent("output"), status: await page.textContent("#status") });
         await page.close();
       }
-      return visits;
+      return results;
     } finally {
+      stopServers();
       await context.close();
     }
   }

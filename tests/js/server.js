@@ -13,10 +13,11 @@ const TYPES = {
   ".wasm": "application/wasm",
 };
 
-/** `mount(folder)` serves a folder and gives the path of its URL. */
-export async function serve() {
-  const folders = [];
+/** `mount(folder)` serves a folder and gives the path of its URL. Every reply has the given headers. */
+export async function serve(headers = {}) {
+  const [folders, downloads] = [[], []];
   const server = createServer((request, response) => {
+    response.setHeaders(new Headers(headers));
     const [, name, ...parts] = new URL(request.url, "http://host").pathname.split("/");
     if (!name) return response.writeHead(200, { "Content-Type": "text/html" }).end("<!doctype html>");
     const folder = folders[Number(name.slice(1))];
@@ -26,6 +27,7 @@ export async function serve() {
     const type = TYPES[extname(path)] ?? "application/octet-stream";
     response.writeHead(200, { "Content-Type": type, "Content-Length": stats.size, "Last-Modified": stats.mtime.toUTCString() });
     if (request.method === "HEAD") return response.end();
+    downloads.push(path);
     createReadStream(path).pipe(response);
   });
   await new Promise((resolve) => server.listen(0, "127.0.0.1", resolve));
@@ -33,5 +35,6 @@ export async function serve() {
     if (!folders.includes(folder)) folders.push(folder);
     return `/f${folders.indexOf(folder)}`;
   };
-  return { origin: `http://127.0.0.1:${server.address().port}`, mount };
+  const stop = () => server.close().closeAllConnections();
+  return { origin: `http://127.0.0.1:${server.address().port}`, mount, downloads, stop };
 }
