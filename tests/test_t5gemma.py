@@ -145,6 +145,24 @@ def test_the_tokenizers_flags_decide_its_special_tokens(tmp_path, flags):
     assert list(map(ours.decode, expected)) == texts
 
 
+def ids_in_transformers_5(folder, texts):
+    return AutoTokenizer.from_pretrained(folder)(texts).input_ids
+
+
+def test_tokenizer_json_wins_over_the_flags_as_in_transformers_5(tmp_path):
+    edit_json(
+        copy_of("t5gemma2", tmp_path) / "tokenizer_config.json", add_bos_token=False, add_eos_token=True
+    )
+    expected = transformers5.call(ids_in_transformers_5, tmp_path / "copy", OTHERS)
+    for tokenizer in (None, tmp_path / "copy"):
+        folder = seq2onnx.export(tmp_path / "copy", tmp_path / "export", check=False, tokenizer=tokenizer)
+        assert (
+            Tokenizer.load(folder).encode(OTHERS)
+            == AutoTokenizer.from_pretrained(folder)(OTHERS).input_ids
+            == expected
+        )
+
+
 def test_the_chat_template_is_applied_on_request():
     model, oracle = (
         seq2onnx.load(tiny.export("t5gemma")),

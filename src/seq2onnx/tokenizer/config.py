@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from seq2onnx.errors import TokenizerError
-from seq2onnx.storage.families import family_of
+from seq2onnx.storage.families import family_of, transformers_major
 from seq2onnx.storage.json_files import Json, read_object
 from seq2onnx.tokenizer import codes
 from seq2onnx.tokenizer.pieces import has_only_a_slow_class
@@ -137,6 +137,10 @@ def read_tokenizer_config(files: Files, model_config: Json) -> TokenizerConfig:
             kind, saved = "M2M100", saved | {_SMALL100_KEY: True, "tgt_lang": saved.get("tgt_lang") or "en"}
         if kind == "Bert" and "tokenizer.json" not in files:  # the slow class's default
             saved.setdefault("clean_up_tokenization_spaces", True)
+        if "tokenizer.json" in files and _is_for_transformers_5(model_config):  # which drops these flags
+            saved = {
+                key: value for key, value in saved.items() if key not in ("add_bos_token", "add_eos_token")
+            }
         values = _complete(kind, saved)
         described = [
             token for token in saved.get("additional_special_tokens") or () if isinstance(token, dict)
@@ -195,6 +199,10 @@ def _saved_values(files: Files) -> Json:
     elif extra:
         values["extra_special_tokens"] = extra
     return {key: value for key, value in values.items() if key not in _DROPPED and not key.endswith("_file")}
+
+
+def _is_for_transformers_5(model_config: Json) -> bool:
+    return transformers_major(model_config) >= 5 or model_config.get("model_type") == "t5gemma2"
 
 
 def _kind(class_name: str | None, model_config: Json, files: Files) -> str:
