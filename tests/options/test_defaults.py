@@ -28,6 +28,14 @@ def test_the_generation_config_replaces_the_config_but_for_missing_token_ids(tmp
     assert read_defaults(tmp_path) == GenerationOptions(num_beams=2, decoder_start_token_id=0)
 
 
+@pytest.mark.parametrize(("config", "beams"), [({"num_beams": 8}, 8), ({"forced_eos_token_id": 2}, 2)])
+def test_the_config_replaces_a_generation_config_that_was_made_from_it(tmp_path, config, beams):
+    """Only if it has a setting that is not its class's default."""
+    saved = {"_from_model_config": True, "num_beams": 2}
+    write(tmp_path, config={"model_type": "bart", **config}, generation_config=saved)
+    assert read_defaults(tmp_path).num_beams == beams
+
+
 @pytest.mark.parametrize("config", [BartConfig(), GenerationConfig()])
 def test_defaults_that_transformers_writes_out_change_nothing(tmp_path, config):
     options = read_defaults(write(tmp_path, config=config.to_dict()))

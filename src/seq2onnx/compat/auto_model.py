@@ -2,67 +2,109 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
+from functools import partialmethod
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
 
 from seq2onnx.compat.call import Call
-from seq2onnx.compat.opening import open_model, parse_device
+from seq2onnx.compat.model_config import GENERATION_KEYS, Configs
+from seq2onnx.compat.opening import loaded_with, open_model, parse_device
 from seq2onnx.compat.outputs import GenerateOutput, ScoreHistory, by_step, padded, transition_scores
-from seq2onnx.compat.settings import GenerationConfig, checkpoint_settings
-from seq2onnx.compat.tensors import Array, Convert, converter_like, to_numpy
-from seq2onnx.errors import InputError, OptionError
+from seq2onnx.compat.settings import read_settings, with_generation_config
+from seq2onnx.compat.tensors import Array, Convert, Device, converter_like, dtype_name, dtype_named, to_numpy
+from seq2onnx.errors import InputError, OptionError, notify
+from seq2onnx.exporting.in_memory import is_name
 from seq2onnx.model import Model
 from seq2onnx.runtime.decoding.request import Output
+from seq2onnx.storage.json_files import Json
 
 _NO_OUTPUT_SCORE = -1e9  # Transformers' score for a beam that never finished
+_IGNORE_LEFT_PADDING = ("t5", "mt5", "umt5", "t5gemma", "t5gemma2")  # their positions are only relative
 
 
 class AutoModelForSeq2SeqLM:
     """Stands in for Transformers' class of this name, and for Optimum's `ORTModelForSeq2SeqLM`."""
 
-    def __init__(self, model: Model, device: str = "cpu") -> None:
-        self.model = model
-        self.config = SimpleNamespace(**model.runner.tokenizer.model_config)
-        self.generation_config: Any = GenerationConfig(**checkpoint_settings(model))
-        self.device = device
+    main_input_name = "input_ids"
+    training = False
+
+    def __init__(self, model: Model, device: str = "cpu", name: str | None = None) -> None:
+        self.model, self.device = model, Device(device)
+        self.name_or_path: str = loaded_with(model).get("model", "") if name is None else name
+        self.configs = Configs(model, self.name_or_path)  # internal
+        self.config: Any = self.configs.model_config()
+        self.generation_config: Any = self.configs.generation_config()
 
     @classmethod
     def from_pretrained(
         cls, pretrained_model_name_or_path: str | Path, **arguments: Any
     ) -> AutoModelForSeq2SeqLM:
-        """Takes whatever `load` does, and Transformers' `dtype` and `device_map`."""
+        """Load a model with the arguments of `load`, and Transformers' `dtype`, `device_map` and configs."""
+        source = pretrained_model_name_or_path
         named = [
             arguments[name]
             for name in ("device", "device_map", "provider")
             if arguments.get(name) is not None
         ]
-        model = open_model(pretrained_model_name_or_path, arguments)
-        return cls(model, parse_device(named[-1]) if named else "cpu")
+        config, generation_config = arguments.pop("config", None), arguments.pop("generation_config", None)
+        if not all(each is None or hasattr(each, "to_dict") for each in (config, generation_config)):
+            raise OptionError(
+                "config and generation_config must be Transformers' objects, not names or dicts."
+            )
+        changes = {key: arguments.pop(key) for key in GENERATION_KEYS & arguments.keys()}
+        name = str(source) if is_name(source) else getattr(source, "name_or_path", None)
+        opened = cls(open_model(source, arguments), parse_device(named[-1]) if named else "cpu", name)
+        opened.config = copy.deepcopy(config) or opened.config
+        opened.config.update(changes)
+        opened.generation_config = copy.deepcopy(generation_config) or opened.generation_config
+        return opened
+
+    @property
+    def dtype(self) -> Any:
+        """The type of the weights that are not quantized."""
+        return dtype_named("float16" if loaded_with(self.model).get("precision") == "fp16" else "float32")
+
+    def can_generate(self) -> bool:
+        return True
 
     def eval(self) -> AutoModelForSeq2SeqLM:
         return self
 
-    def to(self, device: object) -> AutoModelForSeq2SeqLM:
-        if parse_device(device) != self.device:
+    def train(self, mode: bool = True) -> AutoModelForSeq2SeqLM:
+        if mode:
+            raise OptionError("This model only generates. Train its checkpoint in Transformers.")
+        return self
+
+    requires_grad_ = train
+
+    def to(
+        self, device: object = None, dtype: object = None, non_blocking: bool = False
+    ) -> AutoModelForSeq2SeqLM:
+        """Accept the device and the type that the model has. A loaded model can change neither."""
+        if "float" in str(device):
+            device, dtype = None, device
+        if device is not None and parse_device(device) != self.device:
             raise OptionError(
                 f"A loaded model stays where it is. Pass device={str(device)!r} to from_pretrained."
             )
+        if dtype is not None and dtype_name(dtype) not in ("auto", dtype_name(self.dtype)):
+            raise OptionError(
+                f"A loaded model keeps its precision. Pass dtype={dtype_name(dtype)!r} to from_pretrained."
+            )
         return self
+
+    cpu, cuda = partialmethod(to, "cpu"), partialmethod(to, "cuda")
+    float, half = partialmethod(to, "float32"), partialmethod(to, "float16")
 
     def __call__(self, *_: object, **__: object) -> NoReturn:
         raise OptionError(
             "This model has no forward pass of its own. Call generate, or for the log-probabilities of given "
             "targets, model.score on its `model`."
         )
-
-    def settings(self) -> dict[str, Any]:
-        """`generation_config`, which a caller may have replaced with one of Transformers'."""
-        config = self.generation_config
-        return dict(config.to_diff_dict() if hasattr(config, "to_diff_dict") else config.to_dict())
 
     def generate(
         self,
@@ -89,9 +131,10 @@ class AutoModelForSeq2SeqLM:
             "stopping_criteria": stopping_criteria,
             "prefix_allowed_tokens_fn": prefix_allowed_tokens_fn,
         }
-        # The ids come from the caller's tokenizer, with any prefix in them.
-        call = Call(self.model.runner, self.settings() | {"prefix": None}, arguments, convert)
-        sources = _sources(input_ids, attention_mask, call)
+        settings = self._settings(generation_config, arguments.get("use_model_defaults"))
+        # The ids come from the caller's tokenizer, with any prefix or chat template in them.
+        call = Call(self.model.runner, settings | {"prefix": None, "chat_template": None}, arguments, convert)
+        sources = _sources(input_ids, attention_mask, call, self.config.model_type)
         prompts = _prompts(decoder_input_ids, decoder_attention_mask, len(sources), call)
         as_dict, has_beams = "return_dict_in_generate" in call.wants, call.options.num_beams > 1
         records = as_dict and (has_beams or bool(call.wants & {"output_scores", "output_logits"}))
@@ -119,6 +162,15 @@ class AutoModelForSeq2SeqLM:
             )
         return result
 
+    def _settings(self, given: Any, use_model_defaults: bool | None) -> Json:
+        """The settings that stand for a call, which may bring a generation config of its own."""
+        if given is not None:
+            return with_generation_config(read_settings(self.generation_config), given, use_model_defaults)
+        self.generation_config = self.configs.follow(self.config, self.generation_config)
+        settings = read_settings(self.generation_config)
+        self.configs.report_unused(self.config, settings, "Set them on model.generation_config.")
+        return settings
+
     def compute_transition_scores(
         self, sequences: Any, scores: Sequence[Any], beam_indices: Any = None, normalize_logits: bool = False
     ) -> Any:
@@ -144,12 +196,26 @@ def _matrix(value: Any, name: str, shape: tuple[int, ...] | None = None) -> Arra
     return array
 
 
-def _sources(input_ids: Any, attention_mask: Any, call: Call) -> list[list[int]]:
+def _sources(input_ids: Any, attention_mask: Any, call: Call, model_type: str) -> list[list[int]]:
     ids = _matrix(input_ids, "input_ids")
     if attention_mask is not None:
         visible = _matrix(attention_mask, "attention_mask", ids.shape) != 0
     else:  # Transformers takes the pad id for padding, unless it also ends a text
         visible = (ids != call.pad_id) | (call.pad_id in call.options.eos_token_id)
+    # We remove masked tokens, but in Transformers they keep their positions. M2M100's padding has none.
+    has_position = ids != call.pad_id if model_type == "m2m_100" else True
+    seen = np.cumsum(visible, axis=1)
+    shifts_later_tokens = ~visible & has_position & (seen < seen[:, -1:])
+    if gapped := np.flatnonzero((shifts_later_tokens & (seen > 0)).any(axis=1)).tolist():
+        raise InputError(
+            f"At index {gapped[0]}: The input has padding or masked tokens between its other tokens, which "
+            "is not supported. Remove them, or make them visible with ones in attention_mask."
+        )
+    if shifts_later_tokens.any() and model_type not in _IGNORE_LEFT_PADDING:
+        notify(
+            "Padding on the left is removed here. In Transformers it moves this model's positions, so the "
+            'output may differ. Set the tokenizer\'s padding_side to "right".'
+        )
     return [row[mask].tolist() for row, mask in zip(ids, visible, strict=True)]
 
 

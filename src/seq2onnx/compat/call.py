@@ -13,10 +13,11 @@ import numpy as np
 
 from seq2onnx.compat.lockstep import Lockstep, Processor
 from seq2onnx.compat.outputs import ScoreHistory, padding_id
-from seq2onnx.compat.settings import OUTPUT_SETTINGS, as_options, with_generation_config
+from seq2onnx.compat.settings import as_options
 from seq2onnx.compat.tensors import Array, Convert, converter_for, has_torch, sample_seeds, to_numpy
 from seq2onnx.errors import InputError, OptionError, notify
 from seq2onnx.options import GenerationOptions
+from seq2onnx.options.defaults import OUTPUT_SETTINGS
 from seq2onnx.options.naming import rename_options
 from seq2onnx.runtime import notices
 from seq2onnx.runtime.decoding.callbacks import Callbacks
@@ -27,7 +28,10 @@ from seq2onnx.storage.json_files import Json
 
 
 class Call:
-    """`standing` holds the settings of every call, and `arguments` those of this one."""
+    """`standing` holds the settings of every call, and `arguments` those of this one.
+
+    The caller has already put any `generation_config` among the arguments into `standing`.
+    """
 
     def __init__(self, runner: Runner, standing: Json, arguments: Json, convert: Convert) -> None:
         self._runner, self._convert = runner, convert
@@ -36,8 +40,7 @@ class Call:
         self._criteria = _callables(given.pop("stopping_criteria", None), "stopping_criteria")
         self._allowed_tokens = given.pop("prefix_allowed_tokens_fn", None)
         self._streamer = given.pop("streamer", None)
-        if (config := given.pop("generation_config", None)) is not None:
-            standing = with_generation_config(standing, config, given.get("use_model_defaults"))
+        config = given.pop("generation_config", None)
         self.options = as_options(standing, given)
         self.wants = {name for name in OUTPUT_SETTINGS if (standing | given).get(name)}
         self.pad_id = (standing | given).get("pad_token_id")

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import inspect
 import weakref
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from seq2onnx.errors import OptionError
+from seq2onnx.compat.tensors import dtype_name
+from seq2onnx.errors import OptionError, TokenizerError
 from seq2onnx.exporting.in_memory import is_name, save_tokenizer
-from seq2onnx.loading.api import load
+from seq2onnx.loading.api import absolute_name, load
+from seq2onnx.loading.trimmed import check_numbering
 from seq2onnx.model import Model
 from seq2onnx.storage.hub import locate, uses_hub
 from seq2onnx.storage.json_files import Json
@@ -24,10 +27,21 @@ _TRANSLATED = ("dtype", "torch_dtype", "device_map", "provider")
 _WITHOUT_EFFECT = (
     *("attn_implementation", "export", "framework", "low_cpu_mem_usage", "trust_remote_code"),
     *("use_fast", "use_io_binding", "use_merged", "use_safetensors", "weights_only"),
+    *("return_dict", "use_cache", "torchscript", "gradient_checkpointing", "use_flash_attention_2"),
+    *("max_memory", "offload_folder", "offload_state_dict", "offload_buffers", "resume_download"),
 )
+# These are refused, unless they are switched off.
 _REMEDIES = {
     "cache_dir": "Set HF_HUB_CACHE for downloads, and SEQ2ONNX_CACHE for exports.",
     "local_files_only": "Set HF_HUB_OFFLINE=1.",
+    "force_download": "Delete the download with `hf cache`.",
+    "proxies": "Set HTTPS_PROXY.",
+    **dict.fromkeys(("from_tf", "from_flax"), "Load the weights in Transformers 4, and save them again."),
+    **dict.fromkeys(("subfolder", "variant"), "Pass it to seq2onnx.export, and load that folder."),
+    **dict.fromkeys(
+        ("ignore_mismatched_sizes", "output_loading_info", "output_attentions", "output_hidden_states"),
+        "Leave it out.",
+    ),
     **dict.fromkeys(("token", "use_auth_token"), "Set HF_TOKEN, or run `hf auth login`."),
     **dict.fromkeys(
         ("load_in_8bit", "load_in_4bit", "quantization_config"), 'Pass precision="int8" or "int4".'
@@ -56,8 +70,20 @@ def open_model(model: Any, arguments: Json) -> Model:
     elif is_name(tokenizer) and find_location(model, arguments.get("revision")).kind != "export":
         return load(model, tokenizer=None if tokenizer == model else tokenizer, **arguments)
     else:
-        model = load(model, **arguments)
-    return model if tokenizer is None else _with_tokenizer(model, tokenizer)
+        try:
+            model = load(model, **arguments)
+        except TokenizerError:
+            if tokenizer is None or is_name(tokenizer):
+                raise
+            return _export_and_load(model, tokenizer, arguments)  # a checkpoint saved without its tokenizer
+    return model if tokenizer is None else with_tokenizer(model, tokenizer)
+
+
+def loaded_with(model: Model) -> Json:
+    """The arguments that a model was loaded with, as its pickle holds them."""
+    if not isinstance(reload := model.reload, partial):
+        return {}
+    return (loaded_with(reload.args[0]) if reload.func is with_tokenizer else {}) | reload.keywords
 
 
 def parse_device(value: object, name: str = "device") -> str:
@@ -71,12 +97,12 @@ def parse_device(value: object, name: str = "device") -> str:
 def _load_arguments(given: Json) -> Json:
     arguments: Json = {}
     for name, value in given.items():
-        if value is None or name in _WITHOUT_EFFECT or (name in _REMEDIES and value is False):
+        if value is None or name in _WITHOUT_EFFECT or (name in _REMEDIES and not value):
             continue
         if name in ("device", "device_map", "provider"):
             arguments["device"] = parse_device(value, name)
         elif name in ("dtype", "torch_dtype"):
-            if (dtype := str(value).removeprefix("torch.")) not in _PRECISIONS:
+            if (dtype := dtype_name(value)) not in _PRECISIONS:
                 raise OptionError(f'{name} is {value}. Use float32 or float16, or pass precision="int8".')
             arguments.setdefault("precision", _PRECISIONS[dtype])
         elif name in _OURS:
@@ -92,9 +118,10 @@ def _export_and_load(model: Any, tokenizer: Any, arguments: Json) -> Model:
     from seq2onnx.exporting.api import export
 
     scratch = TemporaryDirectory(prefix="seq2onnx-", ignore_cleanup_errors=True)
+    precision, revision = arguments.get("precision", "fp32"), arguments.pop("revision", None)
     try:
         folder = export(
-            model, Path(scratch.name, "export"), arguments.get("precision", "fp32"), tokenizer=tokenizer
+            model, Path(scratch.name, "export"), precision, revision=revision, tokenizer=tokenizer
         )
         loaded = load(folder, **arguments)
     except BaseException:
@@ -104,10 +131,15 @@ def _export_and_load(model: Any, tokenizer: Any, arguments: Json) -> Model:
     return loaded
 
 
-def _with_tokenizer(model: Model, tokenizer: Any) -> Model:
-    """The caller's tokenizer may have tokens or a language that the saved one lacks."""
+def with_tokenizer(model: Model, tokenizer: Any) -> Model:
+    """Return the model with the caller's tokenizer, which may have other tokens or another language."""
     own = model.runner.tokenizer
     with TemporaryDirectory(prefix="seq2onnx-") as scratch:
         source = locate(tokenizer if is_name(tokenizer) else save_tokenizer(tokenizer, Path(scratch)))
+        if own.folder and own.folder.is_dir():
+            check_numbering(locate(own.folder), source)
         other = Tokenizer(source.fetch_present(FILE_NAMES), own.model_config, own.generation_config)
-    return Model(model.runner.engine, other, model.defaults)
+    changed = Model(model.runner.engine, other, model.defaults)
+    kept = absolute_name(tokenizer) if is_name(tokenizer) else tokenizer
+    changed.reload = partial(with_tokenizer, model, tokenizer=kept)
+    return changed

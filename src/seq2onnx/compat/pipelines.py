@@ -8,9 +8,17 @@ from typing import Any
 
 from seq2onnx.compat.auto_model import AutoModelForSeq2SeqLM
 from seq2onnx.compat.call import Call
-from seq2onnx.compat.opening import LOADING_ARGUMENTS, open_model
+from seq2onnx.compat.opening import LOADING_ARGUMENTS, loaded_with, open_model
 from seq2onnx.compat.outputs import padded
-from seq2onnx.compat.settings import GenerationConfig, has_length, warn_of_overruled_lengths
+from seq2onnx.compat.pipeline_tokenizer import PipelineTokenizer
+from seq2onnx.compat.settings import (
+    UNSET,
+    GenerationConfig,
+    has_length,
+    read_settings,
+    warn_of_overruled_lengths,
+    with_generation_config,
+)
 from seq2onnx.compat.tensors import default_converter
 from seq2onnx.errors import InputError, OptionError, notify
 from seq2onnx.options.generation import OPTIONS
@@ -18,6 +26,7 @@ from seq2onnx.options.tasks import TASKS, language_pair, task_preset
 from seq2onnx.runtime.inputs import is_missing
 from seq2onnx.runtime.runner import RequestGroup, Runner
 from seq2onnx.storage.json_files import Json
+from seq2onnx.tokenizer import Tokenizer
 
 Records = list[dict[str, Any]]  # one input's outputs
 
@@ -48,47 +57,62 @@ def pipeline(task: str | None = None, model: Any = None, **arguments: Any) -> Pi
         if (model := _DEFAULT_MODELS.get(task)) is None:
             raise OptionError(f"There is no default model for {task}. Pass one as `model`.")
         notify(f"No model was named, so {task} uses {model}. Pass `model` to choose one.")
-    loading = {name: arguments.pop(name) for name in LOADING_ARGUMENTS & arguments.keys()}
+    loading = {name: arguments.pop(name) for name in {*LOADING_ARGUMENTS, "config"} & arguments.keys()}
     loading |= arguments.pop("model_kwargs", None) or {}
-    if isinstance(model, AutoModelForSeq2SeqLM):
-        if (device := loading.pop("device", None)) is not None:
-            model.to(device)
-        opened = AutoModelForSeq2SeqLM(open_model(model.model, loading), model.device)
-        opened.generation_config = model.generation_config
+    if not isinstance(model, AutoModelForSeq2SeqLM):
+        model = AutoModelForSeq2SeqLM.from_pretrained(model, **loading)
+        loaded = model.model
     else:
-        opened = AutoModelForSeq2SeqLM.from_pretrained(model, **loading)
-    tokenizer = loading.get("tokenizer")
-    return Pipeline(task, opened, tokenizer if callable(tokenizer) else None, arguments)
+        model.to(loading.pop("device", None), loading.pop("dtype", None) or loading.pop("torch_dtype", None))
+        loading.pop("config", None)  # as in Transformers, a loaded model keeps its own
+        if loading.get("tokenizer") is None and callable(held := loaded_with(model.model).get("tokenizer")):
+            loading["tokenizer"] = held
+        loaded = open_model(model.model, loading)
+    tokenizer = loading.get("tokenizer") or loaded_with(loaded).get("tokenizer")
+    return Pipeline(
+        task, model, PipelineTokenizer(loaded, tokenizer if callable(tokenizer) else None), arguments
+    )
 
 
 class Pipeline:
-    """Made by `pipeline`."""
+    """Generates from texts for one task. Each call reads its model's and its tokenizer's current settings."""
 
-    def __init__(self, task: str, model: AutoModelForSeq2SeqLM, tokenizer: Any, arguments: Json) -> None:
-        self.task, self.model, self.device = task, model, model.device
-        self.tokenizer = model.model.tokenizer if tokenizer is None else tokenizer
-        self._runner = model.model.runner
+    def __init__(
+        self, task: str, model: AutoModelForSeq2SeqLM, tokenizer: PipelineTokenizer, arguments: Json
+    ) -> None:
+        self.task, self.model, self.device, self._tokenizer = task, model, model.device, tokenizer
+        self._model_settings = read_settings(model.generation_config)
         chosen = {name: arguments.pop(name) for name in OPTIONS.keys() - _INPUT_OPTIONS if name in arguments}
-        settings = model.settings() | _DEFAULTS | chosen
+        settings = self._model_settings | {"return_dict_in_generate": False} | _DEFAULTS | chosen
         if settings["max_new_tokens"] == _DEFAULTS["max_new_tokens"] and has_length(settings):
             settings["max_new_tokens"] = None
         warn_of_overruled_lengths(settings, chosen)
-        preset = task_preset(task, vars(model.config))
+        preset = task_preset(task, model.config.to_dict())
         self.prefix = preset.pop("prefix", None)
         if overruled := [name for name in chosen if preset.get(name, chosen[name]) != chosen[name]]:
             notify(
                 f"As in Transformers 4.57, the checkpoint's preset for {task} wins over the pipeline's "
                 f"{', '.join(sorted(overruled))}. Pass that in each call instead."
             )
-        self.generation_config = GenerationConfig(**settings | preset)
+        self.generation_config: Any = GenerationConfig(**settings | preset)
         self._arguments = arguments
         self._run([], {})  # refuses a bad argument now
 
-    def __call__(self, inputs: Any, **arguments: Any) -> Any:
+    @property
+    def tokenizer(self) -> Any:
+        """The model's tokenizer, as Transformers' own class where that is installed."""
+        return self._tokenizer.get()
+
+    @tokenizer.setter
+    def tokenizer(self, tokenizer: Any) -> None:
+        self._tokenizer.held = tokenizer
+
+    def __call__(self, inputs: Any = None, **arguments: Any) -> Any:
         """A text gives a list of dicts. A list gives a dict for each text, or a list where it has several.
 
         A generator or a data set gives an iterator, with a list for each text.
         """
+        inputs = arguments.pop("text_inputs", inputs)  # the name that LangChain uses
         if isinstance(inputs, str):
             return self._run([inputs], arguments)[0]
         if (
@@ -114,18 +138,43 @@ class Pipeline:
         texts = ["" if is_missing(item) else item for item in items]
         given = self._arguments | arguments
         as_ids = _wants_ids(given)
-        tokenizer = self._runner.tokenizer.with_clean_up(
-            bool(given.pop("clean_up_tokenization_spaces", False))
-        )
-        runner = Runner(self._runner.engine, tokenizer, self._runner.defaults)
-        self._translate_input_arguments(given)
-        call = Call(runner, self.generation_config.to_dict(), given, default_converter())
+        cleans_up = given.pop("clean_up_tokenization_spaces", False)
+        tokenizer = self._tokenizer.current().with_settings(clean_up_tokenization_spaces=cleans_up)
+        runner = Runner(self.model.model.runner.engine, tokenizer, self.model.model.defaults)
+        self._translate_input_arguments(given, tokenizer)
+        call = Call(runner, self._settings(given), given, default_converter())
         if "return_dict_in_generate" in call.wants:
             raise OptionError("A pipeline cannot return_dict_in_generate. Call generate on its `model`.")
         # The scheduler makes its own batches, so batch_size matters only for what callbacks see.
         size = _batch_size(given) if call.has_callbacks else max(len(texts), 1)
         groups = [group for at in range(0, len(texts), size) for group in call.decode(texts[at : at + size])]
         return [self._records(runner, group, call.fill if as_ids else None) for group in groups]
+
+    def _settings(self, given: Json) -> Json:
+        """The settings that stand for a call, with the caller's later changes to the model's."""
+        of_model, config = read_settings(self.model.generation_config), given.get("generation_config")
+        if config is not None or not isinstance(self.generation_config, GenerationConfig):
+            config = self.generation_config if config is None else config
+            return with_generation_config(of_model, config, given.get("use_model_defaults"))
+        settings = self.generation_config.to_dict()
+        changes = {
+            name: value
+            for name, value in of_model.items()
+            if value != self._model_settings.get(name, UNSET.get(name))
+        }
+        # They fill only the gaps in the pipeline's own settings.
+        settings |= {
+            name: value for name, value in changes.items() if settings.get(name) in (None, UNSET.get(name))
+        }
+        remedy = "Set them on the pipeline's generation_config."
+        if unused := sorted(name for name, value in changes.items() if settings[name] != value):
+            notify(
+                f"As in Transformers 4.57, the pipeline's settings win over its model's "
+                f"{', '.join(unused)}. {remedy}"
+            )
+        warn_of_overruled_lengths(settings, changes)
+        self.model.configs.report_unused(self.model.config, settings, remedy)
+        return settings
 
     def _records(self, runner: Runner, group: RequestGroup, fill: int | None) -> Records:
         """Texts, or ids padded with `fill`."""
@@ -136,9 +185,8 @@ class Pipeline:
         rows = default_converter()(padded([[start, *each.token_ids] for each in hypotheses], fill))
         return [{f"{name}_token_ids": row} for row in rows]
 
-    def _translate_input_arguments(self, given: Json) -> None:
+    def _translate_input_arguments(self, given: Json, tokenizer: Tokenizer) -> None:
         """Turn the pipeline's own arguments into options."""
-        tokenizer = self._runner.tokenizer
         is_translation = self.task.startswith("translation")
         if is_translation and tokenizer.has_language_codes:
             if given.get("src_lang") is None and given.get("tgt_lang") is None:

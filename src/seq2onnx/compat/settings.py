@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import chain
 from types import SimpleNamespace
 from typing import Any
@@ -11,42 +13,87 @@ from typing import Any
 from seq2onnx.errors import OptionError, notify
 from seq2onnx.model import Model
 from seq2onnx.options import GenerationOptions
-from seq2onnx.options.defaults import SUPPLIED_LENGTH_KEY, TOKEN_KEYS, TRANSFORMERS_MAX_LENGTH
-from seq2onnx.options.generation import LENGTH_LIMITS, OPTIONS, convert
-from seq2onnx.options.transformers_names import UNSUPPORTED, WITHOUT_EFFECT
+from seq2onnx.options.defaults import (
+    OUTPUT_SETTINGS,
+    SUPPLIED_LENGTH_KEY,
+    TOKEN_KEYS,
+    TRANSFORMERS_MAX_LENGTH,
+    with_token_ids,
+    without_placeholders,
+)
+from seq2onnx.options.generation import LENGTH_LIMITS, OPTIONS, SAMPLING, convert
+from seq2onnx.options.kinds import FLAG, STOPPING
+from seq2onnx.options.transformers_names import UNSUPPORTED, WITHOUT_EFFECT, explain_transformers_name
 from seq2onnx.storage.json_files import Json
 
-OUTPUT_SETTINGS = ("return_dict_in_generate", "output_scores", "output_logits")
-# `tokenizer` comes with stop_strings, for which the model's own serves.
+# `tokenizer` comes with stop_strings, for which the model's own serves. `labels` comes with a training batch.
+# remove_invalid_values matters only for NaN scores or a ban on every token, and both are errors here.
 _NOT_OPTIONS = frozenset(
-    (*OUTPUT_SETTINGS, *WITHOUT_EFFECT, "tokenizer", "_from_model_config", "_commit_hash")
+    (
+        *(*OUTPUT_SETTINGS, *WITHOUT_EFFECT, "tokenizer", "labels", "return_dict", "trust_remote_code"),
+        *("remove_invalid_values", "_from_model_config", "_commit_hash"),
+    )
 )
+# Transformers 4.57 fetches these searches from the Hub. Here their own options choose them.
+_BUILT_IN_SEARCHES = tuple(f"transformers-community/{name}-beam-search" for name in ("group", "constrained"))
+_OFF_BELOW_ZERO = ("min_length", "min_new_tokens", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size")
+# What a setting is when nothing has set it.
+UNSET: Json = {
+    **{name: None if option.default == () else option.default for name, option in OPTIONS.items()},
+    **dict.fromkeys(OUTPUT_SETTINGS, False),
+    **dict.fromkeys((*TOKEN_KEYS, "transformers_version")),
+    "max_length": TRANSFORMERS_MAX_LENGTH,
+}
 
 
 class GenerationConfig(SimpleNamespace):
     """Settings as attributes, which a caller may change between calls."""
 
+    def __getattr__(self, name: str) -> Any:
+        """Transformers' other settings can be read, and are not set."""
+        if not explain_transformers_name(name):
+            raise AttributeError(f"A generation config has no {name}.")
+        return True if name == "use_cache" else None
+
     def to_dict(self) -> Json:
         return dict(vars(self))
 
-    def update(self, **settings: Any) -> None:
+    def update(self, **settings: Any) -> Json:
+        """Set these values. Returns those that were not used, as in Transformers, and so none."""
         vars(self).update(settings)
+        return {}
 
 
-def checkpoint_settings(model: Model) -> Json:
+def settings_of(model: Model) -> Json:
+    """A loaded model's defaults, as the values of a generation config."""
     tokenizer = model.runner.tokenizer
     saved = tokenizer.model_config | tokenizer.generation_config
     settings = {name: getattr(model.defaults, name) for name in OPTIONS}
-    for name, value in settings.items():
-        if isinstance(value, tuple):
-            settings[name] = value[0] if len(value) == 1 and name.endswith("_token_id") else value or None
+    settings |= {name: tokenizer.generation_config.get(name) for name in OUTPUT_SETTINGS}
     if settings["max_length"] == saved.get(SUPPLIED_LENGTH_KEY):
         settings["max_length"] = None
-    return settings | {
-        "bos_token_id": saved.get("bos_token_id"),
+    return as_settings(saved | settings, {}) | {
         "pad_token_id": saved.get("pad_token_id", tokenizer.pad_id),
         "transformers_version": tokenizer.generation_config.get("transformers_version"),
     }
+
+
+def as_settings(saved: Json, config: Json) -> Json:
+    """Turn saved settings into a generation config's values. `config` supplies missing token ids."""
+    settings = dict(UNSET)
+    for name, value in with_token_ids(without_placeholders(saved), config).items():
+        if name in UNSET:
+            with suppress(OptionError):  # loading has warned of it
+                settings[name] = convert(name, value) if name in OPTIONS else value
+    for name, value in settings.items():
+        if isinstance(value, tuple):
+            settings[name] = value[0] if len(value) == 1 and name.endswith("_token_id") else value or None
+    return settings
+
+
+def read_settings(config: Any) -> Json:
+    """The values of a generation config, which a caller may have replaced with one of Transformers'."""
+    return dict(config.to_diff_dict() if hasattr(config, "to_diff_dict") else config.to_dict())
 
 
 def with_generation_config(own: Json, config: Any, use_model_defaults: bool | None) -> Json:
@@ -81,7 +128,12 @@ def warn_of_overruled_lengths(settings: Json, given: Json) -> None:
 
 def as_options(standing: Json, given: Json) -> GenerationOptions:
     """A call's arguments over the settings that stand for every call."""
-    settings, given = _options_among(standing | given), _options_among(given)
+    merged = standing | given
+    samples = bool(merged.get("do_sample"))
+    settings, given = _options_among(merged, samples), _options_among(given, samples)
+    longest = merged.get("max_new_tokens") or merged.get("max_length")
+    if isinstance(longest, float) and not longest.is_integer():  # no step is then exactly the last
+        settings["forced_eos_token_id"] = given["forced_eos_token_id"] = None
     warn_of_overruled_lengths(settings, given)
     if (
         settings.get("max_new_tokens") is None
@@ -93,15 +145,39 @@ def as_options(standing: Json, given: Json) -> GenerationOptions:
     return GenerationOptions(**settings).merge({name: given[name] for name in given.keys() - lengths})
 
 
-def _options_among(settings: Json) -> Json:
-    """Refuses by name whatever would change the output and is not an option."""
+def _options_among(settings: Json, samples: bool) -> Json:
+    """Pick out the options, and refuse by name whatever else would change the output."""
     options = {}
     for name, value in settings.items():
         value = value.tolist() if hasattr(value, "tolist") else value
         is_off = name not in OPTIONS and (value is None or value == UNSUPPORTED.get(name, False))
         if name == "task" and value is not None:
             raise OptionError("task is not an argument here. Pass it to pipeline, or to Model.generate.")
-        if name not in _NOT_OPTIONS and not is_off:
+        if name in _NOT_OPTIONS or is_off or (name == "custom_generate" and value in _BUILT_IN_SEARCHES):
+            continue
+        value = _as_transformers_reads(name, value) if name in OPTIONS else value
+        try:
             convert(name, value)
-            options[name] = value
+        except OptionError:
+            if samples or name not in SAMPLING:
+                raise
+            value = None  # Transformers checks these only when it samples
+        options[name] = value
     return options
+
+
+def _as_transformers_reads(name: str, value: Any) -> Any:
+    """Turn a number that Transformers takes loosely, such as a length of 12.0, into what it means."""
+    kind = OPTIONS[name].metadata["kind"]
+    if type(value) not in (int, float) or not math.isfinite(value):
+        return value
+    if kind in (FLAG, STOPPING):
+        return bool(value) if value in (0, 1) else value
+    if value < 0 and name in _OFF_BELOW_ZERO:
+        return 0
+    if value < 0 and name == "eos_token_id":  # a common way never to stop
+        return None
+    if name in ("top_p", "typical_p"):
+        return min(value, 1.0)
+    is_whole = kind.name == "integer" and value == int(value)
+    return math.ceil(value) if is_whole or name in LENGTH_LIMITS[0] else value

@@ -13,6 +13,31 @@ Array = NDArray[Any]
 Convert = Callable[[Array], Any]  # to the caller's kind of array
 
 
+class Device(str):
+    """A device's name, which PyTorch takes for a device. It also has the `type` of a `torch.device`."""
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return str(self) == str(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    @property
+    def type(self) -> str:
+        return str(self)
+
+
+def dtype_named(name: str) -> Any:
+    """PyTorch's type of this name for a program that uses PyTorch, and otherwise NumPy's."""
+    return getattr(sys.modules["torch"], name) if has_torch() else np.dtype(name)
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def has_torch() -> bool:
     return sys.modules.get("torch") is not None
 

@@ -11,6 +11,7 @@ from seq2onnx.errors import FolderError, OptionError
 from seq2onnx.loading.cache import cached_export
 from seq2onnx.loading.exported import fetch_export, open_export
 from seq2onnx.loading.fingerprint import is_same_model, model_fingerprint
+from seq2onnx.loading.trimmed import check_numbering
 from seq2onnx.model import Model
 from seq2onnx.runtime.cores import thread_count
 from seq2onnx.runtime.devices import precision_on
@@ -64,9 +65,10 @@ def load(
                 f"{cause}, so only ONNX Runtime can run it. "
                 "For the native engine, load or export its checkpoint."
             )
-        cores = thread_count(threads)
+        cores, supplier = thread_count(threads), None if tokenizer is None else locate(tokenizer)
+        if supplier:
+            check_numbering(source, supplier)
         if file:
-            supplier = None if tokenizer is None else locate(tokenizer)
             loaded: Model = StandaloneModel(file, precision, device, cores, supplier)
         else:
             opened = open_foreign(location, precision, device=device, threads=cores, tokenizer=tokenizer)

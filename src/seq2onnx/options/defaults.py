@@ -20,19 +20,31 @@ from seq2onnx.storage.json_files import Json, read_object
 TRANSFORMERS_MAX_LENGTH = 20
 OVERRIDES_KEY = "seq2onnx_generation_overrides"
 SUPPLIED_LENGTH_KEY = "seq2onnx_supplied_max_length"  # for a checkpoint that sets no length
+CHECKPOINT_KEY = "seq2onnx_checkpoint"  # what the export changed in config.json, and the generation config
+OUTPUT_SETTINGS = ("return_dict_in_generate", "output_scores", "output_logits")
 TOKEN_KEYS = ("decoder_start_token_id", "bos_token_id", "eos_token_id", "pad_token_id")
-# The generation settings that older checkpoints keep in config.json, with the values that mean "not set".
-CONFIG_KEYS: Json = {
-    **dict.fromkeys(("max_new_tokens", "min_new_tokens", "bad_words_ids", "suppress_tokens"), None),
-    **dict.fromkeys(("begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"), None),
-    "exponential_decay_length_penalty": None,
+# The generation settings that every config has in Transformers 4, with the values that mean "not set".
+LEGACY_KEYS: Json = {
+    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens"), None),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"), None),
     **dict.fromkeys(("do_sample", "early_stopping", "remove_invalid_values"), False),
+    **dict.fromkeys(("output_scores", "return_dict_in_generate"), False),
     **dict.fromkeys(("min_length", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0),
     "diversity_penalty": 0.0,
     **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences"), 1),
     **dict.fromkeys(("temperature", "top_p", "typical_p", "repetition_penalty", "length_penalty"), 1.0),
     "top_k": 50,
     "max_length": TRANSFORMERS_MAX_LENGTH,
+}
+_NEWER_KEYS = """
+    max_new_tokens min_new_tokens max_time stop_strings min_p epsilon_cutoff eta_cutoff renormalize_logits
+    encoder_repetition_penalty sequence_bias force_words_ids prompt_lookup_num_tokens
+"""
+# The settings that an export moves out of config.json. transformers.js could not run with the output's two.
+CONFIG_KEYS: Json = {
+    **UNSUPPORTED,
+    **{key: OPTIONS[key].default for key in _NEWER_KEYS.split()},
+    **{key: unset for key, unset in LEGACY_KEYS.items() if key not in OUTPUT_SETTINGS},
 }
 
 
@@ -68,14 +80,14 @@ def as_options(settings: Json) -> GenerationOptions:
 
 def generation_config(config: Json, saved: Json | None, overrides: Json, max_positions: int | None) -> Json:
     """An export's generation_config.json, from the checkpoint's. An override of None removes a setting."""
-    config = family.token_ids | family.generation | config if (family := family_of(config)) else config
-    settings = _without_placeholders(_from_config(config) if saved is None else saved)
+    config = with_family_settings(config)
+    settings = without_placeholders(checkpoint_settings(config, saved))
     # This flag would make Transformers rebuild the settings from config.json.
     settings.pop("_from_model_config", None)
     for spellings in LENGTH_LIMITS:
         if any(overrides.get(key) is not None for key in spellings):
             settings |= dict.fromkeys(spellings)
-    settings = _with_token_ids(settings | overrides, config)
+    settings = with_token_ids(settings | overrides, config)
     if "eos_token_id" in settings:
         ends = settings["eos_token_id"]
         settings.setdefault("pad_token_id", ends if isinstance(ends, int) else ends[0])
@@ -93,18 +105,53 @@ def generation_config(config: Json, saved: Json | None, overrides: Json, max_pos
 
 def sets_length(config: Json, saved: Json | None, overrides: Json) -> bool:
     """Whether the checkpoint or the export's options chose the length limit in `generation_config`."""
-    settings = _without_placeholders(_from_config(config) if saved is None else saved) | overrides
+    settings = without_placeholders(checkpoint_settings(config, saved)) | overrides
     return any(settings.get(key) is not None for key in LENGTH_LIMITS[0])
 
 
+def checkpoint_settings(config: Json, saved: Json | None) -> Json:
+    """The settings that `generate` uses in Transformers 4.57, from a checkpoint's two files.
+
+    A generation config that was made from config.json is made from it again, if that holds any setting.
+    """
+    if saved is None:
+        return config_settings(config)
+    if saved.get("_from_model_config") and has_generation_settings(config):
+        return config_settings(config) | {"transformers_version": saved.get("transformers_version")}
+    return saved
+
+
+def has_generation_settings(config: Json) -> bool:
+    """Whether a config has a generation setting other than its class's default, as Transformers 4 judges."""
+    unset = LEGACY_KEYS | with_family_settings({"model_type": config.get("model_type")})
+    values = config | config_settings(config)
+    return any(values.get(key) not in (None, unset[key]) for key in LEGACY_KEYS)
+
+
+def config_settings(config: Json) -> Json:
+    """The generation settings and the token ids that a config.json holds."""
+    config = with_family_settings(config)
+    settings = {
+        key: config[key] for key, unset in CONFIG_KEYS.items() if config.get(key) not in (None, unset)
+    }
+    if config.get("force_bos_token_to_be_generated") and config.get("model_type") == "bart":
+        settings.setdefault("forced_bos_token_id", config["bos_token_id"])
+    return settings | {key: config.get(key) for key in TOKEN_KEYS}
+
+
+def with_family_settings(config: Json) -> Json:
+    """Add the token ids and generation settings that the family's config class has by default."""
+    return family.token_ids | family.generation | config if (family := family_of(config)) else config
+
+
 def _settings(config: Json, saved: Json) -> Json:
-    settings = saved or config
+    settings = checkpoint_settings(config, saved) if saved else config
     if recorded_overrides(config) is None:  # an export has resolved them, so there each value means itself
-        settings = _without_placeholders(settings)
-    return _with_token_ids(settings, config)
+        settings = without_placeholders(settings)
+    return with_token_ids(settings, config)
 
 
-def _without_placeholders(settings: Json) -> Json:
+def without_placeholders(settings: Json) -> Json:
     """Transformers 4 has two values that do not mean what they say. In 5 they do."""
     settings = dict(settings)
     if transformers_major(settings) < 5:
@@ -115,14 +162,7 @@ def _without_placeholders(settings: Json) -> Json:
     return settings
 
 
-def _from_config(config: Json) -> Json:
-    settings = {key: config[key] for key, unset in CONFIG_KEYS.items() if config.get(key, unset) != unset}
-    if config.get("force_bos_token_to_be_generated") and config["model_type"] == "bart":
-        settings.setdefault("forced_bos_token_id", config["bos_token_id"])
-    return settings | {key: config.get(key) for key in TOKEN_KEYS}
-
-
-def _with_token_ids(settings: Json, config: Json) -> Json:
+def with_token_ids(settings: Json, config: Json) -> Json:
     """The settings that are not null, with the ids that they lack taken from config.json."""
     stated = {key: value for key, value in settings.items() if value is not None}
     fallbacks = [(key, config.get(key)) for key in ("eos_token_id", "pad_token_id", "decoder_start_token_id")]

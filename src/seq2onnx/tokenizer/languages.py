@@ -62,6 +62,9 @@ class Languages:
         """
         return False
 
+    def check_defaults(self, codes: Json) -> None:
+        """Refuse an unknown code as the tokenizer's `src_lang` or `tgt_lang`, where the model reads that."""
+
     def source_frame(self, src_lang: str | None) -> Frame:
         self._refuse("src_lang", src_lang, self._config.get("source_lang"))
         return self._frame
@@ -121,6 +124,9 @@ class TagLanguages(Languages):
             return False
         return not self._pattern.match(text.lstrip())
 
+    def check_defaults(self, codes: Json) -> None:
+        self.check_target(codes.get("tgt_lang"))
+
     def check_target(self, tgt_lang: str | None) -> None:
         if tgt_lang is not None:
             self._tag(tgt_lang)
@@ -148,6 +154,9 @@ class CodeLanguages(Languages):
     def __init__(self, codec: Codec, config: TokenizerConfig, generation: Json) -> None:
         super().__init__(codec, config)
         self._ids = _code_ids(codec, config)
+        self._markers = {
+            name for name in codec.added() if not re.fullmatch(_CODE_PATTERNS[config.kind], name)
+        }
         self._code_ids = frozenset(self._ids.values())
         end = codec.token_id(content(config.values["eos_token"]))
         self._end = [] if end is None else [end]
@@ -177,6 +186,11 @@ class CodeLanguages(Languages):
         # An mBART with a start token of its own was trained for one language. <s> is only the fallback.
         return start == self._bos or not self._code_starts
 
+    def check_defaults(self, codes: Json) -> None:
+        for option, code in codes.items():
+            if code and code.strip("_") not in self._ids:  # PLBart keeps the token in place of the code
+                self._id(option, code)
+
     def source_frame(self, src_lang: str | None) -> Frame:
         return self._framed(self._saved_source if src_lang is None else self._id("src_lang", src_lang))
 
@@ -193,7 +207,9 @@ class CodeLanguages(Languages):
         target = self._target(tgt_lang)
         if target is None or (tgt_lang is None and (start_is_code or forced_is_code)):
             return start, forced
-        if (self._code_starts or start_is_code) and not forced_is_code:
+        # A fine-tune's own token, such as <triplet>, may be a task's marker. It follows a starting language.
+        replaces_start = start_is_code and (tgt_lang not in self._markers or target == start)
+        if (self._code_starts or replaces_start) and not forced_is_code:
             return target, forced
         return start, target
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from seq2onnx.errors import InputError, OptionError, TokenizerError
 from seq2onnx.options import GenerationOptions
@@ -32,7 +32,8 @@ class Tokenizer:
     """Languages are arguments and never state, so several threads can share one tokenizer."""
 
     def __init__(self, files: Files, model_config: Json, generation: Json) -> None:
-        config = read_tokenizer_config(files, model_config)
+        self.config = config = read_tokenizer_config(files, model_config)
+        self.folder = next((path.parent for path in files.values()), None)
         self.model_config, self.generation_config = model_config, generation  # as they were saved
         self.model_max_length: float | None = config.values.get("model_max_length")
         self.codec = open_codec(files, config)
@@ -169,10 +170,29 @@ class Tokenizer:
         text = self.codec.join([int(index) for index in ids], skip_special_tokens)
         return clean_up(text) if self.cleans_up else text
 
-    def with_clean_up(self, cleans_up: bool) -> Tokenizer:
-        """This tokenizer with another `clean_up_tokenization_spaces`."""
-        other = copy.copy(self)
-        other.cleans_up = cleans_up
+    def settings(self) -> Json:
+        """The settings that `with_settings` can change, under Transformers' names."""
+        return {
+            "src_lang": self.config.values.get("src_lang"),
+            "tgt_lang": self.config.values.get("tgt_lang"),
+            "model_max_length": self.model_max_length,
+            "truncation_side": "left" if self.truncates_left else "right",
+            "clean_up_tokenization_spaces": self.cleans_up,
+        }
+
+    def with_settings(self, **changes: Any) -> Tokenizer:
+        """Return a copy with some of the `settings` changed. It shares this tokenizer's vocabulary."""
+        own, other = self.settings(), copy.copy(self)
+        settings = own | changes
+        other.model_max_length = settings["model_max_length"]
+        other.truncates_left = settings["truncation_side"] == "left"
+        other.cleans_up = bool(settings["clean_up_tokenization_spaces"])
+        if languages := {
+            name: settings[name] for name in ("src_lang", "tgt_lang") if settings[name] != own[name]
+        }:
+            other.config = replace(self.config, values=self.config.values | languages)
+            other._languages = read_languages(self.codec, other.config, self.generation_config)
+            other._languages.check_defaults(languages)
         return other
 
     def decode_ending(self, ids: Sequence[int]) -> str:

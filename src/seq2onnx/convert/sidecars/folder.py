@@ -13,7 +13,13 @@ from seq2onnx.convert.sidecars.tokenizer_files import (
 )
 from seq2onnx.errors import TokenizerError
 from seq2onnx.options import GenerationOptions
-from seq2onnx.options.defaults import OVERRIDES_KEY, SUPPLIED_LENGTH_KEY, generation_config, sets_length
+from seq2onnx.options.defaults import (
+    CHECKPOINT_KEY,
+    OVERRIDES_KEY,
+    SUPPLIED_LENGTH_KEY,
+    generation_config,
+    sets_length,
+)
 from seq2onnx.storage.hub import Source, read_json
 from seq2onnx.storage.json_files import Json, read_object, write_json
 from seq2onnx.tokenizer import Tokenizer
@@ -47,14 +53,25 @@ def write_sidecars(
         config["prefix"] = generation["prefix"]
     if not sets_length(checkpoint.config, saved, overrides):
         config[SUPPLIED_LENGTH_KEY] = settings["max_length"]
-    write_json(folder / "config.json", config | {OVERRIDES_KEY: generation})
+    record = {"config": _changed_values(checkpoint.config, config), "generation_config": saved}
+    write_json(folder / "config.json", config | {OVERRIDES_KEY: generation, CHECKPOINT_KEY: record})
+
+
+def _changed_values(saved: Json, exported: Json) -> Json:
+    """The checkpoint's own values where the export's config differs, for the stand-in's `model.config`."""
+    changed = {key: value for key, value in saved.items() if key not in exported or exported[key] != value}
+    # A path of the machine that saved it is private, and a stack's own section may hold one too.
+    # A prefix that was given to the export replaces the checkpoint's.
+    left_out = ("_name_or_path", "encoder", "decoder", "prefix")
+    return {key: value for key, value in changed.items() if key not in left_out}
 
 
 def _tokenizer_source(checkpoint: Checkpoint, named: Source | None) -> tuple[Source, Json]:
     """Where the tokenizer is, and the model config that goes with it."""
     config = checkpoint.config
     if named is not None:
-        return named, read_json(named, "config.json") if "config.json" in named.files() else config
+        own = read_json(named, "config.json") if "config.json" in named.files() else config
+        return named, own | {"transformers_version": config.get("transformers_version")}
     for source in (checkpoint.source, checkpoint.base):
         if has_tokenizer(source, config):
             return source, config

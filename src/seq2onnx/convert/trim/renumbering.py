@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from seq2onnx.convert.trim.vocabulary import pair_of
+from seq2onnx.options.defaults import CHECKPOINT_KEY
 from seq2onnx.storage.json_files import Json, read_object, write_json
 from seq2onnx.tokenizer.pieces import NORMAL, UNUSED, parse_model
 
@@ -16,6 +17,7 @@ Leaf = TypeVar("Leaf")
 
 _ID_KEY_ENDINGS = ("_token_id", "_token_index", "force_words_ids")
 _BANS = ("suppress_tokens", "begin_suppress_tokens")
+_NESTED = ("task_specific_params", CHECKPOINT_KEY)  # each holds several sets of settings
 _PAIRED = {"sequence_bias": 0, "forced_decoder_ids": 1}  # lists of pairs, and which of the two holds ids
 
 
@@ -35,8 +37,8 @@ def named_ids(settings: Json) -> Iterator[int]:
             yield from leaves([pair[_PAIRED[key]] for pair in value or ()], int)
         elif key.endswith(_ID_KEY_ENDINGS):
             yield from leaves(value, int)
-    for task in (settings.get("task_specific_params") or {}).values():
-        yield from named_ids(task) if isinstance(task, dict) else ()
+    for inner in (each for key in _NESTED for each in (settings.get(key) or {}).values()):
+        yield from named_ids(inner) if isinstance(inner, dict) else ()
 
 
 def renumber_settings(settings: Json, new: NewIds) -> Json:
@@ -57,10 +59,10 @@ def renumber_settings(settings: Json, new: NewIds) -> Json:
             return [new[index] for index in value if index in new] or None
         if key == "bad_words_ids":
             return [[new[index] for index in words] for words in value if new.keys() >= set(words)] or None
-        if key == "task_specific_params":
+        if key in _NESTED:
             return {
-                name: renumber_settings(task, new) if isinstance(task, dict) else task
-                for name, task in value.items()
+                name: renumber_settings(inner, new) if isinstance(inner, dict) else inner
+                for name, inner in value.items()
             }
         return value
 
