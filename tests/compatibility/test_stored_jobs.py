@@ -1,7 +1,7 @@
 """Resume records and pickles written by earlier releases. Never regenerate one.
 
-`jobs/stored_v2` is a job that was stopped after two rows, and `format_2.pickle` is a pickled model whose path
-was made relative. The release that brought version 2 of the record wrote both, from the export `format_2`.
+`jobs/stored_v2` is a job that was stopped after two rows, and each `.pickle` is a model whose path was made
+relative. The release that brought version 2 of the record wrote them all, from the export `format_2`.
 """
 
 import hashlib
@@ -62,6 +62,12 @@ def test_a_released_pickle_loads_its_model_and_no_other(tmp_path, monkeypatch):
     (folder / "generation_config.json").write_text('{"num_beams": 2}')
     with pytest.raises(FolderError, match="has changed since"):
         pickle.loads(pickled)
+
+
+def test_a_released_pickle_of_the_stand_in_keeps_its_settings(monkeypatch):
+    monkeypatch.chdir(HERE)
+    model = pickle.loads((HERE / "auto_model.pickle").read_bytes())
+    assert model.generate([[5, 6, 7, 1]]).tolist() == [[0, 21, 5, 16]]  # with its max_new_tokens of 3
 
 
 def released_fingerprint(*facts):

@@ -39,6 +39,12 @@ class AutoModelForSeq2SeqLM:
         self.config: Any = self.configs.model_config()
         self.generation_config: Any = self.configs.generation_config()
 
+    def __setstate__(self, state: Json) -> None:
+        if "configs" not in state:  # pickled by a release whose `config` had no effect
+            fresh = AutoModelForSeq2SeqLM(state["model"], state["device"])
+            state = vars(fresh) | {"generation_config": state["generation_config"]}
+        vars(self).update(state)
+
     @classmethod
     def from_pretrained(
         cls, pretrained_model_name_or_path: str | Path, **arguments: Any

@@ -130,9 +130,8 @@ def _checkpoint_files(config: Json, generation: Json) -> tuple[Json, Json | None
 def _with_defaults(config: Json, has_t5_names: bool) -> Json:
     """Add what Transformers' config class supplies where config.json is silent."""
     family = family_of(config)
-    shapes = (
-        family.defaults if family and family.architecture != "gemma" else {}
-    )  # Gemma's are for each stack
+    # Gemma's defaults are for each stack's own section.
+    shapes = family.defaults if family and family.architecture != "gemma" else {}
     values = _COMMON | shapes | defaults.with_family_settings(config) | defaults.config_settings(config)
     for alias, (t5_name, bart_name) in _ALIASES.items():
         values[alias] = values.get(t5_name if has_t5_names else bart_name, values.get(alias))
