@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import onnxruntime
@@ -9,7 +10,8 @@ from seq2onnx.errors import DeviceError, FolderError, OptionError, Seq2OnnxWarni
 from seq2onnx.runtime import cores
 from seq2onnx.runtime.native import batch as native_batch
 from seq2onnx.runtime.native import build, library
-from seq2onnx.runtime.protocol import ALL_LOGITS, ENGINES
+from seq2onnx.runtime.protocol import ALL_LOGITS, ENGINES, Need
+from seq2onnx.storage.manifest import FileRecord, Manifest
 from tests.support import tiny
 
 SOURCES = tiny.random_ids(0, 5, 12, 30)
@@ -27,6 +29,12 @@ def test_the_native_engine_is_the_default(folder):
         model.generate(SOURCES, num_beams=3, max_new_tokens=12) for model in (native, portable)
     )
     assert [result.token_ids for result in found] == [result.token_ids for result in expected]
+
+
+def test_very_many_beams_are_not_ranked_by_insertion():
+    batch = seq2onnx.load(tiny.export("t5", vocab_size=600)).runner.engine.open(1)
+    batch.add(SOURCES)
+    assert batch.step(np.zeros((3, 1), np.int64), Need(510, True)).ids is None
 
 
 def test_a_library_that_cannot_load_gives_way_to_onnx_runtime_with_one_notice(folder, monkeypatch):
@@ -68,6 +76,10 @@ def test_an_absurd_thread_count_is_capped(folder, engine):
 def test_a_damaged_graph_is_reported_when_loading(folder):
     graph = folder / "onnx/encoder_model.onnx"
     graph.write_bytes(b"\xff" * graph.stat().st_size)
+    with pytest.raises(FolderError, match=r"encoder_model\.onnx has changed"):
+        seq2onnx.load(folder, engine="onnxruntime")
+    manifest = Manifest.read(folder)
+    replace(manifest, files=manifest.files | {"onnx/encoder_model.onnx": FileRecord.of(graph)}).write(folder)
     with pytest.raises(FolderError, match=r"cannot load .*encoder_model\.onnx"):
         seq2onnx.load(folder, engine="onnxruntime")
 

@@ -424,6 +424,41 @@ def test_the_head_shortlists_what_all_the_logits_would(kernels, kind, vocabulary
 
 
 @pytest.mark.parametrize(
+    "steps", [(Kind.SCAN_VOCABULARY, Kind.MERGE_SHORTLISTS), (Kind.SCREEN_VOCABULARY, Kind.RESCORE)]
+)
+@pytest.mark.parametrize("token", [0, 77, 4506])
+def test_one_nan_weight_in_the_head_is_reported(kernels, steps, token):
+    weights, matrix = normal(0, 21, 4507), abi.Matrix(inputs=21, outputs=4507)
+    weights[3, token] = np.nan
+    packing.pack_floats(matrix, lambda: [packing.Strip(0, 0, weights)], np.zeros)
+    head, bench = abi.Head().point(matrix=matrix), Bench(kernels, normal(1, 2, 21))
+    packing.sketch_head(head, kernels, np.zeros)
+    bench.quantize(21)
+    _, logits, _ = shortlist(bench, head, steps, np.zeros((2, 0), np.int64), 2, False)
+    assert np.isnan(logits).any(axis=1).all()
+
+
+def test_the_int4_sketch_keeps_a_winner_that_it_underrates_by_five_deviations(kernels):
+    size, winner, rival = 128, 5, 40
+    values, scales = np.zeros((size, 64), np.int8), np.ones(64, np.float32)
+    # The first weight makes the sketch's step 8, so that it rounds every 3 to 0.
+    values[0, winner], values[1:, winner] = 60, 3
+    values[1, rival] = 60  # which the sketch keeps nearly as it is
+    matrix = abi.Matrix(inputs=size, outputs=64)
+    packing.pack_int8(matrix, [packing.Strip(0, 0, values)], scales, np.zeros)
+    kernels.sum_weights(matrix)
+    x = np.zeros((1, size), np.float32)
+    x[0, 1:26] = 1  # 25 equal errors add up to 5 times their usual sum
+    bias = np.zeros(64, np.float32)
+    bias[rival] = 10
+    head, bench = abi.Head().point(matrix=matrix, bias=bias), Bench(kernels, x)
+    packing.sketch_head(head, kernels, np.zeros)
+    bench.quantize(size)
+    steps = [Kind.SCREEN_VOCABULARY, Kind.RESCORE]
+    assert shortlist(bench, head, steps, np.zeros((1, 0), np.int64), 1, False)[0].tolist() == [[winner]]
+
+
+@pytest.mark.parametrize(
     ("precision", "limit"), [("fp32", 1e-4), ("fp16", 0.01), ("int8", 0.15), ("int4", 1)]
 )
 def test_a_stored_export_gives_transformers_log_probabilities(kernels, precision, limit):

@@ -23,7 +23,8 @@ _MAX_ROWS, _MAX_SOURCES, _MAX_CACHED_TOKENS = 96, 36, 4096
 _PREFILL_AT_LEAST, _PREFILL_AT_MOST = 96, 192
 # A longer prefill can be interrupted, and gives its memory back.
 _LONG_PREFILL = 768
-_LONGEST_SHORTLIST = 512
+# The kernels keep the best tokens sorted, so for more than this many it is cheaper to return every logit.
+_MOST_TOP_K, _MOST_NAMED = 64, 512
 
 
 class NativeBatch:
@@ -72,7 +73,7 @@ class NativeBatch:
         self._set_inputs(engine.layout.decoder.embedding, tokens, positions, [tokens.shape[1]] * len(tokens))
 
         named = 0 if need.named is None else need.named.shape[1]
-        if not 0 < need.top_k < min(vocabulary, _LONGEST_SHORTLIST) - named:
+        if not 0 < need.top_k <= min(_MOST_TOP_K, vocabulary - named - 1) or named > _MOST_NAMED:
             scores = workspace.all_logits(rows, vocabulary)
             engine.run(self._programs.all_logits, workspace.call)
             return all_scores(scores.logits, need)

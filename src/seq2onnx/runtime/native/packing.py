@@ -21,7 +21,7 @@ _MOST_CORRECTED = 1e-3
 _SAMPLE = 1 << 14
 _SKETCH_GROUP = 128
 # An int4 sketch's errors are bounded in the usual case, not the worst: by this many standard deviations.
-_SKETCH_DEVIATIONS = 4
+_SKETCH_DEVIATIONS = 6
 
 
 class Strip(NamedTuple):

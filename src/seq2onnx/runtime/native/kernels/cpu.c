@@ -32,7 +32,9 @@ int supports(const char *instruction_set) {
 #include <sys/auxv.h>
 static bool has_dot_product(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
 #elif defined(__aarch64__) && defined(_WIN32)
+#define INT8 WINDOWS_INT8 // its type of that name would clash with our format
 #include <windows.h>
+#undef INT8
 static bool has_dot_product(void) { return IsProcessorFeaturePresent(PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE); }
 #elif defined(__aarch64__) && defined(__APPLE__)
 static bool has_dot_product(void) { return true; } // every Arm Mac has it

@@ -14,10 +14,13 @@ static void clear(Candidate *best, int64_t count) {
         best[i] = (Candidate){-1, -INFINITY};
 }
 
-// Of equal logits the lower id wins, so the order of the offers does not matter.
+// Of equal logits the lower id wins, so the order of the offers does not matter. NaN wins, so that it is
+// seen.
 INLINE bool beats(Candidate a, Candidate b) {
-    return a.logit > b.logit || (a.logit == b.logit && a.id < b.id);
+    return isnan(a.logit) || a.logit > b.logit || (a.logit == b.logit && a.id < b.id);
 }
+
+INLINE Floats nan_as_infinity(Floats x) { return choose(x != x, splat(INFINITY), x); }
 
 static void offer(Candidate *best, int64_t count, Candidate candidate) {
     if (!beats(candidate, best[count - 1]))
@@ -30,9 +33,9 @@ static void offer(Candidate *best, int64_t count, Candidate candidate) {
 
 static void offer_from(Candidate *best, int64_t count, float floor, const float *logits, Range tokens) {
     for (int64_t i = 0; i < length_of(tokens); i += LANES)
-        if (any(load(logits + i) >= floor))
+        if (any(~(load(logits + i) < floor)))
             for (int64_t j = i; j < i + LANES; j++)
-                if (logits[j] >= floor)
+                if (!(logits[j] < floor))
                     offer(best, count, (Candidate){tokens.start + j, logits[j]});
 }
 
@@ -58,10 +61,9 @@ static void write_best(const Head *head, const Shortlist *list, int64_t row, con
     float *logits = list->logits + row * columns_of(list);
     for (int64_t i = 0; i < list->named; i++)
         logits[i] = ids[i] < 0 ? -INFINITY : capped(head, logits[i]);
-    // Only NaN leaves a row with no best token.
     for (int64_t i = 0; i < list->top_k; i++) {
         ids[list->named + i] = best[i].id;
-        logits[list->named + i] = best[0].id < 0 ? NAN : capped(head, best[i].logit);
+        logits[list->named + i] = isnan(best[0].logit) || best[0].id < 0 ? NAN : capped(head, best[i].logit);
     }
 }
 
@@ -124,9 +126,9 @@ static void scan(const void *arguments, const Call *call, int64_t task, int64_t 
             RowScan *state = &scans[row - rows.start];
             float *x = logits[row - rows.start];
             state->next_named = set_aside(head, list, row, state->next_named, x, tokens);
-            Floats top = load(x);
-            for (int64_t i = LANES; i < length_of(tokens); i += LANES)
-                top = maximum(top, load(x + i));
+            Floats top = splat(-INFINITY);
+            for (int64_t i = 0; i < length_of(tokens); i += LANES)
+                top = maximum(top, nan_as_infinity(load(x + i)));
             // Any segment's k-th best is a floor for all of them. A lost update only leaves it lower.
             const float largest = largest_of(top),
                         floor = atomic_load_explicit(&list->floors[row], memory_order_relaxed);
@@ -199,7 +201,7 @@ static void screen(const void *arguments, const Call *call, int64_t task, int64_
                 for (int64_t token = panel * PANEL; token < (panel + 1) * PANEL; token += LANES) {
                     Floats margin = load(head->weight_errors + token) * norms[row].input +
                                     load(head->weight_norms + token) * norms[row].rounding;
-                    top = maximum(top, load(logits[row] + token - first * PANEL) + margin);
+                    top = maximum(top, nan_as_infinity(load(logits[row] + token - first * PANEL) + margin));
                 }
                 call->shortlist.partial[(rows.start + row) * panels_of(head->sketch) + panel] =
                     largest_of(top);
