@@ -18,6 +18,7 @@ from seq2onnx.storage.textfiles import read_lines
 
 SEARCH = {"prefix": PROMPT, "num_beams": 4, "max_new_tokens": 128}
 SPANS = ("{name}", "%s", "%(count)d", "https://example.org/a?b=1", "<b>")
+UNLIKELY = ("BMW X10", "Fujifilm X100", "XQZ-9000", "Donaudampfschiff", "la la", "0000", "qwerty asdf")
 
 
 def with_terms(
@@ -94,6 +95,19 @@ def protect_row(model: seq2onnx.Model, pairs: list[tuple[str, str]], count: int)
     return ["protect", str(len(sources)), *map(str, whole), *figures, f"{seconds / plain_seconds:.2f}x"]
 
 
+def longest_with_unlikely_terms(model: seq2onnx.Model, pairs: list[tuple[str, str]]) -> float:
+    """The largest ratio of a steered output's length to that of the plain one with its terms appended."""
+    rng, sources = random.Random(0), [source for source, _ in evenly_spaced(pairs, 100)]
+    words = [re.findall(r"\w+", source) for source in sources]
+    terms = [
+        {word: rng.choice(UNLIKELY) for word in rng.choices(each, k=rng.randint(1, 3))} for each in words
+    ]
+    plain, _ = timed(model, sources, [{}] * len(sources))
+    steered, _ = timed(model, sources, [{"glossary": each} for each in terms])
+    allowed = [" ".join([text, *set(each.values())]) for text, each in zip(plain, terms, strict=True)]
+    return max(len(text) / len(other) for text, other in zip(steered, allowed, strict=True))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--source", type=Path, required=True, help="English sentences, one per line")
@@ -106,6 +120,7 @@ def main() -> None:
     pairs = list(zip(read_lines(arguments.source), read_lines(arguments.reference), strict=True))
     columns = ("Option", "Sentences", "Met without it", "Met with it", "BLEU without", "BLEU with", "Time")
     print(markdown(columns, [row(model, pairs, arguments.count) for row in (glossary_row, protect_row)]))
+    print(f"With unlikely terms, the longest output is {longest_with_unlikely_terms(model, pairs):.2f}x.")
 
 
 if __name__ == "__main__":

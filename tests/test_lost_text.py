@@ -14,6 +14,7 @@ from tests.support import tiny
 from tests.support.copying import copying_model
 from tests.support.engines import ScriptedEngine
 from tests.support.tokenizer_folders import TARGETS, checkpoint_folder, patch_json
+from tests.support.vocabularies import write_marian
 from tests.support.warned import warned
 
 TEXT = "the small house"
@@ -152,3 +153,32 @@ def test_a_cut_at_the_models_own_limit_warns_whatever_the_caller_set(tmp_path):
     model = copying_model(checkpoint_folder(tmp_path, "byt5"), target_length=5)
     [message] = warned(model.generate, TEXT, max_new_tokens=100)
     assert "the most this model can write" in message
+
+
+def test_a_generated_unknown_token_is_told_of(exported):
+    model, german = seq2onnx.load(exported("google-t5/t5-small")), {"prefix": "translate English to German: "}
+    [message] = warned(model.generate, ["Open the door.", "It is raining."], **german)
+    assert message.startswith("1 of 2 outputs had the unknown token") and "<unk>ffn" in message
+    assert warned(lambda: list(model.stream("Open the door.", **german)))
+    assert not warned(model.generate, "Open the door.", skip_special_tokens=False, **german)
+    assert not warned(model.generate, "Open the door.", suppress_tokens=[2], **german)
+
+
+def sources_of(model, text, **options):
+    group = model.runner.group(text, model.runner.settings({"split_sentences": True, **options}))
+    return [request.source for request in group.requests]
+
+
+def test_every_sentence_gets_the_task_prefix_that_the_text_starts_with(exported):
+    model, prefix = seq2onnx.load(exported("google-t5/t5-small")), "translate English to German: "
+    text = "It is raining. The house is wonderful."
+    assert sources_of(model, prefix + text) == sources_of(model, text, prefix=prefix)
+
+
+def test_every_sentence_gets_the_language_tag_and_the_saved_language_decides_its_end(tmp_path):
+    write_marian(tmp_path, [">>fr<<", ">>es<<"])
+    patch_json(tmp_path / "tokenizer_config.json", source_lang="de")
+    model, text = copying_model(tmp_path), "Das Fest ist am 9. Mai. Wir kaufen Brot bzw. Kuchen."
+    assert len(sources_of(model, text)) == 2
+    assert sources_of(model, f">>fr<< {text}") == sources_of(model, text, tgt_lang="fr")
+    assert sources_of(model, f">>fr<< Ja.\n>>es<< {text}")[1:] == sources_of(model, text, tgt_lang="es")

@@ -54,6 +54,11 @@ def test_the_command_needs_nothing_but_the_text_model(folder, moved):
     assert json.loads(done.stdout)["text"] == expected.text
 
 
+def test_a_logits_processor_is_sent_to_the_folder(folder):
+    with pytest.raises(OptionError, match="for an exported folder"):
+        seq2onnx.load(folder / "model.onnx").generate("Hello", logits_processor=[print])
+
+
 def test_it_can_be_pickled_like_any_model(folder):
     model = seq2onnx.load(folder / "text_model.onnx")
     assert model.engine == "onnxruntime"

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import posixpath
 from dataclasses import dataclass
-from functools import cached_property
 
+from seq2onnx.caching import cached_property
 from seq2onnx.errors import Seq2OnnxError
 from seq2onnx.runtime.foreign.graphs import Graph
 from seq2onnx.runtime.foreign.plans import Plan, Scan, scan

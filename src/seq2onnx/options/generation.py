@@ -326,6 +326,6 @@ def convert(name: str, value: object) -> Any:
 def _unknown(name: str) -> str:
     if known := explain_transformers_name(name):
         return known
-    nearest = difflib.get_close_matches(name[:100].lower(), OPTIONS, n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(name[:100].lower(), OPTIONS, n=1, cutoff=0.7)
     remedy = f"Did you mean {nearest[0]!r}?" if nearest else f"The options are: {', '.join(OPTIONS)}."
     return f"Unknown option {name[:100]!r}. {remedy}"

@@ -6,9 +6,10 @@ import math
 import re
 from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
-from functools import cached_property
 from numbers import Integral, Real
 from typing import Any
+
+from seq2onnx.caching import cached_property
 
 _LARGEST = 2**63 - 1
 

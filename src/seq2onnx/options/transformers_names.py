@@ -1,4 +1,4 @@
-"""Names that Transformers 4.57 or 5 takes and that are not options here. None of them is a typo."""
+"""Names that Transformers or CTranslate2 takes and that are not options here. None of them is a typo."""
 
 from __future__ import annotations
 
@@ -36,7 +36,9 @@ _OTHERS = {
     "is not supported, but target_prefix sets how the output starts": "decoder_input_ids forced_decoder_ids",
     "is not supported, but each of its fields can be passed by name": "generation_config",
     "is not needed, because text or token ids go in as the input": "inputs input_ids",
-    "is not taken here, but by Model.generate": "logits_processor prefix_allowed_tokens_fn",
+    "is not supported here, but Model.generate takes it for an exported folder": """
+        logits_processor prefix_allowed_tokens_fn
+    """,
     "is not supported": """
         stopping_criteria custom_generate trust_remote_code
         negative_prompt_ids negative_prompt_attention_mask top_h output_attentions output_hidden_states
@@ -50,7 +52,29 @@ _VERDICTS = dict.fromkeys(UNSUPPORTED, "is not supported") | {
 }
 
 
+# CTranslate2's names, each with ours if we have that option.
+_CTRANSLATE2 = {
+    "beam_size": "num_beams",
+    "num_hypotheses": "num_return_sequences",
+    "max_decoding_length": "max_new_tokens",
+    "min_decoding_length": "min_new_tokens",
+    "max_input_length": "max_input_tokens",
+    "sampling_topk": "top_k",
+    "sampling_topp": "top_p",
+    "sampling_temperature": "temperature",
+    "return_scores": "output_scores",
+    "suppress_sequences": "bad_words_ids",
+    "disable_unk": "suppress_tokens",
+    "end_token": "eos_token_id",
+    **dict.fromkeys(("return_attention", "return_alternatives", "return_logits_vocab", "coverage_penalty")),
+    **dict.fromkeys(("patience", "prefix_bias_beta", "replace_unknowns", "use_vmap", "max_batch_size")),
+}
+
+
 def explain_transformers_name(name: str, spelled: str | None = None) -> str | None:
-    """None unless Transformers knows the name. `spelled` is how the user wrote it."""
+    """Say what to do about a name from another library, if it is one. `spelled` is how the user wrote it."""
+    if name in _CTRANSLATE2:
+        remedy = f"Use {ours} instead" if (ours := _CTRANSLATE2[name]) else "Leave it out"
+        return f"CTranslate2's option {spelled or name!r} is not supported. {remedy}."
     verdict = _VERDICTS.get(name)
     return verdict and f"Transformers' option {spelled or name!r} {verdict}. Leave it out."

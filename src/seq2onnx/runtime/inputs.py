@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import reprlib
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -27,6 +29,7 @@ Input = str | Sequence[int]
 _SHORT_EXCERPT, _LONG_EXCERPT = 16, 256
 # Tokens near an excerpt's cut may differ from the whole text's.
 _UNSURE_TOKENS = 64
+_WORD = re.compile(r"[A-Za-z0-9]+|\S")
 _IGNORED_LABEL = -100  # what Transformers pads labels with
 
 
@@ -83,6 +86,26 @@ class InputTokenizer:
         if tokenizer.lacks_target_language(self._options, text):
             found.append(notices.missing_target_language(tokenizer.target_language_advice))
         return found
+
+    def within_reach(self, text: str) -> str:
+        """Refuse a text that is far too long before any work on it, or with truncation drop its far end."""
+        size = self._excerpt_size(_LONG_EXCERPT)
+        if len(text) > size and not self._options.truncation:
+            raise self._too_long(f"{len(text):,} characters")
+        return text[-size:] if self._tokenizer.truncates_left else text[:size]
+
+    def kept_text(self, text: str, ids: list[int]) -> str:
+        """Return the words of a text that are in its `ids`, which is all of them unless it was truncated."""
+        if len(ids) < self.limit or not self._options.truncation:
+            return text
+        words = [word.span() for word in _WORD.finditer(text)]
+
+        def first(count: int) -> str:
+            return text[words[-count][0] :] if self._tokenizer.truncates_left else text[: words[count - 1][1]]
+
+        counts = range(1, len(words) + 1)
+        kept = bisect_right(counts, self.limit, key=lambda count: len(self._encode_excerpt(first(count))))
+        return first(kept) if kept else ""
 
     def _unknown_characters(self, item: object, ids: list[int]) -> Iterator[Notice]:
         if isinstance(item, str) and self._tokenizer.unknown_id(self._is_target) in ids:

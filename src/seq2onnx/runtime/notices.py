@@ -4,11 +4,16 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from seq2onnx.errors import notify
 
+if TYPE_CHECKING:
+    from seq2onnx.options import GenerationOptions
+    from seq2onnx.tokenizer import Tokenizer
+
 _EXAMPLES_SHOWN = 8
+_CONTEXT_TOKENS = 4
 
 
 class Notice(NamedTuple):
@@ -26,10 +31,25 @@ def unknown_characters(characters: Sequence[str]) -> Notice:
     return Notice(f"{text} {remedy}", "input", characters[: _EXAMPLES_SHOWN + 1])
 
 
-def missing_ids(ids: Sequence[int]) -> Notice:
-    text = "had token ids that the tokenizer lacks, which are left out of the text: {}."
-    remedy = "Use the tokenizer that the model was trained with (--tokenizer)."
-    return Notice(f"{text} {remedy}", "output", list(dict.fromkeys(ids))[: _EXAMPLES_SHOWN + 1])
+def about_outputs(
+    tokenizer: Tokenizer, source: Sequence[int], outputs: Sequence[list[int]], options: GenerationOptions
+) -> list[Notice]:
+    """List what the text of one source's outputs leaves out of their tokens."""
+    found, unknown = [], tokenizer.unknown_id(target=True)
+    missing = [token for ids in outputs for token in tokenizer.missing_ids(ids)]
+    if missing := [token for token in dict.fromkeys(missing) if token not in options.eos_token_id]:
+        text = "had token ids that the tokenizer lacks, which are left out of the text: {}."
+        remedy = "Use the tokenizer that the model was trained with (--tokenizer)."
+        found.append(Notice(f"{text} {remedy}", "output", missing[: _EXAMPLES_SHOWN + 1]))
+    if options.skip_special_tokens and unknown is not None and unknown not in options.eos_token_id:
+        copied = source.count(tokenizer.unknown_id())  # the input's own notice tells of these
+        places = [(ids, ids.index(unknown)) for ids in outputs if ids.count(unknown) > copied]
+        excerpts = [ids[max(0, at - _CONTEXT_TOKENS) : at + _CONTEXT_TOKENS] for ids, at in places]
+        if examples := [tokenizer.decode(ids, skip_special_tokens=False) for ids in excerpts]:
+            text = "had the unknown token, where the vocabulary lacks a character, and the text omits it: {}."
+            remedy = f"To get other words instead, ban it: suppress_tokens=[{unknown}]."
+            found.append(Notice(f"{text} {remedy}", "output", examples))
+    return found
 
 
 def missing_prefix(prefix: str) -> Notice:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from itertools import product
 from typing import TYPE_CHECKING, NamedTuple
 
 from seq2onnx.options import GenerationOptions
@@ -37,20 +38,21 @@ def tokenize_pairs(
     *,
     single: bool,
 ) -> list[Pair]:
-    """`given` names the options that the caller chose. The error of a `single` pair has no index."""
+    """Tokenize sources and their targets. A lone one of either is paired with each of the others.
+
+    `given` names the options that the caller chose. The error of a `single` pair has no index.
+    """
     settings = runner.prepare(options, given)
     inputs = runner.sources(settings.options)
     labels = InputTokenizer(runner.tokenizer, runner.engine.limits, options, target=True)
     source_ids = all_usable(inputs.tokenize(sources), single)
     target_ids = all_usable(labels.tokenize(targets), single)
+    read = [(ids, inputs.notices(source, ids)) for source, ids in zip(sources, source_ids, strict=True)]
+    written = [(ids, labels.notices(target, ids)) for target, ids in zip(targets, target_ids, strict=True)]
+    combined = product(read, written) if 1 in (len(read), len(written)) else zip(read, written, strict=True)
     return [
-        Pair(
-            ids,
-            label_ids,
-            settings.prompt[0],
-            inputs.notices(source, ids) + labels.notices(target, label_ids),
-        )
-        for source, ids, target, label_ids in zip(sources, source_ids, targets, target_ids, strict=True)
+        Pair(source, target, settings.prompt[0], about_source + about_target)
+        for (source, about_source), (target, about_target) in combined
     ]
 
 

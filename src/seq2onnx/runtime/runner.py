@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import lru_cache, partial
-from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 from seq2onnx.errors import InputError
@@ -20,12 +19,12 @@ from seq2onnx.runtime.decoding.pool import Pool
 from seq2onnx.runtime.decoding.request import DecodingSettings, Output, Request
 from seq2onnx.runtime.decoding.scheduler import Scheduler
 from seq2onnx.runtime.decoding.stopping import StopStrings
-from seq2onnx.runtime.inputs import InputTokenizer, is_blank
+from seq2onnx.runtime.groups import GroupBuilder, constraints_for
+from seq2onnx.runtime.groups import RequestGroup as RequestGroup
+from seq2onnx.runtime.inputs import InputTokenizer
 from seq2onnx.runtime.notices import Notice
 from seq2onnx.runtime.protocol import Engine
 from seq2onnx.runtime.steering.choices import Choices
-from seq2onnx.runtime.steering.constraints import Constraints
-from seq2onnx.runtime.steering.protect import Masked
 from seq2onnx.tokenizer.tokenizer import LONE_MESSAGE
 
 if TYPE_CHECKING:
@@ -34,33 +33,13 @@ if TYPE_CHECKING:
 
 OnDone = Callable[[int, int], None]  # done, total
 
-_TOKENIZED_AT_ONCE = 512
-
-
-@dataclass(eq=False, slots=True)
-class RequestGroup:
-    """One input: a single request, or one for each of its sentences."""
-
-    requests: list[Request]
-    options: GenerationOptions
-    join: Callable[[list[str]], str] | None = None  # puts the sentences' outputs back into paragraphs
-    notices: list[Notice] = field(default_factory=list)  # about the input
-    masked: Masked | None = None  # puts protected spans back
-
-    @property
-    def finished(self) -> bool:
-        return all(request.outputs is not None for request in self.requests)
-
-    @property
-    def input_tokens(self) -> int:
-        return sum(len(request.source) for request in self.requests)
-
 
 class Runner:
     def __init__(self, engine: Engine, tokenizer: Tokenizer, defaults: GenerationOptions) -> None:
         self.engine = engine
         self.tokenizer = tokenizer
         self.defaults = defaults
+        self._text_of = lru_cache(1 << 14)(partial(_token_text, tokenizer))
         self._spelled_choices = lru_cache(4)(partial(Choices, tokenizer))
 
     def settings(self, overrides: Mapping[str, Any], callbacks: Callbacks | None = None) -> DecodingSettings:
@@ -99,15 +78,21 @@ class Runner:
             StopStrings(options.stop_strings, self.tokenizer.decode_ending) if options.stop_strings else None
         )
         settings = DecodingSettings(
-            options, self.engine.limits, prefix, choices=choices, stop_strings=stops, callbacks=callbacks
+            options,
+            self.engine.limits,
+            prefix,
+            choices=choices,
+            stop_strings=stops,
+            callbacks=callbacks,
+            text_of=self._text_of,
         )
-        Constraints(self.tokenizer, settings)  # refuses those that no input could meet
+        constraints_for(self.tokenizer, settings)  # refuses those that no input could meet
         return settings
 
     def _choices(self, options: GenerationOptions) -> Choices:
         is_open = options.forced_bos_token_id is None
         opening = self.tokenizer.target_opening(options.tgt_lang) if is_open else []
-        return self._spelled_choices(options.choices, tuple(opening))
+        return self._spelled_choices(options.choices, tuple(opening), options.eos_token_id)
 
     def sources(self, options: GenerationOptions, chat: Sequence[Message] = LONE_MESSAGE) -> InputTokenizer:
         return InputTokenizer(self.tokenizer, self.engine.limits, options, chat=chat)
@@ -121,50 +106,8 @@ class Runner:
     def groups(
         self, inputs: Sequence[object], settings: DecodingSettings, chat: Sequence[Message] = LONE_MESSAGE
     ) -> Iterator[RequestGroup | InputError]:
-        """A group for each input, or what is wrong with that input.
-
-        A model makes something up for a blank text, so that gets no request.
-        """
-        tokenizer, options = self.sources(settings.options, chat), settings.options
-        shared = self._target_prefix_notices(options.target_prefix)
-        constraints = Constraints(self.tokenizer, settings)
-        for start in range(0, len(inputs), _TOKENIZED_AT_ONCE):
-            part = inputs[start : start + _TOKENIZED_AT_ONCE]
-            masks = list(map(constraints.mask, part))
-            part = [masked.text if masked else item for item, masked in zip(part, masks, strict=True)]
-            rows = tokenizer.tokenize([] if options.split_sentences else part)
-            for index, (item, masked, ids) in enumerate(zip_longest(part, masks, rows), start):
-                try:
-                    group, texts = self._group(item, masked, ids, tokenizer, settings)
-                    for request, text in zip(group.requests, texts, strict=True):
-                        request.index, request.phrases = index, constraints.phrases(text, masked)
-                except InputError as error:
-                    yield error.with_traceback(None)
-                else:
-                    group.masked, group.notices = masked, group.notices + (shared if texts else [])
-                    yield group
-
-    def _group(
-        self,
-        item: object,
-        masked: Masked | None,
-        ids: list[int] | InputError,
-        tokenizer: InputTokenizer,
-        settings: DecodingSettings,
-    ) -> tuple[RequestGroup, Sequence[object]]:
-        """With what the model reads for each of its requests."""
-        options, has_nothing_to_say = settings.options, masked and masked.is_all_protected
-        if options.split_sentences and not has_nothing_to_say:
-            return _document_group(item, tokenizer, settings)
-        if has_nothing_to_say or is_blank(item):
-            return RequestGroup([], options), []
-        if isinstance(ids, InputError):
-            raise ids
-        return RequestGroup([Request(ids, settings)], options, notices=tokenizer.notices(item, ids)), [item]
-
-    def _target_prefix_notices(self, prefix: str) -> list[Notice]:
-        characters = prefix and self.tokenizer.unknown_characters(prefix, target=True)
-        return [notices.unknown_characters(characters)] if characters else []
+        """Yield a group for each input, or what is wrong with that input."""
+        return GroupBuilder(self.tokenizer, self.sources(settings.options, chat), settings).groups(inputs)
 
     def steps(self, groups: Sequence[RequestGroup], progress: OnDone | None = None) -> Iterator[None]:
         """Decode groups of one beam size. Progress counts inputs or sentences, and comes from any thread."""
@@ -195,21 +138,21 @@ class Runner:
 
     def output_notices(self, group: RequestGroup) -> list[Notice]:
         """What the caller should know about the outputs that a group has so far."""
-        ends = group.options.eos_token_id
-        outputs = (output for request in group.requests for output in request.outputs or ())
-        missing = [token for output in outputs for token in self.tokenizer.missing_ids(output.token_ids)]
-        missing = [token for token in missing if token not in ends]
-        return [notices.missing_ids(missing)] if missing else []
+        found = []
+        for request in group.requests:
+            outputs = [output.token_ids for output in request.outputs or ()]
+            found += notices.about_outputs(self.tokenizer, request.source, outputs, group.options)
+        return found
 
     def result(self, group: RequestGroup, *, ranked: bool = True) -> Result:
         """The result of a finished group. Samples that are not `ranked` keep the order of their streams."""
         options = group.options
         outputs = [output for request in group.requests for output in request.outputs or ()]
-        if options.do_sample and options.num_beams == 1 and group.join is None:
+        if options.do_sample and options.num_beams == 1 and group.sentences is None:
             outputs = _samples(outputs, ranked, options.output_scores)
         hypotheses = [self._hypothesis(output, options) for output in outputs]
-        if group.join is not None:
-            hypotheses = [_joined(hypotheses, group.join, options)]
+        if group.sentences is not None:
+            hypotheses = [_joined(hypotheses, group.sentences.join, options)]
         hypotheses = hypotheses or [_joined([], "".join, options)] * options.num_return_sequences
         if masked := group.masked:
             hypotheses = [
@@ -240,7 +183,7 @@ class TextStream:
         if self._closed:
             return ""
         self._closed = group.finished
-        if group.join or group.masked or group.options.choices or not group.requests:
+        if group.sentences or group.masked or group.options.choices or not group.requests:
             return (
                 self._runner.result(group, ranked=False).hypotheses[self._index].text if self._closed else ""
             )
@@ -250,27 +193,14 @@ class TextStream:
         return text + self._streamer.finish() if self._closed else text
 
 
+def _token_text(tokenizer: Tokenizer, token: int) -> str:
+    """Return what a token adds to a text, with its leading space. A special token adds nothing."""
+    return tokenizer.decode([token]) and tokenizer.decode_ending([token])
+
+
 def _samples(samples: list[Output], ranked: bool, with_scores: bool) -> list[Output]:
     ordered = sorted(samples, key=lambda sample: -(sample.score or 0)) if ranked else samples
     return ordered if with_scores else [sample._replace(score=None) for sample in ordered]
-
-
-def _document_group(
-    item: object, tokenizer: InputTokenizer, settings: DecodingSettings
-) -> tuple[RequestGroup, Sequence[object]]:
-    from seq2onnx.tokenizer.sentences import Document, split_document
-
-    if not isinstance(item, str):
-        raise InputError("split_sentences needs text. Pass a string, or turn the option off.")
-    document = Document([], [item]) if is_blank(item) else split_document(item, settings.options.src_lang)
-    sources, found = [], []
-    for index, ids in enumerate(tokenizer.tokenize(document.sentences)):
-        if isinstance(ids, InputError):
-            raise InputError(f"Sentence {index + 1}: {ids}")
-        sources.append(ids)
-        found += tokenizer.notices(document.sentences[index], ids)
-    requests = [Request(ids, settings) for ids in sources]
-    return RequestGroup(requests, settings.options, document.join, found), document.sentences
 
 
 def _joined(

@@ -5,10 +5,10 @@ from __future__ import annotations
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from seq2onnx.caching import cached_property
 from seq2onnx.errors import InputError, OptionError, TokenizerError
 from seq2onnx.options import GenerationOptions, read_defaults
 from seq2onnx.results import Hypothesis, Result
@@ -124,6 +124,7 @@ class StandaloneRunner:
         self, texts: Sequence[object], given: Mapping[str, Any], progress: OnDone | None = None
     ) -> list[Result]:
         settings, results = self.settings(given), dict[int, Result]()
+        found: list[list[notices.Notice]] = []
         order = [at for at, text in enumerate(texts) if not (is_blank(text) or is_missing(text))]
         order.sort(key=lambda at: len(str(texts[at])))
         for start in range(0, len(order), _BATCH_SIZE):
@@ -133,8 +134,14 @@ class StandaloneRunner:
             except InputError:
                 answers = list(self._one_by_one(texts, batch, settings))
             results |= {at: _result(answer, settings) for at, answer in zip(batch, answers, strict=True)}
+            if self.tokenizer:
+                found += [
+                    notices.about_outputs(self.tokenizer, each.source, [each.sequence[1:]], settings.options)
+                    for each in answers
+                ]
             if progress:
                 progress(len(results), len(order))
+        notices.warn(found)
         blank = Result("", [], None, "stop", [Hypothesis("", [], None, "stop")])
         return [results.get(at, blank) for at in range(len(texts))]
 

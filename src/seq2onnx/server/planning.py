@@ -156,7 +156,9 @@ class Planner:
         chat: Sequence[Mapping[str, str]] = LONE_MESSAGE,
     ) -> list[RequestGroup]:
         if settings.options.split_sentences:
-            self._refuse_many_sentences(prompts, settings.options.src_lang, param)
+            self._refuse_many_sentences(
+                prompts, self.runner.tokenizer.source_language(settings.options), param
+            )
         groups: list[RequestGroup] = []
         inputs, notices = zip(*(self.with_end_token(each, settings.options) for each in prompts), strict=True)
         for group, found in zip(self.runner.groups(inputs, settings, chat), notices, strict=True):
@@ -196,7 +198,7 @@ def _check_limit(name: str, asked: int, most: int, flag: str, counted: str = "")
 def _fix_seeds(groups: list[RequestGroup]) -> None:
     """A request that is run again after a neighbour's failure must repeat what it has streamed."""
     for group in groups:
-        if group.join is None and group.requests:
+        if group.sentences is None and group.requests:
             settings = copy.copy(group.requests[0].settings)
             settings.options = replace(settings.options, seed=secrets.randbits(63))
             for request in group.requests:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
@@ -76,12 +77,12 @@ class Scores:
         try:
             options = planner.defaults.merge(given)
             planner.check_input_limit(options)
-            ended = [planner.with_end_token(source, options) for source in sources] * (count // len(sources))
-            sources, targets = [source for source, _ in ended], targets * (count // len(targets))
+            ended = [planner.with_end_token(source, options) for source in sources]
+            sources = [source for source, _ in ended]
             pairs = tokenize_pairs(planner.runner, sources, targets, options, given, single=count == 1)
         except Seq2OnnxError as error:
             raise refusal(str(error), {name: name for name in SCORE_OPTIONS}) from None
-        for pair, (_, notices) in zip(pairs, ended, strict=True):
+        for pair, (_, notices) in zip(pairs, cycle(ended)):
             pair.notices.extend(notices)
         return pairs
 

@@ -56,7 +56,9 @@ class Task:
         is_ranked = options.num_beams > 1 or options.num_return_sequences > 1
         self._ends_at_stop = not (is_ranked or options.output_scores or options.logprobs is not None)
         # A document's sentences may be on several threads, so it is read only when all have finished.
-        is_followed = group.join is None and (completion.stream or (completion.stops and self._ends_at_stop))
+        is_followed = group.sentences is None and (
+            completion.stream or (completion.stops and self._ends_at_stop)
+        )
         self._streams = [TextStream(runner, group, at) for at in range(len(self._drafts)) if is_followed]
 
     def advance(self) -> None:

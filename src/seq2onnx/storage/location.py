@@ -7,10 +7,10 @@ import posixpath
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+from seq2onnx.caching import cached_property
 from seq2onnx.errors import HubError
 from seq2onnx.storage.hub import Source, locate
 from seq2onnx.storage.manifest import MANIFEST_NAME

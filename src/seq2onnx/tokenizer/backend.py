@@ -14,6 +14,7 @@ from seq2onnx.tokenizer.config import BYTE_LEVEL_KINDS, AddedToken, Files, Token
 from seq2onnx.tokenizer.conversion import bert_rules, convert
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_LONG_TEXT = 4096
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 # Language tags are user-defined symbols, which come first. Listing a whole vocabulary would slow loading.
 _RESERVED_IDS = 1024
@@ -122,9 +123,15 @@ class JsonCodec:
         ]
 
     def split(self, texts: Sequence[str], target: bool) -> list[list[int]]:
-        if len(texts) == 1:  # a batch would start the library's thread pool
-            return [self._backend.encode(texts[0], add_special_tokens=False).ids]
+        if len(texts) == 1:
+            return [self._encode(texts[0]).ids]
         return [item.ids for item in self._backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+    def _encode(self, text: str) -> tokenizers.Encoding:
+        # A batch starts the library's thread pool, but only a batch lets other threads run meanwhile.
+        if len(text) > _LONG_TEXT:
+            return self._backend.encode_batch([text], add_special_tokens=False)[0]
+        return self._backend.encode(text, add_special_tokens=False)
 
     def join(self, ids: Sequence[int], skip_special: bool = True) -> str:
         known = [index for index in ids if 0 <= index < 1 << 32]
@@ -146,7 +153,7 @@ class JsonCodec:
         return self._unknown_id
 
     def unknown_text(self, text: str, target: bool) -> str:
-        encoding = self._backend.encode(text, add_special_tokens=False)
+        encoding = self._encode(text)
         spans = zip(encoding.ids, encoding.offsets, strict=True)
         parts = (text[start:end] for index, (start, end) in spans if index == self._unknown_id)
         return "".join(part for part in parts if part.strip() != self._unknown)

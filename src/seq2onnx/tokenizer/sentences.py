@@ -1,17 +1,56 @@
-"""Split a document into sentences, and put their translations back into its paragraphs."""
+"""Splits a text into sentences, and puts their translations back into its paragraphs."""
 
 from __future__ import annotations
 
 import itertools
-import re
-import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import regex
+import sentencex
+
 # The segmenter is quadratic on text without spaces, so it never sees more characters than this at once.
 _WINDOW = 2048
-_MARGIN = 256  # context that a boundary needs after it, to tell a quotation or an abbreviation from an end
-_LINE_END = re.compile(r"\r\n|[\n\r\f\v\x85\u2028\u2029]")
+_MARGIN = 256  # context that a boundary needs after it, to tell an abbreviation from an end
+# Models drop sentences from a piece of more characters than this, so it is cut at doubtful boundaries too.
+_LONG_PIECE = 400
+_SHORT_QUOTATION = 80
+
+_SPACES = regex.compile(r"\s+")
+_LINE_END = regex.compile(r"\r\n|[\n\r\f\v\x85\u2028\u2029]")
+_WRAPPERS = r"""\p{Ps}\p{Pe}\p{Pi}\p{Pf}"'`*_~<>"""
+# The segmenter never splits between quotation marks or brackets, so it is shown spaces in their place.
+_HIDDEN = regex.compile(rf"(?<!\w)[{_WRAPPERS}]|[{_WRAPPERS}](?!\w)|[\p{{Ps}}\p{{Pe}}]")
+_FULL_STOP = r"\p{Sentence_Terminal}\u17d4\u17d5\u0f0d"
+# What follows a full stop and still belongs to its sentence. French puts a space before its closing mark.
+_CLOSING = regex.compile(rf"[{_FULL_STOP}{_WRAPPERS}]*+(?:[ \xa0\u202f]»(?!\w))?")
+_CLOSING_UNSPACED = regex.compile(rf"[{_FULL_STOP}\p{{Pe}}\p{{Pf}}*]*+")
+_ENDS_UNSPACED = regex.compile(rf"(?r)(?![.!?])[{_FULL_STOP}][{_WRAPPERS}]*\Z")
+_ENDS_WIDE = regex.compile(rf"(?r)[。！？．\p{{Han}}\p{{Hiragana}}\p{{Katakana}}][{_WRAPPERS}]*\Z")
+_GOES_ON = regex.compile(r"\s*+[\p{Ll},;、，と]")
+_QUOTATION = regex.compile(
+    rf"""(?<!\w)(?:["“„«][^"“”„«»]{{1,{_SHORT_QUOTATION}}}+["“”»]|\([^()]{{1,{_SHORT_QUOTATION}}}+\))
+    (?=[ ]?[\p{{Ll}},;.])""",
+    regex.VERBOSE,
+)
+# Ends that the segmenter misses. The space of Thai also stands around names and before conjunctions, which
+# are told apart by their length and their spelling.
+_OTHER_ENDS = regex.compile(
+    r"""(?<!\u17d4ល) [。！？\u17d4\u17d5\u0f0d] (?!ល\u17d4)
+    | (?<=\w\w) (?: \? | [.!?] (?=["”’]) ) (?= ["”’]{0,2} [ ]["“]? \p{Lu} )
+    | (?<=\p{Thai}{10}) (?<![ๆฯ]) (?=[ ]++ (?!และ|หรือ|ซึ่ง|เพื่อ|โดย|ว่า|ๆ) \p{Thai}{10})""",
+    regex.VERBOSE,
+)
+# The segmenter takes English words such as "me" and "no" for abbreviations, and misses the title "Ms.".
+_ENGLISH_END = regex.compile(
+    r"""(?<=[ ][a-z]{2,5}) (?<![ ](?:vs|cf|viz|incl|esp|feat|ft|eg|ie|al|mr|mrs|ms|dr|st|prof))
+    \. (?=[ ]["“]?[A-Z])""",
+    regex.VERBOSE,
+)
+_TITLE = regex.compile(r"\bM[sx]\.")
+_DOUBTFUL_END = regex.compile(
+    rf"(?<=\w\w\w)[{_FULL_STOP}…]++[{_WRAPPERS}]*+(?=\s|\p{{Lu}}\p{{Ll}})|(?<=[\p{{Thai}}\p{{Lao}}])(?= )"
+)
 # NLLB and Marian use three-letter codes, and the segmenter finds its rules under two-letter ones.
 _SHORT_CODES = dict(
     pair.split(":")
@@ -26,30 +65,27 @@ _SHORT_CODES = dict(
 
 @dataclass(frozen=True)
 class Document:
+    """A text's sentences, and the whitespace around them."""
+
     sentences: list[str]
-    gaps: list[str]  # the whitespace before each sentence, and after the last
+    gaps: list[str]  # before each sentence, and after the last
 
     def join(self, outputs: Sequence[str]) -> str:
-        """The document with each sentence replaced by its output."""
-        if len(outputs) != len(self.sentences):
-            raise ValueError(f"{len(outputs)} outputs for {len(self.sentences)} sentences")
+        """Return the text with each sentence replaced by its output."""
         parts = [self.gaps[0]]
-        for position, output in enumerate(outputs):
-            gap = self.gaps[position + 1]
-            if position + 1 < len(outputs) and output != self.sentences[position] and gap in ("", " "):
-                # Chinese and Japanese put no space between sentences; other languages need one.
-                gap = "" if not output or unicodedata.east_asian_width(output[-1]) in ("W", "F") else " "
-            parts += [output, gap]
+        for index, (sentence, output) in enumerate(zip(self.sentences, outputs, strict=True), 1):
+            is_last = index == len(outputs)
+            parts += [output, self.gaps[index] if is_last else _gap_after(sentence, output, self.gaps[index])]
         return "".join(parts)
 
 
 def split_document(text: str, language: str | None = None) -> Document:
-    """`language` is the source's code in any model's spelling: "de", "de_DE" or "deu_Latn"."""
-    code = re.split("[_-]", (language or "en").lower())[0]
+    """Find a text's sentences. `language` is its code in any model's spelling: "de", "de_DE", "deu_Latn"."""
+    code = (language or "en").lower().replace("-", "_").partition("_")[0]
     code = _SHORT_CODES.get(code, code)
     cuts = [0]
     for start, end in _paragraphs(text):
-        cuts += [*_sentence_ends(text, start, end, code), end]
+        cuts += [start + cut for cut in _sentence_ends(text[start:end], code)]
     sentences, gaps, previous_end = [], [], 0
     for start, end in itertools.pairwise(cuts):
         if sentence := text[start:end].strip():
@@ -60,10 +96,21 @@ def split_document(text: str, language: str | None = None) -> Document:
     return Document(sentences, [*gaps, text[previous_end:]])
 
 
+def _gap_after(sentence: str, output: str, gap: str) -> str:
+    """Keep the source's gap, unless only one of the two scripts puts a space between sentences."""
+    if not output or output == sentence:
+        return gap
+    if gap == "" and _ENDS_UNSPACED.match(sentence) and not _ENDS_WIDE.match(output):
+        return " "
+    if gap == " " and _ENDS_WIDE.match(output) and not _ENDS_WIDE.match(sentence):
+        return ""
+    return gap
+
+
 def _paragraphs(text: str) -> Iterator[tuple[int, int]]:
-    """A line ends a paragraph, heading or list item, unless its sentence plainly goes on in the next."""
+    """Yield each paragraph, heading or list item. A line ends one, unless its sentence plainly goes on."""
     start = 0
-    for gap in re.finditer(r"\s+", text):
+    for gap in _SPACES.finditer(text):
         line_ends = len(_LINE_END.findall(gap[0]))
         goes_on = text[gap.end() : gap.end() + 1].islower()
         if line_ends > 1 or (line_ends and not goes_on):
@@ -72,17 +119,52 @@ def _paragraphs(text: str) -> Iterator[tuple[int, int]]:
     yield start, len(text)
 
 
-def _sentence_ends(text: str, start: int, end: int, language: str) -> Iterator[int]:
-    import sentencex
+def _sentence_ends(paragraph: str, language: str) -> list[int]:
+    """List where a paragraph's sentences end, in order, with the end of the paragraph last."""
+    # A lone surrogate is for the tokenizer to report; here it only has to keep its place.
+    shown = _HIDDEN.sub(" ", paragraph).encode(errors="replace").decode()
+    stops = {*_full_stops(shown, language), *(found.end() for found in _OTHER_ENDS.finditer(paragraph))}
+    if language == "en":
+        stops.update(found.end() for found in _ENGLISH_END.finditer(paragraph))
+        stops.difference_update(found.end() for found in _TITLE.finditer(paragraph))
+    # A short quotation inside a sentence stays with that sentence.
+    quoted = {at for found in _QUOTATION.finditer(paragraph) for at in range(*found.span())}
+    ends = [0]
+    for stop in sorted(stops - quoted):
+        if stop > ends[-1] and (end := _after_closing_marks(paragraph, stop)):
+            ends.append(end)
+    found = []
+    for start, end in itertools.pairwise([*ends, len(paragraph)]):
+        if end - start > _LONG_PIECE:
+            found += [doubtful.end() for doubtful in _DOUBTFUL_END.finditer(paragraph, start, end)]
+        found.append(end)
+    return found
 
-    while True:
-        # A lone surrogate is for the tokenizer to report; here it only has to keep its place.
-        window = text[start : min(start + _WINDOW, end)].encode(errors="replace").decode()
-        cuts = [start + found["end_index"] for found in sentencex.get_sentence_boundaries(language, window)]
-        if start + _WINDOW >= end:
-            yield from cuts
+
+def _after_closing_marks(paragraph: str, stop: int) -> int | None:
+    """Return where the sentence with a full stop before `stop` ends, or None if it goes on."""
+    needs_no_space = bool(_ENDS_UNSPACED.match(paragraph[stop - 1]))
+    end: int = (_CLOSING_UNSPACED if needs_no_space else _CLOSING).match(paragraph, stop, stop + 16).end()
+    if (
+        needs_no_space
+        and paragraph.startswith(('"', "'"), end)
+        and not paragraph[end + 1 : end + 2].isalnum()
+    ):
+        end += 1
+    if end > stop and _GOES_ON.match(paragraph, end):
+        return None
+    return end if needs_no_space or paragraph[end : end + 1].isspace() else None
+
+
+def _full_stops(text: str, language: str) -> Iterator[int]:
+    """Yield the position after the last visible character of each sentence that the segmenter finds."""
+    start = 0
+    while start < len(text):
+        window, is_last = text[start : start + _WINDOW], start + _WINDOW >= len(text)
+        trusted = len(window) if is_last else _WINDOW - _MARGIN
+        ends = [found["end_index"] for found in sentencex.get_sentence_boundaries(language, window)]
+        ends = [end for end in ends if 0 < end <= trusted]
+        yield from (start + len(window[:end].rstrip()) for end in ends)
+        if is_last:
             return
-        trusted = start + _WINDOW - _MARGIN
-        cuts = [cut for cut in cuts if start < cut <= trusted]
-        yield from cuts
-        start = cuts[-1] if cuts else trusted - _MARGIN
+        start += max([*ends[-1:], _MARGIN]) if ends else trusted - _MARGIN

@@ -6,12 +6,13 @@ import copy
 import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from seq2onnx.caching import cached_property
 from seq2onnx.errors import InputError, OptionError, TokenizerError
 from seq2onnx.options import GenerationOptions
+from seq2onnx.options.tasks import language_pair
 from seq2onnx.storage.families import image_token_ids
 from seq2onnx.storage.json_files import Json, read_object
 from seq2onnx.tokenizer.backend import JsonCodec
@@ -211,6 +212,20 @@ class Tokenizer:
     def target_languages(self) -> list[str]:
         """The codes that `tgt_lang` chooses between."""
         return self._languages.targets()
+
+    def source_language(self, options: GenerationOptions) -> str | None:
+        """Return the input's language code: the caller's, the task's, or else the checkpoint's."""
+        saved = self.config.values.get("src_lang") or self.config.values.get("source_lang")
+        return options.src_lang or language_pair(options.task or "").get("src_lang") or saved
+
+    @cached_property
+    def instructions(self) -> tuple[str, ...]:
+        """The language tags and task prefixes that a text may start with, longest first."""
+        presets = [self.model_config, *(self.model_config.get("task_specific_params") or {}).values()]
+        prefixes = [preset.get("prefix") for preset in presets if isinstance(preset, dict)]
+        tags = [self.tagged("", code) for code in self.target_languages()]
+        found = {text.strip() for text in (*prefixes, *tags) if isinstance(text, str)} - {""}
+        return tuple(sorted(found, key=len, reverse=True))
 
     def tagged(self, text: str, tgt_lang: str | None = None) -> str:
         """The text after its target language's tag, for a model that reads one."""

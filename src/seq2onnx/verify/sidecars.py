@@ -5,10 +5,10 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from seq2onnx.caching import cached_property
 from seq2onnx.convert import samples
 from seq2onnx.convert.checkpoint.adapter import Adapter, is_adapter
 from seq2onnx.convert.checkpoint.config import read_config

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from seq2onnx.runtime.decoding.phrases import Phrase
+from seq2onnx.runtime.decoding.phrases import Phrase, PhraseMatcher, Progress
 from tests.support.engines import decode, make_request, random_engine, run_requests
 
 
@@ -47,6 +47,28 @@ def test_stand_ins_come_once_and_in_order(seed):
     [output] = constrained(random_engine(vocabulary=11 + seed), phrases, num_beams=1 + seed % 4)
     found = [places(output.token_ids, phrase) for phrase in phrases]
     assert [len(each) for each in found] == [1, 1, 1] and found == sorted(found)
+
+
+TEXTS = {2: " click", 3: " Click", 4: " word", 5: ".", 6: ' "', 7: "0", 8: " X1"}
+
+
+def progress_after(phrase, tokens):
+    matcher, progress = PhraseMatcher([phrase], TEXTS.get), Progress()
+    for token in tokens:
+        progress = matcher.after(progress, token)
+    return progress
+
+
+@pytest.mark.parametrize(
+    ("tokens", "met"), [([3], 1), ([4, 5, 6, 3], 1), ([4, 3], 0), ([4, 6, 3], 0), ([4, 2], 1)]
+)
+def test_a_capital_counts_only_at_the_start_of_a_sentence(tokens, met):
+    assert progress_after(Phrase(((2,),), capitalized=((3,),)), tokens).met == met
+
+
+def test_no_digit_extends_a_stand_in():
+    stand_in = Phrase(((8,),), once=True)
+    assert progress_after(stand_in, [8, 7]) is None and progress_after(stand_in, [8, 4, 7]).met
 
 
 def test_plain_and_constrained_requests_share_a_batch():

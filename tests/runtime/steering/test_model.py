@@ -64,6 +64,62 @@ def test_spans_that_the_vocabulary_lacks_come_out_once_and_in_place(t5):
     assert "[[Ø]]" in t5.generate("I like [[Ø]] a lot.", protect=[r"\[\[.*?\]\]"], **GERMAN).text
 
 
+@pytest.mark.parametrize(
+    ("text", "options", "expected"),
+    [
+        ("Buy 3 x1 cables for {name}.", {}, ["3 x1 Kabel", "{name}"]),
+        ("The X¹ is for {name}.", {}, ["X1", "für {name}"]),
+        ("{name} buys the camera.", {"glossary": {"camera": "Fujifilm X100"}}, ["{name}", "Fujifilm X100"]),
+        ("The ferry is for {name}.", {"target_prefix": "X1 Fähre"}, ["X1 Fähre", "für {name}"]),
+        ("It is for {name}.", {"glossary": {"X1": "Łódź"}}, ["für {name}"]),
+        ("View %s", {}, ["Sehen Sie", "%s"]),
+    ],
+)
+def test_a_stand_in_collides_with_nothing(t5, text, options, expected):
+    output = t5.generate(text, protect=True, **GERMAN, **options).text
+    assert [output.count(part) for part in expected] == [1] * len(expected), output
+
+
+@pytest.mark.parametrize("options", [{"protect": True}, {"glossary": {"belongs": "Łódź"}}])
+def test_what_truncation_cuts_off_is_not_forced(t5, options):
+    text = "The house is very big and the garden is very green and it belongs to {name}."
+    cut = {"truncation": True, "max_input_tokens": 16, **GERMAN}
+    assert t5.generate(text, **cut, **options).text == t5.generate(text, **cut, num_beams=4).text
+    assert "{a}" in t5.generate("{a} says: " + text, **cut, protect=True).text
+
+
+@pytest.mark.parametrize("target", ["BMW X10", "XQZ-9000", "la la", "iPhone 15 Pro Max"])
+def test_an_unlikely_term_starts_no_loop(t5, target):
+    texts = [*TEXTS, "It has been a rough year.", "We changed his attitude a few days before Christmas."]
+    glossary = dict.fromkeys(["noon", "raining", "old", "rough", "attitude"], target)
+    plain, steered = (t5.generate(texts, num_beams=4, glossary=each, **GERMAN) for each in ({}, glossary))
+    for before, after in zip(plain, steered, strict=True):
+        assert target in after.text or target.capitalize() in after.text
+        assert len(after.text) <= 1.5 * len(f"{before.text} {target}"), after.text
+
+
+def test_a_term_in_lower_case_may_open_a_sentence(t5):
+    french = {"prefix": "translate English to French: ", "glossary": {"click": "cliquez"}}
+    assert t5.generate("Click the green button.", **french).text == "Cliquez sur le bouton vert."
+
+
+def test_a_term_is_not_looked_for_in_the_task_prefix(t5):
+    assert t5.generate(GERMAN["prefix"] + TEXTS[1], glossary={"English": "Łódź"}).text == "Es regnet."
+
+
+def test_a_choice_is_never_cut_short_or_repeated(t5):
+    choices = ["ja, das ist so", "nein, das ist nicht so"]
+    assert t5.generate(TEXTS[0], choices=choices, max_time=0).text in choices
+    assert t5.generate(TEXTS[0], choices=choices, split_sentences=True).text in choices
+    with pytest.raises(InputError, match="several choices"):
+        t5.generate(" ".join(TEXTS), choices=choices, split_sentences=True)
+
+
+def test_a_text_that_is_far_too_long_is_refused_before_it_is_searched(t5):
+    with pytest.raises(InputError, match="300,000 characters"):
+        t5.generate("a" * 299_999 + "!", protect=[r"(a|aa)+$"], max_input_tokens=16)
+
+
 def test_special_tokens_can_be_kept(t5):
     text = "The <extra_id_0> walks in <extra_id_1> park"
     kept = t5.generate(text, skip_special_tokens=False)
@@ -110,6 +166,9 @@ def test_one_of_very_many_choices(t5, options):
         ({"choices": []}, OptionError, "at least one"),
         ({"choices": "yes"}, OptionError, "a list"),
         ({"choices": ["ok", "{Ł}"]}, OptionError, "cannot spell"),
+        ({"choices": ["ja </s> nein"]}, OptionError, "holds the end token"),
+        ({"return_attention": True}, OptionError, "CTranslate2's option 'return_attention' is not supported"),
+        ({"beam_size": 2}, OptionError, "Use num_beams"),
         ({"choices": ["a b", "a  b"]}, OptionError, "the same to the model"),
         ({"choices": ["one two three"], "max_new_tokens": 3}, OptionError, "needs 3 tokens.*leaves 2"),
         ({"choices": ["yes"], "min_new_tokens": 5}, OptionError, "ban every token"),

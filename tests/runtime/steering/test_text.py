@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 
 import pytest
 from hypothesis import given
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 from seq2onnx.errors import InputError, OptionError, Seq2OnnxWarning
 from seq2onnx.jobs.glossary import read_glossary
+from seq2onnx.runtime.steering import protect
 from seq2onnx.runtime.steering.glossary import Glossary
 from seq2onnx.runtime.steering.protect import Masked
 from seq2onnx.server.config import Config
@@ -34,6 +36,20 @@ def test_terms_are_whole_words(text, targets):
     assert "".join(Glossary(TERMS.items()).targets(text)) == targets
 
 
+@pytest.mark.parametrize(
+    ("text", "targets"),
+    [
+        ("서울에서 만나요. 서울은, 서울입니다", "AAA"),
+        ("서울대학교에서", ""),
+        ("여객 터미널까지는 iPhone을", "BC"),
+        ("والكتاب بكتاب مكتاب", "DD"),
+    ],
+)
+def test_terms_are_found_with_their_particles(text, targets):
+    terms = {"서울": "A", "여객 터미널": "B", "iPhone": "C", "كتاب": "D"}
+    assert "".join(Glossary(terms.items()).targets(text)) == targets
+
+
 def test_a_term_with_two_targets_is_refused():
     with pytest.raises(OptionError, match="both 'x' and 'y' for 'a  b'"):
         Glossary([("a b", "x"), ("a  b", "y")])
@@ -50,6 +66,13 @@ def test_a_term_with_two_targets_is_refused():
             "See https://a.example/b_(c)?d=1. Or (www.example.org).",
             ["https://a.example/b_(c)?d=1", "www.example.org"],
         ),
+        ("请访问https://example.com/help获取更多信息。", ["https://example.com/help"]),
+        ("请访问 www.example.com/获取更多信息。", ["www.example.com/"]),
+        ("https://example.com에서 보세요", ["https://example.com"]),
+        (
+            "See https://ja.example.org/wiki/東京 or HTTP://A.EXAMPLE!",
+            ["https://ja.example.org/wiki/東京", "HTTP://A.EXAMPLE"],
+        ),
     ],
 )
 def test_built_in_spans(text, spans):
@@ -64,6 +87,36 @@ def test_a_model_that_copies_gives_the_text_back(text):
     masked = Masked(text, [True])
     assert masked.restore(masked.text) == text
     assert masked.stand_ins(masked.text) == list(masked.spans)
+
+
+LOOKALIKES = ["x1", "X¹", "Ｘ１", "z 1", "Q1", "y1", "K1", "j1", "Fujifilm X100", "word", " ", "7", "日本"]
+SPANS = ["{a}", "%s", "<b>", "&amp;", " http://a.example/x "]
+
+
+@given(
+    st.lists(st.sampled_from(LOOKALIKES + SPANS), max_size=30),
+    st.lists(st.sampled_from(LOOKALIKES)),
+    st.data(),
+)
+def test_each_span_comes_out_once_and_nothing_else_is_touched(parts, reserved, data):
+    masked = Masked("".join(["a ", *parts, " b"]), [True], " ".join(reserved))
+    # The model may normalize what it copies, and the search may add reserved text.
+    copied = [unicodedata.normalize("NFKC", part).upper() for part in parts if part not in SPANS]
+    words = data.draw(st.permutations([*copied, *reserved, *masked.spans]))
+    expected = [masked.spans[word].text if word in masked.spans else word for word in words]
+    assert not {*copied, *reserved} & set(masked.spans)
+    assert masked.restore("|".join(words)) == "|".join(expected)
+
+
+def test_a_span_in_chinese_gets_the_spaces_of_the_output():
+    masked = Masked("请访问https://example.com/help获取更多信息。", [True])
+    assert masked.restore("Visit X1 for more.") == "Visit https://example.com/help for more."
+
+
+def test_a_pattern_that_backtracks_without_end_is_stopped(monkeypatch):
+    monkeypatch.setattr(protect, "_SECONDS_FOR_A_PATTERN", 0.05)
+    with pytest.raises(InputError, match="took over"):
+        Masked("a" * 60 + "!", [r"(a|aa)+$"])
 
 
 def test_a_stand_in_that_comes_twice_is_restored_once():

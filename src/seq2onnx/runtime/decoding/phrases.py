@@ -1,18 +1,24 @@
-"""Following an output's progress through the phrases that it must hold."""
+"""Follows an output's progress through the phrases that it must hold."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
 
 Tokens = tuple[int, ...]
 
+# These mark places in an output, as if they were tokens.
+_SENTENCE_START, _AFTER_STAND_IN = -1, -2
+
 
 class Phrase(NamedTuple):
-    spellings: tuple[Tokens, ...]  # any one of them will do
-    once: bool = False  # a second time is forbidden
+    """Something that an output must hold, in any one of its spellings."""
+
+    spellings: tuple[Tokens, ...]
+    once: bool = False  # for a stand-in: a second time is forbidden, and so is a digit that would extend it
     after: int | None = None  # the index of a phrase that must come first
+    capitalized: tuple[Tokens, ...] = ()  # more spellings, which count only at the start of a sentence
 
     @property
     def shortest(self) -> int:
@@ -20,41 +26,50 @@ class Phrase(NamedTuple):
 
 
 class Progress(NamedTuple):
+    """How far an output has come."""
+
     met: int = 0  # a bit for each phrase
-    begun: Tokens = ()  # the longest ending of the output that begins a spelling
+    begun: Tokens = (_SENTENCE_START,)  # the longest ending of the output that begins a spelling
 
 
 class PhraseMatcher:
     """An automaton over tokens, whose states are made as the search reaches them."""
 
-    def __init__(self, phrases: Sequence[Phrase]) -> None:
-        self._phrases, self.all_met = phrases, (1 << len(phrases)) - 1
-        self.total = sum(phrase.shortest for phrase in phrases)
+    def __init__(self, phrases: Sequence[Phrase], text_of: Callable[[int], str]) -> None:
+        self._phrases = phrases
+        self._text_of = text_of
         self._ends: dict[Tokens, list[int]] = {}
         self._continuations: dict[Tokens, list[tuple[int, Tokens]]] = {}  # phrases, and the rest of each
         for index, phrase in enumerate(phrases):
-            for spelling in phrase.spellings:
+            for spelling in (*phrase.spellings, *((_SENTENCE_START, *ids) for ids in phrase.capitalized)):
                 self._ends.setdefault(spelling, []).append(index)
-                for size in range(len(spelling)):
+                for size in range(spelling[0] == _SENTENCE_START, len(spelling)):
                     self._continuations.setdefault(spelling[:size], []).append((index, spelling[size:]))
         self._tokens = {token for spelling in self._ends for token in spelling}
         self.outlook = cache(self._outlook)
 
     def after(self, progress: Progress, token: int) -> Progress | None:
-        """None if the token ends a phrase that may not come here."""
-        met = progress.met
-        if token not in self._tokens:
-            return Progress(met) if progress.begun else progress
-        endings = _endings((*progress.begun, token))
+        """Return the progress with one more token, or None if that ends a phrase that may not come here."""
+        if progress.begun == (_AFTER_STAND_IN,) and self._text_of(token)[:1].isdigit():
+            return None
+        met, mark = progress.met, self._sentence_start(progress, token)
+        endings = _endings((*progress.begun, token)) if token in self._tokens else [()]
         for index in {index for ending in endings for index in self._ends.get(ending, ())}:
             if self._is_due(index, progress.met):
                 met |= 1 << index
+                mark = (_AFTER_STAND_IN,) if self._phrases[index].once else mark
             elif self._phrases[index].once:
                 return None
-        return Progress(met, next(ending for ending in endings if ending in self._continuations))
+        return Progress(met, next(ending for ending in endings if ending in self._continuations) or mark)
+
+    def _sentence_start(self, progress: Progress, token: int) -> Tokens:
+        """Mark the place after a full stop, or after the quotation marks and special tokens that follow."""
+        text = self._text_of(token).strip()
+        stays = progress.begun == (_SENTENCE_START,) and not any(map(str.isalnum, text))
+        return (_SENTENCE_START,) if stays or text.endswith((".", "!", "?", ":")) else ()
 
     def _outlook(self, progress: Progress) -> tuple[int, list[int]]:
-        """The fewest tokens that meet every phrase, overlaps aside, and the next tokens that lead to one."""
+        """Return how many tokens the unmet phrases need, overlaps aside, and the tokens that lead to one."""
         saved, leads = 0, dict[int, None]()
         for ending in _endings(progress.begun):
             for index, rest in self._continuations.get(ending, ()):
@@ -69,5 +84,5 @@ class PhraseMatcher:
 
 
 def _endings(tokens: Tokens) -> list[Tokens]:
-    """Longest first, down to the empty one."""
+    """List the endings of a sequence, from the whole of it down to the empty one."""
     return [tokens[start:] for start in range(len(tokens) + 1)]

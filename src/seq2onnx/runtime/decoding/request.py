@@ -42,13 +42,14 @@ class DecodingSettings:
         choices: Trie | None = None,
         stop_strings: StopStrings | None = None,
         callbacks: Callbacks | None = None,
+        text_of: Callable[[int], str] = lambda token: "",
     ) -> None:
-        """`prefix`, `choices` and `stop_strings` are those options in the model's tokens."""
+        """`prefix`, `choices` and `stop_strings` are those options in tokens. `text_of` decodes a token."""
         start, first = options.decoder_start_token_id, options.forced_bos_token_id
         if start is None:
             raise OptionError("The checkpoint names no start token. Pass decoder_start_token_id.")
         options.check_token_ids(limits.target_vocabulary, target_prefix=prefix)
-        self.options = options
+        self.options, self.text_of = options, text_of
         self.vocabulary = limits.target_vocabulary
         self.beam_size = options.num_beams if options.num_beams > 1 else options.num_return_sequences
         # A forced first token is often a language code, so it stays ahead of the prefix.
@@ -71,6 +72,7 @@ class DecodingSettings:
         self.stopping_criteria: list[Callable[[list[int]], bool]] = [stop_strings] if stop_strings else []
         if callbacks and callbacks.stopping_criteria:
             self.stopping_criteria.append(callbacks.stops)
+        self.max_time = None if choices else options.max_time  # a part of a choice is no choice
         self._shared_processors = list(self._stateless_processors(None if prefix else first))
         if choices:
             if problem := self.lack_of_room(choices.longest - 1, "The longest choice"):

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from seq2onnx.caching import cached_property
 from seq2onnx.errors import FolderError
 from seq2onnx.runtime.decoding.candidates import Candidates, best_candidates, shortlisted_candidates
 from seq2onnx.runtime.protocol import Floats, Ids, Need, Scores
@@ -83,8 +83,7 @@ class Step:
     def process(self, scores: Scores) -> None:
         """Take the engine's scores and edit them in place."""
         self.logits, self._ids = scores.logits, scores.ids
-        # A NaN in a hidden state reaches every logit.
-        refuse_nan(self.logits[:, -1])
+        refuse_nan(self.logits.max(axis=1))
         if scores.logsumexp is not None:
             self.logsumexp = self.given_logsumexp = scores.logsumexp
         for row in self.unedited:

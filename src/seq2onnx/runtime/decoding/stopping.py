@@ -33,7 +33,7 @@ class Stopping:
     """One request's criteria. Its time starts now."""
 
     def __init__(self, settings: DecodingSettings) -> None:
-        self._settings, seconds = settings, settings.options.max_time
+        self._settings, seconds = settings, settings.max_time
         self._deadline = None if seconds is None else time.monotonic() + seconds
         self._is_late = False
 
@@ -51,4 +51,4 @@ class Stopping:
 
 def stopping_for(settings: DecodingSettings) -> Stopping | None:
     """None when `settings.finish_reason` is the whole answer."""
-    return Stopping(settings) if settings.stopping_criteria or settings.options.max_time is not None else None
+    return Stopping(settings) if settings.stopping_criteria or settings.max_time is not None else None

@@ -7,8 +7,8 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from enum import Enum
-from functools import cached_property
 
+from seq2onnx.caching import cached_property
 from seq2onnx.runtime.foreign.outline import (
     BFLOAT16,
     FLOAT,

@@ -13,8 +13,11 @@ if TYPE_CHECKING:
 
 
 class Choices:
-    def __init__(self, tokenizer: Tokenizer, texts: Sequence[str], opening: Sequence[int]) -> None:
-        """`opening` are special tokens that come first and are not already forced."""
+    """A list of choices as token sequences. `opening` is the special tokens that come before each."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, texts: Sequence[str], opening: Sequence[int], end_tokens: Sequence[int]
+    ) -> None:
         unknown = tokenizer.unknown_id(target=True)
         self._texts: dict[tuple[int, ...], str] = {}
         for text, ids in zip(texts, tokenizer.encode_parts(texts), strict=True):
@@ -23,6 +26,8 @@ class Choices:
                 raise OptionError(
                     f"The model's vocabulary cannot spell {lacking!r} in the choice {text!r}. Reword it."
                 )
+            if any(token in end_tokens for token in ids):
+                raise OptionError(f"The choice {text!r} holds the end token, so it would be cut. Reword it.")
             if (other := self._texts.setdefault((*opening, *ids), text)) != text:
                 raise OptionError(
                     f"The choices {other!r} and {text!r} are the same to the model. Reword or drop one."

@@ -1,4 +1,4 @@
-"""The phrases that one input's output must hold."""
+"""Turns `glossary`, `protect` and `force_words_ids` into the phrases that one input's output must hold."""
 
 from __future__ import annotations
 
@@ -21,58 +21,75 @@ _CONTEXTS = ("a ", "(", "")
 
 
 class Constraints:
+    """The constraints of one call. Making it refuses those that no input could meet."""
+
     def __init__(self, tokenizer: Tokenizer, settings: DecodingSettings) -> None:
         self._tokenizer, self._settings, options = tokenizer, settings, settings.options
         self._glossary = indexed(options.glossary) if options.glossary else None
         self._patterns = [True] if options.protect is True else options.protect or []
         self._forced = list(map(Phrase, options.force_words_ids))
         self._spellings = cache(self._spell)
-        if any(
-            token in settings.end_tokens for word in options.force_words_ids for ids in word for token in ids
-        ):
+        spellings = [ids for word in options.force_words_ids for ids in word]
+        if not all(map(settings.end_tokens.isdisjoint, spellings)):
             raise OptionError("force_words_ids holds the end token. Tokenize with add_special_tokens=False.")
         if self._forced and (problem := settings.lack_of_room(_tokens(self._forced), "force_words_ids")):
             raise OptionError(problem)
+        self._reserved = [options.prefix, options.target_prefix, *map(tokenizer.decode, spellings)]
 
-    def mask(self, item: object) -> Masked | None:
-        return Masked(item, self._patterns) if self._patterns and isinstance(item, str) else None
+    def mask(self, text: str) -> Masked | None:
+        """Hide the text's protected spans, if the call protects any."""
+        if not self._patterns:
+            return None
+        terms = self._glossary.targets(text) if self._glossary else ()
+        return Masked(text, self._patterns, "\n".join([*self._reserved, *set(terms)]))
 
-    def phrases(self, item: object, masked: Masked | None) -> list[Phrase]:
-        """`item` is what the model reads: an input, or one of its sentences."""
+    def phrases(self, text: str | None, masked: Masked | None) -> list[Phrase]:
+        """List the phrases for the text that the model reads, which is None for an input of token ids."""
         phrases = list(self._forced)
         if not (self._glossary or self._patterns):
             return phrases
-        if not isinstance(item, str):
+        if text is None:
             raise InputError("glossary and protect need text. Pass a string, not token ids.")
         if self._glossary:
-            phrases += [Phrase(self._spellings(term)) for term in dict.fromkeys(self._glossary.targets(item))]
+            terms = dict.fromkeys(self._glossary.targets(masked.without_stand_ins(text) if masked else text))
+            phrases += map(self._term, terms)
         last_ordered = None
-        for name in masked.stand_ins(item) if masked else ():
+        for name in masked.stand_ins(text) if masked else ():
             is_ordered = bool(masked and masked.spans[name].is_ordered)
-            phrases.append(Phrase(self._spellings(name), True, last_ordered if is_ordered else None))
+            phrases.append(self._phrase(name)._replace(once=True, after=last_ordered if is_ordered else None))
             last_ordered = len(phrases) - 1 if is_ordered else last_ordered
-        if phrases and (
-            problem := self._settings.lack_of_room(_tokens(phrases), "Placing the terms and spans")
-        ):
+        problem = self._settings.lack_of_room(_tokens(phrases), "Placing the terms and spans")
+        if phrases and problem:
             raise InputError(problem)
         return phrases
+
+    def _term(self, term: str) -> Phrase:
+        """Make a target term's phrase. A first word in lower case may open a sentence with a capital."""
+        if not term.split()[0].islower():
+            return self._phrase(term)
+        return self._phrase(term)._replace(capitalized=self._spellings(term[0].title() + term[1:]))
+
+    def _phrase(self, term: str) -> Phrase:
+        if spellings := self._spellings(term):
+            return Phrase(spellings)
+        written = self._tokenizer.decode(self._tokenizer.encode_prefix(term))
+        raise InputError(
+            f"The model's vocabulary cannot spell the term {term!r}, only {written!r}. "
+            "Change the term, or keep it as it is in the input with protect."
+        )
 
     def _spell(self, term: str) -> tuple[Tokens, ...]:
         tokenizer, found = self._tokenizer, []
         contexts = tokenizer.encode_parts([context.strip() for context in _CONTEXTS])
-        for before, ids in zip(
-            contexts, tokenizer.encode_parts([each + term for each in _CONTEXTS]), strict=True
-        ):
+        in_context = tokenizer.encode_parts([context + term for context in _CONTEXTS])
+        for before, ids in zip(contexts, in_context, strict=True):
             spelling = tuple(ids[len(before) :])
             # Normalizing may change a term, and then its tokens do not put it in the output.
-            if ids[: len(before)] == before and _composed(tokenizer.decode(spelling)) == _composed(term):
-                found.append(spelling)
-        if not found:
-            written = tokenizer.decode(tokenizer.encode_prefix(term))
-            raise InputError(
-                f"The model's vocabulary cannot spell the term {term!r}, only {written!r}. "
-                "Change the term, or keep it as it is in the input with protect."
+            is_exact = ids[: len(before)] == before and _composed(tokenizer.decode(spelling)) == _composed(
+                term
             )
+            if is_exact and self._settings.end_tokens.isdisjoint(spelling):
+                found.append(spelling)
         return tuple(dict.fromkeys(found))
 
 

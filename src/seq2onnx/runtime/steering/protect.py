@@ -1,39 +1,62 @@
-"""Hiding protected spans from the model behind stand-ins that it can spell and tends to copy."""
+"""Hides protected spans from the model behind stand-ins that it can spell and tends to copy."""
 
 from __future__ import annotations
 
 import itertools
-import re
 import string
+import unicodedata
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
-_TAG = r"</?[A-Za-z][\w:.-]*(?:\s[^<>]*)?/?>|</?\d+/?>"
-_PRINTF = r"(?<![\d%])%(?:\(\w+\)|\d+\$)?[-+#0]*\d*(?:\.\d+)?(?:ll?)?[sdiufFgGeExXocr@]"
-_BRACES = r"\{\{[^{}\n]*\}\}|[$%#]?\{[^{}\n]*\}"
-_ENTITY = r"&(?:[A-Za-z][A-Za-z0-9]{1,30}|#\d{1,7}|#[xX][0-9A-Fa-f]{1,6});"
-_URL_PART = r"[^\s<>\"“”«»()\u3000-\u303f\uff00-\uff65]"
-_URL = rf"(?:\b(?:https?|ftp)://|\bwww\.|\bmailto:)(?:{_URL_PART}|\({_URL_PART}*\))+(?<![.,;:!?'’\]])"
-BUILT_IN = "|".join((_TAG, _URL, _BRACES, _PRINTF, _ENTITY))
+import regex
 
-_ONLY_TAGS = re.compile(rf"(?:(?:{_TAG})\s*)+")
+from seq2onnx.errors import InputError
+from seq2onnx.runtime.steering.glossary import UNSPACED
+
+# Repeats are possessive, so that a failed match never reads its characters again.
+_TAG = r"</?[A-Za-z][\w:.-]*+(?:\s[^<>]*+|/)?>|</?\d++/?>"
+_PRINTF = r"(?<![\d%])%(?:\(\w++\)|\d++\$)?[-+#0]*+\d*+(?:\.\d++)?(?:ll?)?[sdiufFgGeExXocr@]"
+_BRACES = r"\{\{[^{}\n]*+\}\}|[$%#]?\{[^{}\n]*+\}"
+_ENTITY = r"&(?:[A-Za-z][A-Za-z0-9]{1,30}|#\d{1,7}|#[xX][0-9A-Fa-f]{1,6});"
+# Text in these scripts may follow a URL with no space. Their letters are the URL's own only where they make
+# up a whole part of its path or query.
+_ATTACHED = rf"{UNSPACED}\uac00-\ud7a3"
+_WIDE_MARKS = r"\u3000-\u3004\uff00-\uff65"
+_URL_LETTER = rf"[^\s<>\"“”«»(){_WIDE_MARKS}{_ATTACHED}]"
+_URL_WORD = rf"(?<=[/=#_+])[{_ATTACHED}]++(?![{_WIDE_MARKS}])"
+_URL_PUNCTUATION = r"[.,;:!?'’\]]"
+_URL_PART = rf"{_URL_PUNCTUATION}*+(?:{_URL_LETTER}|{_URL_WORD}|\((?:{_URL_LETTER}|[{_ATTACHED}])*+\))"
+_URL = rf"(?<![A-Za-z0-9])(?i:(?:https?|ftp)://|www\.|mailto:)(?:{_URL_PART})++"
+_BUILT_IN = regex.compile("|".join((_TAG, _URL, _BRACES, _PRINTF, _ENTITY)))
+_ONLY_TAGS = regex.compile(rf"(?:(?:{_TAG})\s*+)++")
 # Tags must nest, and these placeholders are filled in the order that they stand in.
-_ORDERED = re.compile(rf"{_TAG}|\{{(?:[:!][^{{}}]*)?\}}|%(?!\(|\d+\$|\{{)")
-_LETTERS = "XZQYKJ" + string.ascii_uppercase
+_ORDERED = regex.compile(rf"{_TAG}|\{{(?:[:!][^{{}}]*+)?\}}|%(?!\(|\d++\$|\{{)")
+_ATTACHES = regex.compile(f"[{_ATTACHED}]")
+_BEFORE_A_DIGIT = regex.compile(r"(?<![a-z])([a-z]++) ?\d")
+_LETTERS = "".join(dict.fromkeys("XZQYKJ" + string.ascii_uppercase))
+_SECONDS_FOR_A_PATTERN = 10
+
+_compiled = lru_cache(256)(regex.compile)
 
 
 class Span(NamedTuple):
+    """A part of the input that must come out unchanged."""
+
     text: str
     is_ordered: bool
-    # Whether a space was put on that side to part the stand-in from a word, and so must go again.
-    touches_left: bool
-    touches_right: bool
+    # The letter or digit that touched it on each side, if any. A space parts that from the stand-in.
+    left: str
+    right: str
 
 
 class Masked:
-    """`text` is for the model, and `restore` turns its output into the caller's."""
+    """An input with its spans replaced. The model reads `text`, and `restore` puts the spans in its output.
 
-    def __init__(self, original: str, patterns: Sequence[bool | str]) -> None:
+    No stand-in resembles anything in the input, or in `reserved`, which is other text that the output holds.
+    """
+
+    def __init__(self, original: str, patterns: Sequence[bool | str], reserved: str = "") -> None:
         places = _find_spans(original, patterns)
         start, stop = 0, len(original)
         # Tags around the whole text say nothing to the model.
@@ -42,43 +65,63 @@ class Masked:
         if places and not original[places[-1][1] :].strip() and _ONLY_TAGS.fullmatch(original, *places[-1]):
             stop = max(start, len(original[: places.pop()[0]].rstrip()))
         self._opening, self._closing = original[:start], original[stop:]
+
+        # All are as long, so that none begins another.
+        stem, width = _unused_stem(f"{original}\n{reserved}"), len(str(len(places)))
+        self._stand_in = _compiled(rf"( ?)({stem}[0-9]{{{width}}})")
         self.spans: dict[str, Span] = {}
-        parts, rest = [], []
-        for (begin, end), name in zip(places, _stand_ins(original, len(places)), strict=False):
-            text = original[begin:end]
-            touches = begin > start and original[begin - 1].isalnum(), original[end : end + 1].isalnum()
-            self.spans[name] = Span(text, bool(_ORDERED.search(text)), *touches)
-            parts += [original[start:begin], " " * touches[0], name, " " * touches[1]]
-            rest.append(original[start:begin])
+        parts, unprotected = [], []
+        for number, (begin, end) in enumerate(places, 1):
+            text, name = original[begin:end], f"{stem}{number:0{width}}"
+            left = _if_in_a_word(original[max(start, begin - 1) : begin])
+            right = _if_in_a_word(original[end : end + 1])
+            self.spans[name] = Span(text, bool(_ORDERED.search(text)), left, right)
+            parts += [original[start:begin], left and " ", name, right and " "]
+            unprotected.append(original[start:begin])
             start = end
         self.text = "".join([*parts, original[start:stop]])
+        has_words = any(map(str.isalpha, "".join([*unprotected, original[start:stop]])))
         # With no word left, a model could only make something up.
-        self.is_all_protected = self.text != original and not any(
-            map(str.isalpha, "".join([*rest, original[start:stop]]))
-        )
-        self._names = re.compile(f"( ?)({'|'.join(self.spans) or '(?!)'})")
+        self.is_all_protected = self.text != original and not has_words
 
     def stand_ins(self, sentence: str) -> list[str]:
-        return [name for _, name in self._names.findall(sentence)]
+        """List the stand-ins in a part of `text`, in order."""
+        return [name for _, name in self._stand_in.findall(sentence) if name in self.spans]
+
+    def without_stand_ins(self, sentence: str) -> str:
+        """Return a part of `text` with a mark that is no word in place of each stand-in."""
+        return str(self._stand_in.sub(" \ufffc", sentence))
 
     def restore(self, output: str) -> str:
-        """A stand-in that the model spelt a second time, in other tokens, is dropped."""
-        first, *pieces = self._names.split(output)
-        parts, left = [self._opening, first], dict(self.spans)
+        """Put each span in place of its stand-in. A stand-in that the model wrote again is dropped."""
+        first, *pieces = self._stand_in.split(output)
+        parts, placed = [first], set()
         for space, name, following in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=True):
-            if span := left.pop(name, None):
-                parts += ["" if span.touches_left else space, span.text]
-                following = following.removeprefix(" ") if span.touches_right else following
+            if name not in self.spans:  # the model's own words
+                parts += [space, name]
+            elif name not in placed:
+                placed.add(name)
+                span = self.spans[name]
+                parts += ["" if _touches(span.left, parts[-1][-1:]) else space, span.text]
+                if following[:1] == " " and _touches(span.right, following[1:2]):
+                    following = following[1:]
             parts.append(following)
-        return "".join([*parts, self._closing])
+        return "".join([self._opening, *parts, self._closing])
+
+
+def _if_in_a_word(character: str) -> str:
+    return character if character.isalnum() or _ATTACHES.match(character) else ""
+
+
+def _touches(in_source: str, in_output: str) -> bool:
+    """Tell whether a span touches its neighbour. That Chinese did says nothing about a script with spaces."""
+    return bool(in_source) and (not _ATTACHES.match(in_source) or bool(_ATTACHES.match(in_output)))
 
 
 def _find_spans(text: str, patterns: Sequence[bool | str]) -> list[tuple[int, int]]:
-    """Spans that overlap or touch become one."""
-    expressions = [pattern if isinstance(pattern, str) else BUILT_IN for pattern in patterns]
-    found = sorted(match.span() for each in expressions for match in re.finditer(each, text) if match.group())
+    """List what the patterns match, in order. Spans that overlap or touch become one."""
     merged: list[tuple[int, int]] = []
-    for begin, end in found:
+    for begin, end in sorted(span for pattern in patterns for span in _matches(pattern, text)):
         if merged and begin <= merged[-1][1]:
             merged[-1] = merged[-1][0], max(end, merged[-1][1])
         else:
@@ -86,12 +129,29 @@ def _find_spans(text: str, patterns: Sequence[bool | str]) -> list[tuple[int, in
     return merged
 
 
-def _stand_ins(text: str, count: int) -> Iterator[str]:
-    """Such as X1, with letters that no digit follows in the text. All are as long, so none begins another."""
-    taken = set(re.findall(r"(?=([A-Z]\d))", text))
-    letters = [letter for letter in _LETTERS if not any(letter + digit in taken for digit in string.digits)]
-    stems = itertools.chain(
-        letters, (stem for size in itertools.count(2) if (stem := "X" * size) not in text)
-    )
-    stem, width = next(stems), len(str(count))
-    return (f"{stem}{number:0{width}}" for number in range(1, count + 1))
+def _matches(pattern: bool | str, text: str) -> Iterator[tuple[int, int]]:
+    # A caller's own pattern may backtrack without end, so it gets a time limit, and lets other threads run.
+    if isinstance(pattern, str):
+        found = _compiled(pattern).finditer(text, concurrent=True, timeout=_SECONDS_FOR_A_PATTERN)
+    else:
+        found = _BUILT_IN.finditer(text)
+    try:
+        yield from (match.span() for match in found if match.group())
+    except TimeoutError:
+        raise InputError(
+            f"The pattern {pattern!r} took over {_SECONDS_FOR_A_PATTERN} seconds on the input. Write one "
+            "without nested or overlapping repeats."
+        ) from None
+
+
+def _unused_stem(text: str) -> str:
+    """Choose the fewest capitals that no digit follows in the text, however a tokenizer normalizes it."""
+    # One character at a time, because normalizing a run of combining marks takes quadratic time.
+    normalized = "".join(unicodedata.normalize("NFKC", character) for character in text)
+    words = _BEFORE_A_DIGIT.findall(normalized.casefold())
+    for size in itertools.count(1):
+        taken = {word[-size:].upper() for word in words}
+        for letters in itertools.product(_LETTERS, repeat=size):
+            if (stem := "".join(letters)) not in taken:
+                return stem
+    raise AssertionError

@@ -1,0 +1,145 @@
+"""Turns each input into its decoding requests: one for the whole text, or one for each sentence."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from seq2onnx.errors import InputError
+from seq2onnx.options import GenerationOptions
+from seq2onnx.runtime import notices
+from seq2onnx.runtime.decoding.request import DecodingSettings, Request
+from seq2onnx.runtime.inputs import InputTokenizer, is_blank
+from seq2onnx.runtime.notices import Notice
+
+if TYPE_CHECKING:
+    from seq2onnx.runtime.steering.constraints import Constraints
+    from seq2onnx.runtime.steering.protect import Masked
+    from seq2onnx.tokenizer import Tokenizer
+    from seq2onnx.tokenizer.sentences import Document
+
+_TOKENIZED_AT_ONCE = 512
+
+
+@dataclass(eq=False, slots=True)
+class RequestGroup:
+    """The requests of one input, and what is needed to put their outputs together."""
+
+    requests: list[Request]
+    options: GenerationOptions
+    sentences: Document | None = None  # puts the sentences' outputs back into paragraphs
+    masked: Masked | None = None  # puts protected spans back
+    notices: list[Notice] = field(default_factory=list)  # about the input
+
+    @property
+    def finished(self) -> bool:
+        return all(request.outputs is not None for request in self.requests)
+
+    @property
+    def input_tokens(self) -> int:
+        return sum(len(request.source) for request in self.requests)
+
+
+def constraints_for(tokenizer: Tokenizer, settings: DecodingSettings) -> Constraints | None:
+    """Return the call's constraints, if it has any. Those that no input could meet are refused."""
+    options = settings.options
+    if not (options.glossary or options.protect or options.force_words_ids):
+        return None
+    from seq2onnx.runtime.steering.constraints import Constraints  # its patterns are slow to compile
+
+    return Constraints(tokenizer, settings)
+
+
+class GroupBuilder:
+    """Builds the request groups for the inputs of one call."""
+
+    def __init__(self, tokenizer: Tokenizer, sources: InputTokenizer, settings: DecodingSettings) -> None:
+        self._tokenizer, self._sources, self._settings = tokenizer, sources, settings
+        self._options = options = settings.options
+        self._constraints = constraints_for(tokenizer, settings)
+        # With these options, a text is taken apart. An instruction at its start is no part of its content.
+        takes_apart = options.split_sentences or options.glossary or options.protect
+        self._instructions = tokenizer.instructions if takes_apart else ()
+        lacking = options.target_prefix and tokenizer.unknown_characters(options.target_prefix, target=True)
+        self._shared_notices = [notices.unknown_characters(lacking)] if lacking else []
+
+    def groups(self, inputs: Sequence[object]) -> Iterator[RequestGroup | InputError]:
+        """Yield a group for each input, or what is wrong with that input."""
+        for start in range(0, len(inputs), _TOKENIZED_AT_ONCE):
+            prepared = list(map(self._prepare, inputs[start : start + _TOKENIZED_AT_ONCE]))
+            rows = iter(self._sources.tokenize([item for _, items in prepared for item in items]))
+            for index, (group, items) in enumerate(prepared, start):
+                own_rows = list(islice(rows, len(items)))
+                try:
+                    yield (
+                        group if isinstance(group, InputError) else self._fill(group, index, items, own_rows)
+                    )
+                except InputError as error:
+                    yield error.with_traceback(None)
+
+    def _prepare(self, item: object) -> tuple[RequestGroup | InputError, Sequence[object]]:
+        """Return an input's group, as yet without requests, and what the model reads for each request."""
+        group = RequestGroup([], self._options)
+        try:
+            if isinstance(item, str):
+                return group, self._texts(item, group)
+            if self._options.split_sentences:
+                raise InputError("split_sentences needs text. Pass a string, or turn the option off.")
+            return group, [item]
+        except InputError as error:
+            return error.with_traceback(None), []
+
+    def _texts(self, text: str, group: RequestGroup) -> list[str]:
+        """Mask and split a text. A model makes something up for one with no words, so that gives no text."""
+        options = self._options
+        instruction, text = self._without_instruction(text)
+        if self._constraints and not options.split_sentences:
+            text = self._sources.within_reach(text)
+        if masked := self._constraints and self._constraints.mask(text):
+            group.masked, text = masked, masked.text
+            if masked.is_all_protected:
+                return []
+        if not options.split_sentences:
+            return [] if is_blank(instruction + text) else [instruction + text]
+
+        from seq2onnx.tokenizer.sentences import Document, split_document
+
+        language = self._tokenizer.source_language(options)
+        group.sentences = Document([], [text]) if is_blank(text) else split_document(text, language)
+        if options.choices and len(group.sentences.sentences) > 1:
+            raise InputError(
+                "The input has several sentences, so split_sentences would give several choices. Turn it off."
+            )
+        texts = []
+        for sentence in group.sentences.sentences:
+            own, sentence = self._without_instruction(sentence)
+            instruction = own or instruction
+            texts.append(instruction + sentence)
+        return texts
+
+    def _without_instruction(self, text: str) -> tuple[str, str]:
+        """Part a text into the language tag or task prefix that it starts with, if any, and the rest."""
+        stripped = text.lstrip()
+        if not stripped.startswith(self._instructions):
+            return "", text
+        rest = stripped.removeprefix(next(filter(stripped.startswith, self._instructions))).lstrip()
+        return stripped[: len(stripped) - len(rest)], rest
+
+    def _fill(
+        self, group: RequestGroup, index: int, items: Sequence[object], rows: list[list[int] | InputError]
+    ) -> RequestGroup:
+        for number, (item, ids) in enumerate(zip(items, rows, strict=True), 1):
+            if isinstance(ids, InputError):
+                raise InputError(f"Sentence {number}: {ids}") if group.sentences else ids
+            request = Request(ids, self._settings, index=index)
+            if self._constraints:
+                # Only what the model reads is forced into its output.
+                seen = self._sources.kept_text(item, ids) if isinstance(item, str) else None
+                content = seen and self._without_instruction(seen)[1]
+                request.phrases = self._constraints.phrases(content, group.masked)
+            group.requests.append(request)
+            group.notices += self._sources.notices(item, ids)
+        group.notices += self._shared_notices if items else []
+        return group
