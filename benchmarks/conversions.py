@@ -14,7 +14,7 @@ from typing import Any
 import seq2onnx
 from benchmarks.random_checkpoint import SHAPES, write_checkpoint
 from benchmarks.workloads import HUB_IDS
-from seq2onnx.storage.cache import cache_folder
+from seq2onnx.sources.cache import cache_folder
 
 OPTIMUM_CLI = [sys.executable, "-m", "optimum.commands.optimum_cli"]
 OPTIMUM_EXPORT = [*OPTIMUM_CLI, "export", "onnx", "--task", "text2text-generation-with-past", "--model"]

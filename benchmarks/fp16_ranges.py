@@ -18,9 +18,9 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 import seq2onnx
+from seq2onnx.formats.manifest import Manifest
 from seq2onnx.options import read_defaults
 from seq2onnx.runtime.ort.arrays import padded
-from seq2onnx.storage.manifest import Manifest
 from seq2onnx.tokenizer import Tokenizer
 
 HALF_OF_FP16 = 65504 / 2

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from seq2onnx.storage.layout import Layer, Layout, Linear
-from seq2onnx.storage.manifest import Manifest
+from seq2onnx.formats.layout import Layer, Layout, Linear
+from seq2onnx.formats.manifest import Manifest
 
 _PACKAGES = ("seq2onnx", "onnxruntime", "ctranslate2", "transformers", "torch", "optimum-onnx")
 _WEIGHT_BYTES = {"fp32": 4, "int8": 1}

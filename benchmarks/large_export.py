@@ -13,7 +13,7 @@ from benchmarks import conversions
 from benchmarks.commands import SEQ2ONNX, measure
 from benchmarks.random_checkpoint import MADLAD_3B, write_checkpoint
 from benchmarks.report import markdown
-from seq2onnx.storage.manifest import PRECISIONS
+from seq2onnx.formats.manifest import PRECISIONS
 
 _COLUMNS = (
     "Precision",

@@ -12,7 +12,7 @@ from benchmarks import conversions
 from benchmarks.report import ENGINE_NAMES, markdown
 from benchmarks.worker import Worker
 from benchmarks.workloads import GREEDY, bleu, evenly_spaced, prompts
-from seq2onnx.storage.manifest import MANIFEST_NAME, PRECISIONS
+from seq2onnx.formats.manifest import MANIFEST_NAME, PRECISIONS
 
 _COLUMNS = ("Model", "Engine", "Precision", "BLEU", "Same as fp32", "Same alone as in a batch", "MB")
 _CTRANSLATE2 = "ctranslate2-int8"

@@ -8,7 +8,7 @@ from benchmarks import conversions
 from benchmarks.report import markdown
 from benchmarks.worker import Worker
 from benchmarks.workloads import GREEDY, prompts
-from seq2onnx.storage.manifest import PRECISIONS
+from seq2onnx.formats.manifest import PRECISIONS
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ import seq2onnx
 from benchmarks.clients import Connection, serving
 from benchmarks.report import markdown
 from benchmarks.workloads import GREEDY, prompts
-from seq2onnx.storage.manifest import PRECISIONS
+from seq2onnx.formats.manifest import PRECISIONS
 
 _LONG_PROMPTS = 30
 

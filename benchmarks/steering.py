@@ -14,7 +14,7 @@ import seq2onnx
 from benchmarks import conversions
 from benchmarks.report import markdown
 from benchmarks.workloads import PROMPT, evenly_spaced
-from seq2onnx.storage.textfiles import read_lines
+from seq2onnx.formats.textfiles import read_lines
 
 SEARCH = {"prefix": PROMPT, "num_beams": 4, "max_new_tokens": 128}
 SPANS = ("{name}", "%s", "%(count)d", "https://example.org/a?b=1", "<b>")

@@ -14,9 +14,9 @@ from transformers import AutoTokenizer
 
 import seq2onnx
 from seq2onnx.convert.graph.text.extraction import without_loop
+from seq2onnx.formats.textfiles import read_lines
 from seq2onnx.runtime.ort.single_file import run, text_feed
-from seq2onnx.storage.textfiles import read_lines
-from tests.support.loop import open_loop
+from tests.support.single_file import open_loop
 from tests.support.text_graphs import Graphs, published_tokenizer
 
 MODELS = ["google-t5/t5-small", "facebook/bart-base", "FacebookAI/xlm-roberta-base"]

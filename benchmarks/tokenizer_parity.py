@@ -12,7 +12,7 @@ from pathlib import Path
 import tokenizers
 
 from seq2onnx.convert.sidecars import write_tokenizer_files
-from seq2onnx.storage.hub import locate, read_json
+from seq2onnx.sources.hub import locate, read_json
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.tokenizer.config import PIECE_FILES
 

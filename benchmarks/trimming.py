@@ -11,8 +11,8 @@ from benchmarks import conversions
 from benchmarks.random_checkpoint import MT5_SMALL, write_checkpoint
 from benchmarks.report import markdown
 from benchmarks.workloads import FIXED_LENGTH, evenly_spaced
-from seq2onnx.storage.manifest import Manifest
-from seq2onnx.storage.textfiles import read_lines
+from seq2onnx.formats.manifest import Manifest
+from seq2onnx.formats.textfiles import read_lines
 
 _COLUMNS = (
     "Vocabulary",

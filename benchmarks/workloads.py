@@ -5,7 +5,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, TypeVar
 
-from seq2onnx.storage.textfiles import read_lines
+from seq2onnx.formats.textfiles import read_lines
 
 PROMPT = "translate English to German: "
 RANDOM_MODEL = "mt5-small-shape"

@@ -10,9 +10,9 @@ from transformers import AutoTokenizer
 import seq2onnx
 from seq2onnx.convert import reference
 from seq2onnx.errors import CheckpointError, InputError, OptionError, Seq2OnnxWarning, TokenizerError
+from seq2onnx.formats.manifest import Manifest
 from seq2onnx.runtime.engines import open_engine
 from seq2onnx.runtime.protocol import ENGINES
-from seq2onnx.storage.manifest import Manifest
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.verify.limits import KL_LIMITS
 from seq2onnx.verify.measures import Comparison

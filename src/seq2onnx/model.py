@@ -11,11 +11,12 @@ from seq2onnx.options import GenerationOptions
 from seq2onnx.results import Result, TargetScore
 from seq2onnx.runtime.decoding.callbacks import Callbacks
 from seq2onnx.runtime.decoding.request import DecodingSettings
+from seq2onnx.runtime.groups import RequestGroup
 from seq2onnx.runtime.inputs import Input, all_usable, as_batch, is_missing
 from seq2onnx.runtime.notices import cut_outputs, warn
 from seq2onnx.runtime.pairs import SCORE_OPTIONS, score_pairs, tokenize_pairs
 from seq2onnx.runtime.protocol import Engine
-from seq2onnx.runtime.runner import RequestGroup, Runner, TextStream
+from seq2onnx.runtime.runner import Runner, TextStream
 from seq2onnx.tokenizer.public import ModelTokenizer
 
 if TYPE_CHECKING:

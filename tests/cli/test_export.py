@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from seq2onnx.storage.manifest import Manifest
+from seq2onnx.formats.manifest import Manifest
 
 
 def test_each_precision_reports_its_check(cli, checkpoint, tmp_path):

@@ -12,7 +12,7 @@ import pytest
 
 import seq2onnx
 from seq2onnx.errors import FolderError, Seq2OnnxWarning
-from seq2onnx.storage.manifest import FORMAT_VERSION, FileRecord, Manifest
+from seq2onnx.formats.manifest import FORMAT_VERSION, FileRecord, Manifest
 
 HERE = Path(__file__).parent
 every_version = pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))

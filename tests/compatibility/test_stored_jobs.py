@@ -17,8 +17,8 @@ from seq2onnx.cli.app import run
 from seq2onnx.errors import FolderError
 from seq2onnx.loading.choice import ModelChoice
 from seq2onnx.loading.fingerprint import is_same_model, model_fingerprint
-from seq2onnx.storage.hub import Source
-from seq2onnx.storage.location import Location
+from seq2onnx.sources.hub import Source
+from seq2onnx.sources.location import Location
 from tests.support import tiny
 
 HERE = Path(__file__).parent

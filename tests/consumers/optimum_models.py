@@ -2,7 +2,7 @@
 
 from optimum.onnxruntime import ORTModelForSeq2SeqLM
 
-from seq2onnx.storage.manifest import SUFFIXES
+from seq2onnx.formats.manifest import SUFFIXES
 from tests.consumers.oracle import one_thread
 
 

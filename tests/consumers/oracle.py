@@ -8,7 +8,7 @@ import numpy as np
 import onnxruntime as ort
 import transformers
 
-from seq2onnx.storage.manifest import Manifest
+from seq2onnx.formats.manifest import Manifest
 from tests.support.checkpoints import load_reference
 from tests.support.vocabularies import ENGLISH
 

@@ -5,7 +5,7 @@ import torch
 import transformers
 from optimum.onnxruntime import ORTModelForSeq2SeqLM
 
-from seq2onnx.storage.manifest import SUFFIXES
+from seq2onnx.formats.manifest import SUFFIXES
 from tests.consumers.optimum_models import load_in_optimum
 from tests.consumers.oracle import (
     BART,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from seq2onnx.storage.protobuf import encode, encode_header
+from seq2onnx.formats.protobuf import encode, encode_header
 from tests.support import other_exports as made
 from tests.support import tiny
 from tests.support.fake_hub import FakeHub

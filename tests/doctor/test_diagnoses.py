@@ -14,7 +14,7 @@ import pytest
 import torch
 from optimum.onnxruntime import ORTModelForSeq2SeqLM
 
-from seq2onnx.storage.manifest import Manifest
+from seq2onnx.formats.manifest import Manifest
 from tests.support import other_exports as made
 from tests.support import tiny
 from tests.support.checkpoints import load_reference

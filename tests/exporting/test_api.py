@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 import seq2onnx
 from seq2onnx.errors import CheckError, CheckpointError, ExportError, InputError, OptionError
 from seq2onnx.exporting import build
-from seq2onnx.storage.manifest import MANIFEST_NAME, FileRecord, Manifest
+from seq2onnx.formats.manifest import MANIFEST_NAME, FileRecord, Manifest
 from tests.support.checkpoints import make_checkpoint
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import seq2onnx
 from seq2onnx.errors import FolderError, OptionError, Seq2OnnxWarning
-from seq2onnx.storage import manifest
+from seq2onnx.formats import manifest
 from tests.support.checkpoints import make_checkpoint
 
 TEXT = "the house is small"

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from seq2onnx.convert import reference
+from seq2onnx.formats.manifest import Manifest
 from seq2onnx.runtime.engines import open_engine
 from seq2onnx.runtime.protocol import ENGINES, Need
-from seq2onnx.storage.manifest import Manifest
 from seq2onnx.verify.steps import run_cached, run_uncached
 from tests.support import tiny
 from tests.support.checkpoints import FAMILIES

@@ -7,11 +7,11 @@ import pytest
 
 import seq2onnx
 from seq2onnx.errors import DeviceError, FolderError, OptionError, Seq2OnnxWarning
+from seq2onnx.formats.manifest import FileRecord, Manifest
 from seq2onnx.runtime import cores
 from seq2onnx.runtime.native import batch as native_batch
 from seq2onnx.runtime.native import build, library
 from seq2onnx.runtime.protocol import ALL_LOGITS, ENGINES, Need
-from seq2onnx.storage.manifest import FileRecord, Manifest
 from tests.support import tiny
 
 SOURCES = tiny.random_ids(0, 5, 12, 30)

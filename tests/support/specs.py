@@ -11,7 +11,7 @@ from seq2onnx.convert import reference
 from seq2onnx.convert.checkpoint import open_checkpoint
 from seq2onnx.convert.families import build_spec
 from seq2onnx.convert.tensor import Tensor
-from seq2onnx.storage.hub import locate
+from seq2onnx.sources.hub import locate
 
 
 def spec_of(model):

@@ -12,10 +12,10 @@ from seq2onnx.convert.graph.text.tokenizer import GraphTokenizer
 from seq2onnx.options import GenerationOptions
 from seq2onnx.runtime.ort.arrays import padded
 from seq2onnx.runtime.ort.single_file import from_bytes, to_bytes
-from seq2onnx.storage.hub import locate, read_json
+from seq2onnx.sources.hub import locate, read_json
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.tokenizer.config import FILE_NAMES
-from tests.support.loop import open_loop
+from tests.support.single_file import open_loop
 
 
 def session_of(build, **inputs):

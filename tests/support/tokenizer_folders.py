@@ -3,7 +3,7 @@
 import json
 
 from seq2onnx.convert.sidecars import write_tokenizer_files
-from seq2onnx.storage.hub import locate
+from seq2onnx.sources.hub import locate
 from seq2onnx.tokenizer import Tokenizer
 from tests.support.vocabularies import ENGLISH, OTHERS, write_tokenizer
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from transformers import AutoTokenizer, BertTokenizerFast
 
-from seq2onnx.storage.hub import locate, read_json
+from seq2onnx.sources.hub import locate, read_json
 from seq2onnx.tokenizer import Tokenizer
 from tests.support.tokenizer_folders import PLAIN_TEXTS, export_folder
 

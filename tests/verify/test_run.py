@@ -9,8 +9,8 @@ import onnx
 import pytest
 
 from seq2onnx.errors import CheckpointError, FolderError, InputError
-from seq2onnx.storage.layout import Layout
-from seq2onnx.storage.manifest import FileRecord, Manifest
+from seq2onnx.formats.layout import Layout
+from seq2onnx.formats.manifest import FileRecord, Manifest
 from seq2onnx.verify import references
 from seq2onnx.verify.run import verify
 from tests.support.checkpoints import make_checkpoint

@@ -7,9 +7,9 @@ import pytest
 
 import seq2onnx
 from seq2onnx.errors import CheckError
+from seq2onnx.formats.manifest import Manifest
 from seq2onnx.runtime.ort.sessions import SessionSettings
 from seq2onnx.runtime.protocol import ALL_LOGITS
-from seq2onnx.storage.manifest import Manifest
 from seq2onnx.verify import self_check, subjects
 from seq2onnx.verify.run import verify
 from tests.support import tiny

@@ -7,8 +7,8 @@ import seq2onnx
 from seq2onnx.convert.graph import portable
 from seq2onnx.convert.quantize import rounding
 from seq2onnx.errors import CheckError, Seq2OnnxWarning
+from seq2onnx.formats.manifest import Manifest
 from seq2onnx.runtime.native import packing
-from seq2onnx.storage.manifest import Manifest
 from seq2onnx.verify import limits, self_check
 from tests.support import tiny
 

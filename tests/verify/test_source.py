@@ -172,5 +172,5 @@ def test_weights_that_transformers_leaves_random_are_named(tmp_path):
 
 def test_the_release_that_saved_the_source_is_believed_over_our_reader(tmp_path, monkeypatch):
     monkeypatch.setattr(references.reference, "logits", lambda *_: pytest.fail("Our reader was asked."))
-    source = references.open_reference(seq2onnx.storage.hub.locate(tiny.checkpoint("t5")))
+    source = references.open_reference(seq2onnx.sources.hub.locate(tiny.checkpoint("t5")))
     assert source.kind == "transformers"

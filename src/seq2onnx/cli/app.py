@@ -11,7 +11,7 @@ from seq2onnx.cli import doctor, export, generate, serve, verify
 from seq2onnx.cli.command import Command
 from seq2onnx.cli.terminal import say, use_plain_output, with_flags
 from seq2onnx.errors import InputError, OptionError, Seq2OnnxError
-from seq2onnx.storage.disks import explain_write_failure
+from seq2onnx.sources.disks import explain_write_failure
 from seq2onnx.version import __version__
 
 FAILURE = 1

@@ -8,8 +8,8 @@ import typer
 from seq2onnx.cli.flags import Revision, Subfolder, TokenizerName, Variant, with_generation_flags
 from seq2onnx.cli.terminal import ProgressBars, say
 from seq2onnx.errors import OptionError
-from seq2onnx.storage.manifest import Manifest
-from seq2onnx.storage.trimming import Trimming
+from seq2onnx.formats.manifest import Manifest
+from seq2onnx.formats.trimming import Trimming
 from seq2onnx.verify.limits import verdict
 
 _OPTIMUM = "Accepted for optimum-cli scripts"

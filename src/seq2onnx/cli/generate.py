@@ -22,9 +22,9 @@ from seq2onnx.cli.flags import (
 )
 from seq2onnx.cli.terminal import ProgressBars, say, warn, with_flags
 from seq2onnx.errors import InputError, OptionError
+from seq2onnx.formats.textfiles import split_lines
 from seq2onnx.results import Result
 from seq2onnx.runtime.notices import Notices, cut_outputs
-from seq2onnx.storage.textfiles import split_lines
 
 if TYPE_CHECKING:
     from seq2onnx.jobs.streaming import LineStream

@@ -8,7 +8,7 @@ import typer
 from seq2onnx.cli.flags import Subfolder, TokenizerName, Variant
 from seq2onnx.cli.terminal import ProgressBars
 from seq2onnx.errors import InputError, OptionError
-from seq2onnx.storage.textfiles import read_lines
+from seq2onnx.formats.textfiles import read_lines
 
 
 def verify(

@@ -18,9 +18,9 @@ from seq2onnx.compat.settings import read_settings, with_generation_config
 from seq2onnx.compat.tensors import Array, Convert, Device, converter_like, dtype_name, dtype_named, to_numpy
 from seq2onnx.errors import InputError, OptionError, notify
 from seq2onnx.exporting.in_memory import is_name
+from seq2onnx.formats.json_files import Json
 from seq2onnx.model import Model
 from seq2onnx.runtime.decoding.request import Output
-from seq2onnx.storage.json_files import Json
 
 _NO_OUTPUT_SCORE = -1e9  # Transformers' score for a beam that never finished
 _IGNORE_LEFT_PADDING = ("t5", "mt5", "umt5", "t5gemma", "t5gemma2")  # their positions are only relative

@@ -16,15 +16,16 @@ from seq2onnx.compat.outputs import ScoreHistory, padding_id
 from seq2onnx.compat.settings import as_options
 from seq2onnx.compat.tensors import Array, Convert, converter_for, has_torch, sample_seeds, to_numpy
 from seq2onnx.errors import InputError, OptionError, notify
+from seq2onnx.formats.json_files import Json
 from seq2onnx.options import GenerationOptions
 from seq2onnx.options.defaults import OUTPUT_SETTINGS
 from seq2onnx.options.naming import rename_options
 from seq2onnx.runtime import notices
 from seq2onnx.runtime.decoding.callbacks import Callbacks
 from seq2onnx.runtime.decoding.request import DecodingSettings
+from seq2onnx.runtime.groups import RequestGroup
 from seq2onnx.runtime.inputs import all_usable
-from seq2onnx.runtime.runner import RequestGroup, Runner
-from seq2onnx.storage.json_files import Json
+from seq2onnx.runtime.runner import Runner
 
 
 class Call:

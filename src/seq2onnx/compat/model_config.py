@@ -8,11 +8,11 @@ from typing import Any
 
 from seq2onnx.compat.settings import UNSET, GenerationConfig, as_settings, settings_of
 from seq2onnx.errors import OptionError, notify
+from seq2onnx.formats.families import family_of, is_t5
+from seq2onnx.formats.json_files import Json
 from seq2onnx.model import Model
 from seq2onnx.options import defaults
 from seq2onnx.options.defaults import CHECKPOINT_KEY, CONFIG_KEYS, LEGACY_KEYS, OUTPUT_SETTINGS, TOKEN_KEYS
-from seq2onnx.storage.families import family_of, is_t5
-from seq2onnx.storage.json_files import Json
 
 GENERATION_KEYS = frozenset((*CONFIG_KEYS, *LEGACY_KEYS, *TOKEN_KEYS))
 # What every config has in Transformers, whether or not it was saved.

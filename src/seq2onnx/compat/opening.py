@@ -12,12 +12,12 @@ from typing import Any
 from seq2onnx.compat.tensors import dtype_name
 from seq2onnx.errors import OptionError, TokenizerError
 from seq2onnx.exporting.in_memory import is_name, save_tokenizer
+from seq2onnx.formats.json_files import Json
 from seq2onnx.loading.api import absolute_name, load
 from seq2onnx.loading.trimmed import check_numbering
 from seq2onnx.model import Model
-from seq2onnx.storage.hub import locate, uses_hub
-from seq2onnx.storage.json_files import Json
-from seq2onnx.storage.location import find_location
+from seq2onnx.sources.hub import locate, uses_hub
+from seq2onnx.sources.location import find_location
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.tokenizer.config import FILE_NAMES
 

@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 
 from seq2onnx.compat.opening import with_tokenizer
 from seq2onnx.errors import OptionError
+from seq2onnx.formats.json_files import Json
 from seq2onnx.model import Model
-from seq2onnx.storage.json_files import Json
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.tokenizer.public import ModelTokenizer
 

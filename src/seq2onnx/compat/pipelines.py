@@ -21,11 +21,12 @@ from seq2onnx.compat.settings import (
 )
 from seq2onnx.compat.tensors import default_converter
 from seq2onnx.errors import InputError, OptionError, notify
+from seq2onnx.formats.json_files import Json
 from seq2onnx.options.generation import OPTIONS
 from seq2onnx.options.tasks import TASKS, language_pair, task_preset
+from seq2onnx.runtime.groups import RequestGroup
 from seq2onnx.runtime.inputs import is_missing
-from seq2onnx.runtime.runner import RequestGroup, Runner
-from seq2onnx.storage.json_files import Json
+from seq2onnx.runtime.runner import Runner
 from seq2onnx.tokenizer import Tokenizer
 
 Records = list[dict[str, Any]]  # one input's outputs

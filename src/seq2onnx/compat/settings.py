@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from seq2onnx.errors import OptionError, notify
+from seq2onnx.formats.json_files import Json
 from seq2onnx.model import Model
 from seq2onnx.options import GenerationOptions
 from seq2onnx.options.defaults import (
@@ -24,7 +25,6 @@ from seq2onnx.options.defaults import (
 from seq2onnx.options.generation import LENGTH_LIMITS, OPTIONS, SAMPLING, convert
 from seq2onnx.options.kinds import FLAG, STOPPING
 from seq2onnx.options.transformers_names import UNSUPPORTED, WITHOUT_EFFECT, explain_transformers_name
-from seq2onnx.storage.json_files import Json
 
 # `tokenizer` comes with stop_strings, for which the model's own serves. `labels` comes with a training batch.
 # remove_invalid_values matters only for NaN scores or a ban on every token, and both are errors here.

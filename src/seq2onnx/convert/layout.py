@@ -10,7 +10,7 @@ import onnx_ir as ir
 from seq2onnx.convert import spec
 from seq2onnx.convert.graph.weights import StoredModel, StoredWeights
 from seq2onnx.convert.tensor import Tensor
-from seq2onnx.storage import layout
+from seq2onnx.formats import layout
 
 
 def describe(model: StoredModel) -> layout.Layout:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from seq2onnx.formats.manifest import Shapes
 from seq2onnx.options import GenerationOptions
-from seq2onnx.storage.manifest import Shapes
 from seq2onnx.tokenizer import Tokenizer
 
 Pairs = Sequence[tuple[str, str]]

@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from seq2onnx.convert.graph.loop import LoopSettings, build_loop, save_with_weights
+from seq2onnx.convert.graph.single_file import LoopSettings, build_loop, save_with_weights
 from seq2onnx.convert.graph.text.model import build_text_model, check_expressible
 from seq2onnx.convert.graph.weights import StoredModel
 from seq2onnx.convert.spec import Spec, shapes_of
 from seq2onnx.errors import notify
+from seq2onnx.formats.manifest import Graphs
+from seq2onnx.formats.single_file import METADATA_KEY, SingleFile, file_name
 from seq2onnx.options import GenerationOptions
-from seq2onnx.storage.manifest import Graphs
-from seq2onnx.storage.single_file import METADATA_KEY, SingleFile, file_name
 from seq2onnx.tokenizer import Tokenizer
 
 

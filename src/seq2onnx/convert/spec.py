@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from seq2onnx.convert.tensor import Floats, Tensor
-from seq2onnx.storage.manifest import Shapes
+from seq2onnx.formats.manifest import Shapes
 
 # "gelu" is the exact (erf) form, "gelu_tanh" is Transformers' "gelu_new".
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]

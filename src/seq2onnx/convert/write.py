@@ -16,8 +16,8 @@ from seq2onnx.convert.quantize.smoothing import smooth
 from seq2onnx.convert.single_files import SingleFileWriter
 from seq2onnx.convert.spec import Spec, named_tensors, shapes_of
 from seq2onnx.convert.tensor import Tensor
+from seq2onnx.formats.manifest import SUFFIXES, Graphs
 from seq2onnx.options import GenerationOptions
-from seq2onnx.storage.manifest import SUFFIXES, Graphs
 from seq2onnx.tokenizer import Tokenizer
 
 Progress = Callable[[str, int, int], None]  # label, done, total

@@ -13,16 +13,16 @@ from seq2onnx.doctor.optimum import check_optimum, is_made_for_optimum
 from seq2onnx.doctor.report import Diagnosis, Effect, FileSummary, Finding, Runtime, Sample, everywhere
 from seq2onnx.doctor.saturation import check_saturation, int8_matrices
 from seq2onnx.doctor.settings_checks import check_settings
-from seq2onnx.doctor.standalone import diagnose_standalone
+from seq2onnx.doctor.single_file import diagnose_standalone
 from seq2onnx.doctor.transformers_js import check_transformers_js, is_made_for_transformers_js
 from seq2onnx.doctor.trial import Trial
 from seq2onnx.errors import FolderError, OptionError, TokenizerError
+from seq2onnx.formats.manifest import parse_precision
 from seq2onnx.runtime.foreign.data_files import fetch_whole
 from seq2onnx.runtime.foreign.graphs import Graph
-from seq2onnx.runtime.standalone import StandaloneFile
-from seq2onnx.storage.hub import locate
-from seq2onnx.storage.location import find_location
-from seq2onnx.storage.manifest import parse_precision
+from seq2onnx.runtime.single_file import SingleFileLocation
+from seq2onnx.sources.hub import locate
+from seq2onnx.sources.location import find_location
 
 # Above this, the weights are loaded only on request.
 LARGE_BYTES = 2 * 10**9
@@ -42,7 +42,7 @@ def diagnose(
     precision = None if precision is None else parse_precision(precision)
     supplier = tokenizer or checkpoint
     location, supplied = find_location(path, revision), locate(supplier) if supplier else None
-    if (file := StandaloneFile.at(location)) and precision in (None, file.record.precision):
+    if (file := SingleFileLocation.at(location)) and precision in (None, file.record.precision):
         most_bytes = LARGE_BYTES if generate is None else math.inf if generate else 0
         return diagnose_standalone(file, supplied, checkpoint, most_bytes, trial or Trial())
     case = gather(location, precision, supplied, checkpoint)

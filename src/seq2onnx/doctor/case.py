@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from seq2onnx.caching import cached_property
 from seq2onnx.errors import Seq2OnnxError
+from seq2onnx.formats.json_files import Json, read_object
+from seq2onnx.formats.manifest import Manifest
 from seq2onnx.runtime.foreign.graphs import Graph
 from seq2onnx.runtime.foreign.plans import Plan, Scan, scan
 from seq2onnx.runtime.foreign.sidecars import CONFIG, GENERATION_CONFIG, Sidecars
-from seq2onnx.storage.hub import Source
-from seq2onnx.storage.json_files import Json, read_object
-from seq2onnx.storage.location import Location
-from seq2onnx.storage.manifest import Manifest
+from seq2onnx.sources.hub import Source
+from seq2onnx.sources.location import Location
 
 
 @dataclass(frozen=True)

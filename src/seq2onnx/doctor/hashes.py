@@ -8,8 +8,8 @@ from pathlib import Path
 from seq2onnx.doctor.case import Case
 from seq2onnx.doctor.mending import export_again
 from seq2onnx.doctor.report import Effect, Finding, everywhere
+from seq2onnx.formats.manifest import Manifest
 from seq2onnx.loading.exported import fetch_export
-from seq2onnx.storage.manifest import Manifest
 from seq2onnx.verify.files import faulty_files
 
 DAMAGED = "damaged-export"

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from seq2onnx.doctor.case import Case
+from seq2onnx.formats.json_files import Json
 from seq2onnx.runtime.foreign.sidecars import CONFIG
-from seq2onnx.storage.json_files import Json
 
 UNKNOWN_CHECKPOINT = "CHECKPOINT"
 

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from seq2onnx.doctor.case import Case
 from seq2onnx.doctor.mending import copy_files, export_again, set_keys
 from seq2onnx.doctor.report import Effect, Finding, Runtime
+from seq2onnx.formats.families import is_t5
+from seq2onnx.formats.json_files import Json
 from seq2onnx.runtime.foreign.graphs import Graph, Role
 from seq2onnx.runtime.foreign.plans import Plan
-from seq2onnx.storage.families import is_t5
-from seq2onnx.storage.json_files import Json
 
 _FIRST = (r".*decoder(?!.*with_past).*", "decoder_model.onnx")
 # By role: the names that Optimum accepts, and the usual one.

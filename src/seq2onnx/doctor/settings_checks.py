@@ -8,8 +8,8 @@ from seq2onnx.doctor.case import Case
 from seq2onnx.doctor.mending import save_from_checkpoint, set_keys
 from seq2onnx.doctor.report import Effect, Finding, Runtime
 from seq2onnx.errors import Seq2OnnxError
+from seq2onnx.formats.families import family_of
 from seq2onnx.runtime.foreign.sidecars import CONFIG, GENERATION_CONFIG, Sidecars
-from seq2onnx.storage.families import family_of
 from seq2onnx.tokenizer.config import FILE_NAMES, has_vocabulary
 
 _SUPPLY = "seq2onnx can take it from the checkpoint instead, with --tokenizer."

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from seq2onnx.doctor.case import Case
 from seq2onnx.doctor.mending import copy_files, export_again, save_from_checkpoint, set_ir_version, set_keys
 from seq2onnx.doctor.report import Effect, Finding, Runtime
+from seq2onnx.formats.families import family_of, is_t5
+from seq2onnx.formats.json_files import Json
+from seq2onnx.formats.manifest import SUFFIXES
 from seq2onnx.runtime.foreign.graphs import Graph, Role
 from seq2onnx.runtime.foreign.plans import Plan
 from seq2onnx.runtime.foreign.sidecars import CONFIG
-from seq2onnx.storage.families import family_of, is_t5
-from seq2onnx.storage.json_files import Json
-from seq2onnx.storage.manifest import SUFFIXES
 from seq2onnx.tokenizer.config import FILE_NAMES
 
 _OTHER_MODEL_TYPES = ("blenderbot", "blenderbot-small")  # it knows these, and seq2onnx does not

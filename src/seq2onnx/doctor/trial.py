@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from seq2onnx.doctor.case import Case
 from seq2onnx.doctor.report import Sample
 from seq2onnx.errors import FolderError, Seq2OnnxWarning
+from seq2onnx.formats.json_files import Json
 from seq2onnx.loading.exported import fetch_export, open_export
 from seq2onnx.model import Model
 from seq2onnx.runtime.foreign.opening import open_foreign
-from seq2onnx.storage.json_files import Json
 
 DEFAULT_TEXT = "translate English to German: The house is wonderful."
 _NEW_TOKENS = 20

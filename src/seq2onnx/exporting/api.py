@@ -19,12 +19,12 @@ from seq2onnx.errors import ExportError, InputError, OptionError, notify
 from seq2onnx.exporting.build import Recipe, build
 from seq2onnx.exporting.in_memory import Saveable, is_name, save_model, save_tokenizer
 from seq2onnx.exporting.publish import check_replaceable, publish, staging
+from seq2onnx.formats.manifest import MANIFEST_NAME, parse_precisions
+from seq2onnx.formats.textfiles import read_lines
 from seq2onnx.options.generation import convert as convert_option
-from seq2onnx.storage.disks import check_path
-from seq2onnx.storage.hub import Source, locate, uses_hub
-from seq2onnx.storage.location import Location
-from seq2onnx.storage.manifest import MANIFEST_NAME, parse_precisions
-from seq2onnx.storage.textfiles import read_lines
+from seq2onnx.sources.disks import check_path
+from seq2onnx.sources.hub import Source, locate, uses_hub
+from seq2onnx.sources.location import Location
 
 _OUR_OPTIONS = (
     "choices",

@@ -16,9 +16,9 @@ from seq2onnx.convert.trim import TrimTo, trim_export
 from seq2onnx.convert.write import Progress, write_graphs
 from seq2onnx.errors import notify
 from seq2onnx.exporting.card import write_card
+from seq2onnx.formats.manifest import FileRecord, Manifest
 from seq2onnx.options import read_defaults
-from seq2onnx.storage.hub import Source
-from seq2onnx.storage.manifest import FileRecord, Manifest
+from seq2onnx.sources.hub import Source
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.verify.self_check import check_export
 

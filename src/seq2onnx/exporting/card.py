@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from seq2onnx.convert.single_files import Wanted
+from seq2onnx.formats.json_files import read_object
+from seq2onnx.formats.manifest import CARD_NAME, Manifest
 from seq2onnx.options import GenerationOptions
-from seq2onnx.storage.json_files import read_object
-from seq2onnx.storage.manifest import CARD_NAME, Manifest
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.tokenizer.languages import START_OPTIONS
 

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from seq2onnx.errors import ExportError, FolderError, notify
 from seq2onnx.exporting.swap import restore, swap
-from seq2onnx.storage.disks import explain_write_failure
-from seq2onnx.storage.json_files import read_object
-from seq2onnx.storage.locks import locked
-from seq2onnx.storage.manifest import MANIFEST_NAME
+from seq2onnx.formats.json_files import read_object
+from seq2onnx.formats.manifest import MANIFEST_NAME
+from seq2onnx.sources.disks import explain_write_failure
+from seq2onnx.sources.locks import locked
 
 
 def check_replaceable(output: Path) -> None:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from seq2onnx.errors import InputError, OptionError
 from seq2onnx.model import Model
+from seq2onnx.runtime.groups import RequestGroup
 from seq2onnx.runtime.notices import Notice
-from seq2onnx.runtime.runner import OnDone, RequestGroup
+from seq2onnx.runtime.runner import OnDone
 
 
 class Outcome(NamedTuple):

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from seq2onnx.errors import InputError, notify
-from seq2onnx.storage.encodings import canonical_encoding, guess_encoding, is_certain
+from seq2onnx.formats.encodings import canonical_encoding, guess_encoding, is_certain
 
 MAX_ROW_CHARACTERS = 1 << 24
 BYTE_ORDER_MARK = "\ufeff"

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from seq2onnx.errors import InputError, OptionError, Seq2OnnxError
+from seq2onnx.formats.manifest import FileRecord
 from seq2onnx.jobs.record import START_AGAIN, Identity, Record, Tally
-from seq2onnx.storage.disks import explain_write_failure
-from seq2onnx.storage.locks import locked
-from seq2onnx.storage.manifest import FileRecord
+from seq2onnx.sources.disks import explain_write_failure
+from seq2onnx.sources.locks import locked
 
 _BLOCK = 1 << 16
 _RESULTS = ".resume.results"

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from seq2onnx.errors import InputError
+from seq2onnx.formats.encodings import canonical_encoding, guess_encoding, is_plain_ascii
 from seq2onnx.jobs.lines import BYTE_ORDER_MARK, MARK_DAMAGE, Line, numbered_lines, tell_guess
-from seq2onnx.storage.encodings import canonical_encoding, guess_encoding, is_plain_ascii
 
 _BLOCK = 1 << 16
 _POLL_SECONDS = 0.01

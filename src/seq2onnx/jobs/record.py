@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from seq2onnx.errors import InputError
+from seq2onnx.formats.json_files import read_object
 from seq2onnx.loading.fingerprint import is_same_model
-from seq2onnx.storage.json_files import read_object
 
 FORMAT_VERSION = 2
 START_AGAIN = "Pass --overwrite instead of --resume to start again."

@@ -13,8 +13,9 @@ from seq2onnx.results import Result
 from seq2onnx.runtime.decoding.pool import Pool
 from seq2onnx.runtime.decoding.request import DecodingSettings, Request
 from seq2onnx.runtime.decoding.scheduler import Scheduler
+from seq2onnx.runtime.groups import RequestGroup
 from seq2onnx.runtime.notices import Notice
-from seq2onnx.runtime.runner import RequestGroup, Runner
+from seq2onnx.runtime.runner import Runner
 
 # The most that is read ahead, and the most that is unanswered when more is taken on. It is several batches,
 # so that a fast producer's lines can be sorted by length.

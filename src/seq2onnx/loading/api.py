@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from seq2onnx.errors import FolderError, OptionError
+from seq2onnx.formats.manifest import PRECISIONS, Manifest, parse_precision
 from seq2onnx.loading.cache import cached_export
 from seq2onnx.loading.exported import fetch_export, open_export
 from seq2onnx.loading.fingerprint import is_same_model, model_fingerprint
@@ -16,9 +17,8 @@ from seq2onnx.model import Model
 from seq2onnx.runtime.cores import thread_count
 from seq2onnx.runtime.devices import precision_on
 from seq2onnx.runtime.engines import parse_engine
-from seq2onnx.storage.hub import locate, uses_hub
-from seq2onnx.storage.location import find_location
-from seq2onnx.storage.manifest import PRECISIONS, Manifest, parse_precision
+from seq2onnx.sources.hub import locate, uses_hub
+from seq2onnx.sources.location import find_location
 
 
 @uses_hub
@@ -54,11 +54,11 @@ def load(
     source = location.source
 
     if location.kind == "foreign":
-        from seq2onnx.loading.standalone import StandaloneModel
+        from seq2onnx.loading.single_file import SingleFileModel
         from seq2onnx.runtime.foreign.opening import open_foreign
-        from seq2onnx.runtime.standalone import StandaloneFile
+        from seq2onnx.runtime.single_file import SingleFileLocation
 
-        file = StandaloneFile.at(location)
+        file = SingleFileLocation.at(location)
         if engine == "native":
             cause = f"{model} holds the whole decoding loop" if file else f"Another tool exported {model}"
             raise OptionError(
@@ -69,7 +69,7 @@ def load(
         if supplier:
             check_numbering(source, supplier)
         if file:
-            loaded: Model = StandaloneModel(file, precision, device, cores, supplier)
+            loaded: Model = SingleFileModel(file, precision, device, cores, supplier)
         else:
             opened = open_foreign(location, precision, device=device, threads=cores, tokenizer=tokenizer)
             loaded = Model(*opened)

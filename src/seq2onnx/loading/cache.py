@@ -10,11 +10,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from seq2onnx.errors import ExportError, FolderError, notify
+from seq2onnx.formats import manifest
 from seq2onnx.loading.exported import check_files
 from seq2onnx.loading.fingerprint import files_fingerprint
-from seq2onnx.storage import manifest
-from seq2onnx.storage.cache import cache_folder, hold, long_unused, prune
-from seq2onnx.storage.hub import Source
+from seq2onnx.sources.cache import cache_folder, hold, long_unused, prune
+from seq2onnx.sources.hub import Source
 from seq2onnx.version import __version__
 
 

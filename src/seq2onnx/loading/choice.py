@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from seq2onnx.formats.manifest import Manifest, parse_precision
 from seq2onnx.loading.api import absolute_name, load
 from seq2onnx.loading.fingerprint import model_fingerprint
 from seq2onnx.model import Model
 from seq2onnx.runtime.devices import precision_on
-from seq2onnx.storage.location import find_location
-from seq2onnx.storage.manifest import Manifest, parse_precision
+from seq2onnx.sources.location import find_location
 
 
 @dataclass(frozen=True)

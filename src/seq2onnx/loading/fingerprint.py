@@ -11,9 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from seq2onnx.errors import CheckpointError
-from seq2onnx.storage.hub import Source, locate, read_json
-from seq2onnx.storage.location import Location
-from seq2onnx.storage.manifest import CARD_NAME, Manifest
+from seq2onnx.formats.manifest import CARD_NAME, Manifest
+from seq2onnx.sources.hub import Source, locate, read_json
+from seq2onnx.sources.location import Location
 from seq2onnx.tokenizer.config import FILE_NAMES
 from seq2onnx.verify.files import faulty_files
 

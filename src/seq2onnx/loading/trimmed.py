@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from seq2onnx.errors import TokenizerError
-from seq2onnx.storage.hub import Source
-from seq2onnx.storage.trimming import TRIMMING_NAME, Trimming
+from seq2onnx.formats.trimming import TRIMMING_NAME, Trimming
+from seq2onnx.sources.hub import Source
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.tokenizer.config import FILE_NAMES
 

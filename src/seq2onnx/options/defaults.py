@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from seq2onnx.errors import CheckpointError, OptionError, notify
+from seq2onnx.formats.families import family_of, transformers_major
+from seq2onnx.formats.json_files import Json, read_object
 from seq2onnx.options.generation import (
     DEFAULT_NEW_TOKENS,
     LENGTH_LIMITS,
@@ -14,8 +16,6 @@ from seq2onnx.options.generation import (
     convert,
 )
 from seq2onnx.options.transformers_names import UNSUPPORTED
-from seq2onnx.storage.families import family_of, transformers_major
-from seq2onnx.storage.json_files import Json, read_object
 
 TRANSFORMERS_MAX_LENGTH = 20
 OVERRIDES_KEY = "seq2onnx_generation_overrides"

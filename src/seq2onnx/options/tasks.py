@@ -6,8 +6,8 @@ import re
 import reprlib
 
 from seq2onnx.errors import OptionError, notify
+from seq2onnx.formats.json_files import Json
 from seq2onnx.options.generation import OPTIONS
-from seq2onnx.storage.json_files import Json
 
 TASKS = ("summarization", "translation", "text2text-generation")
 _LANGUAGE_PAIR = re.compile(r"translation_(.+?)_to_(.+)")

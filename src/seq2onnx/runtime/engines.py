@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from seq2onnx.errors import FolderError, OptionError, notify
+from seq2onnx.formats.manifest import Manifest
 from seq2onnx.runtime.cores import thread_count
 from seq2onnx.runtime.native.engine import NativeEngine
 from seq2onnx.runtime.native.library import load_kernels
 from seq2onnx.runtime.protocol import ENGINES, Engine, Limits
-from seq2onnx.storage.manifest import Manifest
 
 if TYPE_CHECKING:
     from seq2onnx.runtime.ort.portable import PortableEngine

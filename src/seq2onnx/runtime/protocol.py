@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from seq2onnx.storage.manifest import Shapes
+from seq2onnx.formats.manifest import Shapes
 
 Ids = NDArray[np.int64]
 Floats = NDArray[np.float32]

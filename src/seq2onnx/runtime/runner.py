@@ -19,8 +19,7 @@ from seq2onnx.runtime.decoding.pool import Pool
 from seq2onnx.runtime.decoding.request import DecodingSettings, Output, Request
 from seq2onnx.runtime.decoding.scheduler import Scheduler
 from seq2onnx.runtime.decoding.stopping import StopStrings
-from seq2onnx.runtime.groups import GroupBuilder, constraints_for
-from seq2onnx.runtime.groups import RequestGroup as RequestGroup
+from seq2onnx.runtime.groups import GroupBuilder, RequestGroup, constraints_for
 from seq2onnx.runtime.inputs import InputTokenizer
 from seq2onnx.runtime.notices import Notice
 from seq2onnx.runtime.protocol import Engine

@@ -13,8 +13,9 @@ from seq2onnx.errors import InputError, OptionError, Seq2OnnxError
 from seq2onnx.options import GenerationOptions
 from seq2onnx.options.generation import CONSTRAINTS, OPTIONS, SAMPLING
 from seq2onnx.runtime.decoding.request import DecodingSettings
+from seq2onnx.runtime.groups import RequestGroup
 from seq2onnx.runtime.notices import Notice
-from seq2onnx.runtime.runner import RequestGroup, Runner
+from seq2onnx.runtime.runner import Runner
 from seq2onnx.server.config import ApiError, Config
 from seq2onnx.server.fields import Chat, Completion
 from seq2onnx.tokenizer.tokenizer import LONE_MESSAGE

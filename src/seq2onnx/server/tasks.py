@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from seq2onnx.errors import OptionError
 from seq2onnx.results import Hypothesis
+from seq2onnx.runtime.groups import RequestGroup
 from seq2onnx.runtime.notices import Notice
-from seq2onnx.runtime.runner import RequestGroup, Runner, TextStream
+from seq2onnx.runtime.runner import Runner, TextStream
 from seq2onnx.server.fields import Completion
 from seq2onnx.server.logprobs import TokenLogprob, token_logprobs
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import tokenizers
 
 from seq2onnx.errors import TokenizerError
-from seq2onnx.storage.json_files import Json
+from seq2onnx.formats.json_files import Json
 from seq2onnx.tokenizer.config import BYTE_LEVEL_KINDS, AddedToken, Files, TokenizerConfig, damaged
 from seq2onnx.tokenizer.conversion import bert_rules, convert
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from seq2onnx.errors import TokenizerError
-from seq2onnx.storage.families import family_of, transformers_major
-from seq2onnx.storage.json_files import Json, read_object
+from seq2onnx.formats.families import family_of, transformers_major
+from seq2onnx.formats.json_files import Json, read_object
 from seq2onnx.tokenizer import codes
 from seq2onnx.tokenizer.pieces import has_only_a_slow_class
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from seq2onnx.errors import TokenizerError
-from seq2onnx.storage.json_files import Json
+from seq2onnx.formats.json_files import Json
 from seq2onnx.tokenizer import vocabulary
 from seq2onnx.tokenizer.config import BYTE_LEVEL_KINDS, PIECE_FILES, Files, TokenizerConfig, content, damaged
 from seq2onnx.tokenizer.pieces import BPE, CONTROL, NORMAL, USER_DEFINED, WORD, parse_model

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection
 
 from seq2onnx.errors import InputError, OptionError
-from seq2onnx.storage.json_files import Json
+from seq2onnx.formats.json_files import Json
 from seq2onnx.tokenizer.codec import Codec
 from seq2onnx.tokenizer.config import TokenizerConfig, content, language_tokens
 

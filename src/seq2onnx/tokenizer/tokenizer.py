@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from seq2onnx.caching import cached_property
 from seq2onnx.errors import InputError, OptionError, TokenizerError
+from seq2onnx.formats.families import image_token_ids
+from seq2onnx.formats.json_files import Json, read_object
 from seq2onnx.options import GenerationOptions
 from seq2onnx.options.tasks import language_pair
-from seq2onnx.storage.families import image_token_ids
-from seq2onnx.storage.json_files import Json, read_object
 from seq2onnx.tokenizer.backend import JsonCodec
 from seq2onnx.tokenizer.codec import open_codec
 from seq2onnx.tokenizer.config import FILE_NAMES, Files, content, damaged, read_tokenizer_config

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from seq2onnx.errors import TokenizerError
-from seq2onnx.storage.json_files import read_object
+from seq2onnx.formats.json_files import read_object
 from seq2onnx.tokenizer.config import Files, TokenizerConfig, content, damaged, language_tokens
 
 BYTE_OFFSET = 3  # ByT5 puts <pad>, </s> and <unk> before the bytes

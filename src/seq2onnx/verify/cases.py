@@ -7,9 +7,9 @@ from itertools import cycle, islice
 
 from seq2onnx.convert import samples
 from seq2onnx.errors import InputError
+from seq2onnx.formats.json_files import Json
 from seq2onnx.options import GenerationOptions
 from seq2onnx.runtime.inputs import InputTokenizer
-from seq2onnx.storage.json_files import Json
 from seq2onnx.verify.subjects import Subject
 
 _T5_MAX_DISTANCE = 128

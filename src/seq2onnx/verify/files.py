@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from seq2onnx.storage.manifest import CARD_NAME, FileRecord, Manifest
+from seq2onnx.formats.manifest import CARD_NAME, FileRecord, Manifest
 from seq2onnx.verify.report import CheckResult
 
 

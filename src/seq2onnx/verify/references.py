@@ -10,8 +10,8 @@ from seq2onnx.convert.checkpoint.adapter import is_adapter
 from seq2onnx.convert.families import build_spec
 from seq2onnx.convert.tensor import Floats
 from seq2onnx.errors import CheckpointError, notify
-from seq2onnx.storage.hub import Source
-from seq2onnx.storage.location import Location
+from seq2onnx.sources.hub import Source
+from seq2onnx.sources.location import Location
 from seq2onnx.verify.limits import FP32_TOLERANCE
 from seq2onnx.verify.measures import Comparison, Reference
 

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from seq2onnx.convert import samples
 from seq2onnx.errors import FolderError, OptionError, Seq2OnnxError
+from seq2onnx.formats.manifest import MANIFEST_NAME, Manifest
+from seq2onnx.formats.trimming import TRIMMING_NAME, Trimming
 from seq2onnx.runtime.cores import usable_cores
 from seq2onnx.runtime.ort.sessions import SessionSettings
-from seq2onnx.runtime.standalone import StandaloneFile
-from seq2onnx.storage.hub import Source, locate, uses_hub
-from seq2onnx.storage.location import Location, find_location
-from seq2onnx.storage.manifest import MANIFEST_NAME, Manifest
-from seq2onnx.storage.trimming import TRIMMING_NAME, Trimming
+from seq2onnx.runtime.single_file import SingleFileLocation
+from seq2onnx.sources.hub import Source, locate, uses_hub
+from seq2onnx.sources.location import Location, find_location
 from seq2onnx.verify.cases import Cases, make_cases
 from seq2onnx.verify.files import check_hashes
 from seq2onnx.verify.measures import Matches, Reference
@@ -49,7 +49,7 @@ def verify(
 ) -> Report:
     """A fault in the export is a failed finding. A bad argument raises."""
     location, threads = find_location(model), threads or usable_cores()
-    if file := StandaloneFile.at(location):
+    if file := SingleFileLocation.at(location):
         return _verify_standalone(file, against, revision, tokenizer, texts, new_tokens, threads)
     findings: list[CheckResult] = []
     subject: Subject | None = None
@@ -82,7 +82,7 @@ def verify(
 
 
 def _verify_standalone(
-    file: StandaloneFile,
+    file: SingleFileLocation,
     against: str | Path | None,
     revision: str | None,
     tokenizer: str | Path | None,

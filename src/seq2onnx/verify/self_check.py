@@ -10,11 +10,11 @@ from seq2onnx.convert import samples
 from seq2onnx.convert.reference import Forward
 from seq2onnx.convert.spec import Spec
 from seq2onnx.errors import CheckError, notify
+from seq2onnx.formats.json_files import read_object
+from seq2onnx.formats.manifest import Manifest
 from seq2onnx.options import GenerationOptions
 from seq2onnx.runtime.cores import usable_cores
 from seq2onnx.runtime.ort.sessions import SessionSettings
-from seq2onnx.storage.json_files import read_object
-from seq2onnx.storage.manifest import Manifest
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.verify.cases import Cases, stop_tokens
 from seq2onnx.verify.limits import is_poor

@@ -14,12 +14,12 @@ from seq2onnx.convert.checkpoint.adapter import Adapter, is_adapter
 from seq2onnx.convert.checkpoint.config import read_config
 from seq2onnx.convert.trim.renumbering import renumber_settings
 from seq2onnx.errors import CheckpointError
+from seq2onnx.formats.families import transformers_major
+from seq2onnx.formats.json_files import Json
 from seq2onnx.options import GenerationOptions
 from seq2onnx.options.defaults import as_options, generation_config
 from seq2onnx.options.generation import LENGTH_LIMITS, SAMPLING
-from seq2onnx.storage.families import transformers_major
-from seq2onnx.storage.hub import Source, read_json
-from seq2onnx.storage.json_files import Json
+from seq2onnx.sources.hub import Source, read_json
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.tokenizer.config import FILE_NAMES, has_vocabulary, read_tokenizer_config
 from seq2onnx.verify.report import CheckResult

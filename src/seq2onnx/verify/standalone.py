@@ -10,7 +10,7 @@ import numpy as np
 from seq2onnx.convert import samples
 from seq2onnx.runtime.decoding.request import DecodingSettings
 from seq2onnx.runtime.ort.sessions import SessionSettings
-from seq2onnx.runtime.standalone import Answer, StandaloneFile, StandaloneRunner
+from seq2onnx.runtime.single_file import Answer, SingleFileLocation, SingleFileRunner
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.verify.files import check_hashes
 from seq2onnx.verify.limits import LOOP_TOLERANCES, NEAR_TIES
@@ -23,7 +23,7 @@ _BATCH_SIZE = 8
 
 
 def check_standalone(
-    file: StandaloneFile,
+    file: SingleFileLocation,
     session: SessionSettings,
     tokenizer: Tokenizer | None,
     reference: Reference | None,
@@ -37,7 +37,7 @@ def check_standalone(
     texts = texts or [source for source, _ in samples.CHECK]
     if file.record.with_tokenizer and tokenizer:
         yield from TextModel(path, session, tokenizer).check_tokenizer(subject, texts)
-    runner = StandaloneRunner(file, session, tokenizer)
+    runner = SingleFileRunner(file, session, tokenizer)
     settings = _settings(runner, new_tokens)
     alone = [answer for text in texts for answer in runner.answers([text], settings)]
     together = runner.answers(texts[:_BATCH_SIZE], settings)
@@ -48,7 +48,7 @@ def check_standalone(
         yield _judged(subject, f"outputs against {reference.name}", errors, NEAR_TIES[file.record.precision])
 
 
-def _settings(runner: StandaloneRunner, new_tokens: int) -> DecodingSettings:
+def _settings(runner: SingleFileRunner, new_tokens: int) -> DecodingSettings:
     options = runner.defaults
     if "max_new_tokens" in runner.settable:
         options = replace(options, max_new_tokens=new_tokens)

@@ -8,6 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from seq2onnx.formats.json_files import Json, read_object
+from seq2onnx.formats.manifest import PRECISIONS, Manifest
+from seq2onnx.formats.trimming import Trimming
 from seq2onnx.options import GenerationOptions, read_defaults
 from seq2onnx.options.defaults import recorded_overrides
 from seq2onnx.runtime.engines import native_obstacle, open_native, open_portable
@@ -16,11 +19,8 @@ from seq2onnx.runtime.foreign.plans import Plan, Scan
 from seq2onnx.runtime.foreign.sidecars import Sidecars
 from seq2onnx.runtime.ort.sessions import SessionSettings
 from seq2onnx.runtime.protocol import Engine, Limits
-from seq2onnx.storage.hub import locate
-from seq2onnx.storage.json_files import Json, read_object
-from seq2onnx.storage.location import Location
-from seq2onnx.storage.manifest import PRECISIONS, Manifest
-from seq2onnx.storage.trimming import Trimming
+from seq2onnx.sources.hub import locate
+from seq2onnx.sources.location import Location
 from seq2onnx.tokenizer import Tokenizer
 
 

@@ -15,13 +15,13 @@ from seq2onnx.convert import samples
 from seq2onnx.convert.graph.text.extraction import without_loop
 from seq2onnx.convert.graph.text.tokenizer import CHARACTERS_PER_TOKEN
 from seq2onnx.errors import FolderError, InputError
+from seq2onnx.formats.single_file import SingleFile
 from seq2onnx.options import GenerationOptions
 from seq2onnx.runtime.decoding.request import DecodingSettings
 from seq2onnx.runtime.inputs import InputTokenizer, is_blank
 from seq2onnx.runtime.ort import single_file
 from seq2onnx.runtime.ort.sessions import SessionSettings
 from seq2onnx.runtime.protocol import Engine, Limits
-from seq2onnx.storage.single_file import SingleFile
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.verify.replay import Generated
 from seq2onnx.verify.report import CheckResult

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from seq2onnx.convert.tensor import Floats
-from seq2onnx.storage.trimming import Trimming
+from seq2onnx.formats.trimming import Trimming
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.verify.measures import Reference
 from seq2onnx.verify.report import CheckResult

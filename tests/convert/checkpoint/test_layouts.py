@@ -16,8 +16,8 @@ import seq2onnx
 from seq2onnx.convert.checkpoint import open_checkpoint
 from seq2onnx.convert.families import build_spec
 from seq2onnx.errors import CheckpointError, HubError, Seq2OnnxWarning
-from seq2onnx.storage.hub import locate
-from seq2onnx.storage.manifest import Manifest
+from seq2onnx.formats.manifest import Manifest
+from seq2onnx.sources.hub import locate
 from seq2onnx.verify.run import verify
 from tests.support.checkpoints import load_reference
 from tests.support.fake_hub import FakeHub

@@ -7,7 +7,7 @@ import torch
 from seq2onnx.convert.checkpoint import open_checkpoint
 from seq2onnx.convert.checkpoint.safetensors_file import read_safetensors
 from seq2onnx.errors import CheckpointError
-from seq2onnx.storage.hub import locate
+from seq2onnx.sources.hub import locate
 from tests.support.checkpoints import load_reference
 from tests.support.specs import describe, read_tensors, spec_of, write_tensors
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from seq2onnx.convert import reference
+from seq2onnx.formats.manifest import Manifest
 from seq2onnx.runtime.engines import open_engine
 from seq2onnx.runtime.protocol import ENGINES
-from seq2onnx.storage.manifest import Manifest
 from seq2onnx.verify.limits import KL_LIMITS
 from seq2onnx.verify.measures import Comparison
 from seq2onnx.verify.steps import run_uncached

@@ -7,7 +7,7 @@ from seq2onnx.convert.checkpoint import open_checkpoint
 from seq2onnx.convert.families import build_spec
 from seq2onnx.convert.sidecars import write_sidecars
 from seq2onnx.errors import OptionError, TokenizerError
-from seq2onnx.storage.hub import locate
+from seq2onnx.sources.hub import locate
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.tokenizer.config import FILE_NAMES
 from tests.support.checkpoints import load_reference, make_checkpoint

@@ -14,7 +14,7 @@ import seq2onnx
 from seq2onnx.cli.app import app
 from seq2onnx.convert.trim import parse_scripts
 from seq2onnx.errors import InputError, OptionError, Seq2OnnxWarning
-from seq2onnx.storage.trimming import Trimming
+from seq2onnx.formats.trimming import Trimming
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.verify.run import verify
 from tests.consumers.oracle import LANGUAGES, T5

@@ -16,8 +16,9 @@ from transformers import (
 
 from seq2onnx.options import GenerationOptions
 from seq2onnx.runtime.decoding.sampling import draw, shortlist
+from seq2onnx.runtime.groups import RequestGroup
 from seq2onnx.runtime.protocol import Limits
-from seq2onnx.runtime.runner import RequestGroup, Runner
+from seq2onnx.runtime.runner import Runner
 from tests.support.engines import ScriptedEngine, decode, make_request, random_engine
 
 

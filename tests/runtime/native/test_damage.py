@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 import seq2onnx
 from seq2onnx.errors import FolderError, Seq2OnnxError
+from seq2onnx.formats.manifest import FileRecord, Manifest
 from seq2onnx.runtime.engines import open_native
 from seq2onnx.runtime.protocol import ALL_LOGITS, Need
-from seq2onnx.storage.manifest import FileRecord, Manifest
 from tests.support import tiny
 
 JUNK = [

@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from seq2onnx.formats.manifest import Manifest
 from seq2onnx.runtime.native import abi, build, packing
 from seq2onnx.runtime.native.abi import PANEL, Activation, Format, Kind, NormKind, SpanSet, Update
 from seq2onnx.runtime.native.engine import NativeEngine
 from seq2onnx.runtime.native.kv_cache import PagedCache, packed_bytes
 from seq2onnx.runtime.native.library import Kernels
 from seq2onnx.runtime.protocol import Limits, Need
-from seq2onnx.storage.manifest import Manifest
 
 FOLDER = Path(os.environ.get("SEQ2ONNX_TEST_KERNELS", build.LIBRARIES))
 STORED = Path(__file__).parents[2] / "compatibility"

@@ -5,9 +5,9 @@ import psutil
 import pytest
 
 import seq2onnx
+from seq2onnx.formats.manifest import Manifest
 from seq2onnx.runtime.engines import open_portable
 from seq2onnx.runtime.ort.sessions import SessionSettings
-from seq2onnx.storage.manifest import Manifest
 from tests.support import other_exports, tiny
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces RLIMIT_AS")

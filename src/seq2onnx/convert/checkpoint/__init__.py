@@ -15,7 +15,7 @@ from seq2onnx.convert.checkpoint.tying import (
 from seq2onnx.convert.checkpoint.weight_files import read_weights
 from seq2onnx.convert.checkpoint.wrappers import unwrap
 from seq2onnx.convert.tensor import Tensor
-from seq2onnx.storage.hub import Source
+from seq2onnx.sources.hub import Source
 
 __all__ = ["Checkpoint", "open_checkpoint"]
 

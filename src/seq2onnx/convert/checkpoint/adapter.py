@@ -16,8 +16,8 @@ from seq2onnx.convert.checkpoint.weight_files import model_file, read_adapter_we
 from seq2onnx.convert.checkpoint.wrappers import is_value_head, unwrap
 from seq2onnx.convert.tensor import Floats, Tensor
 from seq2onnx.errors import CheckpointError, HubError, notify
-from seq2onnx.storage.families import FAMILIES
-from seq2onnx.storage.hub import Source, locate
+from seq2onnx.formats.families import FAMILIES
+from seq2onnx.sources.hub import Source, locate
 
 _PART_NAME = re.compile(r"(?P<module>.+?)\.(lora|ia3)_(?P<part>.+)")
 _EMBEDDINGS = (SHARED, ENCODER, DECODER)

@@ -7,7 +7,7 @@ import re
 from typing import Any, NoReturn
 
 from seq2onnx.errors import CheckpointError
-from seq2onnx.storage.hub import Source, read_json
+from seq2onnx.sources.hub import Source, read_json
 
 MERGE_ADVICE = "Merge it in PEFT with merge_and_unload(), save the result, and export that."
 _PROMPT_ADVICE = "Its virtual tokens cannot be merged into weights. Train a LoRA or IA3 adapter instead."

@@ -8,8 +8,8 @@ from typing import Any
 
 from seq2onnx.convert.checkpoint.weight_files import lightning_files, refuse_other_formats
 from seq2onnx.errors import CheckpointError
-from seq2onnx.storage.families import FAMILIES
-from seq2onnx.storage.hub import Source, read_json
+from seq2onnx.formats.families import FAMILIES
+from seq2onnx.sources.hub import Source, read_json
 
 _GENERATING_CLASS = "(ForConditionalGeneration|WithLMHeadModel|MTModel|Model)"
 _OTHER_KINDS = {

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from seq2onnx.convert.checkpoint.stored import Stored, plain_name
 from seq2onnx.errors import notify
-from seq2onnx.storage.families import FAMILIES, transformers_major
-from seq2onnx.storage.json_files import Json
+from seq2onnx.formats.families import FAMILIES, transformers_major
+from seq2onnx.formats.json_files import Json
 
 SHARED, HEAD = "shared.weight", "lm_head.weight"
 ENCODER, DECODER = "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"

@@ -9,7 +9,7 @@ from seq2onnx.convert.checkpoint.safetensors_file import read_safetensors
 from seq2onnx.convert.checkpoint.stored import Stored
 from seq2onnx.convert.checkpoint.torch_file import read_torch_file
 from seq2onnx.errors import CheckpointError
-from seq2onnx.storage.hub import Source, read_json
+from seq2onnx.sources.hub import Source, read_json
 
 # In Transformers' and PEFT's order of preference.
 MODEL_FILES = (

@@ -6,7 +6,7 @@ from importlib import import_module
 
 from seq2onnx.convert.checkpoint import Checkpoint
 from seq2onnx.convert.spec import Spec
-from seq2onnx.storage.families import FAMILIES
+from seq2onnx.formats.families import FAMILIES
 
 
 def build_spec(checkpoint: Checkpoint) -> Spec:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from seq2onnx.convert.checkpoint import Checkpoint
 from seq2onnx.convert.spec import Activation
 from seq2onnx.errors import CheckpointError
-from seq2onnx.storage.families import FAMILIES
+from seq2onnx.formats.families import FAMILIES
 
 _ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu",

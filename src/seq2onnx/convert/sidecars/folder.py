@@ -12,6 +12,7 @@ from seq2onnx.convert.sidecars.tokenizer_files import (
     write_tokenizer_files,
 )
 from seq2onnx.errors import TokenizerError
+from seq2onnx.formats.json_files import Json, read_object, write_json
 from seq2onnx.options import GenerationOptions
 from seq2onnx.options.defaults import (
     CHECKPOINT_KEY,
@@ -20,8 +21,7 @@ from seq2onnx.options.defaults import (
     generation_config,
     sets_length,
 )
-from seq2onnx.storage.hub import Source, read_json
-from seq2onnx.storage.json_files import Json, read_object, write_json
+from seq2onnx.sources.hub import Source, read_json
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.tokenizer.languages import START_OPTIONS
 

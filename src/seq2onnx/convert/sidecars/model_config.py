@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from seq2onnx.convert.spec import Spec
+from seq2onnx.formats.families import FAMILIES, IMAGE_TOKEN_KEYS, image_token_ids, is_t5
+from seq2onnx.formats.json_files import Json
+from seq2onnx.formats.manifest import SUFFIXES
 from seq2onnx.options.defaults import CONFIG_KEYS, TOKEN_KEYS
-from seq2onnx.storage.families import FAMILIES, IMAGE_TOKEN_KEYS, image_token_ids, is_t5
-from seq2onnx.storage.json_files import Json
-from seq2onnx.storage.manifest import SUFFIXES
 
 _JS_DTYPES = {"fp32": "fp32", "fp16": "fp16", "int8": "q8", "int4": "q4"}
 

@@ -6,8 +6,8 @@ import shutil
 from pathlib import Path
 
 from seq2onnx.errors import TokenizerError, notify
-from seq2onnx.storage.hub import Source
-from seq2onnx.storage.json_files import Json, read_object, write_json
+from seq2onnx.formats.json_files import Json, read_object, write_json
+from seq2onnx.sources.hub import Source
 from seq2onnx.tokenizer.backend import JsonCodec
 from seq2onnx.tokenizer.codec import open_codec
 from seq2onnx.tokenizer.config import (

@@ -17,8 +17,8 @@ from seq2onnx.convert.trim import renumbering
 from seq2onnx.convert.trim.selection import Selection, TrimTo, select
 from seq2onnx.convert.trim.vocabulary import Vocabulary
 from seq2onnx.errors import OptionError, notify
-from seq2onnx.storage.json_files import Json, read_object, write_json
-from seq2onnx.storage.trimming import Trimming
+from seq2onnx.formats.json_files import Json, read_object, write_json
+from seq2onnx.formats.trimming import Trimming
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.tokenizer.config import SENTENCEPIECE_FILES
 from seq2onnx.tokenizer.slow import ByteCodec

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from seq2onnx.convert.trim.vocabulary import pair_of
+from seq2onnx.formats.json_files import Json, read_object, write_json
 from seq2onnx.options.defaults import CHECKPOINT_KEY
-from seq2onnx.storage.json_files import Json, read_object, write_json
 from seq2onnx.tokenizer.pieces import NORMAL, UNUSED, parse_model
 
 NewIds = Mapping[int, int]  # by the original id

@@ -10,7 +10,7 @@ from pathlib import Path
 from seq2onnx.convert.graph.text.byte_level import read_bytes
 from seq2onnx.convert.graph.text.unknown import BYTE_PIECES
 from seq2onnx.errors import OptionError
-from seq2onnx.storage.json_files import Json, read_object
+from seq2onnx.formats.json_files import Json, read_object
 from seq2onnx.tokenizer.config import SENTENCEPIECE_FILES
 from seq2onnx.tokenizer.pieces import BPE, NORMAL, UNUSED, parse_model
 

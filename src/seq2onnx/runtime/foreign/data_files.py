@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from seq2onnx.errors import FolderError
 from seq2onnx.runtime.foreign.graphs import Graph
-from seq2onnx.storage.location import Location
+from seq2onnx.sources.location import Location
 
 
 def data_names(location: Location, graph: Graph) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from seq2onnx.formats.protobuf import Buffer, Field, encode, encode_header, fields
 from seq2onnx.runtime.foreign.outline import GraphValue, Outline
 from seq2onnx.runtime.foreign.reader import (
     GRAPH_INPUT,
@@ -13,7 +14,6 @@ from seq2onnx.runtime.foreign.reader import (
     mapped,
     read_graph_value,
 )
-from seq2onnx.storage.protobuf import Buffer, Field, encode, encode_header, fields
 
 
 def with_dynamic_axes(path: Path, outline: Outline) -> bytes:

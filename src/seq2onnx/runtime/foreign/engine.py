@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from seq2onnx.errors import FolderError
+from seq2onnx.formats.families import is_t5
+from seq2onnx.formats.json_files import Json
 from seq2onnx.runtime.foreign.batches import CachedBatch, Parts, PrefixBatch, caches_connect
 from seq2onnx.runtime.foreign.heads import TiedHead
 from seq2onnx.runtime.foreign.plans import EXPORT_AGAIN, Plan
 from seq2onnx.runtime.foreign.sessions import Array, Session
 from seq2onnx.runtime.ort.sessions import SessionSettings
 from seq2onnx.runtime.protocol import ALL_LOGITS, Limits
-from seq2onnx.storage.families import is_t5
-from seq2onnx.storage.json_files import Json
 
 # How far logits may move, as a share of their range, when the same tokens are fed at another length.
 _DYNAMIC_AXES_TOLERANCE = {"fp32": 1e-3, "fp16": 2e-2, "int8": 0.15, "int4": 0.15}

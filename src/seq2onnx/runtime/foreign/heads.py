@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from seq2onnx.formats.families import family_of, is_t5
+from seq2onnx.formats.json_files import Json
 from seq2onnx.runtime.foreign.graphs import Graph
 from seq2onnx.runtime.foreign.outline import FLOAT, FLOAT16
-from seq2onnx.storage.families import family_of, is_t5
-from seq2onnx.storage.json_files import Json
 
 
 @dataclass(frozen=True)

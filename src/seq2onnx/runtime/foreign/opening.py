@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from seq2onnx.errors import FolderError, notify
+from seq2onnx.formats.families import FAMILIES
+from seq2onnx.formats.json_files import Json
 from seq2onnx.options import GenerationOptions
 from seq2onnx.runtime.cores import usable_cores
 from seq2onnx.runtime.foreign import names
@@ -16,10 +18,8 @@ from seq2onnx.runtime.foreign.heads import why_head_is_lost
 from seq2onnx.runtime.foreign.plans import EXPORT_AGAIN, Plan, Scan, scan
 from seq2onnx.runtime.foreign.sidecars import Sidecars
 from seq2onnx.runtime.ort.sessions import Device, SessionSettings
-from seq2onnx.storage.families import FAMILIES
-from seq2onnx.storage.hub import locate
-from seq2onnx.storage.json_files import Json
-from seq2onnx.storage.location import Location
+from seq2onnx.sources.hub import locate
+from seq2onnx.sources.location import Location
 from seq2onnx.tokenizer import Tokenizer
 
 

@@ -10,7 +10,7 @@ from seq2onnx.errors import FolderError
 from seq2onnx.runtime.foreign import names
 from seq2onnx.runtime.foreign.graphs import Graph, Role
 from seq2onnx.runtime.foreign.reader import read_outline
-from seq2onnx.storage.location import Location
+from seq2onnx.sources.location import Location
 
 EXPORT_AGAIN = "Export the checkpoint with `seq2onnx export CHECKPOINT OUT`"
 

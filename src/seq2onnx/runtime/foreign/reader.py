@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from seq2onnx.errors import FolderError
+from seq2onnx.formats.protobuf import Buffer, CutShortError, Field, by_number, fields, integers, text
 from seq2onnx.runtime.foreign.outline import DTYPES, GraphValue, Node, Outline, Weight
-from seq2onnx.storage.protobuf import Buffer, CutShortError, Field, by_number, fields, integers, text
 
 MODEL_GRAPH = 7
 GRAPH_INPUT, GRAPH_OUTPUT, GRAPH_VALUE_INFO = 11, 12, 13

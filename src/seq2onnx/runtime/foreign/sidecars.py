@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from seq2onnx.errors import FolderError, TokenizerError
+from seq2onnx.formats.json_files import Json, read_object
 from seq2onnx.options import GenerationOptions, read_defaults
-from seq2onnx.storage.hub import Source
-from seq2onnx.storage.json_files import Json, read_object
-from seq2onnx.storage.location import Location
+from seq2onnx.sources.hub import Source
+from seq2onnx.sources.location import Location
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.tokenizer.config import FILE_NAMES, has_vocabulary
 

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from seq2onnx.formats.layout import Embedding
 from seq2onnx.runtime.native.abi import SpanSet
 from seq2onnx.runtime.native.kv_cache import PagedCache, aligned_bytes, packed_bytes
 from seq2onnx.runtime.native.workspace import FIRST_ROW, KV, ROWS, Workspace
 from seq2onnx.runtime.protocol import Ids, Need, Scores, all_scores
-from seq2onnx.storage.layout import Embedding
 
 if TYPE_CHECKING:
     from seq2onnx.runtime.native.engine import NativeEngine

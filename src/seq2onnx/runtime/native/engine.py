@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
+from seq2onnx.formats.layout import Layout, damaged_layout
 from seq2onnx.runtime.native import abi
 from seq2onnx.runtime.native.batch import NativeBatch
 from seq2onnx.runtime.native.library import Kernels
@@ -13,7 +14,6 @@ from seq2onnx.runtime.native.programs import Operations, Programs
 from seq2onnx.runtime.native.weights import Weights, require
 from seq2onnx.runtime.protocol import Limits
 from seq2onnx.runtime.stamps import Stamps
-from seq2onnx.storage.layout import Layout, damaged_layout
 
 # Workers run Python between steps, and past this many they queue for the interpreter.
 _MAX_WORKERS = 8

@@ -14,11 +14,11 @@ from functools import partial
 
 import numpy as np
 
+from seq2onnx.formats import layout
 from seq2onnx.runtime.native import abi, packing
 from seq2onnx.runtime.native.abi import PANEL, Activation, Format, Kind, NormKind, SpanSet, Update
 from seq2onnx.runtime.native.weights import Weights, require
 from seq2onnx.runtime.protocol import Floats
-from seq2onnx.storage import layout
 
 # Below this vocabulary, the head is too small a share of a step for screening to pay.
 _SCREENED_VOCABULARY = 8192

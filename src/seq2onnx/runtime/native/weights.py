@@ -17,11 +17,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from seq2onnx.formats import layout
 from seq2onnx.runtime.native import abi, packing
 from seq2onnx.runtime.native.abi import INT4_RUN, PANEL
 from seq2onnx.runtime.native.library import Kernels
 from seq2onnx.runtime.protocol import Floats
-from seq2onnx.storage import layout
 
 _ARENA_BYTES = 1 << 25
 _STRIP_BYTES = 1 << 19

@@ -8,14 +8,14 @@ import pytest
 from transformers import AutoTokenizer
 
 import seq2onnx
-from seq2onnx.convert.graph.loop import saving
+from seq2onnx.convert.graph.single_file import saving
 from seq2onnx.convert.graph.text import tokenizer as graph_tokenizer
 from seq2onnx.convert.graph.text import unigram
 from seq2onnx.errors import CheckError, InputError, OptionError, Seq2OnnxWarning, TokenizerError
 from seq2onnx.runtime.ort.single_file import from_bytes, run, text_feed
 from tests.consumers.oracle import LANGUAGES, Oracle, texts_for
 from tests.support import tiny
-from tests.support.loop import open_loop
+from tests.support.single_file import open_loop
 from tests.support.tokenizer_folders import patch_json
 from tests.support.vocabularies import ENGLISH
 

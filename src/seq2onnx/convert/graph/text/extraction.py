@@ -7,8 +7,8 @@ from pathlib import Path
 
 import onnx
 
-from seq2onnx.storage import protobuf
-from seq2onnx.storage.protobuf import Buffer, Field
+from seq2onnx.formats import protobuf
+from seq2onnx.formats.protobuf import Buffer, Field
 
 _GRAPH, _NODE, _INITIALIZER = (
     onnx.ModelProto.GRAPH_FIELD_NUMBER,

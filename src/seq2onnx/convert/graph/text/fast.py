@@ -33,7 +33,7 @@ from seq2onnx.convert.graph.text.symbols import (
 )
 from seq2onnx.convert.graph.text.unigram import UNKNOWN_PENALTY, split_unigram
 from seq2onnx.convert.graph.text.unknown import BYTE_PIECES, as_bytes, as_unknown, match_whole_segments
-from seq2onnx.storage.json_files import Json
+from seq2onnx.formats.json_files import Json
 from seq2onnx.tokenizer.backend import JsonCodec
 from seq2onnx.tokenizer.config import AddedToken
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from seq2onnx.convert.graph.builder import Builder, Value
-from seq2onnx.convert.graph.loop.inputs import BATCH, LoopInputs, complete_inputs
-from seq2onnx.convert.graph.loop.model import generate
-from seq2onnx.convert.graph.loop.settings import LoopSettings
+from seq2onnx.convert.graph.single_file.inputs import BATCH, LoopInputs, complete_inputs
+from seq2onnx.convert.graph.single_file.model import generate
+from seq2onnx.convert.graph.single_file.settings import LoopSettings
 from seq2onnx.convert.graph.text.arrays import Array, Scope
 from seq2onnx.convert.graph.text.languages import TargetLanguage
 from seq2onnx.convert.graph.text.symbols import is_among

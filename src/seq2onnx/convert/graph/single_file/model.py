@@ -1,0 +1,161 @@
+"""The encoder, and a Loop around one copy of the decoder.
+
+A source's beams are the queries of one row, for self-attention as well as for cross-attention. They append
+to one cache and each sees only its own ancestors' entries, so a cache is never reordered and a prefix is
+read once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from seq2onnx.convert.graph.attention import (
+    FullBias,
+    cached_self_attention,
+    cross_attention_kv,
+    grow_kv_cache,
+    join_keys,
+    key_offsets,
+    multi_head,
+    project,
+    visible_keys,
+)
+from seq2onnx.convert.graph.builder import Builder, Value
+from seq2onnx.convert.graph.linear import LinearLayers
+from seq2onnx.convert.graph.portable import encode
+from seq2onnx.convert.graph.rotary import Rotation
+from seq2onnx.convert.graph.single_file.inputs import BATCH, LoopInputs, declare_inputs
+from seq2onnx.convert.graph.single_file.search import STATE_TYPES, Searcher, SearchState
+from seq2onnx.convert.graph.single_file.settings import LoopSettings
+from seq2onnx.convert.graph.transformer import embed, head_input, run_stack, soft_cap
+from seq2onnx.convert.graph.weights import StoredModel
+from seq2onnx.convert.spec import Attention, Linear
+
+
+def build_loop(model: StoredModel, settings: LoopSettings) -> Builder:
+    b = Builder("generate")
+    generate(b, model, settings, declare_inputs(b, model.spec, settings))
+    return b
+
+
+def generate(b: Builder, model: StoredModel, settings: LoopSettings, inputs: LoopInputs) -> Value:
+    """Add the outputs `sequences` and `scores` to the graph, and give the first."""
+    decoder = _Decoder(b, model, inputs)
+    searcher = Searcher(b, inputs, settings, model.spec.head.weight.shape[0])
+    start = searcher.start(b, decoder.first_visible)
+
+    body = b.subgraph("step")
+    body.input("step", np.int64, [])
+    body.input("was_open", bool, [])
+    types = [*STATE_TYPES, *decoder.kv_cache_types]
+    carried = [body.input(f"carried_{i}", dtype, [None] * rank) for i, (dtype, rank) in enumerate(types)]
+    state = SearchState(*carried[: len(start)])
+    logits, kv_cache = decoder.step(body, state, carried[len(start) :])
+    state = searcher.advance(body, state, logits)
+    body.output(
+        body.cast(body("ReduceMax", body.cast(state.is_open, np.float32), keepdims=0), bool), bool, []
+    )
+    for value, (dtype, rank) in zip([*state, *kv_cache], types, strict=True):
+        body.output(value, dtype, [None] * rank)
+
+    steps = b("Squeeze", b("Sub", inputs.max_length, inputs.prompt_length))
+    final = b.multiple(
+        "Loop", len(types), steps, np.array(True), *start, *decoder.empty_kv_cache, body=body.graph
+    )
+    sequences, scores = searcher.result(b, SearchState(*final[: len(start)]))
+    b.output(sequences, np.int64, [BATCH, "sequence_length"], "sequences")
+    b.output(scores, np.float32, [BATCH], "scores")
+    b.move_weights_to_subgraphs()
+    return sequences
+
+
+def _positions(b: Builder, state: SearchState) -> Value:
+    """[1, fed tokens], for all of a source's beams."""
+    fed = b.size(state.decoder_ids, 1)
+    return b("Unsqueeze", b("Add", b.count_to(fed), b("Sub", b.size(state.tokens, 1), fed)), [0])
+
+
+def _unpadded_positions(b: Builder, visible: Value, offsets: Value) -> Value:
+    """[batch, queries]. As in Transformers 4, a prefix's padding is not counted, and itself stands at 1."""
+    seen = b.cast(b("Squeeze", visible, [1]), np.float32)
+    sees_itself = b("ReduceMax", b("Where", b("Equal", offsets, 0), seen, 0.0), [2], keepdims=0)
+    return b("Where", b.cast(sees_itself, bool), b("Sub", b("ReduceSum", seen, [2], keepdims=0), 1.0), 1.0)
+
+
+class _Decoder:
+    """Its KV cache holds each layer's keys and values and, with relative positions, each key's distance."""
+
+    def __init__(self, b: Builder, model: StoredModel, inputs: LoopInputs) -> None:
+        self._model, self._inputs = model, inputs
+        layers, first = model.spec.decoder.layers, model.spec.decoder.layers[0].attention
+        encoder, table = LinearLayers(b, model.encoder), LinearLayers(b, model.source_embedding)
+        encoded = encode(encoder, model.spec.encoder, inputs.ids, inputs.mask, table)
+        nn = LinearLayers(b, model.decoder)
+        self._source = [cross_attention_kv(nn, layer.source_attention, encoded) for layer in layers]
+        self._source_visible = visible_keys(b, inputs.mask)
+        self._by_source = b.join(inputs.batch, -1, model.spec.decoder.hidden_size)
+
+        offsets = key_offsets(b, inputs.prompt_length, inputs.prompt_length)
+        self.first_visible = b("And", b("Less", offsets, 1), visible_keys(b, inputs.prompt_mask))
+        empty = b("ConstantOfShape", b.join(inputs.batch, first.kv_heads, 0, first.head_size))
+        self.empty_kv_cache = [empty] * (2 * len(layers))
+        self.kv_cache_types: list[tuple[type[np.generic], int]] = [(np.float32, 4)] * len(self.empty_kv_cache)
+        self._is_relative = bool(first.bias or first.rotary)
+        if self._is_relative:
+            self.empty_kv_cache.append(offsets)
+            self.kv_cache_types.append((np.int64, 3))
+            self._same_step = b("Expand", [0], b.join(1, 1, inputs.beams))
+
+    def step(self, b: Builder, state: SearchState, kv_cache: Sequence[Value]) -> tuple[Value, list[Value]]:
+        """The logits [rows, vocabulary] after each row's last token, and the KV cache for the next step."""
+        model, batch = self._model, self._inputs.batch
+        nn, stack, queries = LinearLayers(b, model.decoder), model.spec.decoder, b.size(state.visible, 2)
+        self_bias = FullBias(nn, state.visible, batch, queries, kv_cache[-1] if self._is_relative else None)
+        cross_bias = FullBias(nn, self._source_visible, batch, queries, None)
+        rotation = None
+        if stack.layers[0].attention.rotary:
+            rotation = Rotation(
+                b,
+                _positions(b, state)
+                if stack.counts_padding
+                else _unpadded_positions(b, state.visible, kv_cache[-1]),
+            )
+        grown: list[Value] = []
+
+        def attend(index: int, block: Attention, x: Value) -> Value:
+            past = kv_cache[2 * index : 2 * index + 2]
+            if block.merged:
+                query, *cache = grow_kv_cache(nn, block, x, past, rotation)
+                key, value = join_keys(b, cache, self._source[index])
+                bias = b("Concat", self_bias(block), cross_bias(stack.layers[index].source_attention), axis=3)
+                attended = multi_head(b, block, query, key, value, bias)
+            else:
+                attended, *cache = cached_self_attention(nn, block, x, self_bias(block), past, rotation)
+            grown.extend(cache)
+            return attended
+
+        def cross_attend(index: int, block: Attention, x: Value) -> Value:
+            key, value = self._source[index]
+            (query,) = project(nn, block, x, "query")
+            return multi_head(b, block, query, key, value, cross_bias(block))
+
+        position = b("Sub", b.size(state.tokens, 1), b.size(state.decoder_ids, 1)) if stack.positions else 0
+        embedded = embed(nn, stack, state.decoder_ids, position, LinearLayers(b, model.target_embedding))
+        x = run_stack(nn, stack, b("Reshape", embedded, self._by_source), attend, cross_attend)
+        last = b("Gather", b("Reshape", x, b("Shape", embedded)), [-1], axis=1)
+        if self._is_relative:
+            earlier = b("Sub", b("Gather", kv_cache[-1], [-1], axis=1), 1)
+            grown.append(b("Concat", earlier, self._same_step, axis=2))
+        logits = soft_cap(b, self._head(b, head_input(nn, model.spec, last)), model.spec.logit_cap)
+        return b("Squeeze", logits, [1]), grown
+
+    def _head(self, b: Builder, x: Value) -> Value:
+        model, head = self._model, self._model.spec.head
+        nn = LinearLayers(b, model.decoder)
+        if head.weight is model.spec.encoder.embedding and not nn.weights.is_quantized:
+            # The decoder's data file has its own copy of this table, which one graph does not need.
+            y = LinearLayers(b, model.encoder).head(nn.scale_input(x, head), Linear(head.weight))
+            return nn.add_bias(y, head)
+        return nn.head(x, head)

@@ -1,0 +1,68 @@
+"""The generation settings that are built into a single file."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from seq2onnx.errors import OptionError
+from seq2onnx.formats.json_files import read_object
+from seq2onnx.options import GenerationOptions
+from seq2onnx.options.generation import OPTIONS, SAMPLING
+from seq2onnx.options.transformers_names import UNSUPPORTED
+
+_HONOURED = {
+    *("max_new_tokens", "max_length", "min_new_tokens", "min_length"),
+    *("num_beams", "length_penalty", "early_stopping", "renormalize_logits", "output_scores"),
+    *("no_repeat_ngram_size", "bad_words_ids", "forced_bos_token_id", "forced_eos_token_id"),
+    *("eos_token_id", "decoder_start_token_id", "src_lang", "tgt_lang"),
+}
+_TOKENIZING = {"prefix", "max_input_tokens", "truncation"}
+# These do nothing without do_sample or num_beam_groups, which are refused.
+_IDLE = {*SAMPLING, "seed", "diversity_penalty"}
+
+
+@dataclass(frozen=True)
+class LoopSettings:
+    options: GenerationOptions  # with the target language applied
+    start: int
+    pad: int
+    required_inputs: bool = False
+
+    @classmethod
+    def read(
+        cls,
+        folder: Path,
+        options: GenerationOptions,
+        vocabulary: int,
+        required_inputs: bool,
+        with_tokenizer: bool,
+    ) -> LoopSettings:
+        """A folder's settings. One that the graph cannot honour is an error."""
+        saved = read_object(folder / "generation_config.json")
+        _refuse_others(saved, with_tokenizer)
+        pad = saved.get("pad_token_id") or 0
+        options.check_token_ids(vocabulary, pad_token_id=[pad])
+        return cls(options, options.decoder_start_token_id or 0, pad, required_inputs)
+
+    @property
+    def beam_fill(self) -> int:
+        """Transformers' beam search pads with the end token when the padding token's id is 0."""
+        return self.pad or next(iter(self.options.eos_token_id), 0)
+
+
+def _refuse_others(saved: dict[str, Any], with_tokenizer: bool) -> None:
+    honoured = _HONOURED | _IDLE | (_TOKENIZING if with_tokenizer else set())
+    off = {**UNSUPPORTED, **{name: option.default for name, option in OPTIONS.items()}}
+    refused = [
+        f"{name}={value!r}"
+        for name, value in saved.items()
+        if name in off and name not in honoured and value not in (None, [], off[name])
+    ]
+    if refused:
+        file, flag = ("text_model", "with-tokenizer") if with_tokenizer else ("model", "single-file")
+        raise OptionError(
+            f"{file}.onnx cannot honour {', '.join(refused)}. Switch that off with its export flag or in the "
+            f"checkpoint's generation_config.json, or export without --{flag}."
+        )

@@ -1,0 +1,155 @@
+"""`seq2onnx.json`: what an exported folder holds. The build side writes it and the run side reads it."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import asdict, astuple, dataclass
+from pathlib import Path
+from typing import Any
+
+from seq2onnx.errors import FolderError, OptionError
+from seq2onnx.formats.json_files import read_object, write_json
+from seq2onnx.sources.hub import Source
+
+MANIFEST_NAME = "seq2onnx.json"
+CARD_NAME = "README.md"  # nothing runs it, and its owner is expected to edit it
+FORMAT_VERSION = 2
+
+# The suffixes are the ones that transformers.js looks for.
+SUFFIXES = {"fp32": "", "fp16": "_fp16", "int8": "_quantized", "int4": "_q4"}
+PRECISIONS = tuple(SUFFIXES)
+
+
+@dataclass(frozen=True)
+class Shapes:
+    width: int  # the hidden size
+    layers: int  # this and the next two describe the decoder
+    heads: int
+    head_size: int
+    source_vocabulary: int
+    target_vocabulary: int
+    source_length: int | None
+    target_length: int | None
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    size: int
+    sha256: str
+
+    @classmethod
+    def of(cls, path: Path) -> FileRecord:
+        digest = hashlib.sha256()
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+        return cls(path.stat().st_size, digest.hexdigest())
+
+
+@dataclass(frozen=True)
+class Graphs:
+    """One precision's files, as paths inside the folder."""
+
+    encoder: str  # this and `decoder` are the portable pair
+    decoder: str
+    layout: str | None  # for the native engine; format 1 has none
+    take_rows: str | None  # reorders a KV cache on a GPU
+    single_file: str | None = None
+    text_model: str | None = None
+
+    @property
+    def data_files(self) -> tuple[str, str]:
+        return f"{self.encoder}_data", f"{self.decoder}_data"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    source: str  # a Hub id, or a local folder's name without its path
+    revision: str | None
+    family: str
+    shapes: Shapes
+    precisions: dict[str, Graphs]  # the first is the default
+    files: dict[str, FileRecord]
+    checks: dict[str, dict[str, float]]  # by precision; empty when the check was skipped
+    format_version: int = FORMAT_VERSION
+
+    @property
+    def default_precision(self) -> str:
+        return next(iter(self.precisions))
+
+    def single_files(self) -> dict[str, str]:
+        """The precision of each model.onnx and text_model.onnx."""
+        pairs = ((name, graphs) for name, graphs in self.precisions.items())
+        return {
+            file: name for name, graphs in pairs for file in (graphs.single_file, graphs.text_model) if file
+        }
+
+    @classmethod
+    def of(cls, source: Source) -> Manifest:
+        return cls.read(source.fetch(MANIFEST_NAME).parent)
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / MANIFEST_NAME, asdict(self))
+
+    @classmethod
+    def read(cls, folder: Path) -> Manifest:
+        path = folder / MANIFEST_NAME
+        fields = read_object(path)
+        try:
+            if fields["format_version"] > FORMAT_VERSION:
+                raise FolderError(
+                    f"{folder} has format version {fields['format_version']}, and this seq2onnx reads up to "
+                    f"{FORMAT_VERSION}. Upgrade seq2onnx, or export the model again."
+                )
+            return cls._parse(_from_format_1(fields) if fields["format_version"] == 1 else fields)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise FolderError(f"{path} cannot be read ({error!r}). Export the model again.") from error
+
+    @classmethod
+    def _parse(cls, fields: dict[str, Any]) -> Manifest:
+        precisions = {name: Graphs(**graphs) for name, graphs in fields["precisions"].items()}
+        files = {name: FileRecord(**record) for name, record in fields["files"].items()}
+        if not precisions:
+            raise ValueError("it lists no precision")
+        named = [name for graphs in precisions.values() for name in astuple(graphs) if name is not None]
+        for name in (*files, *named):
+            if Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name:
+                raise ValueError(f"{name!r} is outside the folder")
+        if unknown := precisions.keys() - set(PRECISIONS):
+            raise ValueError(f"there is no precision {min(unknown)!r}")
+        if not all(graphs.encoder and graphs.decoder for graphs in precisions.values()):
+            raise ValueError("a precision lacks its graphs")
+        sizes = [size for name, size in fields["shapes"].items() if size is not None or "length" not in name]
+        if not all(
+            type(size) is int and size >= 0 for size in (*sizes, *(each.size for each in files.values()))
+        ):
+            raise ValueError("a size is not a whole number")
+        if not all(isinstance(each.sha256, str) for each in files.values()):
+            raise ValueError("a hash is not text")
+        parsed = {"shapes": Shapes(**fields["shapes"]), "precisions": precisions, "files": files}
+        return cls(**{**fields, **parsed})
+
+
+def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 had graphs tuned for ONNX Runtime in place of a layout. Only one of them is still used."""
+    is_known = fields.pop("tuned_version") == 1
+    for graphs in fields["precisions"].values():
+        tuned, _ = graphs.pop("tuned"), graphs.pop("derived_tables")
+        graphs.update(layout=None, take_rows=tuned["take_rows"] if is_known else None)
+    return fields
+
+
+def parse_precision(name: object) -> str:
+    precision = name.strip().lower() if isinstance(name, str) else None
+    if precision is None or precision not in PRECISIONS:
+        raise OptionError(f"There is no precision {name!r}. Choose from {', '.join(PRECISIONS)}.")
+    return precision
+
+
+def parse_precisions(names: str | Sequence[str]) -> list[str]:
+    """In the order given, without repeats."""
+    listed = [names] if isinstance(names, str) or not isinstance(names, Sequence) else names
+    if not listed:
+        raise OptionError(f"Name at least one precision: {', '.join(PRECISIONS)}.")
+    return list(dict.fromkeys(map(parse_precision, listed)))

@@ -1,0 +1,58 @@
+"""What model.onnx and text_model.onnx record about themselves, so that each can be used on its own."""
+
+from __future__ import annotations
+
+import json
+import mmap
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from seq2onnx.errors import FolderError
+from seq2onnx.formats import protobuf
+from seq2onnx.formats.json_files import Json
+from seq2onnx.formats.manifest import Shapes
+
+METADATA_KEY = "seq2onnx"
+_VERSION = 1
+_METADATA_FIELD = 14  # of ONNX's ModelProto
+
+
+def file_name(precision: str, is_default: bool, with_tokenizer: bool) -> str:
+    return f"{'text_' if with_tokenizer else ''}model{'' if is_default else f'_{precision}'}.onnx"
+
+
+@dataclass(frozen=True)
+class SingleFile:
+    source: str  # this and the next are the manifest's
+    revision: str | None
+    precision: str
+    shapes: Shapes
+    with_tokenizer: bool
+    generation: Json  # the options that are built in, where they differ from `GenerationOptions()`
+    languages: list[str]  # the codes that `tgt_lang` chooses between
+    version: int = _VERSION
+
+    def as_metadata(self) -> str:
+        return json.dumps(asdict(self), ensure_ascii=False)
+
+    @classmethod
+    def read(cls, path: Path) -> SingleFile | None:
+        """None for a file that does not have the record, whatever else it may be."""
+        try:
+            with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                entries = (field for field in protobuf.fields(data) if field.number == _METADATA_FIELD)
+                pairs = [protobuf.by_number(data, entry) for entry in entries]
+                metadata = {
+                    protobuf.text(data, pair.get(1)): protobuf.text(data, pair.get(2)) for pair in pairs
+                }
+        except (OSError, ValueError):
+            return None
+        if METADATA_KEY not in metadata:
+            return None
+        try:
+            fields = json.loads(metadata[METADATA_KEY])
+            if fields["version"] > _VERSION:
+                raise FolderError(f"{path} is from a newer seq2onnx. Upgrade seq2onnx, or export it again.")
+            return cls(**fields | {"shapes": Shapes(**fields["shapes"])})
+        except (ValueError, KeyError, TypeError) as error:
+            raise FolderError(f"{path} is damaged ({error!r}). Export the model again.") from error

@@ -1,0 +1,52 @@
+"""Text that fits in memory, as people save it: in any usual encoding, with any line ending."""
+
+from __future__ import annotations
+
+import io
+import re
+from pathlib import Path
+
+from seq2onnx.errors import InputError, notify
+from seq2onnx.formats.encodings import guess_encoding, is_certain
+
+_DOS_END_OF_FILE = "\x1a"
+_LINE_BREAK = re.compile(r"\r\n|\n|\r")
+
+
+def read_lines(path: Path) -> list[str]:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path} cannot be read ({error.strerror}). Name a text file.") from error
+    return _decode_lines(data, path)
+
+
+def _decode_lines(data: bytes, path: Path) -> list[str]:
+    encoding = guess_encoding(io.BytesIO(data))
+    try:
+        text = data.decode(encoding)
+    except UnicodeError as error:
+        line = _next_line(data[: getattr(error, "start", 0)].decode(encoding, "replace"))
+        raise InputError(
+            f"{path} is not {encoding} text: line {line} has other bytes. Mend it, or save it as UTF-8."
+        ) from error
+    if "\0" in text:
+        line = _next_line(text[: text.index("\0")])
+        raise InputError(f"{path} holds binary data, not text: line {line} has a NUL. Save it as UTF-8 text.")
+    if not is_certain(encoding):
+        notify(f"{path} is not UTF-8, so it is read as {encoding}. If that is wrong, save it as UTF-8.")
+    # Joining files leaves byte order marks at the start of later lines too.
+    return [
+        line.lstrip("\ufeff") for line in split_lines(text.lstrip("\ufeff").removesuffix(_DOS_END_OF_FILE))
+    ]
+
+
+def split_lines(text: str) -> list[str]:
+    """Unlike `str.splitlines`, this leaves form feeds and Unicode separators inside their line."""
+    lines = _LINE_BREAK.split(text)
+    return lines if lines[-1] else lines[:-1]
+
+
+def _next_line(before: str) -> int:
+    """The number of the line that the character after `before` is on."""
+    return len(split_lines(before + " "))

@@ -1,0 +1,66 @@
+"""A `Model` for model.onnx or text_model.onnx."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from seq2onnx.errors import OptionError
+from seq2onnx.model import Model
+from seq2onnx.options import GenerationOptions
+from seq2onnx.runtime.inputs import as_batch
+from seq2onnx.runtime.ort.sessions import Device, SessionSettings
+from seq2onnx.runtime.runner import Runner
+from seq2onnx.runtime.single_file import SingleFileLocation, SingleFileRunner
+from seq2onnx.sources.hub import Source
+
+
+class SingleFileModel(Model):
+    """It can `generate`. The rest needs single steps, which the file does not offer."""
+
+    def __init__(
+        self,
+        file: SingleFileLocation,
+        precision: str | None,
+        device: str,
+        threads: int,
+        tokenizer: Source | None,
+    ) -> None:
+        label, record = file.location.label, file.record
+        if precision not in (None, record.precision):
+            raise OptionError(f"{label} is {record.precision}, not {precision}. Leave out the precision.")
+        if tokenizer and record.with_tokenizer:
+            raise OptionError(f"{label} has its tokenizer built in. Leave out the tokenizer.")
+        self.reload = None
+        settings = SessionSettings(threads, Device.named(device))
+        self.standalone = SingleFileRunner(
+            file, settings, None if record.with_tokenizer else file.tokenizer(tokenizer)
+        )
+
+    @property
+    def runner(self) -> Runner:  # type: ignore[override]
+        raise OptionError(
+            f"{self.standalone.file.location.label} holds the whole decoding loop, so it gives only whole "
+            "outputs. To stream, score, serve or run a file job, name the exported folder."
+        )
+
+    @property
+    def engine(self) -> str:
+        return "onnxruntime"
+
+    @property
+    def defaults(self) -> GenerationOptions:
+        return self.standalone.defaults
+
+    def generate(self, inputs: Any, *, progress: bool = False, **options: Any) -> Any:
+        items, single = as_batch(inputs)
+        with tqdm(disable=not progress, unit="input") as bar:
+
+            def show(done: int, total: int) -> None:
+                bar.total = total
+                bar.update(done - bar.n)
+
+            results = self.standalone.generate(items, options, show)
+        self._warn_if_cut(results, self.standalone.settings(options), options)
+        return results[0] if single else results
