@@ -5,7 +5,7 @@ import pytest
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import seq2onnx
-from seq2onnx.errors import HubError, Seq2OnnxWarning
+from seq2onnx.errors import HubError
 from tests.support.checkpoints import make_checkpoint
 from tests.support.fake_hub import FakeHub
 
@@ -73,31 +73,14 @@ def test_a_new_commit_is_noticed_and_a_pinned_revision_is_kept(hub, checkpoint, 
     assert score("org/model", revision=first) == before
 
 
-@pytest.mark.parametrize("is_export", [False, True])
-@pytest.mark.filterwarnings("ignore:The Hub cannot be asked")
-def test_a_new_commit_that_cannot_be_downloaded_leaves_the_cached_one(
-    hub, checkpoint, retrained, exported, is_export
-):
-    old, new = (exported(each) if is_export else each for each in (checkpoint, retrained))
-    first = hub.publish("org/model", contents(old))
-    before = score("org/model")
-    hub.publish("org/model", contents(new))
-    hub.outage = "hang up"
-    for hub.failing in (".onnx_data" if is_export else ".safetensors", ""):
-        with pytest.warns(Seq2OnnxWarning, match=f"cached commit {first[:8]}"):
-            assert score("org/model") == before
-    hub.outage = None
-    assert score("org/model") == score(exported(retrained)) != before
-
-
-def test_with_no_whole_commit_the_newest_ones_failure_is_told(hub, checkpoint):
+def test_a_file_that_cannot_be_downloaded_is_named(hub, checkpoint):
     hub.publish("org/model", contents(checkpoint))
     hub.outage, hub.failing = 503, ".safetensors"
     with pytest.raises(HubError, match=r"model\.safetensors of org/model .*HTTP 503"):
         score("org/model")
 
 
-def test_transformers_finds_the_last_whole_download_offline(hub, checkpoint, retrained, tmp_path):
+def test_transformers_finds_the_last_download_offline(hub, checkpoint, retrained, tmp_path):
     def found():
         offline = {"cache_dir": tmp_path / "downloads", "local_files_only": True}
         assert AutoTokenizer.from_pretrained("org/model", **offline)("the house").input_ids
@@ -107,11 +90,6 @@ def test_transformers_finds_the_last_whole_download_offline(hub, checkpoint, ret
     score("org/model")
     assert found() == first
     second = hub.publish("org/model", contents(retrained))
-    hub.outage, hub.failing = "hang up", ".safetensors"
-    with pytest.warns(Seq2OnnxWarning, match="cached commit"):
-        score("org/model")
-    assert found() == first
-    hub.outage = None
     seq2onnx.export("org/model", tmp_path / "out", check=False)
     assert found() == second
 

@@ -16,7 +16,7 @@ from seq2onnx.formats.json_files import Json
 from seq2onnx.loading.api import absolute_name, load
 from seq2onnx.loading.trimmed import check_numbering
 from seq2onnx.model import Model
-from seq2onnx.sources.hub import locate, uses_hub
+from seq2onnx.sources.hub import locate
 from seq2onnx.sources.location import find_location
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.tokenizer.config import FILE_NAMES
@@ -55,7 +55,6 @@ _DEVICES = {
 }
 
 
-@uses_hub
 def open_model(model: Any, arguments: Json) -> Model:
     """`model` is a name, a `Model`, or a Transformers or PEFT model in memory."""
     arguments = _load_arguments(arguments)

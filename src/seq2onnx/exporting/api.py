@@ -23,7 +23,7 @@ from seq2onnx.formats.manifest import MANIFEST_NAME, parse_precisions
 from seq2onnx.formats.textfiles import read_lines
 from seq2onnx.options.generation import convert as convert_option
 from seq2onnx.sources.disks import check_path
-from seq2onnx.sources.hub import Source, locate, uses_hub
+from seq2onnx.sources.hub import Source, locate
 from seq2onnx.sources.location import Location
 
 _OUR_OPTIONS = (
@@ -42,7 +42,6 @@ _OUR_OPTIONS = (
 )
 
 
-@uses_hub
 def export(
     model: str | Path | Saveable,
     output: str | Path,

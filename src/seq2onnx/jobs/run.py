@@ -23,7 +23,6 @@ from seq2onnx.jobs.rows import BINARY_FORMATS, Row, format_of
 from seq2onnx.jobs.writing import Writer, choose_writer
 from seq2onnx.runtime.notices import Notices
 from seq2onnx.runtime.runner import OnDone
-from seq2onnx.sources.hub import uses_hub
 
 # A chunk is what a kill can lose. It is several batches, so that few steps run half empty.
 CHUNK_ROWS = 512
@@ -64,7 +63,6 @@ class Summary:
     seconds: float = 0.0
 
 
-@uses_hub  # so that the fingerprint is of the commit that is loaded
 def run_job(
     job: FileJob,
     model_fingerprint: Callable[[], str],

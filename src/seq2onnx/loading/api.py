@@ -17,11 +17,10 @@ from seq2onnx.model import Model
 from seq2onnx.runtime.cores import thread_count
 from seq2onnx.runtime.devices import precision_on
 from seq2onnx.runtime.engines import parse_engine
-from seq2onnx.sources.hub import locate, uses_hub
+from seq2onnx.sources.hub import locate
 from seq2onnx.sources.location import find_location
 
 
-@uses_hub
 def load(
     model: str | Path,
     precision: str | None = None,
@@ -103,7 +102,6 @@ def absolute_name(name: str | Path) -> str:
     return str(Path(name).resolve() if Path(name).exists() else name)
 
 
-@uses_hub
 def _load_again(fingerprint: str, **arguments: Any) -> Model:
     """Load a pickled model. Pickles name this function, so it must keep its name, module and arguments."""
     location = find_location(arguments["model"], arguments["revision"])

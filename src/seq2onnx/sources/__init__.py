@@ -1,1 +1,1 @@
-"""Where a model comes from: the Hub, a local path, or the cache."""
+"""Finds a model's files on the Hub, at a local path or in the cache."""

@@ -1,4 +1,4 @@
-"""seq2onnx's cache folder, which several processes and releases may share."""
+"""Finds and prunes seq2onnx's cache folder, which several processes and releases may share."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _UNUSED_SECONDS = 30 * 24 * 3600
 
 
 def cache_folder() -> Path:
-    """SEQ2ONNX_CACHE, else the platform's user cache. It may not exist yet."""
+    """Return the cache folder: SEQ2ONNX_CACHE, or else the platform's user cache. It may not exist yet."""
     chosen = os.environ.get("SEQ2ONNX_CACHE")
     default = user_cache_path("seq2onnx", appauthor=False, opinion=False)
     folder = Path(chosen).expanduser().absolute() if chosen else default
@@ -30,7 +30,7 @@ def cache_folder() -> Path:
 
 
 def hold(entry: Path) -> None:
-    """Keep other processes from pruning this folder until this one ends. It need not exist yet."""
+    """Keep other processes from pruning a cached folder until this process ends. It need not exist yet."""
     with suppress(OSError), _guarded() as users:  # what cannot be written cannot be pruned either
         listing = _own_lock(users, os.getpid())[0].with_suffix(".txt")
         listing.touch()
@@ -41,7 +41,7 @@ def hold(entry: Path) -> None:
 
 
 def prune(entries: Iterable[Path]) -> None:
-    """Delete these folders, except those that another process holds."""
+    """Delete these cached folders, except those that another process holds."""
     with suppress(OSError), _guarded() as users:
         held = set(_held_by_others(users))
         for entry in entries:
@@ -51,6 +51,7 @@ def prune(entries: Iterable[Path]) -> None:
 
 
 def long_unused(pattern: str) -> Iterator[Path]:
+    """Yield the cache's entries that match a glob pattern and have not been used for 30 days."""
     for entry in cache_folder().glob(pattern):
         with suppress(OSError):
             if time.time() - entry.stat().st_mtime > _UNUSED_SECONDS:
@@ -59,7 +60,7 @@ def long_unused(pattern: str) -> Iterator[Path]:
 
 @contextmanager
 def _guarded() -> Iterator[Path]:
-    """The folder in which each process has a lock, and a list of the entries that it holds."""
+    """Lock and yield the folder in which each process lists the cache entries that it holds."""
     users = cache_folder() / "users"
     users.mkdir(parents=True, exist_ok=True)
     with FileLock(users / "guard"):
@@ -68,7 +69,7 @@ def _guarded() -> Iterator[Path]:
 
 @functools.cache
 def _own_lock(users: Path, process: int) -> tuple[Path, FileLock]:
-    """The system frees it however the process ends."""
+    """Take the lock that shows this process to be alive. The system frees it however the process ends."""
     path = users / f"{process}-{uuid.uuid4().hex}.lock"
     lock = FileLock(path, thread_local=False)
     lock.acquire()
@@ -83,6 +84,7 @@ def _own_lock(users: Path, process: int) -> tuple[Path, FileLock]:
 
 
 def _held_by_others(users: Path) -> Iterator[str]:
+    """Yield the names of the cache entries that other live processes hold, and forget dead processes."""
     for path in set(users.glob("*.lock")) - {_own_lock(users, os.getpid())[0]}:
         try:
             with FileLock(path, timeout=0):

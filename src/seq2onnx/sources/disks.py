@@ -1,16 +1,18 @@
-"""What to tell the user when a path cannot be used."""
+"""Explains to the user why a path cannot be used."""
 
 from __future__ import annotations
 
+import difflib
 import errno
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from seq2onnx.errors import FolderError
 
 
 def check_path(path: Path, remedy: str = "Rename it, or move it to another folder.") -> None:
-    """ONNX Runtime and the tokenizer libraries take only paths that are Unicode."""
+    """Refuse a path that is not valid Unicode, which ONNX Runtime and the tokenizer libraries cannot open."""
     try:
         str(path).encode()
     except UnicodeEncodeError:
@@ -20,8 +22,17 @@ def check_path(path: Path, remedy: str = "Rename it, or move it to another folde
         ) from None
 
 
+def suggest_folder(path: Path) -> str:
+    """Return " Did you mean ...?" for a folder whose name is like that of a missing path, or else ""."""
+    with suppress(OSError, ValueError):
+        folders = [entry.name for entry in path.parent.iterdir() if entry.is_dir()]
+        for match in difflib.get_close_matches(path.name, folders, n=1, cutoff=0.7):
+            return f" Did you mean {path.parent / match}?"
+    return ""
+
+
 def explain_write_failure(error: OSError) -> str:
-    """The cause and the remedy, as sentences."""
+    """Return sentences that say why a file could not be written, and what to do about it."""
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return "The disk is full. Free some space, or choose a folder on another disk."
     if error.errno == errno.EROFS:

@@ -1,4 +1,4 @@
-"""What a path or a Hub id names: our export, a checkpoint, or another tool's ONNX files."""
+"""Works out what a path or a Hub id names: our export, a checkpoint, or another tool's ONNX files."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ _CHECKPOINT = re.compile(r"(model\.safetensors|pytorch_model\.bin)(\.index\.json
 
 @dataclass(frozen=True)
 class Location:
+    """What the user named: a model's folder or Hub repository, or one ONNX file or subfolder in it."""
+
     source: Source
     file: str | None = None  # the graph that the user named, if they named one
     folder: str = ""  # the subfolder that the user named
@@ -30,13 +32,17 @@ class Location:
         return self.describe(self.file or self.folder)
 
     def describe(self, name: str) -> str:
+        """Return the full name of one of the model's files, for use in a message."""
         if self.source.is_local:
             return str(Path(self.source.name, name))
         return f"{self.source.name}/{name}".rstrip("/")
 
     @cached_property
     def kind(self) -> Literal["export", "checkpoint", "foreign"]:
-        """A manifest or a checkpoint wins over the ONNX files beside it, unless the user named those."""
+        """Say whether the user named our export, a checkpoint or another tool's ONNX files.
+
+        A manifest or a checkpoint wins over the ONNX files beside it, unless the user named those.
+        """
         if self.file or self.folder:
             return "foreign"
         names = self.source.files()
@@ -46,6 +52,7 @@ class Location:
         return "foreign" if is_foreign else "checkpoint"
 
     def graph_names(self) -> list[str]:
+        """List the ONNX files that the user may mean. A named file comes first, then those beside it."""
         names = list(filter(_is_graph, self.source.files()))
         if self.file:
             folder = posixpath.dirname(self.file)
@@ -53,7 +60,7 @@ class Location:
         return [name for name in names if not self.folder or name.startswith(f"{self.folder}/")]
 
     def folder_with(self, wanted: Collection[str], graph: str) -> str | None:
-        """Settings lie beside the graphs, or at the root as transformers.js keeps them."""
+        """Find the folder that has any of the wanted files: the graph's own, or else the model's root."""
         names = set(self.source.files())
         for folder in (posixpath.dirname(graph), ""):
             if any(posixpath.join(folder, name) in names for name in wanted):
@@ -62,7 +69,7 @@ class Location:
 
 
 def find_location(model: str | Path, revision: str | None = None) -> Location:
-    """As `hub.locate`, and also a file on disk or `org/repository/path/file.onnx` on the Hub."""
+    """Find what a name means: a folder, a file on disk, a Hub id or `org/repository/path/file.onnx`."""
     path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on an overlong name)
         source, folder = _with_root(locate(path.absolute().parent, revision))
@@ -71,7 +78,8 @@ def find_location(model: str | Path, revision: str | None = None) -> Location:
         on_hub = _HUB_FILE.fullmatch(model) if isinstance(model, str) else None
         if on_hub and not os.path.isdir(path.parts[0]):  # noqa: PTH112
             return _hub_file(locate(on_hub[1], revision), on_hub[2])
-        if not (isinstance(model, str) and model.count("/") == 1 and not os.path.isdir(path.parent)):  # noqa: PTH112
+        may_be_hub_id = isinstance(model, str) and model.count("/") == 1
+        if not may_be_hub_id or os.path.isdir(path.parent):  # noqa: PTH112
             raise HubError(f"There is no file {model}. Check the path.")
     source = locate(model, revision)
     if source.is_local and Location(source).kind == "foreign":
@@ -81,7 +89,7 @@ def find_location(model: str | Path, revision: str | None = None) -> Location:
 
 
 def _with_root(source: Source) -> tuple[Source, str]:
-    """An `onnx` folder without a config belongs to the folder above it."""
+    """Split a local folder into the model's root and a subfolder. A bare `onnx` folder is a subfolder."""
     path = Path(source.name)
     if path.name == "onnx" and not (path / "config.json").exists() and (path.parent / "config.json").exists():
         return Source(str(path.parent)), path.name

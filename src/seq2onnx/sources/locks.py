@@ -1,4 +1,4 @@
-"""A lock between processes, which the system frees however its holder ends."""
+"""Provides a lock between processes, which the system frees however its holder ends."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 @contextmanager
 def locked(path: Path, if_taken: Callable[[], None]) -> Iterator[None]:
-    """Waits for another holder, unless `if_taken` raises. No file is left behind."""
+    """Hold a lock file, and delete it afterwards. If it is taken, call `if_taken` and then wait for it."""
     lock = FileLock(path)
     try:
         lock.acquire(timeout=0)

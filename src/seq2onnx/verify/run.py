@@ -14,7 +14,7 @@ from seq2onnx.formats.trimming import TRIMMING_NAME, Trimming
 from seq2onnx.runtime.cores import usable_cores
 from seq2onnx.runtime.ort.sessions import SessionSettings
 from seq2onnx.runtime.single_file import SingleFileLocation
-from seq2onnx.sources.hub import Source, locate, uses_hub
+from seq2onnx.sources.hub import Source, locate
 from seq2onnx.sources.location import Location, find_location
 from seq2onnx.verify.cases import Cases, make_cases
 from seq2onnx.verify.files import check_hashes
@@ -33,7 +33,6 @@ from seq2onnx.verify.trimming import trim_reference
 _NO_SOURCE = "Not compared with the source: add --against CHECKPOINT to prove the weights too."
 
 
-@uses_hub
 def verify(
     model: str | Path,
     against: str | Path | None = None,
