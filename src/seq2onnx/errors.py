@@ -1,11 +1,65 @@
-"""Expected failures. Each message names the cause and the remedy."""
+"""Defines seq2onnx's errors and its warning. Each message names the cause and the remedy."""
 
 import sys
 import warnings
+from collections.abc import Mapping
+from typing import TypeVar
+
+_Error = TypeVar("_Error", bound="Seq2OnnxError")
+
+
+class OptionMessage(str):
+    """A message that carries the names of the options that it mentions.
+
+    It reads with their Python keywords, and `respell` gives it with the flags or HTTP fields instead.
+    In the template a keyword stands between backticks, and each {} takes one of the values. A user's text
+    belongs among the values, where it is left as it is. So does another message, which keeps its names.
+    """
+
+    template: str
+    values: tuple[object, ...]
+
+    def __new__(cls, template: str, *values: object) -> "OptionMessage":
+        message = super().__new__(cls, _fill(template, values, {}))
+        message.template, message.values = template, values
+        return message
+
+    def __str__(self) -> str:
+        """Return the message itself, so that `str(error)` keeps the names."""
+        return self
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return OptionMessage, (self.template, *self.values)
+
+
+def options_in(message: object) -> list[str]:
+    """List the keywords of the options that a message, an error or a warning mentions."""
+    text = str(message)
+    if not isinstance(text, OptionMessage):
+        return []
+    return text.template.split("`")[1::2] + [name for value in text.values for name in options_in(value)]
+
+
+def respell(message: object, names: Mapping[str, str]) -> str:
+    """Return the text of a message, an error or a warning, with each option's keyword replaced by `names`."""
+    text = str(message)
+    return _fill(text.template, text.values, names) if isinstance(text, OptionMessage) else text
+
+
+def _fill(template: str, values: tuple[object, ...], names: Mapping[str, str]) -> str:
+    parts = template.split("`")
+    parts[1::2] = [names.get(keyword, keyword) for keyword in parts[1::2]]
+    shown = [respell(value, names) if options_in(value) else value for value in values]
+    return "".join(parts).format(*shown) if values else "".join(parts)
 
 
 class Seq2OnnxError(Exception):
-    """Base of every failure that seq2onnx expects."""
+    """The base class of every failure that seq2onnx expects."""
+
+    @classmethod
+    def naming(cls: type[_Error], template: str, *values: object) -> _Error:
+        """Make an error whose message mentions options. The arguments are those of `OptionMessage`."""
+        return cls(OptionMessage(template, *values))
 
 
 class HubError(Seq2OnnxError):
@@ -49,7 +103,7 @@ class Seq2OnnxWarning(UserWarning):
 
 
 def notify(message: str) -> None:
-    """Warn, as from the nearest caller outside this package."""
+    """Issue a `Seq2OnnxWarning`, attributed to the nearest caller outside this package."""
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("seq2onnx."):
         frame, level = frame.f_back, level + 1

@@ -10,7 +10,7 @@ import typer
 from seq2onnx.cli import doctor, export, generate, serve, verify
 from seq2onnx.cli.command import Command
 from seq2onnx.cli.terminal import say, use_plain_output, with_flags
-from seq2onnx.errors import InputError, OptionError, Seq2OnnxError
+from seq2onnx.errors import OptionError, Seq2OnnxError
 from seq2onnx.sources.disks import explain_write_failure
 from seq2onnx.version import __version__
 
@@ -49,8 +49,7 @@ def run(arguments: list[str] | None = None) -> None:
         with use_plain_output():
             app(arguments, prog_name="seq2onnx")
     except Seq2OnnxError as error:
-        # The other errors are about files, whose settings have Python's names.
-        say(f"Error: {with_flags(error) if isinstance(error, OptionError | InputError) else error}")
+        say(f"Error: {with_flags(error)}")
         sys.exit(WRONG_USAGE if isinstance(error, OptionError) else FAILURE)
     except MemoryError:
         say("Error: Out of memory. Try a smaller precision, fewer beams or shorter inputs.")

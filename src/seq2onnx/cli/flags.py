@@ -11,11 +11,10 @@ from typing import Annotated, Any
 
 import typer
 
-from seq2onnx.cli.terminal import FLAGS
+from seq2onnx.cli.terminal import with_flags
 from seq2onnx.errors import OptionError
 from seq2onnx.options import GenerationOptions
 from seq2onnx.options.generation import convert
-from seq2onnx.options.naming import rename_options
 from seq2onnx.options.tasks import language_pair
 
 ModelName = Annotated[
@@ -74,7 +73,7 @@ def with_generation_flags(*, without: Collection[str] = ()) -> Callable[[Command
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
-        def with_flags(**arguments: Any) -> None:
+        def flagged(**arguments: Any) -> None:
             raw = {name: arguments.pop(name) for name in options}
             if patterns := arguments.pop("protect_pattern"):
                 raw["protect"] = [True, *patterns] if raw["protect"] else patterns
@@ -90,9 +89,9 @@ def with_generation_flags(*, without: Collection[str] = ()) -> Callable[[Command
             "protect_pattern", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_PATTERN
         )
         parameters = [*own, *map(_parameter, options.values()), pattern]
-        with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        return with_flags
+        flagged.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        flagged.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return flagged
 
     return decorate
 
@@ -103,7 +102,7 @@ def _parameter(field: Field[Any]) -> inspect.Parameter:
     option = typer.Option(
         f"--{flag}/--no-{flag}" if parsed is bool else f"--{flag}",
         metavar=metavar,
-        help=rename_options(field.metadata["help"], FLAGS) + hint,
+        help=with_flags(field.metadata["help"]) + hint,
         rich_help_panel=f"Generation: {field.metadata['group'].lower()}",
         show_default=False,
     )

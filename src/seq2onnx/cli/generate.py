@@ -168,7 +168,7 @@ def _generate(
     runner, groups = model.runner, []
     for number, group in enumerate(runner.groups(inputs, runner.settings(options)), 1):
         if isinstance(group, InputError):
-            raise group if len(inputs) == 1 else InputError(f"Input {number}: {group}")
+            raise group if len(inputs) == 1 else InputError.naming("Input {}: {}", number, group)
         groups.append(group)
     return runner.run(groups, on_done)
 

@@ -10,26 +10,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from seq2onnx.errors import Seq2OnnxWarning
-from seq2onnx.options.generation import OPTIONS
-from seq2onnx.options.naming import rename_options
+from seq2onnx.errors import Seq2OnnxWarning, options_in, respell
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
 
 _QUIET_SECONDS = 0.5
-_KEYWORDS = (*OPTIONS, "threads", "single_file", "required_inputs", "output_column")
-FLAGS = {name: "--" + name.replace("_", "-") for name in _KEYWORDS}
 
 
 def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+def flag_for(keyword: str) -> str:
+    """Return the command-line flag for a Python keyword."""
+    return "--" + keyword.replace("_", "-")
+
+
 def with_flags(message: object) -> str:
-    """The message, with a flag in the place of each Python keyword."""
-    text = str(message)
-    return text if "config.json" in text else rename_options(text, FLAGS)
+    """Return a message's text, with a flag in place of each option's Python keyword."""
+    return respell(message, {keyword: flag_for(keyword) for keyword in options_in(message)})
 
 
 def warn(message: object, *_: object, **__: object) -> None:

@@ -15,11 +15,10 @@ from seq2onnx.compat.lockstep import Lockstep, Processor
 from seq2onnx.compat.outputs import ScoreHistory, padding_id
 from seq2onnx.compat.settings import as_options
 from seq2onnx.compat.tensors import Array, Convert, converter_for, has_torch, sample_seeds, to_numpy
-from seq2onnx.errors import InputError, OptionError, notify
+from seq2onnx.errors import InputError, OptionError, notify, respell
 from seq2onnx.formats.json_files import Json
 from seq2onnx.options import GenerationOptions
 from seq2onnx.options.defaults import OUTPUT_SETTINGS
-from seq2onnx.options.naming import rename_options
 from seq2onnx.runtime import notices
 from seq2onnx.runtime.decoding.callbacks import Callbacks
 from seq2onnx.runtime.decoding.request import DecodingSettings
@@ -133,7 +132,7 @@ class Call:
             return self._runner.prepare(options, self._given, callbacks, prompt)
         except OptionError as error:
             names = {"target_prefix": "decoder_input_ids"} if prompt else {}
-            raise OptionError(rename_options(str(error), names)) from None
+            raise OptionError(respell(error, names)) from None
 
     def _process(self, input_ids: Array, scores: Array) -> Array:
         for processor in self._processors:

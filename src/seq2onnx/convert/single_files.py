@@ -9,7 +9,7 @@ from seq2onnx.convert.graph.single_file import LoopSettings, build_loop, save_wi
 from seq2onnx.convert.graph.text.model import build_text_model, check_expressible
 from seq2onnx.convert.graph.weights import StoredModel
 from seq2onnx.convert.spec import Spec, shapes_of
-from seq2onnx.errors import notify
+from seq2onnx.errors import OptionMessage, notify
 from seq2onnx.formats.manifest import Graphs
 from seq2onnx.formats.single_file import METADATA_KEY, SingleFile, file_name
 from seq2onnx.options import GenerationOptions
@@ -70,7 +70,8 @@ def _warn_of_what_is_missing(tokenizer: Tokenizer, settings: LoopSettings, with_
     if not is_told_later and tokenizer.lacks_target_language(
         options, options.prefix if with_tokenizer else None
     ):
-        notify(f"{name} will pick its own target language. {tokenizer.target_language_advice}")
+        advice = tokenizer.target_language_advice
+        notify(OptionMessage("{} will pick its own target language. {}", name, advice))
     if with_tokenizer and tokenizer.expected_prefix.strip() and not options.prefix:
         notify(
             f"The checkpoint's config.json has the prefix {tokenizer.expected_prefix!r}, and {name} will not "

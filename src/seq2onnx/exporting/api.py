@@ -85,9 +85,9 @@ def export(
     check_path(folder, "Name another folder for the output.")
     precisions = parse_precisions(precision)
     if required_inputs and not (single_file or with_tokenizer):
-        raise OptionError(
-            "required_inputs applies to model.onnx and text_model.onnx only. "
-            "Add single_file (--single-file) or with_tokenizer (--with-tokenizer)."
+        raise OptionError.naming(
+            "`required_inputs` applies to model.onnx and text_model.onnx only. "
+            "Add `single_file` or `with_tokenizer`."
         )
     defaults = _stored_defaults(generation)
     if revision is not None and not is_name(model):

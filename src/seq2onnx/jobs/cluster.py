@@ -162,7 +162,7 @@ class _Pool:
             answer = ray.get(ended[0])
         except RayTaskError as error:
             kind = type(error.cause) if isinstance(error.cause, Seq2OnnxError) else Seq2OnnxError
-            raise kind(f"On a Ray worker: {error.cause}") from error
+            raise kind.naming("On a Ray worker: {}", error.cause) from error
         except RayError as error:
             self._recover(actor, number, error)
             return

@@ -29,7 +29,7 @@ class Generator:
 
     def __init__(self, model: Model, options: Mapping[str, Any]) -> None:
         if (options.get("num_return_sequences") or 1) > 1:
-            raise OptionError("Each row gets one result. Leave out num_return_sequences.")
+            raise OptionError.naming("Each row gets one result. Leave out `num_return_sequences`.")
         self._runner = model.runner
         self._settings = model.runner.settings(options)
         # An unknown source language would otherwise be found only once the output has been opened.

@@ -48,7 +48,7 @@ def load(
     """
     precision = None if precision is None else parse_precision(precision)
     if threads is not None and (type(threads) is not int or threads < 1):
-        raise OptionError(f"threads must be a whole number of at least 1, not {threads!r}.")
+        raise OptionError.naming("`threads` must be a whole number of at least 1, not {}.", repr(threads))
     engine, location = parse_engine(engine), find_location(model, revision)
     source = location.source
 

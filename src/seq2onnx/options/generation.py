@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, fields, replace
 from itertools import chain
 from typing import Any, Literal
 
-from seq2onnx.errors import OptionError, notify
+from seq2onnx.errors import OptionError, OptionMessage, notify
 from seq2onnx.options.kinds import (
     ALTERNATIVES,
     BIASES,
@@ -49,7 +49,7 @@ _EXCLUSIVE = (
 
 
 def _option(default: object, kind: Kind, group: str, text: str) -> Any:
-    return field(default=default, metadata={"kind": kind, "group": group, "help": text})
+    return field(default=default, metadata={"kind": kind, "group": group, "help": OptionMessage(text)})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,11 +63,11 @@ class GenerationOptions:
         None, integer(1), "Length", "Most tokens to generate: 256 unless the checkpoint sets a length."
     )
     max_length: int | None = _option(
-        None, integer(2), "Length", "Most tokens in the output, counting the start token and target_prefix."
+        None, integer(2), "Length", "Most tokens in the output, counting the start token and `target_prefix`."
     )
     min_new_tokens: int | None = _option(None, integer(0), "Length", "Fewest tokens before the end token.")
     min_length: int | None = _option(
-        None, integer(0), "Length", "The same, counting the start token and target_prefix."
+        None, integer(0), "Length", "The same, counting the start token and `target_prefix`."
     )
     exponential_decay_length_penalty: tuple[int, float] | None = _option(
         None, DECAY, "Length", "From a start index on, favour the end token by a growing factor: [15, 1.6]."
@@ -81,7 +81,7 @@ class GenerationOptions:
 
     num_beams: int = _option(1, integer(1, 256), "Search", "The beam size; 1 is greedy.")
     num_return_sequences: int = _option(
-        1, integer(1, 256), "Search", "Hypotheses per input. Needs as many beams, or do_sample."
+        1, integer(1, 256), "Search", "Hypotheses per input. Needs as many beams, or `do_sample`."
     )
     length_penalty: float = _option(
         1.0, number(-32, 32), "Search", "A beam's score is divided by its length to this power."
@@ -90,7 +90,7 @@ class GenerationOptions:
         False,
         STOPPING,
         "Search",
-        "Stop once num_beams hypotheses are finished (true), once a better one is unlikely (false), "
+        "Stop once `num_beams` hypotheses are finished (true), once a better one is unlikely (false), "
         "or once a better one is impossible (never).",
     )
     num_beam_groups: int = _option(1, integer(1, 256), "Search", "Split the beams into groups that differ.")
@@ -244,8 +244,9 @@ class GenerationOptions:
         }
         for name, ids in (named | more).items():
             if outside := [token for token in ids if not 0 <= token < vocabulary]:
-                raise OptionError(
-                    f"{name} holds the token id {outside[0]}, which is outside the model's vocabulary. "
+                subject = f"`{name}`" if name in OPTIONS else name
+                raise OptionError.naming(
+                    f"{subject} holds the token id {outside[0]}, which is outside the model's vocabulary. "
                     f"Use ids from 0 to {vocabulary - 1}."
                 )
 
@@ -266,44 +267,51 @@ class GenerationOptions:
         for names in _EXCLUSIVE:
             used = [name for name in names if getattr(self, name) != OPTIONS[name].default]
             if len(used) > 1 and used[0] == names[0]:
-                raise OptionError(f"{used[0]} cannot be used with {used[1]}. Drop one of them.")
+                raise OptionError.naming(f"`{used[0]}` cannot be used with `{used[1]}`. Drop one of them.")
         if self.num_beam_groups > 1 and (self.num_beams % self.num_beam_groups or not self.diversity_penalty):
-            raise OptionError(
-                "Diverse beams need num_beams to be a multiple of num_beam_groups, and a diversity_penalty "
-                "above 0. Set those, or drop num_beam_groups."
+            raise OptionError.naming(
+                "Diverse beams need `num_beams` to be a multiple of `num_beam_groups`, and a "
+                "`diversity_penalty` above 0. Set those, or drop `num_beam_groups`."
             )
         independent_samples = self.do_sample and self.num_beams == 1
         if self.num_return_sequences > self.num_beams and not independent_samples:
-            raise OptionError(
-                f"num_return_sequences is {self.num_return_sequences} but num_beams is {self.num_beams}. "
-                "Raise num_beams, or sample with do_sample and one beam."
+            raise OptionError.naming(
+                f"`num_return_sequences` is {self.num_return_sequences} but `num_beams` is {self.num_beams}. "
+                "Raise `num_beams`, or sample with `do_sample` and one beam."
             )
         if self.do_sample and self.temperature < 1e-6:
-            raise OptionError(
-                "Sampling needs a temperature of at least 1e-6. For greedy, turn off do_sample."
+            raise OptionError.naming(
+                "Sampling needs a `temperature` of at least 1e-6. For greedy, turn off `do_sample`."
             )
         if self.split_sentences and (self.target_prefix or self.num_return_sequences > 1):
-            raise OptionError(
-                "split_sentences gives one output per sentence, so it cannot be used with target_prefix or "
-                "num_return_sequences. Drop one of them."
+            raise OptionError.naming(
+                "`split_sentences` gives one output per sentence, so it cannot be used with `target_prefix` "
+                "or `num_return_sequences`. Drop one of them."
             )
 
     def _check_minimum(self) -> None:
         least, most = self.length_limits()
         if least > most:
-            raise OptionError(
+            raise OptionError.naming(
                 f"The minimum length ({least - 1} new tokens) is above the maximum ({most - 1}). "
-                "Lower the minimum or raise max_new_tokens."
+                "Lower the minimum or raise `max_new_tokens`."
             )
 
     def _warn_if_unused(self, given: Mapping[str, Any]) -> None:
-        unused = [name for name in SAMPLING if given.get(name) and given[name] != OPTIONS[name].default]
+        unused = [
+            f"`{name}`" for name in SAMPLING if given.get(name) and given[name] != OPTIONS[name].default
+        ]
         if unused and not self.do_sample:
-            notify(f"Without do_sample there is no sampling, so these have no effect: {', '.join(unused)}.")
+            names = ", ".join(unused)
+            notify(
+                OptionMessage(f"Without `do_sample` there is no sampling, so these have no effect: {names}.")
+            )
         if given.get("diversity_penalty") and self.num_beam_groups == 1:
-            notify("diversity_penalty has no effect with one group of beams. Raise num_beam_groups.")
+            message = "`diversity_penalty` has no effect with one group of beams. Raise `num_beam_groups`."
+            notify(OptionMessage(message))
         if given.get("prompt_lookup_num_tokens") and (self.do_sample or self.num_beams > 1):
-            notify("prompt_lookup_num_tokens has no effect with beams or sampling. Set num_beams to 1.")
+            message = "`prompt_lookup_num_tokens` has no effect with beams or sampling. Set `num_beams` to 1."
+            notify(OptionMessage(message))
 
 
 OPTIONS = {option.name: option for option in fields(GenerationOptions)}
@@ -320,7 +328,9 @@ def convert(name: str, value: object) -> Any:
     try:
         return kind.convert(value)
     except ValueError:
-        raise OptionError(f"{name} must be {kind.expected}, not {reprlib.repr(value)}.") from None
+        raise OptionError.naming(
+            f"`{name}` must be {kind.expected}, not {{}}.", reprlib.repr(value)
+        ) from None
 
 
 def _unknown(name: str) -> str:

@@ -26,7 +26,7 @@ def task_preset(task: str, config: Json) -> Json:
     pairs = [name for name in presets if name.startswith("translation")]
     if task not in presets and task not in TASKS and not language_pair(task):
         names = ", ".join(dict.fromkeys([*presets, *TASKS, "translation_XX_to_YY"]))
-        raise OptionError(f"task must be one of {names}, not {reprlib.repr(task)}.")
+        raise OptionError.naming("`task` must be one of {}, not {}.", names, reprlib.repr(task))
     if pairs and task.startswith("translation") and task not in presets:
         outcome = f"uses {pairs[0]}" if task == "translation" else "has no preset"
         notify(f"The task {task!r} {outcome}. The checkpoint has presets for {', '.join(pairs)}.")

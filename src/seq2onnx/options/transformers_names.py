@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from seq2onnx.errors import OptionMessage
+
 # Those that would change the output, with the value that turns each off.
 UNSUPPORTED: Mapping[str, object] = {
     "constraints": None,
@@ -23,17 +25,19 @@ _WITHOUT_EFFECT = """
 WITHOUT_EFFECT = frozenset(_WITHOUT_EFFECT.split())
 _OTHERS = {
     "is not needed, because it does not change the text": _WITHOUT_EFFECT,
-    "is not needed, because a result has its text and token_ids, and with output_scores its score": """
+    "is not needed, because a result has its text and token_ids, and with `output_scores` its score": """
         return_dict return_dict_in_generate return_tensors return_text return_type
     """,
-    "is not supported, but prompt_lookup_num_tokens also speeds up greedy search": """
+    "is not supported, but `prompt_lookup_num_tokens` also speeds up greedy search": """
         assistant_model assistant_tokenizer assistant_confidence_threshold assistant_early_exit
         assistant_lookbehind target_lookbehind is_assistant num_assistant_tokens
         num_assistant_tokens_schedule max_matching_ngram_size assistant_ensemble_weight speculation_type
         use_mtp
     """,
     "is not supported, but Model.stream gives the text piece by piece": "streamer",
-    "is not supported, but target_prefix sets how the output starts": "decoder_input_ids forced_decoder_ids",
+    "is not supported, but `target_prefix` sets how the output starts": """
+        decoder_input_ids forced_decoder_ids
+    """,
     "is not supported, but each of its fields can be passed by name": "generation_config",
     "is not needed, because text or token ids go in as the input": "inputs input_ids",
     "is not supported here, but Model.generate takes it for an exported folder": """
@@ -74,7 +78,7 @@ _CTRANSLATE2 = {
 def explain_transformers_name(name: str, spelled: str | None = None) -> str | None:
     """Say what to do about a name from another library, if it is one. `spelled` is how the user wrote it."""
     if name in _CTRANSLATE2:
-        remedy = f"Use {ours} instead" if (ours := _CTRANSLATE2[name]) else "Leave it out"
-        return f"CTranslate2's option {spelled or name!r} is not supported. {remedy}."
+        remedy = f"Use `{ours}` instead" if (ours := _CTRANSLATE2[name]) else "Leave it out"
+        return OptionMessage(f"CTranslate2's option {spelled or name!r} is not supported. {remedy}.")
     verdict = _VERDICTS.get(name)
-    return verdict and f"Transformers' option {spelled or name!r} {verdict}. Leave it out."
+    return verdict and OptionMessage(f"Transformers' option {spelled or name!r} {verdict}. Leave it out.")

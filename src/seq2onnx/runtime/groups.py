@@ -86,7 +86,9 @@ class GroupBuilder:
             if isinstance(item, str):
                 return group, self._texts(item, group)
             if self._options.split_sentences:
-                raise InputError("split_sentences needs text. Pass a string, or turn the option off.")
+                raise InputError.naming(
+                    "`split_sentences` needs text. Pass a string, or turn the option off."
+                )
             return group, [item]
         except InputError as error:
             return error.with_traceback(None), []
@@ -109,8 +111,9 @@ class GroupBuilder:
         language = self._tokenizer.source_language(options)
         group.sentences = Document([], [text]) if is_blank(text) else split_document(text, language)
         if options.choices and len(group.sentences.sentences) > 1:
-            raise InputError(
-                "The input has several sentences, so split_sentences would give several choices. Turn it off."
+            raise InputError.naming(
+                "The input has several sentences, so `split_sentences` would give several choices. "
+                "Turn it off."
             )
         texts = []
         for sentence in group.sentences.sentences:
@@ -132,7 +135,7 @@ class GroupBuilder:
     ) -> RequestGroup:
         for number, (item, ids) in enumerate(zip(items, rows, strict=True), 1):
             if isinstance(ids, InputError):
-                raise InputError(f"Sentence {number}: {ids}") if group.sentences else ids
+                raise InputError.naming("Sentence {}: {}", number, ids) if group.sentences else ids
             request = Request(ids, self._settings, index=index)
             if self._constraints:
                 # Only what the model reads is forced into its output.

@@ -143,9 +143,13 @@ class InputTokenizer:
                 f"The {self._noun} is a {type(item).__name__}. Pass a string or a list of token ids."
             )
         if self._prefix:
-            raise InputError("prefix cannot be put before token ids. Pass text, or set prefix to None.")
+            raise InputError.naming(
+                "`prefix` cannot be put before token ids. Pass text, or set `prefix` to None."
+            )
         if self._chat_frame:
-            raise InputError("chat_template cannot be applied to token ids. Pass text, or turn it off.")
+            raise InputError.naming(
+                "`chat_template` cannot be applied to token ids. Pass text, or turn it off."
+            )
         item = self._without_padding(item)
         self._refuse_if_long(len(item))
         for token in item:
@@ -223,10 +227,10 @@ class InputTokenizer:
         if self.limit == self._model_limit:
             reason, remedy = "the model takes at most", "Shorten it"
         else:
-            reason, remedy = "max_input_tokens allows", "Raise max_input_tokens"
-        return InputError(
+            reason, remedy = "`max_input_tokens` allows", "Raise `max_input_tokens`"
+        return InputError.naming(
             f"The {self._noun} has {size}, and {reason} {self.limit:,} tokens. {remedy}, or cut it with "
-            "truncation. To translate a document, use split_sentences."
+            "`truncation`. To translate a document, use `split_sentences`."
         )
 
 
@@ -235,7 +239,7 @@ def all_usable(items: Iterable[T | InputError], single: bool) -> list[T]:
     usable: list[T] = []
     for index, item in enumerate(items):
         if isinstance(item, InputError):
-            raise item if single else InputError(f"At index {index}: {item}")
+            raise item if single else InputError.naming("At index {}: {}", index, item)
         usable.append(item)
     return usable
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from seq2onnx.errors import notify
+from seq2onnx.errors import OptionMessage, notify
 
 if TYPE_CHECKING:
     from seq2onnx.options import GenerationOptions
@@ -60,7 +60,8 @@ def missing_prefix(prefix: str) -> Notice:
 
 
 def missing_target_language(advice: str) -> Notice:
-    return Notice(f"This model has several target languages, and picks one itself when given none. {advice}")
+    text = "This model has several target languages, and picks one itself when given none. {}"
+    return Notice(OptionMessage(text, advice))
 
 
 class Notices:

@@ -110,15 +110,16 @@ class SingleFileRunner:
     def settings(self, given: Mapping[str, Any]) -> DecodingSettings:
         options = self.defaults.merge(given)
         differing = [name for name in given if getattr(options, name) != getattr(self.defaults, name)]
-        if fixed := [name for name in differing if name not in self.settable]:
+        if fixed := ", ".join(f"`{name}`" for name in differing if name not in self.settable):
             more = (
                 ""
                 if "num_beams" in self.settable
                 else " --required-inputs lets each call set length and beams."
             )
-            raise OptionError(
-                f"{self.file.name} has its settings built in, and cannot change {', '.join(fixed)}. "
-                f"Name the exported folder instead, or export again with that setting.{more}"
+            raise OptionError.naming(
+                f"{{}} has its settings built in, and cannot change {fixed}. "
+                f"Name the exported folder instead, or export again with that setting.{more}",
+                self.file.name,
             )
         return DecodingSettings(replace(options, do_sample=False, num_return_sequences=1), self.limits)
 
@@ -155,7 +156,7 @@ class SingleFileRunner:
             try:
                 yield from self.answers([texts[at]], settings)
             except InputError as error:
-                raise error if len(texts) == 1 else InputError(f"At index {at}: {error}") from None
+                raise error if len(texts) == 1 else InputError.naming("At index {}: {}", at, error) from None
 
     def answers(self, texts: Sequence[object], settings: DecodingSettings) -> list[Answer]:
         """One call of the graph."""

@@ -11,9 +11,8 @@ from typing import Any
 
 import regex
 
-from seq2onnx.errors import OptionError
+from seq2onnx.errors import OptionError, options_in, respell
 from seq2onnx.options.generation import OPTIONS, convert
-from seq2onnx.options.naming import mentioned_options, rename_options
 from seq2onnx.runtime.notices import Notice
 from seq2onnx.server.config import ApiError, Config
 
@@ -61,8 +60,8 @@ class Completion:
 
 def refusal(message: str, names: Mapping[str, str], param: str | None = None) -> ApiError:
     """An error in the client's own words."""
-    at_fault = param or next((name for name in mentioned_options(message) if name in names), None)
-    return ApiError(rename_options(message, names), at_fault and names.get(at_fault, at_fault))
+    at_fault = param or next((name for name in options_in(message) if name in names), None)
+    return ApiError(respell(message, names), at_fault and names.get(at_fault, at_fault))
 
 
 def parse_completion(body: bytes, config: Config) -> Completion:
@@ -162,7 +161,7 @@ def convert_options(fields: Mapping[str, Any], aliases: Mapping[str, str]) -> di
         try:
             options[ours] = convert(ours, value)
         except OptionError as error:
-            raise ApiError(str(error).replace(ours, name, 1), name[:100]) from None
+            raise ApiError(respell(error, {ours: name}), name[:100]) from None
     return options
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from seq2onnx.errors import InputError, OptionError, Seq2OnnxError
+from seq2onnx.errors import InputError, OptionError, OptionMessage, Seq2OnnxError
 from seq2onnx.options import GenerationOptions
 from seq2onnx.options.generation import CONSTRAINTS, OPTIONS, SAMPLING
 from seq2onnx.runtime.decoding.request import DecodingSettings
@@ -46,7 +46,7 @@ class Planner:
         try:
             self._check_limits(defaults, defaults.length_limits()[1])
         except ApiError as error:
-            raise OptionError(f"The default options break the server's own limits. {error}") from None
+            raise OptionError.naming("The default options break the server's own limits. {}", error) from None
 
     def groups(self, completion: Completion) -> list[RequestGroup]:
         try:
@@ -131,7 +131,7 @@ class Planner:
         return given
 
     def _check_limits(self, options: GenerationOptions, max_length: int) -> None:
-        config, counted = self._config, " with target_prefix" if options.target_prefix else ""
+        config, counted = self._config, " with `target_prefix`" if options.target_prefix else ""
         _check_limit(
             "max_new_tokens", max_length - 1, config.max_output_tokens, "--max-output-tokens", counted
         )
@@ -164,7 +164,8 @@ class Planner:
         inputs, notices = zip(*(self.with_end_token(each, settings.options) for each in prompts), strict=True)
         for group, found in zip(self.runner.groups(inputs, settings, chat), notices, strict=True):
             if isinstance(group, InputError):
-                raise ApiError(str(group) if len(prompts) == 1 else f"At index {len(groups)}: {group}", param)
+                place = "" if len(prompts) == 1 else f"At index {len(groups)}: "
+                raise ApiError(OptionMessage("{}{}", place, group), param)
             group.notices += found
             groups.append(group)
         return groups
@@ -189,11 +190,11 @@ def _is_greedy(given: Mapping[str, Any]) -> bool:
 
 def _check_limit(name: str, asked: int, most: int, flag: str, counted: str = "") -> None:
     if asked > most:
-        raise ApiError(
-            f"{name} is {asked:,}{counted}, and this server allows {most:,}. "
-            f"Lower it, or start the server with a higher {flag}.",
-            name,
+        message = OptionMessage(
+            f"`{name}` is {asked:,}{counted}, and this server allows {most:,}. "
+            f"Lower it, or start the server with a higher {flag}."
         )
+        raise ApiError(message, name)
 
 
 def _fix_seeds(groups: list[RequestGroup]) -> None:

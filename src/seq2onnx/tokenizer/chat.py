@@ -95,7 +95,8 @@ def _refuse(reason: object) -> NoReturn:
 
 
 def _unusable(cause: object) -> TokenizerError:
-    return TokenizerError(
-        f"The model's chat template cannot be used ({cause}). Correct chat_template in "
-        "tokenizer_config.json, or write the prompt yourself and turn off chat_template."
+    return TokenizerError.naming(
+        "The model's chat template cannot be used ({}). Correct chat_template in "
+        "tokenizer_config.json, or write the prompt yourself and turn off `chat_template`.",
+        str(cause),
     )

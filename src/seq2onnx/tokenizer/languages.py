@@ -6,7 +6,7 @@ import difflib
 import re
 from collections.abc import Collection
 
-from seq2onnx.errors import InputError, OptionError
+from seq2onnx.errors import InputError, OptionError, OptionMessage
 from seq2onnx.formats.json_files import Json
 from seq2onnx.tokenizer.codec import Codec
 from seq2onnx.tokenizer.config import TokenizerConfig, content, language_tokens
@@ -85,7 +85,9 @@ class Languages:
         if code is not None and code != fixed:
             side = "source" if option == "src_lang" else "target"
             cause = f"'s {side} language is always {fixed!r}" if fixed else f" has no {side} language codes"
-            raise OptionError(f"{option} is {code!r}, but this model{cause}. Leave {option} out.")
+            raise OptionError.naming(
+                f"`{option}` is {{!r}}, but this model{{}}. Leave `{option}` out.", code, cause
+            )
 
 
 class TagLanguages(Languages):
@@ -103,7 +105,9 @@ class TagLanguages(Languages):
         self._needs_tag = len(tags) > 1 and config.values.get("target_lang") not in tags
         listed = ", ".join(sorted(tags.values())[:_TAGS_LISTED])
         more = f" and {len(tags) - _TAGS_LISTED} more" if len(tags) > _TAGS_LISTED else ""
-        self.advice = f"Set tgt_lang (--tgt-lang), or start the text with one of its tags: {listed}{more}."
+        self.advice = OptionMessage(
+            "Set `tgt_lang`, or start the text with one of its tags: {}{}.", listed, more
+        )
 
     def targets(self) -> list[str]:
         return sorted(self._tags)
@@ -112,7 +116,9 @@ class TagLanguages(Languages):
         if found := self._pattern.match(text.lstrip()):
             tag = self._tag(found[1], "The text's language tag")
             if tgt_lang is not None and tag != self._tag(tgt_lang):
-                raise InputError(f"The text starts with {tag}, but tgt_lang is {tgt_lang!r}. Give only one.")
+                raise InputError.naming(
+                    "The text starts with {}, but `tgt_lang` is {!r}. Give only one.", tag, tgt_lang
+                )
             return text.lstrip()
         code = tgt_lang or self._default
         return f"{self._tag(code)} {text}" if code else text
@@ -131,7 +137,7 @@ class TagLanguages(Languages):
         if tgt_lang is not None:
             self._tag(tgt_lang)
 
-    def _tag(self, code: str, subject: str = "tgt_lang") -> str:
+    def _tag(self, code: str, subject: str = "`tgt_lang`") -> str:
         if found := self._pattern.fullmatch(code):
             code = found[1]
         if code not in self._tags:
@@ -171,8 +177,8 @@ class CodeLanguages(Languages):
         self._saved_target = self._ids.get(target)
         chosen = (generation.get("forced_bos_token_id"), generation.get("decoder_start_token_id"))
         self._trained_target = next((index for index in chosen if index in self._ids.values()), None)
-        self.advice = (
-            f"Set tgt_lang (--tgt-lang) to one of its {len(self._ids)} codes, such as {_examples(self._ids)}."
+        self.advice = OptionMessage(
+            "Set `tgt_lang` to one of its {} codes, such as {}.", len(self._ids), _examples(self._ids)
         )
 
     def targets(self) -> list[str]:
@@ -222,7 +228,7 @@ class CodeLanguages(Languages):
 
     def _id(self, option: str, code: str) -> int:
         if code not in self._ids:
-            raise _unknown(option, code, self._ids)
+            raise _unknown(f"`{option}`", code, self._ids)
         return self._ids[code]
 
 
@@ -240,7 +246,9 @@ def _unknown(subject: str, code: str, codes: Collection[str]) -> OptionError:
     advice = (
         f"The nearest codes are {', '.join(nearest)}" if nearest else f"Codes look like {_examples(codes)}"
     )
-    return OptionError(f"{subject} {code!r} is not one of this model's {len(codes)} languages. {advice}.")
+    return OptionError.naming(
+        subject + " {!r} is not one of this model's {} languages. {}.", code, len(codes), advice
+    )
 
 
 def _examples(codes: Collection[str]) -> str:

@@ -97,8 +97,8 @@ class Tokenizer:
         from seq2onnx.tokenizer.chat import ChatTemplate
 
         if not self.has_chat_template:
-            raise OptionError(
-                "This model has no chat template. Turn off chat_template and pass plain text, or export an "
+            raise OptionError.naming(
+                "This model has no chat template. Turn off `chat_template` and pass plain text, or export an "
                 "instruction-tuned checkpoint."
             )
         return ChatTemplate(self._saved_template, self._tokens_by_role)
@@ -136,9 +136,9 @@ class Tokenizer:
         before, after = map(len, frame or self._languages.source_frame(None))
         room = limit - before - after
         if room < 0:
-            raise OptionError(
+            raise OptionError.naming(
                 f"A limit of {limit} tokens is less than the {before + after} special tokens of every input. "
-                "Raise max_input_tokens."
+                "Raise `max_input_tokens`."
             )
         end = len(ids) - after
         start = end - room if self.truncates_left else before
@@ -250,8 +250,9 @@ class Tokenizer:
             if name in given and old not in (None, new):
                 if options.tgt_lang is None:
                     return options
-                raise OptionError(
-                    f"tgt_lang {options.tgt_lang!r} is the token {new}, but {name} is {old}. Give only one."
+                raise OptionError.naming(
+                    f"`tgt_lang` {{!r}} is the token {new}, but `{name}` is {old}. Give only one.",
+                    options.tgt_lang,
                 )
         return replace(options, decoder_start_token_id=chosen[0], forced_bos_token_id=chosen[1])
 

@@ -58,7 +58,7 @@ def _encode(subject: Subject, texts: list[str], cut: bool) -> list[list[int]]:
     sources = []
     for number, ids in enumerate(reader.tokenize(texts), 1):
         if isinstance(ids, InputError):
-            raise InputError(f"Text {number}: {ids}")
+            raise InputError.naming("Text {}: {}", number, ids)
         sources.append(ids)
     return sources
 

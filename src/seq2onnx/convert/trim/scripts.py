@@ -23,11 +23,11 @@ def parse_scripts(names: str | Sequence[str]) -> frozenset[str]:
 
     listed = [names] if isinstance(names, str) else names
     if not isinstance(listed, Sequence) or not all(isinstance(name, str) for name in listed):
-        raise OptionError(f"trim_to_scripts takes names such as Latin, not {names!r}.")
+        raise OptionError.naming("`trim_to_scripts` takes names such as Latin, not {}.", repr(names))
     known = {_key(spelling): code for code, name in Scripts.NAMES.items() for spelling in (code, name)}
     given = [name.strip() for each in listed for name in each.split(",") if name.strip()]
     if not given:
-        raise OptionError("trim_to_scripts is empty. Name scripts such as Latin,Cyrillic.")
+        raise OptionError.naming("`trim_to_scripts` is empty. Name scripts such as Latin,Cyrillic.")
     for name in given:
         if _key(name) not in known:
             spelled = {_key(script): script for script in Scripts.NAMES.values()}

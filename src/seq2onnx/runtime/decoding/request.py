@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from seq2onnx.errors import OptionError
+from seq2onnx.errors import OptionError, OptionMessage
 from seq2onnx.options import GenerationOptions
 from seq2onnx.runtime.decoding import processors
 from seq2onnx.runtime.decoding.callbacks import CallBack, Callbacks
@@ -47,7 +47,7 @@ class DecodingSettings:
         """`prefix`, `choices` and `stop_strings` are those options in tokens. `text_of` decodes a token."""
         start, first = options.decoder_start_token_id, options.forced_bos_token_id
         if start is None:
-            raise OptionError("The checkpoint names no start token. Pass decoder_start_token_id.")
+            raise OptionError.naming("The checkpoint names no start token. Pass `decoder_start_token_id`.")
         options.check_token_ids(limits.target_vocabulary, target_prefix=prefix)
         self.options, self.text_of = options, text_of
         self.vocabulary = limits.target_vocabulary
@@ -58,9 +58,9 @@ class DecodingSettings:
         if limits.target_length is not None:
             self.max_length = min(self.max_length, limits.target_length + 1)  # the last token is never fed
         if len(self.prompt) >= self.max_length:
-            raise OptionError(
-                f"target_prefix leaves no room to generate: the output is limited to {self.max_length - 1} "
-                "tokens. Shorten it, or raise max_new_tokens if the model allows more."
+            raise OptionError.naming(
+                f"`target_prefix` leaves no room to generate: the output is limited to {self.max_length - 1} "
+                "tokens. Shorten it, or raise `max_new_tokens` if the model allows more."
             )
         # Built-in bans may leave no token, as in Transformers. With these, that is the caller's mistake.
         self.needs_a_token = bool(choices or (callbacks and callbacks.sees_scores) or options.sequence_bias)
@@ -84,9 +84,9 @@ class DecodingSettings:
         room = self.max_length - self.first_free - 1
         if tokens <= room:
             return None
-        return (
+        return OptionMessage(
             f"{what} needs {tokens:,} tokens, and the length limit leaves {max(room, 0):,}. "
-            "Raise max_new_tokens, if the model allows more."
+            "Raise `max_new_tokens`, if the model allows more."
         )
 
     def finish_reason(self, token: int, length: int) -> FinishReason | None:
@@ -115,7 +115,9 @@ class DecodingSettings:
         banned = {word[0] for word in options.bad_words_ids if len(word) == 1} - self.end_tokens
         banned.update(options.suppress_tokens)
         if len(banned) == self.vocabulary:
-            raise OptionError("suppress_tokens and bad_words_ids ban every token. Allow at least one.")
+            raise OptionError.naming(
+                "`suppress_tokens` and `bad_words_ids` ban every token. Allow at least one."
+            )
         if options.sequence_bias:
             yield processors.SequenceBias(options.sequence_bias)
         if options.exponential_decay_length_penalty and options.eos_token_id:

@@ -15,6 +15,7 @@ from seq2onnx.runtime.ort.arrays import padded
 
 # A failed check in the graph is a Gather node that is named for the problem.
 _PROBLEM = re.compile(r"Gather node\. Name:'(\w+ .*?)' Status Message")
+_OPTION_INPUTS = re.compile("max_new_tokens|num_beams|tgt_lang")  # the graph's inputs that are options
 
 
 def to_bytes(texts: Sequence[str]) -> NDArray[np.uint8]:
@@ -64,7 +65,8 @@ def run(
         outputs = session.run(None, {name: feed[name] for name in input_names(session)})
     except Exception as error:  # ONNX Runtime's errors have no common base
         if problem := _PROBLEM.search(str(error)):
-            raise InputError(f"The model refuses this input: {problem[1]}.") from None
+            cause = _OPTION_INPUTS.sub(r"`\g<0>`", problem[1])
+            raise InputError.naming(f"The model refuses this input: {cause}.") from None
         raise FolderError(f"The model failed: {error}\nIf the file is damaged, export it again.") from error
     return {output.name: value for output, value in zip(session.get_outputs(), outputs, strict=True)}
 

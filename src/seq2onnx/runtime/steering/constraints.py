@@ -31,8 +31,10 @@ class Constraints:
         self._spellings = cache(self._spell)
         spellings = [ids for word in options.force_words_ids for ids in word]
         if not all(map(settings.end_tokens.isdisjoint, spellings)):
-            raise OptionError("force_words_ids holds the end token. Tokenize with add_special_tokens=False.")
-        if self._forced and (problem := settings.lack_of_room(_tokens(self._forced), "force_words_ids")):
+            raise OptionError.naming(
+                "`force_words_ids` holds the end token. Tokenize with add_special_tokens=False."
+            )
+        if self._forced and (problem := settings.lack_of_room(_tokens(self._forced), "`force_words_ids`")):
             raise OptionError(problem)
         self._reserved = [options.prefix, options.target_prefix, *map(tokenizer.decode, spellings)]
 
@@ -49,7 +51,7 @@ class Constraints:
         if not (self._glossary or self._patterns):
             return phrases
         if text is None:
-            raise InputError("glossary and protect need text. Pass a string, not token ids.")
+            raise InputError.naming("`glossary` and `protect` need text. Pass a string, not token ids.")
         if self._glossary:
             terms = dict.fromkeys(self._glossary.targets(masked.without_stand_ins(text) if masked else text))
             phrases += map(self._term, terms)
@@ -73,9 +75,11 @@ class Constraints:
         if spellings := self._spellings(term):
             return Phrase(spellings)
         written = self._tokenizer.decode(self._tokenizer.encode_prefix(term))
-        raise InputError(
-            f"The model's vocabulary cannot spell the term {term!r}, only {written!r}. "
-            "Change the term, or keep it as it is in the input with protect."
+        raise InputError.naming(
+            "The model's vocabulary cannot spell the term {!r}, only {!r}. "
+            "Change the term, or keep it as it is in the input with `protect`.",
+            term,
+            written,
         )
 
     def _spell(self, term: str) -> tuple[Tokens, ...]:
