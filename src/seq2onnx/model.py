@@ -10,7 +10,7 @@ from seq2onnx.errors import InputError, OptionError, notify
 from seq2onnx.options import GenerationOptions
 from seq2onnx.results import Result, TargetScore
 from seq2onnx.runtime.decoding.callbacks import Callbacks
-from seq2onnx.runtime.decoding.request import DecodingSettings
+from seq2onnx.runtime.decoding.settings import DecodingSettings
 from seq2onnx.runtime.groups import RequestGroup
 from seq2onnx.runtime.inputs import Input, all_usable, as_batch, is_missing
 from seq2onnx.runtime.notices import cut_outputs, warn

@@ -43,9 +43,7 @@ class Mirror:
         np.testing.assert_allclose(logits - logsumexp[:, None], reference.log_softmax(expected), atol=3e-4)
 
     def fork(self, row, parent):
-        own, other = self.rows[row][1], self.rows[parent][1]
-        shared = next((i for i, token in enumerate(own) if token != other[i]), len(own))
-        self.batch.fork(np.array([row]), np.array([parent]), np.array([shared]))
+        self.batch.reorder(np.array([parent if at == row else at for at in range(len(self.rows))]))
         self.rows[row] = self.rows[parent]
 
     def keep(self, *sources):
@@ -131,7 +129,7 @@ def test_screening_gives_the_full_heads_best_logits(family, precision):
     for token, full in zip(fed, run_cached(engine, [source], [fed])[0], strict=True):
         screened, best = batch.step(np.array([[token]]), Need(4)), np.argsort(-full)[:4]
         np.testing.assert_array_equal(screened.ids[0], best)
-        np.testing.assert_array_equal(screened.logits[0], full[best])
+        np.testing.assert_array_equal(screened.values[0], full[best])
 
 
 def test_a_source_may_fill_a_position_table_of_any_length():

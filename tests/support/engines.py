@@ -5,9 +5,11 @@ import zlib
 import numpy as np
 
 from seq2onnx.options import GenerationOptions
+from seq2onnx.runtime.decoding.beams import common_prefix_length
 from seq2onnx.runtime.decoding.pool import Pool
-from seq2onnx.runtime.decoding.request import DecodingSettings, Request
-from seq2onnx.runtime.protocol import Limits, Scores
+from seq2onnx.runtime.decoding.request import Request
+from seq2onnx.runtime.decoding.settings import DecodingSettings
+from seq2onnx.runtime.protocol import Limits, Logits
 
 
 class ScriptedEngine:
@@ -58,16 +60,14 @@ class ScriptedBatch:
         logits = np.array(rows, np.float32)
         # As the native engine does, which gives no more than it is asked for.
         is_short = 0 < need.top_k < logits.shape[1] - (0 if need.named is None else need.named.shape[1])
-        return shortlists(logits, need) if is_short else Scores(logits, logsumexp(logits, need))
+        return top_k_of(logits, need) if is_short else Logits(logits, logsumexp(logits, need))
 
-    def fork(self, rows, parents, shared):
-        assert not set(rows) & set(parents) and len(set(rows)) == len(rows)
-        for row, parent, length in zip(rows, parents, shared, strict=True):
+    def reorder(self, parents):
+        for row, parent in enumerate(parents):
             assert row // self.width == parent // self.width
-            assert self.rows[row][:length] == self.rows[parent][:length]
-            assert self.rows[row][length] != self.rows[parent][length], "the shared length is not the longest"
-            self.rows[row] = list(self.rows[parent])
-            self.forks.append((row, parent, length))
+            if self.rows[row] != self.rows[parent]:
+                self.forks.append((row, parent, common_prefix_length(self.rows[row], self.rows[parent])))
+        self.rows = [list(self.rows[parent]) for parent in parents]
 
     def keep(self, sources):
         self.rows = [
@@ -80,7 +80,7 @@ class ScriptedBatch:
         self.rows = [fed[:-count] for fed in self.rows]
 
 
-def shortlists(logits, need):
+def top_k_of(logits, need):
     named = np.zeros((len(logits), 0), np.int64) if need.named is None else need.named
     others = logits.copy()
     for row, tokens in enumerate(named):
@@ -88,7 +88,7 @@ def shortlists(logits, need):
         others[row, tokens[tokens >= 0]] = -np.inf
     ids = np.hstack([named, np.argsort(-others, axis=1, kind="stable")[:, : need.top_k]])
     chosen = np.where(ids < 0, np.float32(-np.inf), np.take_along_axis(logits, ids, axis=1))
-    return Scores(chosen, logsumexp(logits, need), ids, logsumexp(others, need))
+    return Logits(chosen, logsumexp(logits, need), ids, logsumexp(others, need))
 
 
 def logsumexp(logits, need):

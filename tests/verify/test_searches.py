@@ -37,7 +37,7 @@ def after_step(change):
 
 
 def lost_forks(batch):
-    return {"fork": lambda *_: None}
+    return {"reorder": lambda *_: None}
 
 
 def lost_rewinds(batch):
@@ -54,7 +54,7 @@ def screening_that_misses_the_best(scores, need):
     if scores.ids is not None and scores.logsumexp is None:
         scores.ids[:, -1] = (scores.ids[:, -1] + 1) % 60
     elif need.top_k and scores.logsumexp is None:
-        scores.logits[np.arange(len(scores.logits)), scores.logits.argmax(1)] = -99
+        scores.values[np.arange(len(scores.values)), scores.values.argmax(1)] = -99
     return scores
 
 
@@ -111,7 +111,7 @@ def test_a_fault_that_only_a_search_meets_fails_the_self_check(fault, index, tmp
 def test_an_export_records_its_worse_engine(index, tmp_path, monkeypatch):
     @after_step
     def sharper(scores, need):
-        return scores._replace(logits=scores.logits * 1.1) if need is ALL_LOGITS else scores
+        return scores._replace(values=scores.values * 1.1) if need is ALL_LOGITS else scores
 
     sound = Manifest.read(tiny.export("t5", ("int8",))).checks["int8"]["kl"]
     plant(monkeypatch, sharper, index)

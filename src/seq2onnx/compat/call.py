@@ -21,7 +21,7 @@ from seq2onnx.options import GenerationOptions
 from seq2onnx.options.defaults import OUTPUT_SETTINGS
 from seq2onnx.runtime import notices
 from seq2onnx.runtime.decoding.callbacks import Callbacks
-from seq2onnx.runtime.decoding.request import DecodingSettings
+from seq2onnx.runtime.decoding.settings import DecodingSettings
 from seq2onnx.runtime.groups import RequestGroup
 from seq2onnx.runtime.inputs import all_usable
 from seq2onnx.runtime.runner import Runner

@@ -9,7 +9,7 @@ import numpy as np
 
 from seq2onnx.compat.tensors import Array
 from seq2onnx.options import GenerationOptions
-from seq2onnx.runtime.decoding.sampling import shortlist
+from seq2onnx.runtime.decoding.sampling import drawable
 
 _ALWAYS_NONE = ("encoder_attentions", "encoder_hidden_states", "decoder_attentions", "cross_attentions")
 _FIELDS = (
@@ -76,7 +76,7 @@ class ScoreHistory:
             at_least = 1 if options.num_beams == 1 else max(2, 1 + len(options.eos_token_id))
             drawn_from = np.full_like(scores, -np.inf)
             for row, logits in zip(drawn_from, scores, strict=True):
-                ids, kept = shortlist(logits, options, at_least)
+                ids, kept = drawable(logits, options, at_least)
                 row[ids] = kept
             scores = drawn_from
         return _log_softmax(scores) if options.renormalize_logits else scores

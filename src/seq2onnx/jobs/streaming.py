@@ -11,8 +11,9 @@ from seq2onnx.errors import InputError, Seq2OnnxError
 from seq2onnx.jobs.lines import Line
 from seq2onnx.results import Result
 from seq2onnx.runtime.decoding.pool import Pool
-from seq2onnx.runtime.decoding.request import DecodingSettings, Request
+from seq2onnx.runtime.decoding.request import Request
 from seq2onnx.runtime.decoding.scheduler import Scheduler
+from seq2onnx.runtime.decoding.settings import DecodingSettings
 from seq2onnx.runtime.groups import RequestGroup
 from seq2onnx.runtime.notices import Notice
 from seq2onnx.runtime.runner import Runner

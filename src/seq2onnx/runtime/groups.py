@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 from seq2onnx.errors import InputError
 from seq2onnx.options import GenerationOptions
 from seq2onnx.runtime import notices
-from seq2onnx.runtime.decoding.request import DecodingSettings, Request
+from seq2onnx.runtime.decoding.request import Request
+from seq2onnx.runtime.decoding.settings import DecodingSettings
 from seq2onnx.runtime.inputs import InputTokenizer, is_blank
 from seq2onnx.runtime.notices import Notice
 

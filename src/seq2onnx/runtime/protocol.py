@@ -15,6 +15,7 @@ Ids = NDArray[np.int64]
 Floats = NDArray[np.float32]
 
 ENGINES = ("native", "onnxruntime")
+MOST_NAMED = 512  # for more tokens in each row than this, it is cheaper to return whole rows
 
 
 class Need(NamedTuple):
@@ -28,26 +29,29 @@ class Need(NamedTuple):
 ALL_LOGITS = Need()
 
 
-class Scores(NamedTuple):
-    """The caller may change these arrays. They are valid until the batch's next call."""
+class Logits(NamedTuple):
+    """What an engine returns from a step. The arrays are valid until the batch's next call."""
 
-    logits: Floats  # [rows * count, vocabulary or the columns of `ids`], contiguous
+    values: Floats  # [rows * count, the vocabulary or the columns of `ids`]
     logsumexp: Floats | None = None  # [rows * count]: log-probability = logit - logsumexp
-    # For a shortlist: each row's named tokens, then its best others, best first. Without it, ids are columns.
+    # For a top-k: each row's named tokens, then its best others, best first. Without it, ids are columns.
     ids: Ids | None = None
-    unnamed_logsumexp: Floats | None = None  # for a shortlist, over all the tokens that are not named
+    unnamed_logsumexp: Floats | None = None  # for a top-k, over all the tokens that are not named
 
 
-def all_scores(logits: NDArray[np.floating], need: Need) -> Scores:
+def whole_rows(logits: NDArray[np.floating], need: Need) -> Logits:
+    """Return every logit, with the logsumexp if that is needed."""
     flat = np.ascontiguousarray(logits.reshape(-1, logits.shape[-1]), np.float32)
     if not need.logsumexp:
-        return Scores(flat)
+        return Logits(flat)
     best = flat.max(axis=1)
-    return Scores(flat, best + np.log(np.exp(flat - best[:, None]).sum(axis=1)))
+    return Logits(flat, best + np.log(np.exp(flat - best[:, None]).sum(axis=1)))
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The sizes of a model's vocabularies, and the longest texts that it can take."""
+
     source_vocabulary: int
     target_vocabulary: int
     source_length: int | None = None
@@ -67,7 +71,7 @@ class Batch(Protocol):
     """
 
     def room(self, lengths: Sequence[int]) -> int:
-        """How many of the waiting sources, from the first, to add now. At least 1 when the batch is empty.
+        """Tell how many of the waiting sources, from the first, to add now: at least 1 to an empty batch.
 
         An engine that cannot hold rows at different positions answers 0 until it is empty.
         """
@@ -75,14 +79,11 @@ class Batch(Protocol):
     def add(self, sources: Sequence[Sequence[int]]) -> None:
         """Prefill: encode the sources and append them, each row with an empty KV cache."""
 
-    def step(self, tokens: Ids, need: Need) -> Scores:
+    def step(self, tokens: Ids, need: Need) -> Logits:
         """Feed `tokens` [rows, count] and score what follows each one. A count above 1 needs one beam."""
 
-    def fork(self, rows: Ids, parents: Ids, shared: Ids) -> None:
-        """Make each of `rows` continue from its parent, a row of the same source that is not in `rows`.
-
-        The first `shared[i]` tokens fed to `rows[i]` and to `parents[i]` were the same.
-        """
+    def reorder(self, parents: Ids) -> None:
+        """Make each row continue from its parent, which is a row of the same source."""
 
     def keep(self, sources: Ids) -> None:
         """Keep these sources, in this order. Cheapest when the last ones move into the gaps."""
@@ -96,13 +97,13 @@ class Engine(Protocol):
 
     @property
     def name(self) -> str:
-        """One of ENGINES."""
+        """The engine's name, which is one of ENGINES."""
 
     @property
     def limits(self) -> Limits: ...
 
     def workers(self, lengths: Sequence[int], beam_size: int) -> int:
-        """How many threads, each with its own batch, should share sources of these lengths."""
+        """Tell how many threads, each with its own batch, should share sources of these lengths."""
 
     def open(self, beam_size: int) -> Batch:
-        """An empty batch."""
+        """Open an empty batch."""

@@ -16,8 +16,9 @@ from seq2onnx.results import Hypothesis, Result
 from seq2onnx.runtime import notices
 from seq2onnx.runtime.decoding.callbacks import Callbacks
 from seq2onnx.runtime.decoding.pool import Pool
-from seq2onnx.runtime.decoding.request import DecodingSettings, Output, Request
+from seq2onnx.runtime.decoding.request import Output, Request
 from seq2onnx.runtime.decoding.scheduler import Scheduler
+from seq2onnx.runtime.decoding.settings import DecodingSettings
 from seq2onnx.runtime.decoding.stopping import StopStrings
 from seq2onnx.runtime.groups import GroupBuilder, RequestGroup, constraints_for
 from seq2onnx.runtime.inputs import InputTokenizer

@@ -15,7 +15,7 @@ from seq2onnx.formats.single_file import SingleFile
 from seq2onnx.options import GenerationOptions, read_defaults
 from seq2onnx.results import Hypothesis, Result
 from seq2onnx.runtime import notices
-from seq2onnx.runtime.decoding.request import DecodingSettings
+from seq2onnx.runtime.decoding.settings import DecodingSettings
 from seq2onnx.runtime.foreign.data_files import fetch_whole
 from seq2onnx.runtime.foreign.graphs import Graph
 from seq2onnx.runtime.foreign.plans import Scan

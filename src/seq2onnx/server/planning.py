@@ -12,7 +12,7 @@ from typing import Any
 from seq2onnx.errors import InputError, OptionError, OptionMessage, Seq2OnnxError
 from seq2onnx.options import GenerationOptions
 from seq2onnx.options.generation import CONSTRAINTS, OPTIONS, SAMPLING
-from seq2onnx.runtime.decoding.request import DecodingSettings
+from seq2onnx.runtime.decoding.settings import DecodingSettings
 from seq2onnx.runtime.groups import RequestGroup
 from seq2onnx.runtime.notices import Notice
 from seq2onnx.runtime.runner import Runner

@@ -8,9 +8,10 @@ import numpy as np
 
 from seq2onnx.convert.reference import log_softmax
 from seq2onnx.convert.tensor import Floats
-from seq2onnx.runtime.decoding.request import DecodingSettings
-from seq2onnx.runtime.decoding.step import Step
-from seq2onnx.runtime.protocol import Scores
+from seq2onnx.runtime.decoding.plan import Plan, Rules
+from seq2onnx.runtime.decoding.sequences import Histories
+from seq2onnx.runtime.decoding.settings import DecodingSettings
+from seq2onnx.runtime.protocol import ALL_LOGITS, Logits
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,8 @@ def replay_error(generated: Generated, logits: Floats) -> float:
 
 def process_logits(generated: Generated, logits: Floats) -> Floats:
     """What the search chooses by: the logits, or for beams the log-probabilities, once processed."""
-    options = generated.settings.options
-    processors, step = generated.settings.logits_processors(generated.source), Step()
-    for row in range(len(logits)):
-        processors(step, row, generated.tokens[: row + 1])
-    step.process(Scores(logits.copy() if options.num_beams == 1 else log_softmax(logits), None))
-    return log_softmax(step.logits) if options.renormalize_logits else step.logits
+    settings, options = generated.settings, generated.settings.options
+    rules = Rules(ALL_LOGITS, settings.rules(generated.source).processors)
+    plan = Plan([(rules, Histories.of_prefixes(generated.tokens[: len(logits)], 1))], *logits.shape)
+    scores = plan.process(Logits(logits if options.num_beams == 1 else log_softmax(logits))).values
+    return log_softmax(scores) if options.renormalize_logits else scores

@@ -15,9 +15,10 @@ import numpy as np
 from seq2onnx.convert.reference import log_softmax
 from seq2onnx.convert.tensor import Floats
 from seq2onnx.options import GenerationOptions
-from seq2onnx.runtime.decoding.request import DecodingSettings, Request
+from seq2onnx.runtime.decoding.request import Request
 from seq2onnx.runtime.decoding.scheduler import Scheduler
 from seq2onnx.runtime.decoding.scoring import score_targets
+from seq2onnx.runtime.decoding.settings import DecodingSettings
 from seq2onnx.runtime.protocol import Engine
 from seq2onnx.verify.cases import Cases
 from seq2onnx.verify.limits import NEAR_TIES, SEARCH_TOLERANCES

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from seq2onnx.options import GenerationOptions
-from seq2onnx.runtime.decoding.request import DecodingSettings
+from seq2onnx.runtime.decoding.settings import DecodingSettings
 from seq2onnx.runtime.ort.sessions import SessionSettings
 from seq2onnx.runtime.ort.single_file import ids_feed, run, without_padding
 from seq2onnx.runtime.protocol import Engine, Limits

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from seq2onnx.convert import samples
-from seq2onnx.runtime.decoding.request import DecodingSettings
+from seq2onnx.runtime.decoding.settings import DecodingSettings
 from seq2onnx.runtime.ort.sessions import SessionSettings
 from seq2onnx.runtime.single_file import Answer, SingleFileLocation, SingleFileRunner
 from seq2onnx.tokenizer import Tokenizer

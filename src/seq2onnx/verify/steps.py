@@ -8,7 +8,6 @@ from typing import TypeVar
 import numpy as np
 
 from seq2onnx.convert.tensor import Floats
-from seq2onnx.runtime.decoding.beams import shared_length
 from seq2onnx.runtime.protocol import ALL_LOGITS, Batch, Engine
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.verify.cases import Cases
@@ -100,8 +99,7 @@ class StepChecks:
         batch.add(self._cases.searched[:1])
         for tokens in zip(parent, child, strict=True):
             _feed(batch, [[token] for token in tokens])
-        if parent != child:
-            batch.fork(*np.array([[1], [0], [shared_length(parent, child)]], np.int64))
+        batch.reorder(np.zeros(2, np.int64))
         self._fork.add(*_feed(batch, [[last], [last]]))
 
     def _answer(self, source: list[int]) -> tuple[list[int], Floats]:
@@ -122,7 +120,7 @@ class StepChecks:
 def _feed(batch: Batch, tokens: Sequence[Sequence[int]]) -> Floats:
     """All the logits after each token: [rows, tokens, vocabulary]."""
     ids = np.array(tokens, np.int64)
-    return batch.step(ids, ALL_LOGITS).logits.reshape(*ids.shape, -1).copy()
+    return batch.step(ids, ALL_LOGITS).values.reshape(*ids.shape, -1).copy()
 
 
 def run_together(engine: Engine, sources: list[list[int]], decoder_ids: list[list[int]]) -> list[Floats]:

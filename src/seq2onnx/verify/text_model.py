@@ -17,7 +17,7 @@ from seq2onnx.convert.graph.text.tokenizer import CHARACTERS_PER_TOKEN
 from seq2onnx.errors import FolderError, InputError
 from seq2onnx.formats.single_file import SingleFile
 from seq2onnx.options import GenerationOptions
-from seq2onnx.runtime.decoding.request import DecodingSettings
+from seq2onnx.runtime.decoding.settings import DecodingSettings
 from seq2onnx.runtime.inputs import InputTokenizer, is_blank
 from seq2onnx.runtime.ort import single_file
 from seq2onnx.runtime.ort.sessions import SessionSettings

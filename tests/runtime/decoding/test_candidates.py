@@ -18,8 +18,9 @@ def test_candidates_are_those_of_a_full_sort(vocabulary, clustered):
     beam_scores[0, 1:] = -np.inf
     totals = (logits - logsumexp[:, None] + beam_scores.reshape(-1, 1)).reshape(sources, -1)
 
-    for row, found in zip(totals, best_candidates(logits, logsumexp, beam_scores, count), strict=True):
+    found = best_candidates(logits - logsumexp[:, None], None, beam_scores, count)
+    for source, row in enumerate(totals):
         expected = [
             (row[at], *divmod(at, vocabulary)) for at in np.argsort(-row)[:count] if row[at] > -np.inf
         ]
-        assert list(zip(*found, strict=True)) == expected
+        assert found.of(source, count) == expected

@@ -15,7 +15,7 @@ from transformers import (
 )
 
 from seq2onnx.options import GenerationOptions
-from seq2onnx.runtime.decoding.sampling import draw, shortlist
+from seq2onnx.runtime.decoding.sampling import draw, drawable
 from seq2onnx.runtime.groups import RequestGroup
 from seq2onnx.runtime.protocol import Limits
 from seq2onnx.runtime.runner import Runner
@@ -57,7 +57,7 @@ def test_filters_leave_what_transformers_leaves(seed):
     )
     at_least = int(rng.integers(1, 4))
     expected = filtered(logits, options, at_least).numpy()
-    ids, scores = shortlist(logits, options, at_least)
+    ids, scores = drawable(logits, options, at_least)
     assert ids.tolist() == np.flatnonzero(expected > -np.inf).tolist()
     assert scores == pytest.approx(expected[ids])
 
@@ -105,7 +105,11 @@ def test_several_samples_differ_and_come_best_first():
     engine = random_engine()
     request = make_request(engine, [4], do_sample=True, seed=1, num_return_sequences=5, output_scores=True)
     [result] = Runner(
-        engine, SimpleNamespace(decode=lambda ids, _: str(ids), missing_ids=lambda ids: []), None
+        engine,
+        SimpleNamespace(
+            unknown_id=lambda target=False: None, decode=lambda ids, _: str(ids), missing_ids=lambda ids: []
+        ),
+        None,
     ).run([RequestGroup([request], request.settings.options)])
     outputs = result.hypotheses
     assert len({tuple(output.token_ids) for output in outputs}) > 2

@@ -88,7 +88,7 @@ def test_cancelling_leaves_the_others_unchanged():
     pool = Pool(engine, 1, lambda _, left: finished.extend(r for r in left if r.outputs))
     steps = pool.run(requests)
     next(steps)
-    assert requests[4].peek and not requests[0].peek  # one is running and one is waiting
+    assert requests[4].running and not requests[0].running  # one is running and one is waiting
     pool.cancel([requests[0], requests[4], requests[0]])
     list(steps)
     assert set(requests[1:4]) == set(finished)
@@ -188,7 +188,7 @@ def test_waiting_requests_hold_no_search_state():
     engine = random_engine(capacity=4)
     requests = [make_request(engine, [index], max_new_tokens=2) for index in range(2 * WINDOW)]
     started = []
-    run_requests(engine, requests, lambda _: started.append(sum(r.peek is not None for r in requests)))
+    run_requests(engine, requests, lambda _: started.append(sum(r.running is not None for r in requests)))
     assert len(started) == len(requests) and max(started) <= 4
 
 

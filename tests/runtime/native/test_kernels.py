@@ -311,7 +311,7 @@ def test_attention_over_the_paged_cache(kernels, kind, size, beams, counts):
             histories += [np.zeros((0, 2 * inner), np.float32)] * beams
         if beams > 1:
             row, parent = step % beams, (step + 1) % beams
-            paged.fork(np.array([row]), np.array([parent]))
+            paged.reorder(np.array([parent if at == row else at for at in range(len(histories))]))
             histories[row] = histories[parent]
         x = normal(step, len(histories), count, 3 * inner)
         bench = Bench(kernels, x.reshape(-1, 3 * inner), [beams * count] * (len(histories) // beams))
@@ -475,4 +475,4 @@ def test_a_stored_export_gives_transformers_log_probabilities(kernels, precision
     for position in range(length):
         scores = batch.step(tokens[:, [position]], Need(1, True, tokens[:, [position + 1]]))
         expected = [logprobs[position] for logprobs in answers["logprobs"]]
-        assert np.abs(scores.logits[:, 0] - scores.logsumexp - expected).mean() < limit
+        assert np.abs(scores.values[:, 0] - scores.logsumexp - expected).mean() < limit

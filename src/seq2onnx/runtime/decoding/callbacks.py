@@ -10,14 +10,16 @@ from typing import Any
 import numpy as np
 
 from seq2onnx.errors import OptionError
-from seq2onnx.runtime.decoding.processors import EVERY_LENGTH
-from seq2onnx.runtime.decoding.step import Step
+from seq2onnx.runtime.decoding.sequences import Histories
 from seq2onnx.runtime.protocol import Floats, Ids
 
 
 @dataclass(frozen=True)
 class Callbacks:
-    """Token ids begin with the start token. Under beam search, scores are log-probabilities."""
+    """The functions that one call brings.
+
+    Token ids begin with the start token. Under beam search, scores are log-probabilities.
+    """
 
     # (ids [beams, length], scores [beams, vocabulary]) -> scores
     logits_processor: Sequence[Callable[[Ids, Floats], Any]] = ()
@@ -45,38 +47,34 @@ class Callbacks:
         return bool(self.logits_processor or self.prefix_allowed_tokens_fn or self.on_scores)
 
     def stops(self, tokens: list[int]) -> bool:
+        """Tell whether any stopping criterion ends the output here."""
         with self.lock:
             return any(np.all(each(np.array([tokens], np.int64), None)) for each in self.stopping_criteria)
 
-
-class CallBack:
-    """The logits processor that runs one request's callbacks, after the built-in ones."""
-
-    lengths = EVERY_LENGTH
-
-    def __init__(self, callbacks: Callbacks, index: int) -> None:
-        self._callbacks, self._index = callbacks, index
-
-    def __call__(self, step: Step, row: int, tokens: list[int]) -> None:
-        step.rewrites.setdefault(self._rewrite, {})[row] = tokens
-        if self._callbacks.on_scores:
-            step.preserve(row)
-
-    def _rewrite(self, step: Step, tokens: dict[int, list[int]]) -> None:
-        callbacks, rows, ids = self._callbacks, list(tokens), np.array(list(tokens.values()), np.int64)
-        shifts = np.array([[step.shift(row)] for row in rows], np.float32)
-        scores = step.logits[rows] - shifts
-        with callbacks.lock:
-            if allowed_after := callbacks.prefix_allowed_tokens_fn:
-                for row, row_ids, row_scores in zip(rows, ids, scores, strict=True):
-                    allowed = allowed_after(self._index, row_ids)
-                    if row not in step.forced:  # which comes later in Transformers, and so wins
+    def process(
+        self,
+        index: int,
+        prompt_length: int,
+        is_forced: Callable[[int], bool],
+        histories: Histories,
+        scores: Floats,
+        logits: Floats,
+    ) -> Floats:
+        """Run the functions on the rows of the input with this index, and return their new scores."""
+        ids = histories.tokens()
+        if ids.shape[1] < prompt_length:
+            return scores
+        with self.lock:
+            if allowed_after := self.prefix_allowed_tokens_fn:
+                for row_ids, row_scores in zip(ids, scores, strict=True):
+                    allowed = allowed_after(index, row_ids)
+                    if not is_forced(len(row_ids)):  # which comes later in Transformers, and so wins
                         _keep_only(allowed, row_scores)
-            for processor in callbacks.logits_processor:
+            for processor in self.logits_processor:
                 scores = _checked(processor(ids, scores), scores.shape)
-            if callbacks.on_scores:
-                callbacks.on_scores(self._index, ids, np.stack([step.unedited[row] for row in rows]), scores)
-        step.logits[rows] = scores + shifts
+            if self.on_scores:
+                self.on_scores(index, ids, logits, scores)
+        return scores
 
 
 def _keep_only(allowed: Any, scores: Floats) -> None:

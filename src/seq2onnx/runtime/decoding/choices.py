@@ -1,20 +1,20 @@
-"""Keeping an output to one of a fixed set of token sequences."""
+"""Keeps an output to one of a fixed set of token sequences."""
 
 from __future__ import annotations
 
-import sys
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from seq2onnx.runtime.decoding.step import Step
+from seq2onnx.runtime.decoding.plan import Edit
+from seq2onnx.runtime.decoding.sequences import Histories
 
 _END = -1
 
 
 class Trie:
-    """A sorted list stands in for the nodes, so that 100,000 sequences cost no more than their tokens."""
+    """A set of token sequences, searched by prefix. It is a sorted list, so it costs only its tokens."""
 
     def __init__(self, sequences: Iterable[Sequence[int]]) -> None:
         self._sorted = sorted((*sequence, _END) for sequence in sequences)
@@ -22,7 +22,7 @@ class Trie:
         self.following = lru_cache(4096)(self._following)
 
     def _following(self, prefix: tuple[int, ...]) -> list[int]:
-        """In rising order, so with _END first if the prefix is a whole sequence."""
+        """List the tokens that may follow a prefix, in rising order, with _END first if it may end there."""
         found, depth, at = [], len(prefix), bisect_left(self._sorted, prefix)
         while at < len(self._sorted) and self._sorted[at][:depth] == prefix:
             found.append(self._sorted[at][depth])
@@ -32,16 +32,16 @@ class Trie:
 
 @dataclass(frozen=True)
 class FollowTrie:
-    """The logits processor. The sequences begin after `start` tokens."""
+    """A logits processor that allows only the trie's sequences, which begin at the first of its `lengths`."""
 
+    lengths: range
     trie: Trie
-    start: int
     end_tokens: Sequence[int]
 
-    @property
-    def lengths(self) -> range:
-        return range(self.start, sys.maxsize)
+    def __call__(self, histories: Histories) -> Edit:
+        allowed = [self._allowed(tokens[self.lengths.start :]) for tokens in histories.lists()]
+        return Edit.of_lists(histories.rows, allowed)._replace(closed_rows=histories.rows)
 
-    def __call__(self, step: Step, row: int, tokens: list[int]) -> None:
-        allowed = self.trie.following(tuple(tokens[self.start :]))
-        step.allowed.append((row, [*self.end_tokens[:1], *allowed[1:]] if allowed[:1] == [_END] else allowed))
+    def _allowed(self, prefix: list[int]) -> list[int]:
+        following = self.trie.following(tuple(prefix))
+        return [*self.end_tokens[:1], *following[1:]] if following[:1] == [_END] else following

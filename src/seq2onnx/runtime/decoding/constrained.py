@@ -12,10 +12,15 @@ from __future__ import annotations
 from math import inf
 from typing import NamedTuple
 
-from seq2onnx.runtime.decoding.beams import BeamSearch, Child
+import numpy as np
+
+from seq2onnx.runtime.decoding.beams import BeamSearch
+from seq2onnx.runtime.decoding.candidates import Candidate, Candidates
 from seq2onnx.runtime.decoding.phrases import PhraseMatcher, Progress
+from seq2onnx.runtime.decoding.plan import Edit
 from seq2onnx.runtime.decoding.request import Request
-from seq2onnx.runtime.decoding.step import Step
+from seq2onnx.runtime.decoding.scores import Scores
+from seq2onnx.runtime.decoding.sequences import Sequences
 
 # About what a phrase's token costs in log-probability where it belongs. A beam that lacks it owes this.
 _CREDIT = 2.0
@@ -34,121 +39,127 @@ class _State(NamedTuple):
     is_committed: bool = False  # it has not finished that phrase
 
 
-class _Candidate(NamedTuple):
-    """A beam with one more token."""
+class _Offer(NamedTuple):
+    """A candidate, with what the search would know of it as a beam."""
 
-    child: Child
+    child: Candidate
     state: _State
     missing: int  # tokens of phrases
 
     @property
     def promise(self) -> float:
-        return self.child[0] - _CREDIT * self.missing
+        return self.child.total - _CREDIT * self.missing
 
 
 class ConstrainedBeams(BeamSearch):
     """A beam search in which no output can end without all of the request's phrases."""
 
-    def __init__(self, request: Request) -> None:
-        super().__init__(request)
+    def __init__(self, request: Request, sequences: Sequences) -> None:
+        super().__init__(request, sequences)
+        self.chooses_from = 0
+        if self._size == 1:  # the settings' rules are those of greedy search
+            need = self.rules.need
+            need = need._replace(top_k=need.top_k and max(need.top_k, self._candidate_count), logsumexp=True)
+            self.rules = self.rules._replace(
+                need=need, normalizes=True, renormalizes=self._options.renormalize_logits
+            )
         self._matcher, progress = PhraseMatcher(request.phrases, request.settings.text_of), Progress()
         for token in request.settings.prompt[1:]:
             progress = self._matcher.after(progress, token) or progress
-        self._states = [_State(progress)] * self._beam_size
+        self._states = [_State(progress)] * self._size
         # The limit for steered beams, which is known once the likeliest beam has said all that it wants to.
         self._longest: int | None = None
 
-    def plan(self, step: Step, first_row: int) -> None:
-        super().plan(step, first_row)
-        for beam, state in enumerate(self._states):
-            row, leads = first_row + beam, self._matcher.outlook(state.progress)[1]
-            if state.steered_until:
-                step.ban(row, _tokens_that_loop(self._rows[beam], state.steered_until))
-            step.watched.append((row, [*leads, *self._settings.end_tokens]))
-            step.banned.get(row, set()).difference_update(leads)  # a phrase may repeat an n-gram
-
-    def _extend(self, step: Step, first_row: int) -> None:
-        beams = [beam for beam, score in enumerate(self.scores) if score > -inf]
-        offers = [each for beam in beams for each in self._offers(step, first_row, beam)]
-        chosen = self._choose(self._without_finished(offers, step, first_row))
-        if not chosen or self._is_decided(max(each.child[0] for each in chosen)):
-            self._finish()
-            return
-        states = {each.child: each.state for each in chosen}
-        placed = self._place(sorted(states, reverse=True), step, first_row)
-        self._states = [states[placed[row]] if row in placed else _State() for row in range(self._beam_size)]
-
-    def _offers(self, step: Step, first_row: int, beam: int) -> list[_Candidate]:
-        """List the ways in which one beam may go on."""
-        matcher, state, length = self._matcher, self._states[beam], len(self._rows[beam]) + 1
-        missing, leads = matcher.outlook(state.progress)
+    def watched(self) -> Edit:
         ends = self._settings.end_tokens
-        is_overdue = state.steered_until and length >= (self._longest or inf)
-        also = [*leads, *ends] if is_overdue else leads
-        scores = step.continuations(first_row + beam, min(self._beam_size + 1, _MOST_OFFERS), also)
-        best_token, best_score = next(iter(scores.items()), (None, -inf))
-        if best_token in ends and self._longest is None and self.scores[beam] == max(self.scores):
+        tokens = [[*self._matcher.outlook(state.progress)[1], *ends] for state in self._states]
+        return Edit.of_lists(np.arange(self._size) + self._first_row, tokens)
+
+    def _children(self, beams: list[list[int]], scores: Scores, candidates: Candidates) -> list[Candidate]:
+        totals = self._totals()
+        used = [beam for beam, total in enumerate(totals) if total > -inf]
+        offers = [offer for beam in used for offer in self._offers(beam, beams[beam], totals, scores)]
+        chosen = sorted(self._choose(self._without_finished(offers, beams, scores)), reverse=True)
+        if not chosen or self._is_decided(chosen[0].child.total, len(beams[0]) + 1):
+            return []
+        self._states = [offer.state for offer in chosen] + [_State()] * (self._size - len(chosen))
+        return [offer.child for offer in chosen]
+
+    def _continuations(self, beam: int, tokens: list[int], scores: Scores) -> dict[int, float]:
+        """Return the scores of a beam's best tokens, best first, and then of those that lead to a phrase."""
+        state, row, settings = self._states[beam], self._first_row + beam, self._settings
+        missing, leads = self._matcher.outlook(state.progress)
+        is_overdue = state.steered_until and len(tokens) + 1 >= (self._longest or inf)
+        also = [*leads, *settings.end_tokens] if is_overdue else leads
+        found = scores.best(row, min(self._size + 1, _MOST_OFFERS), also)
+        for token in _tokens_that_loop(tokens, state.steered_until) if state.steered_until else ():
+            found[token] = found[token] if token in leads else -inf
+        if not (settings.callbacks or settings.is_forced(len(tokens))):  # a phrase may repeat an n-gram
+            found |= {token: scores.log_probability(row, token) for token in leads if found[token] == -inf}
+        allowed = {token: score for token, score in found.items() if score > -inf}
+        ending = {token: score for token, score in allowed.items() if token in settings.end_tokens}
+        return ending if is_overdue and not missing and ending else allowed
+
+    def _offers(self, beam: int, tokens: list[int], totals: list[float], scores: Scores) -> list[_Offer]:
+        """List the ways in which one beam may go on."""
+        matcher, state, length = self._matcher, self._states[beam], len(tokens) + 1
+        missing, leads = matcher.outlook(state.progress)
+        continuations = self._continuations(beam, tokens, scores)
+        best_token, best_score = next(iter(continuations.items()), (None, -inf))
+        wants_to_end = best_token in self._settings.end_tokens
+        if wants_to_end and self._longest is None and totals[beam] == max(totals):
             self._longest = int(length * (1 + _SLACK_SHARE)) + _SLACK_TOKENS + missing
-        if is_overdue and not missing:
-            scores = {token: score for token, score in scores.items() if token in ends} or scores
 
         # A beam that has said all it wants to would only ramble if it went on freely.
-        must_advance = best_token in ends or state.is_committed or length + missing > (self._longest or inf)
+        must_advance = wants_to_end or state.is_committed or length + missing > (self._longest or inf)
         most_missing = min(self._settings.max_length - length - 1, missing - 1 if must_advance else inf)
         found = []
-        for token, score in scores.items():
+        for token, score in continuations.items():
             after = matcher.after(state.progress, token)
             if after and (left := matcher.outlook(after)[0]) <= max(most_missing, 0):
                 is_steered = state.is_committed or (token in leads and score < best_score - _UNLIKELY)
                 is_committed = is_steered and after.met == state.progress.met
                 following = _State(after, length if is_steered else state.steered_until, is_committed)
-                found.append(_Candidate((self.scores[beam] + score, beam, token), following, left))
+                found.append(_Offer(Candidate(totals[beam] + score, beam, token), following, left))
         return found
 
-    def _without_finished(self, candidates: list[_Candidate], step: Step, first_row: int) -> list[_Candidate]:
-        """Record the candidates that end here, and return the others. None ends while it lacks a phrase."""
+    def _without_finished(self, offers: list[_Offer], beams: list[list[int]], scores: Scores) -> list[_Offer]:
+        """Record the offers that end here, and return the others. None ends while it lacks a phrase."""
         going_on, complete = [], 0
-        for each in sorted(candidates, reverse=True):
-            score, beam, token = each.child
-            tokens, stopping = self._rows[beam], self._stopping
-            reason = (
-                stopping.reason(tokens, token)
-                if stopping
-                else self._settings.finish_reason(token, len(tokens) + 1)
-            )
-            complete += not each.missing
-            if reason is None or (each.missing and token not in self._settings.end_tokens):
-                going_on.append(each)
-            elif not each.missing and (complete <= self._beam_size or not self._finished):
-                self._record(score, [*tokens, token], reason, self._trail(step, first_row, beam, token))
+        for offer in sorted(offers, reverse=True):
+            child = offer.child
+            reason = self._stopping.reason(beams[child.beam], child.token)
+            complete += not offer.missing
+            if reason is None or (offer.missing and child.token not in self._settings.end_tokens):
+                going_on.append(offer)
+            elif not offer.missing and (complete <= self._size or not self._finished):
+                self._record(child, beams, scores, reason)
         return going_on
 
-    def _choose(self, candidates: list[_Candidate]) -> list[_Candidate]:
+    def _choose(self, offers: list[_Offer]) -> list[_Offer]:
         """Choose the next beams, first those that are further than every likelier one.
 
-        The candidates come likeliest first.
+        The offers come likeliest first.
         """
-        ahead: list[_Candidate] = []
-        others: list[_Candidate] = []
-        for each in candidates:
-            (others if ahead and ahead[-1].missing <= each.missing else ahead).append(each)
-        chosen = [*sorted(ahead, key=lambda each: -each.promise), *others][: self._beam_size]
+        ahead: list[_Offer] = []
+        others: list[_Offer] = []
+        for offer in offers:
+            (others if ahead and ahead[-1].missing <= offer.missing else ahead).append(offer)
+        chosen = [*sorted(ahead, key=lambda offer: -offer.promise), *others][: self._size]
         # The likeliest beam shows how long an output should be.
-        if self._longest is None and len(chosen) > 1 and candidates[0] not in chosen:
-            chosen[-1] = candidates[0]
+        if self._longest is None and len(chosen) > 1 and offers[0] not in chosen:
+            chosen[-1] = offers[0]
         return chosen
 
-    def _is_decided(self, best_score: float) -> bool:
+    def _is_decided(self, best_total: float, length: int) -> bool:
         """Tell whether to stop. Beams that hold every phrase are few, so not every row has to finish."""
-        wanted, length = self._options.num_return_sequences, len(self._rows[0]) + 1
-        if not self._can_improve(best_score, length):
+        wanted = self._options.num_return_sequences
+        if not self._can_improve(best_total, length):
             return True
         if len(self._finished) < wanted or self._longest is None:
             return False
-        return (
-            self._penalized(best_score, max(length, self._longest) + _STEPS_TO_CATCH_UP)
-            <= self._finished[wanted - 1][0]
-        )
+        horizon = max(length, self._longest) + _STEPS_TO_CATCH_UP
+        return self._penalized(best_total, horizon) <= self._finished[wanted - 1].score
 
 
 def _tokens_that_loop(tokens: list[int], phrase_end: int) -> list[int]:

@@ -3,80 +3,82 @@
 from __future__ import annotations
 
 from collections import Counter
+from math import inf
 
 import numpy as np
 
 from seq2onnx.runtime.decoding.beams import BeamSearch
-from seq2onnx.runtime.decoding.candidates import best_candidates
-from seq2onnx.runtime.decoding.request import Output, Request
-from seq2onnx.runtime.decoding.step import Step, logsumexp
+from seq2onnx.runtime.decoding.candidates import Candidate, Candidates, best_candidates
+from seq2onnx.runtime.decoding.request import Request
+from seq2onnx.runtime.decoding.scores import Scores, logsumexp
+from seq2onnx.runtime.decoding.search import Search
+from seq2onnx.runtime.decoding.sequences import Move, Sequences
 from seq2onnx.runtime.protocol import Floats
 
 
-class DiverseBeams:
-    """Groups choose in turn, and each is penalized for the tokens that those before it have just taken."""
+class DiverseBeams(Search):
+    """Groups of beams choose in turn, and each is penalized for the tokens that earlier ones just took."""
 
-    def __init__(self, request: Request) -> None:
-        self.request = request
-        self.outputs: list[Output] = []
-        options, taken = request.settings.options, Counter[int]()
-        self._size, self._taken = options.num_beams // options.num_beam_groups, taken
-        self._groups = [_Group(request, self._size, taken) for _ in range(options.num_beam_groups)]
+    def __init__(self, request: Request, sequences: Sequences) -> None:
+        super().__init__(request, sequences)
+        self.chooses_from = 0
+        self.rules = self.rules._replace(renormalizes=False)  # each group does that, after its penalty
+        self._size, self._taken = sequences.beam_size // self._options.num_beam_groups, Counter[int]()
+        self._groups = {
+            first: _Group(request, sequences, range(first, first + self._size), self._taken)
+            for first in range(0, sequences.beam_size, self._size)
+        }
 
-    def plan(self, step: Step, first_row: int) -> None:
-        step.needs_all_logits = True  # which tokens are penalized is not known before the step
-        for index, group in enumerate(self._groups):
-            group.plan(step, first_row + index * self._size)
+    def first_totals(self) -> list[float]:
+        return [total for group in self._groups.values() for total in group.first_totals()]
 
-    def advance(self, step: Step, first_row: int) -> None:
+    def choose(self, scores: Scores, candidates: Candidates) -> Move | None:
         self._taken.clear()
-        for index, group in enumerate(self._groups):
-            if not group.outputs:
-                group.advance(step, first_row + index * self._size)
-        if all(group.outputs for group in self._groups):
-            found = sorted((each for group in self._groups for each in group.outputs), key=_rank)
-            self.outputs = found[: self.request.settings.options.num_return_sequences]
+        tokens = [beam[-1] for beam in self._beams()]
+        parents, totals = list(range(len(tokens))), [-inf] * len(tokens)
+        for first, group in self._groups.items():
+            group.source, own = self.source, slice(first, first + self._size)
+            if not group.outputs and (move := group.choose(scores, candidates)):
+                tokens[own], totals[own] = move.tokens, move.totals
+                parents[own] = [first + parent for parent in move.parents]
+        finished = [first for first, group in self._groups.items() if group.outputs]
+        self.idle_beams = [first + beam for first in finished for beam in range(self._size)]
+        if len(finished) == len(self._groups):
+            outputs = [output for group in self._groups.values() for output in group.outputs]
+            outputs.sort(key=lambda output: -(output.score or 0))
+            self.outputs = outputs[: self._options.num_return_sequences]
+        return Move(tokens, parents, totals)
 
     def settled(self, index: int = 0) -> list[int]:
         return []
 
 
-def _rank(output: Output) -> float:
-    return -(output.score or 0)
-
-
 class _Group(BeamSearch):
-    def __init__(self, request: Request, size: int, taken: Counter[int]) -> None:
-        super().__init__(request, size)
+    """A beam search over some of a source's beams. `taken` counts the earlier groups' tokens of this step."""
+
+    def __init__(self, request: Request, sequences: Sequences, own: range, taken: Counter[int]) -> None:
+        super().__init__(request, sequences, own)
         self._taken = taken
 
-    def plan(self, step: Step, first_row: int) -> None:
-        if self.outputs:
-            step.tokens += [tokens[-1] for tokens in self._rows]
-        else:
-            super().plan(step, first_row)
-        step.beam_scores.pop(first_row, None)  # a group ranks its own candidates
-
-    def _extend(self, step: Step, first_row: int) -> None:
-        rows = range(first_row, first_row + self._beam_size)
-        scores = np.stack([self._diversified(step, row) for row in rows])
-        norms = logsumexp(scores) if self._options.renormalize_logits else np.zeros(len(rows))
-        totals = np.array([self.scores], np.float32)
-        [candidates] = best_candidates(scores, norms.astype(np.float32), totals, self.candidate_count)
-        length = len(self._rows[0]) + 1
-        children = self._sift(candidates, step, first_row)
+    def _children(self, beams: list[list[int]], scores: Scores, candidates: Candidates) -> list[Candidate]:
+        rows = scores.values[self._first_row : self._first_row + self._size].copy()
+        if not self._settings.is_forced(len(beams[0])):
+            for row, tokens in zip(rows, beams, strict=True):
+                self._diversify(row, tokens)
+        if self._options.renormalize_logits:
+            rows -= logsumexp(rows)[:, None]
+        totals = np.array([self._totals()], np.float32)
+        best = best_candidates(rows, None, totals, self._candidate_count).of(0, self._candidate_count)
+        children = self._sift(best, beams, scores)[: self._size]
         # Even a group that ends here has chosen its tokens.
-        going_on = [token for token in candidates.tokens if token not in self._settings.end_tokens]
-        self._taken.update(going_on[: self._beam_size])
-        if children and self._can_improve(candidates.scores[0], length):
-            self._place(children, step, first_row)
-        else:
-            self._finish()
+        going_on = [each.token for each in best if each.token not in self._settings.end_tokens]
+        self._taken.update(going_on[: self._size])
+        return children if children and self._can_improve(best[0].total, len(beams[0]) + 1) else []
 
-    def _diversified(self, step: Step, row: int) -> Floats:
-        scores: Floats = step.logits[row] - step.given_logsumexp[row]
-        for token, count in () if row in step.forced else self._taken.items():
+    def _diversify(self, row: Floats, tokens: list[int]) -> None:
+        options = self._options
+        for token, count in self._taken.items():
             # Transformers takes this off before the repetition penalties multiply the score.
-            factors = [factor for at, tokens, factor in step.penalized if at == row and token in tokens]
-            scores[token] -= self._options.diversity_penalty * count * np.prod(factors)
-        return scores
+            factor = options.repetition_penalty if token in tokens else 1
+            factor /= options.encoder_repetition_penalty if token in self.request.source else 1
+            row[token] -= options.diversity_penalty * count * factor

@@ -1,101 +1,118 @@
-"""Searches whose rows never depend on one another: greedy and sampling."""
+"""The searches whose rows never depend on one another: greedy search, prompt lookup and sampling."""
 
 from __future__ import annotations
 
 from math import inf
 
 from seq2onnx.errors import OptionError
-from seq2onnx.runtime.decoding.logprobs import Trail, ask_for_logprobs, extended, with_logprobs
-from seq2onnx.runtime.decoding.request import NO_TOKEN_LEFT, Output, Request
+from seq2onnx.runtime.decoding.candidates import Candidates
+from seq2onnx.runtime.decoding.logprobs import Trail, extended, with_logprobs
+from seq2onnx.runtime.decoding.request import Output, Request
 from seq2onnx.runtime.decoding.sampling import draw, random_stream
-from seq2onnx.runtime.decoding.step import Step
-from seq2onnx.runtime.decoding.stopping import stopping_for
+from seq2onnx.runtime.decoding.scores import Scores
+from seq2onnx.runtime.decoding.search import Search
+from seq2onnx.runtime.decoding.sequences import Move, Sequences
+from seq2onnx.runtime.decoding.settings import NO_TOKEN_LEFT
+
+# Longest first. A single token matches too often, and every wrong draft costs time.
+_MATCH_SIZES = (4, 2)
 
 
-class GreedySearch:
-    """One output, growing by a token a step."""
+class GreedySearch(Search):
+    """Takes the token of the highest score at every step."""
 
-    def __init__(self, request: Request) -> None:
-        self.request = request
-        self.tokens = request.settings.prompt[:1]
-        self.outputs: list[Output] = []  # empty until finished
-        self._settings = settings = request.settings
-        self._processors = settings.logits_processors(request.source, request.index)
-        self._scored = settings.options.output_scores or settings.options.num_return_sequences > 1
-        self._score = 0.0
-        self._stopping = stopping_for(settings)
-        self._logprobs = settings.options.logprobs
-        self._trail: Trail | None = None
+    def __init__(self, request: Request, sequences: Sequences) -> None:
+        super().__init__(request, sequences)
+        self._is_scored = self._options.output_scores or self._options.num_return_sequences > 1
+        self._totals = self.first_totals()
+        self._trails: list[Trail | None] = [None] * sequences.beam_size
+        if self._is_scored:
+            self.chooses_from = 0
 
-    def plan(self, step: Step, row: int) -> None:
-        self.plan_after(self.tokens, step, row)
+    def choose(self, scores: Scores, candidates: Candidates) -> Move | None:
+        token = candidates.tokens.item(self.source, 0)
+        if output := self._take(0, self._beams()[0], token, scores, self.source):
+            self.outputs = [output]
+        return None
 
-    def plan_after(self, tokens: list[int], step: Step, row: int) -> None:
-        step.tokens.append(tokens[-1])
-        if len(tokens) not in self._processors.idle:
-            self._processors(step, row, tokens)
-            if self._scored:
-                step.preserve(row)
-        if self._scored:
-            step.needs_logsumexp = True
-        if self._logprobs is not None:
-            ask_for_logprobs(step, row, self._logprobs, self._settings.prompt[len(tokens) : len(tokens) + 1])
+    def settled(self, index: int = 0) -> list[int]:
+        return self._beams()[index][1:]
 
-    def advance(self, step: Step, row: int) -> None:
-        self.take(step, row, step.best_tokens[row])
-
-    def take(self, step: Step, row: int, token: int) -> None:
-        """Take `token`, unless the prompt is still being fed."""
-        tokens, settings = self.tokens, self._settings
-        if is_prompt := len(tokens) < len(settings.prompt):
-            token = settings.prompt[len(tokens)]
-        elif settings.needs_a_token and step.logits[row].max() == -inf:
+    def _take(self, beam: int, tokens: list[int], token: int, scores: Scores, row: int) -> Output | None:
+        """Account for a beam's next token, and return the output if that token ends it."""
+        if self._settings.needs_a_token and scores.values[row].max() == -inf:
             raise OptionError(NO_TOKEN_LEFT)
-        if self._logprobs is not None:
-            self._trail = extended(self._trail, step, row, token, self._logprobs)
-        if is_prompt:
-            tokens.append(token)
-            return
-        if self._scored:
-            self._score += step.log_probability(row, token)
-        if self._stopping:
-            self._stopping.look_at_clock()
-            reason = self._stopping.reason(tokens, token)
-        else:
-            reason = settings.finish_reason(token, len(tokens) + 1)
-        tokens.append(token)
-        if reason:
-            output = Output(tokens[1:], self._score if self._scored else None, reason)
-            self.outputs = [with_logprobs(output, self._trail)]
-
-    def settled(self, index: int = 0) -> list[int]:
-        return self.tokens[1:]
+        self._trails[beam] = extended(self._trails[beam], scores, row, token, self._options)
+        if len(tokens) < len(self._settings.prompt):
+            return None
+        if self._is_scored:
+            self._totals[beam] += scores.log_probability(row, token)
+        self._stopping.look_at_clock()
+        if reason := self._stopping.reason(tokens, token):
+            output = Output([*tokens[1:], token], self._totals[beam] if self._is_scored else None, reason)
+            return with_logprobs(output, self._trails[beam])
+        return None
 
 
-class Sampling:
-    """Independent samples of one source, a row each. They share its encoding and leave the batch together."""
+class PromptLookup(GreedySearch):
+    """A greedy search that drafts what followed its last tokens in the input, when it is alone in a batch."""
 
-    def __init__(self, request: Request) -> None:
-        self.request = request
-        self.outputs: list[Output] = []
-        self._samples = [GreedySearch(request) for _ in range(request.settings.beam_size)]
+    def __init__(self, request: Request, sequences: Sequences) -> None:
+        super().__init__(request, sequences)
+        self.chooses_from = 0
+        self._drafted: list[int] = []
+        source = request.source
+        # Backwards, so that an n-gram's first occurrence is the one kept.
+        self._continues_at = {
+            tuple(source[end - size : end]): end
+            for size in _MATCH_SIZES
+            for end in range(len(source) - 1, size - 1, -1)
+        }
+
+    def draft(self) -> list[int]:
+        [tokens], settings = self._beams(), self._settings
+        count = min(self._options.prompt_lookup_num_tokens, settings.max_length - len(tokens) - 1)
+        for size in _MATCH_SIZES:
+            if start := self._continues_at.get(tuple(tokens[-size:])):
+                # Where source and target have separate vocabularies, a source id may not be the target's.
+                following = self.request.source[start : start + count]
+                self._drafted = [token for token in following if token < settings.vocabulary]
+                break
+        return self._drafted
+
+    def choose(self, scores: Scores, candidates: Candidates) -> Move | None:
+        [tokens], drafted, self._drafted = self._beams(), self._drafted, []
+        for count in range(len(drafted) + 1):
+            token = candidates.tokens.item(self.source + count, 0)
+            if output := self._take(0, tokens + drafted[:count], token, scores, self.source + count):
+                self.outputs = [output]
+            if output or drafted[count : count + 1] != [token]:
+                break
+        return Move([token], accepted=drafted[:count])
+
+
+class Sampling(GreedySearch):
+    """Draws independent samples, a row each. They share their source's encoding and leave together."""
+
+    def __init__(self, request: Request, sequences: Sequences) -> None:
+        super().__init__(request, sequences)
+        self.chooses_from = 0
         self._random = random_stream(request)
+        self._finished: dict[int, Output] = {}
 
-    def plan(self, step: Step, first_row: int) -> None:
-        step.needs_all_logits = True
-        for row, sample in enumerate(self._samples, first_row):
-            if sample.outputs:
-                step.tokens.append(sample.tokens[-1])
-            else:
-                sample.plan(step, row)
-
-    def advance(self, step: Step, first_row: int) -> None:
-        options = self.request.settings.options
-        for row, sample in enumerate(self._samples, first_row):
-            if not sample.outputs:
-                sample.take(step, row, draw(step.logits[row], options, self._random))
-        if all(sample.outputs for sample in self._samples):
-            self.outputs = [sample.outputs[0] for sample in self._samples]
+    def choose(self, scores: Scores, candidates: Candidates) -> Move | None:
+        chosen = []
+        for beam, tokens in enumerate(self._beams()):
+            token, row = tokens[-1], self._first_row + beam
+            if beam not in self._finished:
+                token = draw(scores.values[row], self._options, self._random)
+                if output := self._take(beam, tokens, token, scores, row):
+                    self._finished[beam] = output
+            chosen.append(token)
+        self.idle_beams = list(self._finished)
+        if len(self._finished) == len(chosen):
+            self.outputs = [self._finished[beam] for beam in range(len(chosen))]
+        return Move(chosen, range(len(chosen)), self.first_totals())
 
     def settled(self, index: int = 0) -> list[int]:
-        return self._samples[index].settled()
+        return self._finished[index].token_ids if index in self._finished else super().settled(index)

@@ -1,11 +1,12 @@
-"""Each token's log-probability and its likeliest rivals, for the `logprobs` option."""
+"""Records each token's log-probability and its likeliest rivals, for the `logprobs` option."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
+from seq2onnx.options import GenerationOptions
 from seq2onnx.runtime.decoding.request import Output
-from seq2onnx.runtime.decoding.step import Step
+from seq2onnx.runtime.decoding.scores import Scores
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,18 +18,17 @@ class Trail:
     likeliest: list[tuple[int, float]]
 
 
-def ask_for_logprobs(step: Step, row: int, count: int, prompt_token: list[int]) -> None:
-    """`prompt_token` holds the next token, while that is still the prompt's."""
-    step.needs_logsumexp, step.top_k = True, max(step.top_k, count)
-    step.preserve(row)
-    step.watched.append((row, prompt_token))
-
-
-def extended(trail: Trail | None, step: Step, row: int, token: int, count: int) -> Trail:
-    return Trail(trail, step.log_probability(row, token), step.likeliest(row, count))
+def extended(
+    trail: Trail | None, scores: Scores, row: int, token: int, options: GenerationOptions
+) -> Trail | None:
+    """Add a token to a trail, if the options ask for one."""
+    if options.logprobs is None:
+        return None
+    return Trail(trail, scores.log_probability(row, token), scores.likeliest(row, options.logprobs))
 
 
 def with_logprobs(output: Output, trail: Trail | None) -> Output:
+    """Add a trail's log-probabilities to its output."""
     entries = []
     while trail is not None:
         entries.append(trail)

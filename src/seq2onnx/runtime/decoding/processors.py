@@ -1,7 +1,4 @@
-"""Logits processors: what a request forces, bans or penalizes next.
-
-They depend on tokens alone, so they run before the step and record their edits in it.
-"""
+"""The built-in logits processors. Each describes its edit for many rows at once."""
 
 from __future__ import annotations
 
@@ -9,177 +6,146 @@ import math
 import sys
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
 
 import numpy as np
 
-from seq2onnx.runtime.decoding.step import FEW_TOKENS, Step
+from seq2onnx.runtime.decoding.plan import Edit
+from seq2onnx.runtime.decoding.sequences import NO_TOKEN, Histories
+from seq2onnx.runtime.protocol import Floats, Ids
 
-EVERY_LENGTH = range(sys.maxsize)
+BANNED, CERTAIN = -math.inf, 0.0
 _LARGEST_EXPONENT = 80  # within float32
+_LARGEST_GAIN = np.float32(1e30)
 
 
-class LogitsProcessor(Protocol):
-    @property
-    def lengths(self) -> range:
-        """The lengths of the output at which it applies."""
-
-    def __call__(self, step: Step, row: int, tokens: list[int]) -> None:
-        """Record the edits for the row of logits that follows `tokens`."""
+def from_length(length: int) -> range:
+    """Return every length from this one on."""
+    return range(length, sys.maxsize)
 
 
-class LogitsProcessorList:
-    def __init__(self, processors: list[LogitsProcessor], prompt_length: int) -> None:
-        self._processors, self._prompt_length = processors, prompt_length
-        opening = [each.lengths.stop for each in processors if each.lengths.start <= prompt_length + 1]
-        ending = [each.lengths.start for each in processors if each.lengths.start > prompt_length + 1]
-        # Lengths at which none applies, so that a search can skip the call.
-        self.idle = range(max(opening, default=0), min(ending, default=sys.maxsize))
+class FeedPrompt:
+    """Forces the prompt's tokens, one at each step."""
 
-    def __call__(self, step: Step, row: int, tokens: list[int]) -> None:
-        length = len(tokens)
-        if length < self._prompt_length:
-            return
-        for processor in self._processors:
-            if length in processor.lengths:
-                processor(step, row, tokens)
+    def __init__(self, prompt: Sequence[int]) -> None:
+        self.lengths, self._prompt = range(1, len(prompt)), np.array(prompt, np.int64)
+
+    def __call__(self, histories: Histories) -> Edit:
+        return Edit(histories.rows, self._prompt[histories.lengths], CERTAIN, histories.rows)
 
 
-@dataclass(frozen=True)
 class ForceTokens:
-    """One of these tokens comes next, whatever else bans it."""
+    """Makes one of these tokens come next, whatever else bans it."""
 
-    allowed: Sequence[int]
-    lengths: range
+    def __init__(self, lengths: range, tokens: Collection[int]) -> None:
+        self.lengths, self._tokens = lengths, _array(tokens)
 
-    def __call__(self, step: Step, row: int, tokens: list[int]) -> None:
-        step.forced[row] = self.allowed
+    def __call__(self, histories: Histories) -> Edit:
+        return Edit(histories.rows[:, None], self._tokens, CERTAIN, histories.rows)
 
 
 class SuppressTokens:
-    def __init__(self, banned: Collection[int], lengths: range = EVERY_LENGTH) -> None:
-        self._banned, self.lengths = banned, lengths
-        self._many = np.array(sorted(banned)) if len(banned) > FEW_TOKENS else None
+    """Bans a fixed set of tokens."""
 
-    def __call__(self, step: Step, row: int, tokens: list[int]) -> None:
-        if self._many is None:
-            step.ban(row, self._banned)
-        else:
-            step.suppressed.append((row, self._many))
+    def __init__(self, lengths: range, tokens: Collection[int]) -> None:
+        self.lengths, self._tokens = lengths, _array(tokens)
+
+    def __call__(self, histories: Histories) -> Edit:
+        return Edit(histories.rows[:, None], self._tokens, BANNED)
 
 
 @dataclass(frozen=True)
 class RepetitionPenalty:
+    """Penalizes the tokens that are already in the output, or with `source` those of the input."""
+
+    lengths: range
     penalty: float
-    lengths: ClassVar[range] = EVERY_LENGTH
+    source: Sequence[int] | None = None
 
-    def __call__(self, step: Step, row: int, tokens: list[int]) -> None:
-        step.penalized.append((row, tokens, self.penalty))
+    def __call__(self, histories: Histories) -> Edit:
+        if self.source is not None:
+            return Edit(histories.rows[:, None], _array(self.source), self._penalized)
+        tokens = histories.tokens()
+        return Edit(histories.rows.repeat(histories.lengths), tokens[tokens != NO_TOKEN], self._penalized)
 
-
-@dataclass(frozen=True)
-class EncoderRepetitionPenalty:
-    penalty: float
-    source: Sequence[int]
-    lengths: ClassVar[range] = EVERY_LENGTH
-
-    def __call__(self, step: Step, row: int, tokens: list[int]) -> None:
-        step.penalized.append((row, self.source, 1 / self.penalty))
+    def _penalized(self, scores: Floats) -> Floats:
+        return np.where(scores < 0, scores * self.penalty, scores / self.penalty)
 
 
-@dataclass(frozen=True)
 class ExponentialDecay:
     """Favours the end tokens more with every step past `start`."""
 
-    end_tokens: Sequence[int]
-    start: int
-    factor: float
+    def __init__(self, start: int, factor: float, end_tokens: Collection[int]) -> None:
+        self.lengths, self._end_tokens = from_length(start + 1), _array(end_tokens)
+        self._start, self._rate = start, math.log(factor) if factor else -math.inf
 
-    @property
-    def lengths(self) -> range:
-        return range(self.start + 1, sys.maxsize)
+    def __call__(self, histories: Histories) -> Edit:
+        exponents = (histories.lengths[:, None] - self._start) * self._rate
+        shares = np.expm1(np.minimum(exponents, _LARGEST_EXPONENT)).astype(np.float32)
 
-    def __call__(self, step: Step, row: int, tokens: list[int]) -> None:
-        exponent = (len(tokens) - self.start) * math.log(self.factor) if self.factor else -math.inf
-        step.boosted.append((row, self.end_tokens, math.expm1(min(exponent, _LARGEST_EXPONENT))))
+        def boosted(scores: Floats) -> Floats:
+            with np.errstate(over="ignore"):
+                gains = np.abs(np.nan_to_num(scores, neginf=0)) * shares
+            return np.asarray(scores + np.minimum(gains, _LARGEST_GAIN))
+
+        return Edit(histories.rows[:, None], self._end_tokens, boosted)
 
 
 class SequenceBias:
-    lengths = EVERY_LENGTH
+    """Adds a bias to the token that would complete a sequence. A bad word is one with a bias of -inf."""
 
-    def __init__(self, biases: Sequence[tuple[Sequence[int], float]]) -> None:
+    def __init__(self, lengths: range, biases: Sequence[tuple[Sequence[int], float]]) -> None:
+        self.lengths = lengths
         self._standing = {ids[0]: bias for ids, bias in biases if len(ids) == 1}
         self._by_next_to_last: dict[int, list[tuple[list[int], float]]] = {}
         for ids, bias in biases:
             if len(ids) > 1:
                 self._by_next_to_last.setdefault(ids[-2], []).append((list(ids), bias))
 
-    def __call__(self, step: Step, row: int, tokens: list[int]) -> None:
-        if self._standing:
-            step.biased.append((row, self._standing))
+    def __call__(self, histories: Histories) -> Edit:
+        by_row = list(map(self._biases_after, histories.lists()))
+        amounts = np.array([bias for biases in by_row for bias in biases.values()], np.float32)
+        edit = Edit.of_lists(histories.rows, list(map(list, by_row)))
+        return edit._replace(change=lambda scores: scores + amounts)
+
+    def _biases_after(self, tokens: list[int]) -> dict[int, float]:
+        biases = dict(self._standing)
         for ids, bias in self._by_next_to_last.get(tokens[-1], ()):
-            if _leads_up_to(tokens, ids):
-                step.biased.append((row, {ids[-1]: bias}))
-
-
-def _leads_up_to(tokens: list[int], sequence: list[int]) -> bool:
-    # As in Transformers, the start token cannot be a sequence's beginning.
-    return len(sequence) <= len(tokens) and tokens[1 - len(sequence) :] == sequence[:-1]
-
-
-class BadWords:
-    """Bans the last token of sequences of two or more."""
-
-    lengths = EVERY_LENGTH
-
-    def __init__(self, words: Sequence[Sequence[int]]) -> None:
-        self._by_next_to_last: dict[int, list[list[int]]] = {}
-        for word in words:
-            self._by_next_to_last.setdefault(word[-2], []).append(list(word))
-
-    def __call__(self, step: Step, row: int, tokens: list[int]) -> None:
-        for word in self._by_next_to_last.get(tokens[-1], ()):
-            if _leads_up_to(tokens, word):
-                step.ban(row, word[-1:])
+            # As in Transformers, the start token cannot be a sequence's beginning.
+            if len(ids) <= len(tokens) and tokens[1 - len(ids) :] == ids[:-1]:
+                biases[ids[-1]] = biases.get(ids[-1], 0) + bias
+        return biases
 
 
 class NoRepeatNGram:
-    """One index serves all of a request's rows, so that no output is scanned again.
+    """Bans each token that would repeat a run of `size` tokens of the output."""
 
-    It lists the positions at which any row had each context, and a row checks those against its own tokens.
-    So forking a beam or rejecting a speculated token copies nothing.
-    """
+    def __init__(self, first_length: int, size: int) -> None:
+        self.lengths, self._context = from_length(max(first_length, size)), size - 1
 
-    lengths = EVERY_LENGTH
-
-    def __init__(self, size: int, prompt: list[int]) -> None:
-        self._context = size - 1
-        self._positions: dict[tuple[int, ...], set[int]] = {}
-        for end in range(size - 1, len(prompt)):
-            self._positions.setdefault(tuple(prompt[end - size + 1 : end]), set()).add(end)
-
-    def __call__(self, step: Step, row: int, tokens: list[int]) -> None:
-        end, size = len(tokens), self._context
-        if end < size:
-            return
-        context = tokens[end - size :]
-        positions = self._positions.setdefault(tuple(context), set())
-        positions.add(end)
-        if len(positions) > 1:
-            step.ban(row, [tokens[at] for at in positions if at < end and tokens[at - size : at] == context])
+    def __call__(self, histories: Histories) -> Edit:
+        tokens, context = histories.tokens(), histories.last(self._context)
+        following = tokens[:, self._context :]
+        repeats = following != NO_TOKEN
+        for offset in range(self._context):
+            repeats &= tokens[:, offset : offset + following.shape[1]] == context[:, offset, None]
+        return Edit(histories.rows[repeats.nonzero()[0]], following[repeats], BANNED)
 
 
 class EncoderNoRepeatNGram:
-    lengths = EVERY_LENGTH
+    """Bans each token that would copy a run of `size` tokens from the input."""
 
-    def __init__(self, size: int, source: Sequence[int], vocabulary: int) -> None:
-        self._context = size - 1
-        self._following: dict[tuple[int, ...], set[int]] = {}
+    def __init__(self, first_length: int, size: int, source: Sequence[int], vocabulary: int) -> None:
+        self.lengths, self._context = from_length(max(first_length, size - 1)), size - 1
+        self._following: dict[tuple[int, ...], list[int]] = {}
         for at in range(size - 1, len(source)):
             if source[at] < vocabulary:  # the source's vocabulary may be a larger one
-                self._following.setdefault(tuple(source[at - size + 1 : at]), set()).add(source[at])
+                self._following.setdefault(tuple(source[at - size + 1 : at]), []).append(source[at])
 
-    def __call__(self, step: Step, row: int, tokens: list[int]) -> None:
-        start = len(tokens) - self._context
-        if start >= 0 and (banned := self._following.get(tuple(tokens[start:]))):
-            step.ban(row, banned)
+    def __call__(self, histories: Histories) -> Edit:
+        contexts = histories.last(self._context).tolist()
+        banned = [self._following.get(tuple(context), ()) for context in contexts]
+        return Edit.of_lists(histories.rows, banned)._replace(change=BANNED)
+
+
+def _array(tokens: Collection[int]) -> Ids:
+    return np.array(list(tokens), np.int64)

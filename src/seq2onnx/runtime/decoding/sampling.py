@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from seq2onnx.options import GenerationOptions
 from seq2onnx.runtime.decoding.request import Request
-from seq2onnx.runtime.decoding.step import logsumexp
+from seq2onnx.runtime.decoding.scores import logsumexp
 from seq2onnx.runtime.protocol import Floats, Ids
 
 Doubles = NDArray[np.float64]
@@ -18,15 +18,15 @@ Mask = NDArray[np.bool_]
 
 
 def random_stream(request: Request) -> np.random.Generator:
-    """Depends on the seed and the source alone. The source keeps different inputs' draws unrelated."""
+    """Make a request's random numbers from its seed and its source, so that inputs' draws are unrelated."""
     seed = request.settings.options.seed
     if seed is None:
         return np.random.default_rng()
     return np.random.default_rng([seed, zlib.crc32(np.array(request.source, "<i8").tobytes())])
 
 
-def shortlist(logits: Floats, options: GenerationOptions, at_least: int = 1) -> tuple[Ids, Doubles]:
-    """The tokens that may be drawn, in order of id, and their logits over the temperature."""
+def drawable(logits: Floats, options: GenerationOptions, at_least: int = 1) -> tuple[Ids, Doubles]:
+    """Return the tokens that may be drawn, in order of id, and their logits over the temperature."""
     floor = np.finfo(np.float32).min
     count = max(options.top_k, at_least)
     if options.top_k and count < len(logits):
@@ -68,7 +68,7 @@ def _eta(logprobs: Doubles, options: GenerationOptions, at_least: int) -> Mask:
 
 
 def _at_least(probability: float, logprobs: Doubles, count: int) -> Mask:
-    """And the `count` likeliest in any case."""
+    """Mark the tokens of at least this probability, and the `count` likeliest in any case."""
     return np.greater_equal(logprobs, min(math.log(probability), np.partition(logprobs, -count)[-count]))
 
 
@@ -84,7 +84,8 @@ def _lowest_kept(scores: Doubles, options: GenerationOptions, at_least: int) -> 
 
 
 def draw(logits: Floats, options: GenerationOptions, random: np.random.Generator) -> int:
-    ids, scores = shortlist(logits, options)
+    """Draw one token from a row of logits."""
+    ids, scores = drawable(logits, options)
     if not len(ids):
         return int(logits.argmax())  # every token is banned: do as greedy does
     totals = np.exp(scores - scores.max()).cumsum()

@@ -7,10 +7,17 @@ from itertools import islice
 
 import numpy as np
 
+from seq2onnx.runtime.decoding.beams import BeamSampling, BeamSearch
+from seq2onnx.runtime.decoding.candidates import Candidates, best_candidates
+from seq2onnx.runtime.decoding.constrained import ConstrainedBeams
+from seq2onnx.runtime.decoding.diverse import DiverseBeams
+from seq2onnx.runtime.decoding.greedy import GreedySearch, PromptLookup, Sampling
+from seq2onnx.runtime.decoding.plan import Plan, Rules
 from seq2onnx.runtime.decoding.request import Request
-from seq2onnx.runtime.decoding.search import Search, start_search
-from seq2onnx.runtime.decoding.step import Step
-from seq2onnx.runtime.protocol import Batch, Engine
+from seq2onnx.runtime.decoding.scores import Scores
+from seq2onnx.runtime.decoding.search import Search
+from seq2onnx.runtime.decoding.sequences import Histories, Moves, Sequences
+from seq2onnx.runtime.protocol import Batch, Engine, Ids
 
 WINDOW = 256  # how many waiting sources an engine is shown at once
 
@@ -22,9 +29,12 @@ class Scheduler:
     """
 
     def __init__(self, engine: Engine, beam_size: int) -> None:
-        self._beam_size = beam_size
+        self._beam_size, self._vocabulary = beam_size, engine.limits.target_vocabulary
         self._batch = engine.open(beam_size)
+        self._sequences = Sequences(beam_size)
         self._searches: list[Search] = []  # in the order of the batch's sources
+        self._end_tokens: set[int] = set()  # of every request that has been here
+        self._rows_by_rules: list[tuple[Rules, Ids | None]] = []  # empty when it has to be worked out again
 
     def __len__(self) -> int:
         return len(self._searches)
@@ -38,37 +48,127 @@ class Scheduler:
         return [queue.popleft() for _ in range(count)]
 
     def prefill(self, requests: list[Request]) -> None:
-        for request in requests:
-            search = start_search(request)
-            request.peek = search.settled
+        """Encode these requests' sources, and add them to the batch."""
+        if not requests:
+            return
+        searches = [search_for(request)(request, self._sequences) for request in requests]
+        for search in searches:
+            search.source, search.request.running = len(self._searches), search
             self._searches.append(search)
-        if requests:
-            self._batch.add([request.source for request in requests])
+            self._end_tokens |= search.request.settings.end_tokens
+        starts = [request.settings.prompt[0] for request in requests]
+        self._sequences.add(starts, [search.first_totals() for search in searches])
+        self._rows_by_rules = []
+        self._batch.add([request.source for request in requests])
 
     def step(self) -> list[Request]:
-        """Move every request on, and return those that left: the finished and the cancelled."""
-        searches, step = self._searches, Step(self._beam_size, len(self._searches))
-        for index, search in enumerate(searches):
-            search.plan(step, index * self._beam_size)
-        step.process(self._batch.step(step.input_ids(), step.need()))
-        for index, search in enumerate(searches):
-            search.advance(step, index * self._beam_size)
-        if step.forks:
-            self._batch.fork(*np.array(step.forks, np.int64).T.copy())
-        if step.rejected:
-            self._batch.rewind(step.rejected)
+        """Move every request on by a token, and return those that left: the finished and the cancelled."""
+        draft = self._searches[0].draft() if len(self._searches) == 1 else []
+        tokens, plan = self._ask(draft)
+        scores = plan.process(self._batch.step(tokens, plan.need))
+        moves, accepted = self._choose(scores, plan.need.top_k)
+        self._advance(moves, accepted, len(draft))
+        return self._release()
 
-        left = [index for index, search in enumerate(searches) if search.outputs or search.request.cancelled]
-        for index in left:
-            searches[index].request.outputs = searches[index].outputs or None
-            searches[index].request.peek = None
-        if left:
-            self._searches = [searches[index] for index in drop_sources(self._batch, len(searches), left)]
-        return [searches[index].request for index in left]
+    def _ask(self, draft: list[int]) -> tuple[Ids, Plan]:
+        """Return the tokens to feed to the decoder, and the plan for their logits."""
+        sequences = self._sequences
+        if draft:
+            [known], rules = sequences.beams(0), self._searches[0].rules
+            histories = Histories.of_prefixes(known + draft, len(known))
+            return np.array([known[-1:] + draft]), Plan(
+                [(rules, histories)], len(draft) + 1, self._vocabulary
+            )
+        self._rows_by_rules = self._rows_by_rules or self._group_rows()
+        every = sequences.histories()
+        groups = [
+            (rules, every if rows is None else every.select(rows)) for rules, rows in self._rows_by_rules
+        ]
+        watched = [
+            edit for search in self._searches if not search.chooses_from and (edit := search.watched())
+        ]
+        return sequences.last_tokens[:, None], Plan(groups, len(every.rows), self._vocabulary, watched)
+
+    def _choose(self, scores: Scores, top_k: int) -> tuple[Moves, list[int]]:
+        """Return every source's move, and the drafted tokens that were right."""
+        sequences, size = self._sequences, self._beam_size
+        if size == 1:
+            tokens = scores.best_tokens()[:, None]
+            candidates = Candidates(sequences.totals, np.zeros(tokens.shape, np.int64), tokens)
+        else:
+            count = top_k or size * max(each.request.settings.candidates_per_beam for each in self._searches)
+            candidates = best_candidates(scores.values, scores.logits.ids, sequences.totals, count)
+        moves, accepted = candidates.as_moves(len(self._searches), size), []
+        lengths, ends = sequences.lengths[::size].tolist(), self._end_tokens
+        is_stuck = (moves.totals[:, 0] == -np.inf).tolist()
+        for search, length, best, stuck in zip(
+            self._searches, lengths, moves.tokens.tolist(), is_stuck, strict=True
+        ):
+            if length >= search.chooses_from or stuck or not ends.isdisjoint(best):
+                if move := search.choose(scores, candidates):
+                    moves.set(search.source, move)
+                    accepted = list(move.accepted)
+                if search.idle_beams:
+                    self._rows_by_rules = []
+        return moves, accepted
+
+    def _advance(self, moves: Moves, accepted: list[int], drafted: int) -> None:
+        """Make the moves, in the sequences and in the KV cache."""
+        sequences = self._sequences
+        if self._beam_size > 1:
+            self._batch.reorder(sequences.reorder(moves.parents))
+        for token in accepted:
+            sequences.append(np.array([token]))
+        if len(accepted) < drafted:
+            self._batch.rewind(drafted - len(accepted))
+        sequences.append(moves.tokens.ravel())
+        sequences.totals = moves.totals
+
+    def _release(self) -> list[Request]:
+        searches = self._searches
+        left = [search for search in searches if search.outputs or search.request.cancelled]
+        if not left:
+            return []
+        for search in left:
+            search.request.outputs, search.request.running = search.outputs or None, None
+        order = drop_sources(self._batch, len(searches), [search.source for search in left])
+        self._sequences.keep(np.array(order, np.int64))
+        self._searches, self._rows_by_rules = [searches[source] for source in order], []
+        for source, search in enumerate(self._searches):
+            search.source = source
+        return [search.request for search in left]
+
+    def _group_rows(self) -> list[tuple[Rules, Ids | None]]:
+        """List the rules that are in use, each with its rows, or with None if it has them all."""
+        first = self._searches[0].rules
+        if all(search.rules is first and not search.idle_beams for search in self._searches):
+            return [(first, None)]
+        groups: dict[int, tuple[Rules, list[int]]] = {}
+        for search in self._searches:
+            beams = (beam for beam in range(self._beam_size) if beam not in search.idle_beams)
+            _, rows = groups.setdefault(id(search.rules), (search.rules, []))
+            rows += [search.source * self._beam_size + beam for beam in beams]
+        return [(rules, np.array(rows)) for rules, rows in groups.values()]
+
+
+def search_for(request: Request) -> type[Search]:
+    """Choose the kind of search that a request's options ask for."""
+    options = request.settings.options
+    if request.phrases:
+        return ConstrainedBeams
+    if options.num_beam_groups > 1:
+        return DiverseBeams
+    if options.num_beams > 1:
+        return BeamSampling if options.do_sample else BeamSearch
+    if options.do_sample:
+        return Sampling
+    # A caller's function should see each step once, and no drafted token.
+    drafts = options.prompt_lookup_num_tokens and not request.settings.callbacks
+    return PromptLookup if drafts else GreedySearch
 
 
 def drop_sources(batch: Batch, size: int, dropped: list[int]) -> list[int]:
-    """Drop sources, given in rising order, by moving the last ones into the gaps. Returns the new order."""
+    """Drop sources, given in rising order, by moving the last ones into the gaps. Return the new order."""
     order = list(range(size))
     for index in reversed(dropped):
         order[index] = order[-1]

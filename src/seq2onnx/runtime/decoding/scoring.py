@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from seq2onnx.runtime.decoding.scheduler import WINDOW, drop_sources
-from seq2onnx.runtime.decoding.step import refuse_nan
+from seq2onnx.runtime.decoding.scores import refuse_nan
 from seq2onnx.runtime.protocol import Batch, Engine, Need
 
 Tokens = Sequence[int]
@@ -19,7 +19,7 @@ _MOST_TOKENS = 64
 def score_targets(
     engine: Engine, sources: Sequence[Tokens], targets: Sequence[Tokens], start: int
 ) -> list[list[float]]:
-    """The log-probability of each token of each target. No target is empty."""
+    """Return the log-probability of each token of each target. No target is empty."""
     results: list[list[float]] = [[] for _ in sources]
     order = sorted(range(len(sources)), key=lambda index: -len(sources[index]))
     rows_per_step = _MOST_LOGITS // engine.limits.target_vocabulary
@@ -44,10 +44,10 @@ def _score_group(batch: Batch, rows: list[tuple[Tokens, list[float]]], start: in
         remaining = max(len(target) for target, _ in rows) - position
         end = position + max(1, min(budget // len(rows), _MOST_TOKENS, remaining))
         labels = tokens[:, position + 1 : end + 1].ravel()
-        scores = batch.step(tokens[:, position:end].copy(), Need(1, logsumexp=True, named=labels[:, None]))
-        assert scores.logsumexp is not None
-        logits = scores.logits[np.arange(len(labels)), labels if scores.ids is None else 0]
-        values = (logits - scores.logsumexp).reshape(len(rows), -1)
+        logits = batch.step(tokens[:, position:end].copy(), Need(1, logsumexp=True, named=labels[:, None]))
+        assert logits.logsumexp is not None
+        chosen = logits.values[np.arange(len(labels)), labels if logits.ids is None else 0]
+        values = (chosen - logits.logsumexp).reshape(len(rows), -1)
         refuse_nan(values)
         for (target, result), row_values in zip(rows, values.tolist(), strict=True):
             result += row_values[: len(target) - position]

@@ -1,44 +1,63 @@
-"""The interface between the scheduler and a search, and the choice of search for a request."""
+"""What every search has in common, and what the scheduler asks of one."""
 
 from __future__ import annotations
 
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
-from seq2onnx.runtime.decoding.beams import BeamSearch
-from seq2onnx.runtime.decoding.constrained import ConstrainedBeams
-from seq2onnx.runtime.decoding.diverse import DiverseBeams
-from seq2onnx.runtime.decoding.greedy import GreedySearch, Sampling
-from seq2onnx.runtime.decoding.lookup import PromptLookup
+from seq2onnx.runtime.decoding.candidates import Candidates
+from seq2onnx.runtime.decoding.plan import Edit
 from seq2onnx.runtime.decoding.request import Output, Request
-from seq2onnx.runtime.decoding.step import Step
+from seq2onnx.runtime.decoding.scores import Scores
+from seq2onnx.runtime.decoding.sequences import Move, Sequences
+from seq2onnx.runtime.decoding.stopping import Stopping
 
 
-class Search(Protocol):
-    """One request's decoding. It owns `beam_size` rows of each step, from `first_row`."""
+class Search(ABC):
+    """The decoding of one request, which owns `beam_size` rows of a batch's sequences.
 
-    request: Request
-    outputs: list[Output]  # empty until finished
+    At most steps, a search would simply take its best candidates. The scheduler does that for the whole
+    batch at once, and calls `choose` only where a candidate is an end token, or from `chooses_from` on.
+    """
 
-    def plan(self, step: Step, first_row: int) -> None:
-        """Add the tokens to feed, and say what is needed of their logits."""
+    idle_beams: Sequence[int] = ()  # those that have finished, and wait for the others
 
-    def advance(self, step: Step, first_row: int) -> None:
-        """Choose the next tokens."""
+    def __init__(self, request: Request, sequences: Sequences) -> None:
+        self.request, self._sequences = request, sequences
+        self.source = 0  # its place in the batch, which the scheduler keeps up to date
+        self.outputs: list[Output] = []  # empty until finished
+        self._settings = settings = request.settings
+        self._options = settings.options
+        self._stopping = Stopping(settings)
+        self.rules = settings.rules(request.source, request.index)
+        is_watched = (
+            self._stopping.has_criteria or settings.needs_a_token or self._options.logprobs is not None
+        )
+        self.chooses_from = 0 if is_watched else settings.max_length - 1  # a length
 
+    def first_totals(self) -> list[float]:
+        """Return the beam scores to start with."""
+        return [0.0] * self._sequences.beam_size
+
+    def draft(self) -> list[int]:
+        """Guess the next tokens, for a step that has no other source and can check them all at once."""
+        return []
+
+    def watched(self) -> Edit | None:
+        """Name the tokens whose scores `choose` reads, likely or not. Asked where `chooses_from` is 0."""
+        return None
+
+    @abstractmethod
+    def choose(self, scores: Scores, candidates: Candidates) -> Move | None:
+        """Choose how to go on, or else set `outputs`. None accepts the best candidates."""
+
+    @abstractmethod
     def settled(self, index: int = 0) -> list[int]:
-        """The tokens that this one of `outputs` is by now certain to start with."""
+        """Return the tokens that this one of the outputs is by now certain to start with."""
 
+    @property
+    def _first_row(self) -> int:
+        return self.source * self._sequences.beam_size
 
-def start_search(request: Request) -> Search:
-    options = request.settings.options
-    if request.phrases:
-        return ConstrainedBeams(request)
-    if options.num_beam_groups > 1:
-        return DiverseBeams(request)
-    if options.num_beams > 1:
-        return BeamSearch(request)
-    if options.do_sample:
-        return Sampling(request)
-    # A caller's function should see each step once, and no drafted token.
-    drafts = options.prompt_lookup_num_tokens and not request.settings.callbacks
-    return PromptLookup(request) if drafts else GreedySearch(request)
+    def _beams(self) -> list[list[int]]:
+        return self._sequences.beams(self.source)

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from seq2onnx.runtime.decoding.request import DecodingSettings, FinishReason
+from seq2onnx.runtime.decoding.settings import DecodingSettings, FinishReason
 
 # A character has at most 4 bytes, so no more tokens than that.
 _TOKENS_PER_CHARACTER = 4
 
 
 class StopStrings:
-    """As in Transformers, a string must end within the last token, and it stays in the output."""
+    """Tells whether an output's last token completes a stop string. As in Transformers, the string stays."""
 
     def __init__(self, strings: Sequence[str], text_of: Callable[[Sequence[int]], str]) -> None:
         self._strings, self._text_of = strings, text_of
@@ -30,25 +28,23 @@ class StopStrings:
 
 
 class Stopping:
-    """One request's criteria. Its time starts now."""
+    """Decides when one request's outputs end. Its time limit starts when it is made."""
 
     def __init__(self, settings: DecodingSettings) -> None:
         self._settings, seconds = settings, settings.max_time
         self._deadline = None if seconds is None else time.monotonic() + seconds
         self._is_late = False
+        self.has_criteria = bool(settings.stopping_criteria) or seconds is not None
 
     def look_at_clock(self) -> None:
-        """Once a step, so that all its candidates get one answer."""
+        """Check the time limit. A search does so once a step, so that all its candidates get one answer."""
         self._is_late = self._deadline is not None and time.monotonic() > self._deadline
 
     def reason(self, tokens: list[int], token: int) -> FinishReason | None:
-        """Why the output ends if `token` follows `tokens`, if it does."""
+        """Tell why the output ends if `token` follows `tokens`, if it does."""
         reason = self._settings.finish_reason(token, len(tokens) + 1)
-        if reason != "stop" and any(stops([*tokens, token]) for stops in self._settings.stopping_criteria):
+        if not self.has_criteria or reason == "stop":
+            return reason
+        if any(stops([*tokens, token]) for stops in self._settings.stopping_criteria):
             return "stop"
         return reason or ("length" if self._is_late else None)
-
-
-def stopping_for(settings: DecodingSettings) -> Stopping | None:
-    """None when `settings.finish_reason` is the whole answer."""
-    return Stopping(settings) if settings.stopping_criteria or settings.max_time is not None else None

@@ -12,7 +12,7 @@ from seq2onnx.runtime.foreign.graphs import MEMORY, Graph
 from seq2onnx.runtime.foreign.heads import TiedHead
 from seq2onnx.runtime.foreign.sessions import Array, Session
 from seq2onnx.runtime.ort.arrays import padded, rows_of, sources_within
-from seq2onnx.runtime.protocol import Ids, Need, Scores, all_scores
+from seq2onnx.runtime.protocol import Ids, Logits, Need, whole_rows
 
 _TOKEN_BUDGET = 4096
 # Without a cache, a step returns logits for the whole prefix of every row.
@@ -59,12 +59,12 @@ class PrefixBatch:
         self._source = {name: array.repeat(self._beam_size, axis=0) for name, array in source.items()}
         self._decoder_ids = np.zeros((len(sources) * self._beam_size, 0), np.int64)
 
-    def step(self, tokens: Ids, need: Need) -> Scores:
+    def step(self, tokens: Ids, need: Need) -> Logits:
         states = self._advance(tokens)
-        return all_scores(self._parts.head(states) if self._parts.head else states, need)
+        return whole_rows(self._parts.head(states) if self._parts.head else states, need)
 
-    def fork(self, rows: Ids, parents: Ids, shared: Ids) -> None:
-        self._decoder_ids[rows] = self._decoder_ids[parents]
+    def reorder(self, parents: Ids) -> None:
+        self._decoder_ids = self._decoder_ids[parents]
 
     def keep(self, sources: Ids) -> None:
         rows = rows_of(sources, self._beam_size)
@@ -107,11 +107,14 @@ class CachedBatch(PrefixBatch):
         later_outputs = _feeders(self._later.graph, self._later.graph)
         self._self_kv_outputs = {name: later_outputs[name] for name in _self_kv_inputs(self._later.graph)}
 
-    def fork(self, rows: Ids, parents: Ids, shared: Ids) -> None:
-        super().fork(rows, parents, shared)
-        start = int(shared.min(initial=self._decoder_ids.shape[1]))
-        for cache in self._self_kv.values():
-            cache[rows, :, start:] = cache[parents, :, start:]
+    def reorder(self, parents: Ids) -> None:
+        # Beams share most of their tokens, so only the rows and the positions that differ are copied.
+        rows, positions = (self._decoder_ids != self._decoder_ids[parents]).nonzero()
+        super().reorder(parents)
+        if len(rows):
+            rows, start = np.unique(rows), positions.min()
+            for cache in self._self_kv.values():
+                cache[rows, :, start:] = cache[parents[rows], :, start:]
 
     def keep(self, sources: Ids) -> None:
         super().keep(sources)

@@ -58,7 +58,7 @@ class ForeignEngine:
     def _probe(self, rows: int, length: int) -> Array:
         batch = self.open(rows)
         batch.add([[3, 4, 5]])
-        return batch.step(np.tile(np.arange(3, 3 + length), (rows, 1)), ALL_LOGITS).logits
+        return batch.step(np.tile(np.arange(3, 3 + length), (rows, 1)), ALL_LOGITS).values
 
     def _check_dynamic_axes(self) -> None:
         """Usually only the declaration is frozen, but tracing can also bake a length into the nodes."""

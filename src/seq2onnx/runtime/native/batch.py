@@ -13,7 +13,7 @@ from seq2onnx.formats.layout import Embedding
 from seq2onnx.runtime.native.abi import SpanSet
 from seq2onnx.runtime.native.kv_cache import PagedCache, aligned_bytes, packed_bytes
 from seq2onnx.runtime.native.workspace import FIRST_ROW, KV, ROWS, Workspace
-from seq2onnx.runtime.protocol import Ids, Need, Scores, all_scores
+from seq2onnx.runtime.protocol import MOST_NAMED, Ids, Logits, Need, whole_rows
 
 if TYPE_CHECKING:
     from seq2onnx.runtime.native.engine import NativeEngine
@@ -24,7 +24,7 @@ _PREFILL_AT_LEAST, _PREFILL_AT_MOST = 96, 192
 # A longer prefill can be interrupted, and gives its memory back.
 _LONG_PREFILL = 768
 # The kernels keep the best tokens sorted, so for more than this many it is cheaper to return every logit.
-_MOST_TOP_K, _MOST_NAMED = 64, 512
+_MOST_TOP_K = 64
 
 
 class NativeBatch:
@@ -59,7 +59,7 @@ class NativeBatch:
             self._prefill(sources[start:stop])
             start = stop
 
-    def step(self, tokens: Ids, need: Need) -> Scores:
+    def step(self, tokens: Ids, need: Need) -> Logits:
         engine, workspace, cache = self._engine, self._workspace, self._cache
         rows, count, vocabulary = tokens.size, tokens.shape[1], engine.limits.target_vocabulary
         if not rows or len(tokens) != len(cache.slots) or (count > 1 and self._beam_size > 1):
@@ -73,10 +73,10 @@ class NativeBatch:
         self._set_inputs(engine.layout.decoder.embedding, tokens, positions, [tokens.shape[1]] * len(tokens))
 
         named = 0 if need.named is None else need.named.shape[1]
-        if not 0 < need.top_k <= min(_MOST_TOP_K, vocabulary - named - 1) or named > _MOST_NAMED:
+        if not 0 < need.top_k <= min(_MOST_TOP_K, vocabulary - named - 1) or named > MOST_NAMED:
             scores = workspace.all_logits(rows, vocabulary)
             engine.run(self._programs.all_logits, workspace.call)
-            return all_scores(scores.logits, need)
+            return whole_rows(scores.values, need)
         if need.named is not None and need.named.max(initial=0) >= vocabulary:
             raise ValueError("A named token is outside the vocabulary.")
         scores = workspace.shortlists(rows, vocabulary, need)
@@ -86,10 +86,8 @@ class NativeBatch:
         engine.run(screened or self._programs.scanned, workspace.call)
         return scores
 
-    def fork(self, rows: Ids, parents: Ids, shared: Ids) -> None:
-        if (rows // self._beam_size != parents // self._beam_size).any():
-            raise ValueError("A row can continue only from one of its own source.")
-        self._cache.fork(rows, parents)
+    def reorder(self, parents: Ids) -> None:
+        self._cache.reorder(parents)
 
     def keep(self, sources: Ids) -> None:
         if len(sources) == 0:  # a long-lived batch gives back what its longest text took

@@ -58,8 +58,11 @@ class PagedCache:
         self.lengths += count
         return positions
 
-    def fork(self, rows: Ids, parents: Ids) -> None:
-        self.slots[rows] = self.slots[parents]
+    def reorder(self, parents: Ids) -> None:
+        """Give each beam the slots of its parent, which must be a beam of the same source."""
+        if (parents // self._beam_size != np.arange(len(self.slots)) // self._beam_size).any():
+            raise ValueError("A row can continue only from one of its own source.")
+        self.slots[:] = self.slots.take(parents, 0)
 
     def keep(self, sources: Ids) -> None:
         by_source = self.slots.reshape(len(self.lengths), self._beam_size, -1)

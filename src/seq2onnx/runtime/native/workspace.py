@@ -9,7 +9,7 @@ from seq2onnx.runtime.native.abi import PANEL, QUERY_ROWS, SEGMENTS, SpanSet
 from seq2onnx.runtime.native.kv_cache import aligned_bytes
 from seq2onnx.runtime.native.packing import panel_count
 from seq2onnx.runtime.native.programs import Programs
-from seq2onnx.runtime.protocol import Need, Scores
+from seq2onnx.runtime.protocol import Logits, Need
 
 # The axes of `spans`' last dimension.
 FIRST_ROW, ROWS, KV = range(3)
@@ -50,13 +50,13 @@ class Workspace:
             call.point(scratch=aligned_bytes(self._threads * QUERY_ROWS * stride * 4))
             call.scratch_stride, self._keys = stride, room
 
-    def all_logits(self, rows: int, vocabulary: int) -> Scores:
+    def all_logits(self, rows: int, vocabulary: int) -> Logits:
         logits = np.empty((rows, vocabulary), np.float32)
         self.call.point(logits=logits)
         self._shortlist_size = (0, 0, 0, False)
-        return Scores(logits)
+        return Logits(logits)
 
-    def shortlists(self, rows: int, vocabulary: int, need: Need) -> Scores:
+    def shortlists(self, rows: int, vocabulary: int, need: Need) -> Logits:
         named = 0 if need.named is None else need.named.shape[1]
         if (size := (rows, named, need.top_k, need.logsumexp)) != self._shortlist_size:
             ids, sums = np.empty((rows, named + need.top_k), np.int64), np.empty((rows, 2), np.float32)
@@ -71,7 +71,7 @@ class Workspace:
             )
             self.call.named, self.call.top_k, self._shortlist_size = named, need.top_k, size
             self._scores = (
-                Scores(logits, sums[:, 0], ids, sums[:, 1]) if need.logsumexp else Scores(logits, ids=ids)
+                Logits(logits, sums[:, 0], ids, sums[:, 1]) if need.logsumexp else Logits(logits, ids=ids)
             )
         if need.named is not None and self._scores.ids is not None:
             self._scores.ids[:, :named] = need.named

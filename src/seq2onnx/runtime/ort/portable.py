@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from seq2onnx.runtime.ort.arrays import padded, rows_of, sources_within
 from seq2onnx.runtime.ort.failures import machine_failures
 from seq2onnx.runtime.ort.sessions import SessionSettings
-from seq2onnx.runtime.protocol import Ids, Limits, Need, Scores, all_scores
+from seq2onnx.runtime.protocol import Ids, Limits, Logits, Need, whole_rows
 
 _TOKEN_BUDGET = 4096
 _PAST, _PRESENT = "past_key_values.", "present."
@@ -87,7 +87,7 @@ class PortableBatch:
             for name, (_, heads, _, size) in self._engine.cache_shapes.items()
         }
 
-    def step(self, tokens: Ids, need: Need) -> Scores:
+    def step(self, tokens: Ids, need: Need) -> Logits:
         session, device = self._engine.decoder, self._engine.device
         binding = session.io_binding()
         binding.bind_cpu_input("input_ids", np.ascontiguousarray(tokens, np.int64))
@@ -105,12 +105,11 @@ class PortableBatch:
             if is_first or "decoder" in name:
                 self._caches[name] = cache
         self._memory = self._memory[:, :0].copy()
-        return all_scores(np.array(logits.numpy()), need)
+        return whole_rows(np.array(logits.numpy()), need)
 
-    def fork(self, rows: Ids, parents: Ids, shared: Ids) -> None:
-        order = np.arange(len(self._mask))
-        order[rows] = parents
-        self._take(order, "decoder")
+    def reorder(self, parents: Ids) -> None:
+        if (parents != np.arange(len(parents))).any():
+            self._take(parents, "decoder")
 
     def keep(self, sources: Ids) -> None:
         rows = rows_of(sources, self._beam_size)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from seq2onnx.errors import InputError, OptionError
 from seq2onnx.runtime.decoding.phrases import Phrase, Tokens
-from seq2onnx.runtime.decoding.request import DecodingSettings
+from seq2onnx.runtime.decoding.settings import DecodingSettings
 from seq2onnx.runtime.steering.glossary import indexed
 from seq2onnx.runtime.steering.protect import Masked
 
