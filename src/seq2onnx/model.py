@@ -1,4 +1,4 @@
-"""A loaded model: text in, text out."""
+"""Defines `Model`, a loaded model that takes text and gives text."""
 
 from __future__ import annotations
 
@@ -27,25 +27,25 @@ _RAISE_THE_LIMIT = "Raise max_new_tokens to get the rest."
 
 
 class Model:
-    """Made by `seq2onnx.load`. One model can be called from several threads.
+    """A model that `seq2onnx.load` has opened. Several threads may call it at once.
 
     Keyword options are the fields of `GenerationOptions`, and override the checkpoint's `defaults`.
     `generate` and `stream` also take the functions `logits_processor` and `prefix_allowed_tokens_fn`.
     """
 
     def __init__(self, engine: Engine, tokenizer: Tokenizer, defaults: GenerationOptions) -> None:
-        self.runner = Runner(engine, tokenizer, defaults)  # internal: for file jobs and the server
+        self.runner = Runner(engine, tokenizer, defaults)  # for this package's own programs, and not public
         self.reload: Callable[[], Model] | None = None  # internal: set by `load`
 
     def __reduce__(self) -> tuple[Callable[[], Model], tuple[()]]:
-        """A pickle holds where the model came from, not its weights."""
+        """Pickle where the model came from, and not its weights."""
         if self.reload is None:
             raise TypeError("Only a model from seq2onnx.load can be pickled.")
         return self.reload, ()
 
     @property
     def engine(self) -> str:
-        """Which engine runs the model: "native" or "onnxruntime"."""
+        """The name of the engine that runs the model: "native" or "onnxruntime"."""
         return self.runner.engine.name
 
     @property
@@ -55,7 +55,7 @@ class Model:
 
     @property
     def tokenizer(self) -> ModelTokenizer:
-        """Turns text into the model's token ids and back."""
+        """The tokenizer, which turns text into the model's token ids and back."""
         return ModelTokenizer(self.runner.tokenizer)
 
     # A string is also a sequence of strings, so the single input comes first.
@@ -70,7 +70,7 @@ class Model:
     def generate(
         self, inputs: Input | Sequence[Input | None], *, progress: bool = False, **options: Any
     ) -> Result | list[Result]:
-        """The result for a string or a list of token ids. A list of inputs gives a list, in order.
+        """Generate a result for a string or a list of token ids, or a list of results for a list of either.
 
         None or NaN in a list gives an empty result. `progress` shows a bar.
         """
@@ -83,7 +83,10 @@ class Model:
         return results[0] if single else results
 
     def stream(self, text: Input, **options: Any) -> Iterator[str]:
-        """Pieces that join to `generate`'s text. With beams, a piece comes once every beam agrees on it."""
+        """Yield the output's text in pieces, as it is generated.
+
+        The pieces join to the text of `generate`. With beams, a piece comes once every beam agrees on it.
+        """
         settings = self._settings(options)
         if settings.options.num_return_sequences > 1:
             raise OptionError("stream gives one output. Set num_return_sequences to 1, or call generate.")
@@ -97,7 +100,7 @@ class Model:
     def score(
         self, sources: Input | Sequence[Input], targets: Input | Sequence[Input], **options: Any
     ) -> list[TargetScore]:
-        """The log-probability of each target's tokens, end token included, given its source."""
+        """Compute the log-probability of each target's tokens, end token included, given its source."""
         chosen = self.defaults.merge(options)
         if unused := sorted(options.keys() - set(SCORE_OPTIONS)):
             raise OptionError(f"score does not use {', '.join(unused)}. It takes {', '.join(SCORE_OPTIONS)}.")
@@ -127,7 +130,7 @@ class Model:
     def _warn_if_cut(
         self, results: list[Result], settings: DecodingSettings, given: Mapping[str, Any]
     ) -> None:
-        """A caller who sets the limit expects the cut."""
+        """Warn of outputs that were cut at a length limit which the caller did not set."""
         cut = sum(result.finish_reason == "length" for result in results)
         if cut and settings.max_length < settings.options.length_limits(len(settings.prompt))[1]:
             notify(

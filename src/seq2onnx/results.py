@@ -1,4 +1,4 @@
-"""What a model returns."""
+"""Defines the results that a model returns."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class _Output:
+    """The fields that every output has."""
+
     text: str
     token_ids: list[int]
     score: float | None
@@ -26,6 +28,8 @@ class Hypothesis(_Output):
 # A class of its own, so that this field comes before Hypothesis' optional ones.
 @dataclass(frozen=True)
 class _Ranked(_Output):
+    """An output with the list of all its input's hypotheses."""
+
     hypotheses: list[Hypothesis]
 
 
@@ -36,7 +40,7 @@ class Result(Hypothesis, _Ranked):
 
 @dataclass(frozen=True)
 class TargetScore:
-    """How likely a given target is. `score` is the sum of `token_logprobs`."""
+    """The log-probabilities of a given target's tokens. `score` is their sum."""
 
     token_ids: list[int]
     token_logprobs: list[float]

@@ -1,4 +1,4 @@
-"""How many cores this process may really use."""
+"""Counts the cores that this process may really use."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def thread_count(asked: int | None) -> int:
 
 
 def usable_cores(system: Path = Path("/sys")) -> int:
-    """Physical cores within the affinity mask, and within a container's quota."""
+    """Count the physical cores within the affinity mask, and within a container's quota."""
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
     cores = len(cpus)
     with suppress(OSError):

@@ -1,4 +1,4 @@
-"""Which precisions of our own graphs a device can run. This asks nothing of the machine."""
+"""Says which precisions of our own graphs a device can run, without asking the machine."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def is_cuda(device: str) -> bool:
 
 
 def precision_on(device: str, wanted: str | None, held: Collection[str]) -> str:
-    """The precision that was asked for, or else the first of those held that the device runs."""
+    """Return the precision that was asked for, or else the folder's first that the device can run."""
     if not is_cuda(device):
         return wanted or next(iter(held))
     usable = [precision for precision in held if precision in _CUDA_PRECISIONS]

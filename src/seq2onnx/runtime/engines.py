@@ -1,4 +1,4 @@
-"""Choosing and opening the engine for one of our exported folders."""
+"""Chooses and opens the engine for one of our exported folders."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def open_engine(
     threads: int | None,
     engine: str | None = None,
 ) -> Engine:
-    """With no `engine` named, the fastest that works."""
+    """Open a folder with the named engine, or else with the fastest that works."""
     precision, threads = precision or manifest.default_precision, thread_count(threads)
     if str(device).lower() != "cpu":
         if engine == "native":
@@ -53,7 +53,7 @@ def open_engine(
 
 
 def native_obstacle(manifest: Manifest, precision: str) -> str | None:
-    """Why the native engine cannot run this precision, with the remedy."""
+    """Say why the native engine cannot run this precision, and the remedy, or return None if it can."""
     if manifest.precisions[precision].layout is None:
         return "It was exported before that engine existed: export it again."
     try:

@@ -62,7 +62,7 @@ class InputTokenizer:
             )
 
     def tokenize(self, inputs: Sequence[object]) -> list[list[int] | InputError]:
-        """Each input's token ids, or what is wrong with it."""
+        """Return each input's token ids, or the error that says what is wrong with it."""
         encoded = self._encode_together(inputs)
         results: list[list[int] | InputError] = []
         for index, item in enumerate(inputs):
@@ -75,7 +75,7 @@ class InputTokenizer:
         return results
 
     def notices(self, item: object, ids: list[int]) -> list[Notice]:
-        """What the caller should know about an input that `tokenize` gave these ids."""
+        """List what the caller should know about an input, such as characters that the model never saw."""
         found = list(self._unknown_characters(item, ids))
         if self._is_target:
             return found
@@ -123,7 +123,7 @@ class InputTokenizer:
         return self._tokenizer.encode(texts, self._options.src_lang, self._options.tgt_lang)
 
     def _encode_together(self, inputs: Sequence[object]) -> dict[int, list[int]]:
-        """The texts of ordinary length, by index. None of them if one is bad: each is then tried alone."""
+        """Tokenize the texts of ordinary length in one call. If one is bad, return none of them."""
         most = self._excerpt_size(_SHORT_EXCERPT)
         texts = {at: item for at, item in enumerate(inputs) if isinstance(item, str) and len(item) <= most}
         try:
@@ -158,7 +158,7 @@ class InputTokenizer:
         return [int(token) for token in item]
 
     def _without_padding(self, ids: Any) -> Any:
-        """A row of a padded batch, without the ids that its attention mask would hide."""
+        """Strip the padding from a row of token ids that came from a padded batch."""
         padding = (self._tokenizer.pad_id, _IGNORED_LABEL if self._is_target else None)
         ends = self._options.eos_token_id
 
@@ -179,7 +179,7 @@ class InputTokenizer:
         return ids[start:stop]
 
     def _excerpts(self, text: str) -> Iterator[tuple[str, bool]]:
-        """Growing parts of the text after the prefix, and whether each is all of it."""
+        """Yield a short and then a long excerpt of a text, each with whether it is the whole text."""
         for size in map(self._excerpt_size, (_SHORT_EXCERPT, _LONG_EXCERPT)):
             part = text[-size:] if self._tokenizer.truncates_left else text[:size]
             yield self._prefix + part, len(text) <= size
@@ -235,7 +235,7 @@ class InputTokenizer:
 
 
 def all_usable(items: Iterable[T | InputError], single: bool) -> list[T]:
-    """Raises the first error before any decoding is done."""
+    """Return the items as a list, or raise the first error among them with its index."""
     usable: list[T] = []
     for index, item in enumerate(items):
         if isinstance(item, InputError):
@@ -249,13 +249,13 @@ def is_blank(item: object) -> bool:
 
 
 def is_missing(item: object) -> bool:
-    """None, NaN or pandas' NA: an empty cell of a table's column."""
+    """Tell whether an input is an empty cell of a table: None, NaN or pandas' NA."""
     is_nan = isinstance(item, float | np.floating) and bool(np.isnan(item))
     return item is None or is_nan or type(item).__name__ == "NAType"
 
 
 def as_batch(inputs: object) -> tuple[list[object], bool]:
-    """The inputs as a list, and whether they were a single input: a string or a list of token ids."""
+    """Return the inputs as a list, and whether they were a single string or list of token ids."""
     if isinstance(inputs, str):
         return [inputs], True
     try:

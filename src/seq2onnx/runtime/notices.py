@@ -1,4 +1,4 @@
-"""What a caller should know about its inputs and outputs, told once for a whole call or job."""
+"""Gathers warnings about inputs and outputs, so that each is given once for a whole call or job."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _CONTEXT_TOKENS = 4
 
 
 class Notice(NamedTuple):
-    """Plain data, since it may come from another machine."""
+    """A warning about one input or output, as plain data that can come from another machine."""
 
     # With examples, this follows a count of the inputs or outputs, and its braces take the first few.
     text: str
@@ -78,7 +78,7 @@ class Notices:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """A job that was stopped warns too, since the run that resumes it will not see these inputs."""
+        """Give the warnings even if the job failed, since a resumed run will not see these inputs."""
         self.warn()
 
     def add(self, each_input: Iterable[Sequence[Notice]]) -> None:

@@ -1,4 +1,4 @@
-"""The stages from a source and a given target to the target's score."""
+"""Tokenizes sources with given targets, and scores the targets."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ SCORE_OPTIONS = ("prefix", "src_lang", "tgt_lang", "max_input_tokens", "truncati
 
 
 class Pair(NamedTuple):
+    """A source and its given target, as token ids."""
+
     source: list[int]
     target: list[int]
     start: int  # the decoder's start token
@@ -57,7 +59,7 @@ def tokenize_pairs(
 
 
 def score_pairs(runner: Runner, pairs: Sequence[Pair]) -> list[TargetScore]:
-    """The pairs were tokenized together."""
+    """Score the targets of pairs that were tokenized in one call."""
     if not pairs:
         return []
     targets = [pair.target for pair in pairs]

@@ -1,4 +1,4 @@
-"""What decoding needs from a model, whichever graphs are behind it."""
+"""Defines the interface between decoding and an engine."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ MOST_NAMED = 512  # for more tokens in each row than this, it is cheaper to retu
 
 
 class Need(NamedTuple):
-    """Which of a step's logits will be read. An engine may give all of them whatever is asked."""
+    """The part of a step's logits that will be read. An engine may give all of them whatever is asked."""
 
     top_k: int = 0  # how many of each row's highest, besides the named ones; 0 asks for every logit
     logsumexp: bool = False

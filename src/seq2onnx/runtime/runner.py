@@ -1,4 +1,4 @@
-"""The stages from an input to its result: tokenize, decode, detokenize. Any thread may call them."""
+"""Runs the stages from an input to its result: tokenize, decode and detokenize."""
 
 from __future__ import annotations
 
@@ -35,6 +35,12 @@ OnDone = Callable[[int, int], None]  # done, total
 
 
 class Runner:
+    """A model's stages, one by one, for programs in this package that schedule their own work.
+
+    `Model.generate` calls them in order: `settings`, `groups`, `decode` and `result`. File jobs, the server
+    and the stand-ins for Transformers' classes call them apart. Any thread may do so.
+    """
+
     def __init__(self, engine: Engine, tokenizer: Tokenizer, defaults: GenerationOptions) -> None:
         self.engine = engine
         self.tokenizer = tokenizer
@@ -43,13 +49,13 @@ class Runner:
         self._spelled_choices = lru_cache(4)(partial(Choices, tokenizer))
 
     def settings(self, overrides: Mapping[str, Any], callbacks: Callbacks | None = None) -> DecodingSettings:
-        """A caller's options over the model's defaults, checked against the model."""
+        """Merge a caller's options with the model's defaults, and prepare them for decoding."""
         return self.prepare(self.merge(overrides), overrides, callbacks)
 
     def merge(
         self, overrides: Mapping[str, Any], defaults: GenerationOptions | None = None
     ) -> GenerationOptions:
-        """A caller's options over the preset of the task that they name, over the defaults."""
+        """Put a caller's options over the preset of the task that they name, and that over the defaults."""
         defaults = defaults or self.defaults
         if (task := convert("task", overrides.get("task"))) is not None:
             languages = language_pair(task) if self.tokenizer.has_language_codes else {}
@@ -63,7 +69,7 @@ class Runner:
         callbacks: Callbacks | None = None,
         prompt: Sequence[int] = (),
     ) -> DecodingSettings:
-        """The same for complete options, of which the caller chose those named in `given`.
+        """Prepare complete options for decoding. `given` names those that the caller chose.
 
         `prompt` is all the decoder's first tokens, in place of the start token and what would follow it.
         """
@@ -95,9 +101,11 @@ class Runner:
         return self._spelled_choices(options.choices, tuple(opening), options.eos_token_id)
 
     def sources(self, options: GenerationOptions, chat: Sequence[Message] = LONE_MESSAGE) -> InputTokenizer:
+        """Make the tokenizer of this model's inputs for one call."""
         return InputTokenizer(self.tokenizer, self.engine.limits, options, chat=chat)
 
     def group(self, item: object, settings: DecodingSettings) -> RequestGroup:
+        """Build the requests for one input, or raise what is wrong with it."""
         group = next(self.groups([item], settings))
         if isinstance(group, InputError):
             raise group
@@ -110,7 +118,7 @@ class Runner:
         return GroupBuilder(self.tokenizer, self.sources(settings.options, chat), settings).groups(inputs)
 
     def steps(self, groups: Sequence[RequestGroup], progress: OnDone | None = None) -> Iterator[None]:
-        """Decode groups of one beam size. Progress counts inputs or sentences, and comes from any thread."""
+        """Decode groups of one beam size, and yield after each step. Any thread may call `progress`."""
         requests = [request for group in groups for request in group.requests]
         done, lock = 0, threading.Lock()
 
@@ -130,14 +138,14 @@ class Runner:
             pass
 
     def run(self, groups: Sequence[RequestGroup], progress: OnDone | None = None) -> list[Result]:
-        """The results of one call, with its warnings."""
+        """Decode the groups of one call, give its warnings, and return its results."""
         notices.warn([group.notices for group in groups])
         self.decode(groups, progress)
         notices.warn([self.output_notices(group) for group in groups])
         return [self.result(group) for group in groups]
 
     def output_notices(self, group: RequestGroup) -> list[Notice]:
-        """What the caller should know about the outputs that a group has so far."""
+        """List what the caller should know about the outputs that a group has so far."""
         found = []
         for request in group.requests:
             outputs = [output.token_ids for output in request.outputs or ()]
@@ -145,7 +153,7 @@ class Runner:
         return found
 
     def result(self, group: RequestGroup, *, ranked: bool = True) -> Result:
-        """The result of a finished group. Samples that are not `ranked` keep the order of their streams."""
+        """Build a finished group's result. Samples that are not `ranked` keep the order of their streams."""
         options = group.options
         outputs = [output for request in group.requests for output in request.outputs or ()]
         if options.do_sample and options.num_beams == 1 and group.sentences is None:
@@ -169,7 +177,7 @@ class Runner:
 
 
 class TextStream:
-    """One of a group's outputs, piece by piece. One that is put together afterwards arrives whole."""
+    """Reads one of a group's outputs piece by piece. One that is joined from parts arrives whole."""
 
     def __init__(self, runner: Runner, group: RequestGroup, index: int = 0) -> None:
         self._runner, self._group, self._index = runner, group, index
@@ -178,7 +186,7 @@ class TextStream:
         self._closed = False
 
     def read(self) -> str:
-        """The text settled since the last call. Once the group has finished, all the rest."""
+        """Return the text that has settled since the last call, or all the rest once the group has finished."""
         group = self._group
         if self._closed:
             return ""

@@ -1,4 +1,4 @@
-"""Noticing that a model's files have changed."""
+"""Notices when a model's files have changed since it was opened."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from seq2onnx.errors import FolderError
 
 
 class Stamps:
+    """Remembers the identity, size and modification time of some files."""
+
     def __init__(self, paths: Iterable[Path]) -> None:
         self._stamps = {path: _stamp(path) for path in paths}
 

@@ -369,7 +369,7 @@ def test_grouped_capped_attention_in_windows_and_merged(kernels, kind, size, kv_
         np.testing.assert_allclose(found, expected(x, seen, is_visible), atol=3e-5)
 
 
-def shortlist(bench, head, steps, named, top_k, with_logsumexp):
+def top_k_of(bench, head, steps, named, top_k, with_logsumexp):
     rows = len(bench.x)
     ids = np.hstack([named, np.zeros((rows, top_k), np.int64)])
     logits, sums = np.empty(ids.shape, np.float32), np.empty((rows, 2), np.float32)
@@ -393,7 +393,7 @@ def shortlist(bench, head, steps, named, top_k, with_logsumexp):
     ("vocabulary", "rows", "top_k", "cap"),
     [(11, 1, 1, 0), (131, 99, 5, 0), (4507, 3, 8, 0), (4507, 3, 8, 70)],
 )
-def test_the_head_shortlists_what_all_the_logits_would(kernels, kind, vocabulary, rows, top_k, cap):
+def test_the_head_ranks_as_all_the_logits_would(kernels, kind, vocabulary, rows, top_k, cap):
     size = 133 if rows < 9 else 21
     matrix, _ = packed(kernels, kind, size, vocabulary)
     bias = packing.padded(normal(0, vocabulary) - 60, PANEL)  # so that the padding would win
@@ -410,21 +410,19 @@ def test_the_head_shortlists_what_all_the_logits_would(kernels, kind, vocabulary
     expected = np.hstack([named, np.argsort(-others, axis=1, kind="stable")[:, :top_k]])
     values = np.where(expected < 0, -np.inf, np.take_along_axis(everything, expected, axis=1))
 
-    ids, logits, sums = shortlist(
-        bench, head, [Kind.SCAN_VOCABULARY, Kind.MERGE_SHORTLISTS], named, top_k, True
-    )
+    ids, logits, sums = top_k_of(bench, head, [Kind.SCAN_VOCABULARY, Kind.MERGE_TOP_K], named, top_k, True)
     assert (ids.tolist(), logits.tolist()) == (expected.tolist(), values.tolist())
     np.testing.assert_allclose(sums.T, [logsumexp(everything), logsumexp(others)], rtol=1e-6, atol=1e-5)
 
     packing.sketch_head(head, kernels, np.zeros)
-    ids, logits, _ = shortlist(bench, head, [Kind.SCREEN_VOCABULARY, Kind.RESCORE], named, top_k, False)
+    ids, logits, _ = top_k_of(bench, head, [Kind.SCREEN_VOCABULARY, Kind.RESCORE], named, top_k, False)
     assert (ids.tolist(), logits.tolist()) == (expected.tolist(), values.tolist())
     if vocabulary > 1000:
         assert np.isnan(bench.call.partial_target).mean() < 0.75, "most panels are never computed"
 
 
 @pytest.mark.parametrize(
-    "steps", [(Kind.SCAN_VOCABULARY, Kind.MERGE_SHORTLISTS), (Kind.SCREEN_VOCABULARY, Kind.RESCORE)]
+    "steps", [(Kind.SCAN_VOCABULARY, Kind.MERGE_TOP_K), (Kind.SCREEN_VOCABULARY, Kind.RESCORE)]
 )
 @pytest.mark.parametrize("token", [0, 77, 4506])
 def test_one_nan_weight_in_the_head_is_reported(kernels, steps, token):
@@ -434,7 +432,7 @@ def test_one_nan_weight_in_the_head_is_reported(kernels, steps, token):
     head, bench = abi.Head().point(matrix=matrix), Bench(kernels, normal(1, 2, 21))
     packing.sketch_head(head, kernels, np.zeros)
     bench.quantize(21)
-    _, logits, _ = shortlist(bench, head, steps, np.zeros((2, 0), np.int64), 2, False)
+    _, logits, _ = top_k_of(bench, head, steps, np.zeros((2, 0), np.int64), 2, False)
     assert np.isnan(logits).any(axis=1).all()
 
 
@@ -455,7 +453,7 @@ def test_the_int4_sketch_keeps_a_winner_that_it_underrates_by_five_deviations(ke
     packing.sketch_head(head, kernels, np.zeros)
     bench.quantize(size)
     steps = [Kind.SCREEN_VOCABULARY, Kind.RESCORE]
-    assert shortlist(bench, head, steps, np.zeros((1, 0), np.int64), 1, False)[0].tolist() == [[winner]]
+    assert top_k_of(bench, head, steps, np.zeros((1, 0), np.int64), 1, False)[0].tolist() == [[winner]]
 
 
 @pytest.mark.parametrize(

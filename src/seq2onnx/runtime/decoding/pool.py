@@ -1,4 +1,4 @@
-"""The decoding threads: a queue of requests, and a team of workers that each drive a scheduler."""
+"""Queues requests for a team of worker threads, each of which drives a scheduler."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Pool:
         self._errors: list[BaseException] = []
 
     def run(self, requests: Sequence[Request]) -> Iterator[None]:
-        """Decode these and close. The calling thread is one of the workers, and yields after its steps."""
+        """Decode these requests and close. The calling thread is a worker too, and yields after its steps."""
         self._expects_more = False
         try:
             with self._changed:
@@ -58,13 +58,13 @@ class Pool:
             raise self._errors[0]
 
     def submit(self, requests: Sequence[Request]) -> None:
-        """Decode these in the background."""
+        """Decode these requests in the background."""
         with self._changed:
             self._start(self._enqueue(requests))
             self._changed.notify_all()
 
     def cancel(self, requests: Iterable[Request]) -> None:
-        """Waiting requests go now, and running ones after their next step."""
+        """Cancel requests. Waiting ones go now, and running ones after their next step."""
         with self._changed:
             for request in self._unfinished.keys() & requests:
                 request.cancelled = True
@@ -80,12 +80,12 @@ class Pool:
         self._join()
 
     def load(self) -> tuple[int, int]:
-        """How many requests are running, and how many are waiting."""
+        """Count the requests that are running, and those that are waiting."""
         with self._changed:
             return len(self._unfinished) - len(self._waiting), len(self._waiting)
 
     def _enqueue(self, requests: Sequence[Request]) -> list[_Worker]:
-        """Returns a new team, if the load now needs one of another size."""
+        """Queue requests, and return a new team of workers if the load now needs one of another size."""
         lengths = [len(request.source) for request in chain(self._unfinished, requests)]
         if self._expects_more:
             # Some clients are always between requests, so the load is rounded up. A team is kept down to a
@@ -163,7 +163,7 @@ class Pool:
             yield
 
     def _take(self, worker: _Worker, scheduler: Scheduler) -> list[Request]:
-        """The worker's even share, as far as its batch has room."""
+        """Take a worker's even share of the waiting requests, as far as its batch has room."""
         with self._changed:
             if not self._waiting or worker not in self._team:
                 return []
@@ -187,7 +187,7 @@ class Pool:
         worker.scheduler, worker.held = None, set()
 
     def _wait_for_work(self, worker: _Worker) -> bool:
-        """False tells the worker to leave, which frees its batch's buffers."""
+        """Wait for a request. Return False if the worker should leave, which frees its buffers."""
         with self._changed:
             while self._expects_more and worker in self._team and not self._waiting:
                 if not self._changed.wait(_IDLE_SECONDS) and not self._unfinished:
@@ -203,6 +203,8 @@ class Pool:
 
 
 class _Worker:
+    """One thread's scheduler, and the requests that it has taken from the queue."""
+
     def __init__(self) -> None:
         self.scheduler: Scheduler | None = None
         self.held: set[Request] = set()

@@ -1,4 +1,4 @@
-"""Temperature, the filters such as top-k and top-p, and drawing from what they leave."""
+"""Draws tokens, after the temperature and filters such as top-k and top-p."""
 
 from __future__ import annotations
 

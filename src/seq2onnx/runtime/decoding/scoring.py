@@ -1,4 +1,4 @@
-"""Log-probabilities of given targets, by teacher forcing."""
+"""Computes the log-probabilities of given targets, by teacher forcing."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The types of kernels/program.h, which documents them."""
+"""Mirrors in ctypes the types of kernels/program.h, which documents them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Activation = IntEnum("Activation", "IDENTITY RELU GELU GELU_TANH SILU", start=0)
 Update = IntEnum("Update", "ASSIGN ADD MULTIPLY", start=0)
 Kind = IntEnum(
     "Kind",
-    "EMBED NORM LINEAR SUM_BLOCKS STORE_KV ATTENTION ALL_LOGITS SCAN_VOCABULARY MERGE_SHORTLISTS "
+    "EMBED NORM LINEAR SUM_BLOCKS STORE_KV ATTENTION ALL_LOGITS SCAN_VOCABULARY MERGE_TOP_K "
     "SCREEN_VOCABULARY RESCORE ROTATE",
     start=0,
 )
@@ -32,9 +32,10 @@ _S = TypeVar("_S", bound="Struct")
 
 
 class Struct(Structure):
-    """`point` sets pointer fields, and keeps what they point to alive for as long as this struct."""
+    """A C struct that keeps alive whatever its pointers point to."""
 
     def point(self: _S, **targets: Any) -> _S:
+        """Set pointer fields to arrays or other structs."""
         for name, target in targets.items():
             setattr(self, name, address_of(target))
             vars(self)[f"{name}_target"] = target
@@ -82,7 +83,7 @@ class Call(Struct):
         *_integers("slot_stride"),
         *_pointers("scratch"),
         *_integers("scratch_stride"),
-        # Its Shortlist.
+        # Its TopK.
         *_integers("named top_k"),
         *_pointers("ids logits logsumexp candidates partial floors"),
     )

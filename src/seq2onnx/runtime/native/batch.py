@@ -1,22 +1,20 @@
-"""A batch on the native engine. Every id and length is checked here, before the kernels use it."""
+"""Decodes a batch on the native engine, and checks every id and length before the kernels use it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import chain
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from seq2onnx.formats.layout import Embedding
+from seq2onnx.formats.layout import Embedding, Layout
 from seq2onnx.runtime.native.abi import SpanSet
 from seq2onnx.runtime.native.kv_cache import PagedCache, aligned_bytes, packed_bytes
+from seq2onnx.runtime.native.programs import Programs
+from seq2onnx.runtime.native.threads import Threads
 from seq2onnx.runtime.native.workspace import FIRST_ROW, KV, ROWS, Workspace
 from seq2onnx.runtime.protocol import MOST_NAMED, Ids, Logits, Need, whole_rows
-
-if TYPE_CHECKING:
-    from seq2onnx.runtime.native.engine import NativeEngine
 
 _MAX_ROWS, _MAX_SOURCES, _MAX_CACHED_TOKENS = 96, 36, 4096
 # A prefill reads the encoder's weights, which pays from this many tokens, and gains nothing past the second.
@@ -28,14 +26,16 @@ _MOST_TOP_K = 64
 
 
 class NativeBatch:
+    """A batch whose sources join and leave at any step, each with its own KV cache."""
+
     _sources: list[tuple[int, NDArray[np.uint8]]]  # each one's length and cross-attention KV cache
     _cache: PagedCache
     _bound: (
         tuple[int, tuple[int, ...]] | None
     )  # the new tokens and the slots' shape that the call is set up for
 
-    def __init__(self, engine: NativeEngine, beam_size: int) -> None:
-        self._engine, self._beam_size, self._programs = engine, beam_size, engine.programs
+    def __init__(self, layout: Layout, programs: Programs, threads: Threads, beam_size: int) -> None:
+        self._layout, self._programs, self._threads, self._beam_size = layout, programs, threads, beam_size
         self._empty()
 
     def room(self, lengths: Sequence[int]) -> int:
@@ -50,7 +50,7 @@ class NativeBatch:
         return count if is_worth_a_prefill or count >= held else 0
 
     def add(self, sources: Sequence[Sequence[int]]) -> None:
-        self._engine.running.add(self)
+        self._threads.batches.add(self)
         start = 0
         while start < len(sources):
             stop, tokens = start + 1, len(sources[start])
@@ -60,8 +60,8 @@ class NativeBatch:
             start = stop
 
     def step(self, tokens: Ids, need: Need) -> Logits:
-        engine, workspace, cache = self._engine, self._workspace, self._cache
-        rows, count, vocabulary = tokens.size, tokens.shape[1], engine.limits.target_vocabulary
+        workspace, cache = self._workspace, self._cache
+        rows, count, vocabulary = tokens.size, tokens.shape[1], self._layout.head.matrix.outputs
         if not rows or len(tokens) != len(cache.slots) or (count > 1 and self._beam_size > 1):
             raise ValueError(
                 f"A batch of {len(cache.slots)} rows cannot take tokens of shape {tokens.shape}."
@@ -70,20 +70,20 @@ class NativeBatch:
         if self._bound != (count, cache.slots.shape):
             self._bind_step(count)
         workspace.fit(rows, self._longest_source + cache.slots.shape[1])
-        self._set_inputs(engine.layout.decoder.embedding, tokens, positions, [tokens.shape[1]] * len(tokens))
+        self._set_inputs(self._layout.decoder.embedding, tokens, positions, [tokens.shape[1]] * len(tokens))
 
         named = 0 if need.named is None else need.named.shape[1]
         if not 0 < need.top_k <= min(_MOST_TOP_K, vocabulary - named - 1) or named > MOST_NAMED:
             scores = workspace.all_logits(rows, vocabulary)
-            engine.run(self._programs.all_logits, workspace.call)
+            self._threads.run(self._programs.all_logits, workspace.call)
             return whole_rows(scores.values, need)
         if need.named is not None and need.named.max(initial=0) >= vocabulary:
             raise ValueError("A named token is outside the vocabulary.")
-        scores = workspace.shortlists(rows, vocabulary, need)
+        scores = workspace.top_k(rows, vocabulary, need)
         screened = (
             self._programs.screened if rows <= self._programs.screened_rows and not need.logsumexp else None
         )
-        engine.run(screened or self._programs.scanned, workspace.call)
+        self._threads.run(screened or self._programs.scanned, workspace.call)
         return scores
 
     def reorder(self, parents: Ids) -> None:
@@ -101,10 +101,10 @@ class NativeBatch:
         self._cache.rewind(count)
 
     def _empty(self) -> None:
-        self._engine.running.discard(self)
+        self._threads.batches.discard(self)
         self._sources = []
         self._cache = PagedCache(self._programs.caches[SpanSet.PAGED], self._beam_size)
-        self._workspace = Workspace(self._programs, self._engine.threads)
+        self._workspace = Workspace(self._programs, self._threads.count)
         self._bound = None
 
     def _prefill(self, sources: Sequence[Sequence[int]]) -> None:
@@ -113,7 +113,7 @@ class NativeBatch:
             raise ValueError("A source is empty.")
         tokens = int(lengths.sum())
         is_long = tokens > _LONG_PREFILL
-        workspace = Workspace(programs, self._engine.threads) if is_long else self._workspace
+        workspace = Workspace(programs, self._threads.count) if is_long else self._workspace
         workspace.set_sources(len(sources))
         summaries = lengths // programs.summary_size if programs.summary_size else lengths * 0
         memory = {}
@@ -131,9 +131,9 @@ class NativeBatch:
         workspace.fit(tokens + int(summaries.sum()), int(lengths.max() + summaries.max()))
         ids = np.fromiter(chain.from_iterable(sources), np.int64, tokens)
         positions = np.arange(tokens) - workspace.spans[SpanSet.TOKENS, :, FIRST_ROW].repeat(lengths)
-        self._set_inputs(self._engine.layout.encoder.embedding, ids, positions, lengths.tolist(), workspace)
+        self._set_inputs(self._layout.encoder.embedding, ids, positions, lengths.tolist(), workspace)
         self._bound = None
-        self._engine.run(programs.prefill, workspace.call, interruptible=is_long)
+        self._threads.run(programs.prefill, workspace.call, interruptible=is_long)
         self._sources += zip(lengths.tolist(), memory[SpanSet.SOURCE], strict=True)
         self._cache.add(len(sources))
 
@@ -156,7 +156,7 @@ class NativeBatch:
         lengths: list[int],
         workspace: Workspace | None = None,
     ) -> None:
-        """`lengths` are those of the texts that `ids` holds end to end."""
+        """Write the token ids and positions of a call. `ids` holds texts of these `lengths`, end to end."""
         workspace, ids = workspace or self._workspace, ids.reshape(-1)
         workspace.token_ids[: len(ids)] = ids
         if workspace.token_ids[: len(ids)].view(np.uint64).max() >= embedding.table.outputs:

@@ -1,4 +1,4 @@
-"""Compiling the kernels into one library for each instruction set.
+"""Compiles the kernels into one library for each instruction set.
 
 The package's build runs this file by its path, so it imports only the standard library. To rebuild in place,
 or for another platform with ziglang installed: python src/seq2onnx/runtime/native/build.py [PLATFORM]
@@ -50,6 +50,7 @@ FLAGS = [
     "-fno-math-errno",
     "-fno-strict-aliasing",
     "-fvisibility=hidden",
+    "-DNDEBUG",  # scripts/test-kernels turns the assertions on
 ]
 # Earlier releases leave the 512-bit registers off even with -mavx512f, so AVX-512 does not compile.
 OLDEST_ZIG = "0.16.0"
@@ -72,7 +73,7 @@ def library_name(target: str, instruction_set: str) -> str:
 
 
 def system_compiler() -> list[str] | None:
-    """The machine's own, if it can build every instruction set."""
+    """Return the command of the machine's own C compiler, if it can build every instruction set."""
     if sys.platform == "win32":  # MSVC lacks vector types, and MinGW's gcc misaligns them on the stack
         return None
     compiler = shlex.split(os.environ.get("CC") or "cc")
@@ -89,7 +90,7 @@ def system_compiler() -> list[str] | None:
 
 
 def build(folder: Path = LIBRARIES, target: str | None = None, extra_flags: Sequence[str] = ()) -> list[Path]:
-    """With a `target`, Zig compiles them, so that they run on any system of that kind."""
+    """Build the libraries. With a `target`, Zig compiles them, so that they run on any system of that kind."""
     compiler = None if target else system_compiler()
     target = target or this_platform()
     zig = [*_ZIG, "-s", *(["-target", PLATFORMS[target][0]] if target in PLATFORMS else [])]

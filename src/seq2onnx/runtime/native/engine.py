@@ -1,16 +1,15 @@
-"""The native engine: one copy of the weights, for any number of batches and threads."""
+"""Loads a model into the native engine."""
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
 from seq2onnx.formats.layout import Layout, damaged_layout
-from seq2onnx.runtime.native import abi
 from seq2onnx.runtime.native.batch import NativeBatch
 from seq2onnx.runtime.native.library import Kernels
-from seq2onnx.runtime.native.programs import Operations, Programs
+from seq2onnx.runtime.native.programs import Programs
+from seq2onnx.runtime.native.threads import Threads
 from seq2onnx.runtime.native.weights import Weights, require
 from seq2onnx.runtime.protocol import Limits
 from seq2onnx.runtime.stamps import Stamps
@@ -22,6 +21,8 @@ _ROWS_PER_WORKER = 16
 
 
 class NativeEngine:
+    """An engine on our C kernels, with one copy of the weights for any number of batches and threads."""
+
     name = "native"
 
     def __init__(
@@ -33,9 +34,8 @@ class NativeEngine:
         threads: int,
         scratch: Path | None = None,
     ) -> None:
-        """`data_files` are the encoder's and the decoder's. `Weights` explains `scratch`."""
-        self.limits, self.threads, self._kernels = limits, threads, kernels
-        self.running: weakref.WeakSet[NativeBatch] = weakref.WeakSet()  # the batches that share the threads
+        """Read the weights from the encoder's and the decoder's data files. `Weights` explains `scratch`."""
+        self.limits, self.threads = limits, Threads(kernels, threads)
         stamps = Stamps([layout, *data_files])
         self.layout = Layout.read(layout)
         try:
@@ -48,17 +48,10 @@ class NativeEngine:
         stamps.require_unchanged()
 
     def workers(self, lengths: Sequence[int], beam_size: int) -> int:
-        return max(1, min(self.threads, _MAX_WORKERS, len(lengths) * beam_size // _ROWS_PER_WORKER))
+        return max(1, min(self.threads.count, _MAX_WORKERS, len(lengths) * beam_size // _ROWS_PER_WORKER))
 
     def open(self, beam_size: int) -> NativeBatch:
-        return NativeBatch(self, beam_size)
-
-    def run(self, operations: Operations, call: abi.Call, interruptible: bool = False) -> None:
-        """On this caller's share of the threads. Python sees Ctrl-C only between calls."""
-        for part in [(abi.Operation * 1)(each) for each in operations] if interruptible else [operations]:
-            callers = max(1, len(self.running))
-            call.threads = max(1, -(-self.threads // callers))
-            self._kernels.run(part, call, self.threads - callers)
+        return NativeBatch(self.layout, self.programs, self.threads, beam_size)
 
     def _check_limits(self) -> None:
         limits, source, target = self.limits, self.layout.encoder.embedding, self.layout.decoder.embedding

@@ -1,4 +1,4 @@
-"""The memory of the KV caches. kernels/kv_cache.h describes what it holds."""
+"""Allocates the memory of the KV caches. kernels/kv_cache.h describes what it holds."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _HUGE_BYTES = 1 << 22
 
 
 def aligned_bytes(size: int) -> NDArray[np.uint8]:
-    """Uninitialized memory that starts on a cache line."""
+    """Allocate uninitialized memory that starts on a cache line."""
     memory = np.empty(size + 64, np.uint8)
     start = -memory.ctypes.data % 64
     return memory[start : start + size]
@@ -47,7 +47,7 @@ class PagedCache:
         self.slots = np.concatenate([self.slots, empty])
 
     def extend(self, count: int) -> Ids:
-        """Gives each beam slots for its next tokens, and returns their positions, [beams, count]."""
+        """Give each beam slots for its next tokens, and return their positions as [beams, count]."""
         positions = self.lengths.repeat(self._beam_size)[:, None] + np.arange(count)
         if (needed := int(positions.max()) + 1) > self.slots.shape[1]:
             self.slots = np.pad(self.slots, [(0, 0), (0, needed)])

@@ -1,4 +1,4 @@
-"""Loading the kernels for this processor, and lending their calls helper threads."""
+"""Loads the kernels for this processor, and lends helper threads to their calls."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Kernels:
         return instruction_set == "generic" or bool(self._library.supports(instruction_set.encode()))
 
     def run(self, operations: ctypes.Array[abi.Operation], call: abi.Call, helpers: int = 0) -> None:
-        """Helpers stay awake while calls keep coming, and then go back to sleep."""
+        """Run a program with up to so many helper threads, which stay awake while calls keep coming."""
         if len(self._awake) < helpers:
             self._wake(helpers)
         self._library.run_program(operations, len(operations), ctypes.addressof(call))
@@ -65,7 +65,7 @@ class Kernels:
 
 
 def load_kernels() -> Kernels:
-    """The fastest that this processor runs and SEQ2ONNX_ISA allows. Raises OSError if they cannot load."""
+    """Load the fastest kernels that the processor runs and SEQ2ONNX_ISA allows, or raise OSError."""
     return _open(best_instruction_set())
 
 

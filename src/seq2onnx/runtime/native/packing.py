@@ -1,4 +1,4 @@
-"""Laying a matrix out in the kernels' panels, a strip at a time. kernels/program.h describes the layouts."""
+"""Lays a matrix out in the kernels' panels, a strip at a time. kernels/program.h describes the layouts."""
 
 from __future__ import annotations
 
@@ -37,14 +37,14 @@ def panel_count(outputs: int) -> int:
 
 
 def padded(values: NDArray[Any], *multiples: int) -> NDArray[Any]:
-    """With zeros after each of the first axes, up to a multiple."""
+    """Pad each of an array's first axes with zeros, up to a multiple."""
     extra = [(0, -size % multiple) for size, multiple in zip(values.shape, multiples, strict=False)]
     is_whole = not any(after for _, after in extra)
     return values if is_whole else np.pad(values, extra + [(0, 0)] * (values.ndim - len(extra)))
 
 
 def pack_floats(matrix: abi.Matrix, strips: Callable[[], Iterable[Strip]], allocate: Allocate) -> None:
-    """fp32 weights that came from a 16-bit checkpoint take half the memory and half the time to read."""
+    """Pack float weights, in 16 bits if they came from a 16-bit checkpoint, which halves their cost."""
     sample = next(iter(strips())).values.ravel("K")[:_SAMPLE]
     if sample.dtype == np.float16:
         choices = [Format.FLOAT16]
@@ -72,7 +72,7 @@ def pack_int8(matrix: abi.Matrix, strips: Iterable[Strip], scales: NDArray[Any],
 
 
 def pack_int4(matrix: abi.Matrix, strips: Iterable[Strip], scales: NDArray[Any], allocate: Allocate) -> None:
-    """The strips' values are bytes that each hold two neighbouring inputs. `scales` is [outputs, blocks]."""
+    """Pack int4 weights, given as bytes of two neighbouring inputs, with scales of [outputs, blocks]."""
     lines = _allocate_integers(matrix, Format.INT4, INT4_RUN, allocate)
     _place(matrix.scales_target, Strip(0, 0, padded(scales, PANEL).T))
     for _, first_output, values in strips:
@@ -85,7 +85,7 @@ def pack_int4(matrix: abi.Matrix, strips: Iterable[Strip], scales: NDArray[Any],
 
 
 def sketch_head(head: abi.Head, kernels: Kernels, allocate: Allocate) -> None:
-    """For screening: an int8 copy of floats, with a proven bound on its error, or an int4 copy of int8."""
+    """Give the head a cheaper copy for screening: int8 for floats, or int4 for int8, with error bounds."""
     matrix = head.matrix_target
     sketch, is_int8 = abi.Matrix(inputs=matrix.inputs, outputs=matrix.outputs), matrix.format == Format.INT8
     kind, group = (Format.INT4, _SKETCH_GROUP) if is_int8 else (Format.INT8, matrix.inputs)
@@ -104,7 +104,7 @@ def sketch_head(head: abi.Head, kernels: Kernels, allocate: Allocate) -> None:
 def _allocate_integers(
     matrix: abi.Matrix, kind: Format, group: int, allocate: Allocate
 ) -> NDArray[np.uint32]:
-    """Gives a matrix of known size its memory, and returns the panels as [panels, lines, PANEL]."""
+    """Give an integer matrix of known size its memory, and return it as [panels, lines, PANEL]."""
     panels, inputs = panel_count(matrix.outputs), matrix.inputs
     lines = allocate(
         (panels, -(-inputs // 4) if kind == Format.INT8 else -(-inputs // INT4_RUN) * 4, PANEL), np.uint32
@@ -116,7 +116,7 @@ def _allocate_integers(
 
 
 def _pack_floats_as(matrix: abi.Matrix, kind: Format, strips: Iterable[Strip], allocate: Allocate) -> bool:
-    """False when too many weights would need corrections."""
+    """Pack floats in one format, or return False if too many weights would need corrections."""
     shape = (panel_count(matrix.outputs), matrix.inputs, PANEL)
     panels = allocate(shape, np.float32 if kind == Format.FLOAT32 else np.uint16)
     corrections, room = [], 10 * _MOST_CORRECTED * matrix.inputs * matrix.outputs
@@ -147,7 +147,7 @@ def _pack_floats_as(matrix: abi.Matrix, kind: Format, strips: Iterable[Strip], a
 
 
 def _narrowed(values: NDArray[np.float32], kind: Format) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-    """The bits of each value cut to 16, and which values that changes."""
+    """Cut floats to 16 bits, and return those bits with a mask of the values that changed."""
     if kind == Format.BFLOAT16:
         bits: NDArray[Any] = values.view(np.uint32)
         return bits >> 16, (bits << 16) != 0

@@ -55,7 +55,7 @@ class Programs:
         self._stack(model.decoder, SpanSet.PAGED)
         head = self._head(model)
         self.all_logits = self._finish((Kind.ALL_LOGITS, head))
-        self.scanned = self._finish((Kind.SCAN_VOCABULARY, head), (Kind.MERGE_SHORTLISTS, head))
+        self.scanned = self._finish((Kind.SCAN_VOCABULARY, head), (Kind.MERGE_TOP_K, head))
         self.screened = (
             self._finish((Kind.SCREEN_VOCABULARY, head), (Kind.RESCORE, head)) if self._screens else None
         )

@@ -1,4 +1,4 @@
-"""The memory that a call to the kernels works in. It grows to the largest call, and is then used again."""
+"""Allocates the memory that calls to the kernels work in."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ FIRST_ROW, ROWS, KV = range(3)
 
 
 class Workspace:
+    """The buffers of one batch's calls. They grow to the largest call, and are then used again."""
+
     def __init__(self, programs: Programs, threads: int) -> None:
         # An odd number of cache lines, so that the rows of a tile do not compete for one set of the cache.
         stride = (programs.columns // PANEL | 1) * PANEL
@@ -23,16 +25,16 @@ class Workspace:
         self._threads = threads
         self._head_size = max(cache.head_size for cache in programs.caches.values())
         self._rows = self._keys = 0
-        self._shortlist_size = (0, 0, 0, False)
+        self._top_k_size = (0, 0, 0, False)
 
     def set_sources(self, count: int) -> None:
-        """The spans are then the caller's to fill."""
+        """Make the spans for so many sources, which the caller then fills in."""
         self.spans = np.zeros((SpanSet.PAGED, count, 3), np.int64)
         self.call.sources = count
         self.call.point(spans=self.spans)
 
     def fit(self, rows: int, keys: int) -> None:
-        """`keys` is the most that one query attends to."""
+        """Make room for so many rows of activations, each of which attends to at most so many keys."""
         call = self.call
         if rows > self._rows:
             self.token_ids, self.position_ids = np.zeros((2, rows), np.int64)
@@ -53,12 +55,12 @@ class Workspace:
     def all_logits(self, rows: int, vocabulary: int) -> Logits:
         logits = np.empty((rows, vocabulary), np.float32)
         self.call.point(logits=logits)
-        self._shortlist_size = (0, 0, 0, False)
+        self._top_k_size = (0, 0, 0, False)
         return Logits(logits)
 
-    def shortlists(self, rows: int, vocabulary: int, need: Need) -> Logits:
+    def top_k(self, rows: int, vocabulary: int, need: Need) -> Logits:
         named = 0 if need.named is None else need.named.shape[1]
-        if (size := (rows, named, need.top_k, need.logsumexp)) != self._shortlist_size:
+        if (size := (rows, named, need.top_k, need.logsumexp)) != self._top_k_size:
             ids, sums = np.empty((rows, named + need.top_k), np.int64), np.empty((rows, 2), np.float32)
             logits = np.empty(ids.shape, np.float32)
             self.call.point(
@@ -69,7 +71,7 @@ class Workspace:
                 partial=np.empty((rows, max(SEGMENTS, panel_count(vocabulary))), np.float32),
                 floors=np.full(rows, -np.inf, np.float32),
             )
-            self.call.named, self.call.top_k, self._shortlist_size = named, need.top_k, size
+            self.call.named, self.call.top_k, self._top_k_size = named, need.top_k, size
             self._scores = (
                 Logits(logits, sums[:, 0], ids, sums[:, 1]) if need.logsumexp else Logits(logits, ids=ids)
             )

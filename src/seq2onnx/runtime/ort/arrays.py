@@ -1,4 +1,4 @@
-"""Small array jobs that engines share."""
+"""Pads sources into arrays and sizes their batches, for the engines that use ONNX Runtime."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from seq2onnx.runtime.protocol import Ids
 
 
 def padded(sources: Sequence[Sequence[int]]) -> tuple[Ids, Ids]:
-    """Right-padded ids and their mask. Padding is hidden by the mask, so its id does not matter."""
+    """Return right-padded ids and their attention mask."""
     ids = np.zeros((len(sources), max(map(len, sources))), np.int64)
     mask = np.zeros_like(ids)
     for row, source in enumerate(sources):
@@ -24,7 +24,7 @@ def rows_of(sources: Ids, beam_size: int) -> Ids:
 
 
 def sources_within(budget: int, lengths: Sequence[int], beam_size: int) -> int:
-    """How many of the first sources fit a budget of padded tokens. Always at least one."""
+    """Count how many of the first sources fit a budget of padded tokens. The answer is at least one."""
     longest = 0
     for count, length in enumerate(lengths):
         longest = max(longest, length)

@@ -1,4 +1,4 @@
-"""What ONNX Runtime's CUDA provider needs: its options and its libraries."""
+"""Holds the options of ONNX Runtime's CUDA provider, and loads its libraries."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ PROVIDER_OPTIONS = {
 
 @cache
 def load_libraries() -> list[str]:
-    """Loads the CUDA and cuDNN that pip installed. Returns ONNX Runtime's account of those that failed."""
+    """Load the CUDA and cuDNN that pip installed, and return ONNX Runtime's account of any failures."""
     with redirect_stdout(io.StringIO()) as printed:  # where it would be mixed into the generated text
         ort.preload_dlls()
     return printed.getvalue().splitlines()

@@ -1,4 +1,4 @@
-"""Telling the machine's failures from a graph's. ONNX Runtime's errors differ only in their text."""
+"""Tells the machine's failures from a graph's, by the text of ONNX Runtime's errors."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _CUDA = re.compile(r"(?:(?:CUDA|CUBLAS|CUDNN) failure|cuDNN is unavailable).*?(?
 
 @contextmanager
 def machine_failures() -> Iterator[None]:
-    """Lack of memory becomes a MemoryError, and trouble with CUDA a DeviceError. Other errors pass."""
+    """Turn a lack of memory into a MemoryError, and trouble with CUDA into a DeviceError."""
     try:
         yield
     except Exception as error:  # ONNX Runtime's errors have no common base

@@ -1,4 +1,4 @@
-"""A session's threads do not survive a fork, so the child would wait for them for ever."""
+"""Reopens ONNX Runtime's sessions after a fork, since a child would wait for their lost threads forever."""
 
 from __future__ import annotations
 

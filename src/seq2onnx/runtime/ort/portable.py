@@ -1,4 +1,4 @@
-"""The engine over the portable pair of graphs. IO binding keeps its caches on the device."""
+"""Runs the portable pair of graphs, with IO binding to keep the KV cache on the device."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ _PAST, _PRESENT = "past_key_values.", "present."
 
 
 class PortableEngine:
+    """An engine over an export's encoder and merged decoder."""
+
     name = "onnxruntime"
 
     def __init__(
@@ -51,7 +53,7 @@ class PortableEngine:
             )
 
     def take(self, cache: ort.OrtValue, rows: Ids, length: int) -> ort.OrtValue:
-        """These rows of a cache, cut to this length."""
+        """Copy some rows of a KV cache, cut to a length."""
         if not self._take_rows or length == 0:
             return self.to_device(cache.numpy()[rows, :, :length])
         binding = self._take_rows.io_binding()
@@ -64,7 +66,7 @@ class PortableEngine:
 
 
 class PortableBatch:
-    """All rows are at one position, so sources join only an empty batch."""
+    """A batch on the portable pair. All rows are at one position, so sources join only an empty one."""
 
     def __init__(self, engine: PortableEngine, beam_size: int) -> None:
         self._engine, self._beam_size = engine, beam_size

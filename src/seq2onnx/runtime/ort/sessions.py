@@ -1,4 +1,4 @@
-"""Opening graphs in ONNX Runtime."""
+"""Opens graphs in ONNX Runtime."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ from seq2onnx.runtime.stamps import Stamps
 
 @dataclass(frozen=True)
 class Device:
+    """A CPU or a CUDA device, with its number."""
+
     kind: str = "cpu"
     index: int = 0
 
@@ -42,7 +44,7 @@ class Device:
 
 
 class _Session(ort.InferenceSession):  # type: ignore[misc]
-    """A run that lacks memory or a CUDA library fails with an error that says so."""
+    """An ONNX Runtime session whose errors say when memory or a CUDA library is lacking."""
 
     def run(self, *arguments: Any) -> Any:
         with machine_failures():
@@ -55,6 +57,8 @@ class _Session(ort.InferenceSession):  # type: ignore[misc]
 
 @dataclass(frozen=True)
 class SessionSettings:
+    """The threads, the device and the memory options with which graphs are opened."""
+
     threads: int
     device: Device = field(default_factory=Device)
     # Packing speeds matmuls up, but copies the weights. Without it they stay mapped from their file.
@@ -70,7 +74,7 @@ class SessionSettings:
         entries: Mapping[str, str] | None = None,
         data_files: Mapping[str, Path] | None = None,
     ) -> ort.InferenceSession:
-        """`data_files`, by the graph's names for them, are copied in, so that they may change afterwards."""
+        """Open a graph. Its `data_files` are copied in, so that they may change afterwards."""
         copied = dict(data_files or {}) if self.pack_weights else {}
         start = partial(self._start, graph, entries, copied)
         if self.threads == 1:

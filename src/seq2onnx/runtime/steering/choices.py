@@ -1,4 +1,4 @@
-"""The `choices` option in the model's tokens."""
+"""Turns the `choices` option into the model's tokens."""
 
 from __future__ import annotations
 
@@ -35,5 +35,5 @@ class Choices:
         self.trie = Trie(self._texts)
 
     def text(self, ids: Sequence[int]) -> str | None:
-        """The choice as it was given, which decoding would not always restore. `ids` lacks the end token."""
+        """Return the choice with these ids as the caller spelled it, which decoding may not restore."""
         return self._texts.get(tuple(ids))

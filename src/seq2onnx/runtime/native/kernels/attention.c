@@ -154,6 +154,7 @@ static void attend(const Attention *attention, const Chunk *chunk, float *scratc
         const Keys *part = &attention->keys[i];
         keys[i] = chunk_keys(chunk, part);
         scores[i + 1] = scores[i] + round_up(length_of(keys[i]), PANEL);
+        assert(scores[i + 1] - scratch <= chunk->stride);
         score(chunk, &part->cache, keys[i], scores[i]);
         for (int64_t row = 0; row < rows; row++)
             adjust_scores(chunk, part, keys[i], chunk->rows.start + row, attention->scale, attention->cap,
@@ -201,6 +202,7 @@ static int64_t count_tasks(const void *attention, const Call *call) {
 static void run_attention(const void *arguments, const Call *call, int64_t task, int64_t thread) {
     const Attention *attention = arguments;
     const KvCache *cache = &attention->keys[0].cache;
+    assert(attention->parts <= 2 && attention->heads % cache->heads == 0 && thread < call->threads);
     const int64_t parts = head_parts(attention, call), source = task / parts;
     const Range heads = part_of((Range){0, attention->heads}, task % parts, parts);
     const Span *span = span_of(call, TOKENS, source);

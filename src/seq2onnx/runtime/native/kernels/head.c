@@ -1,4 +1,4 @@
-// The output head, as a shortlist for each row. No row of logits is ever written.
+// The output head, as the top-k of each row. No row of logits is ever written.
 //
 // Scanning computes every logit, and keeps the best and the logsumexp. Screening reads only a low-precision
 // sketch of the head, which bounds each panel's logits, and then computes the panels that could hold the
@@ -7,7 +7,7 @@
 
 #include "kernels.h"
 
-INLINE int64_t columns_of(const Shortlist *list) { return list->named + list->top_k; }
+INLINE int64_t columns_of(const TopK *list) { return list->named + list->top_k; }
 
 static void clear(Candidate *best, int64_t count) {
     for (int64_t i = 0; i < count; i++)
@@ -41,7 +41,7 @@ static void offer_from(Candidate *best, int64_t count, float floor, const float 
 
 // Moves the named tokens' logits to the result, and hides them and the padding. `next` is the first of the
 // row's named tokens to look at, and the one after these tokens is returned.
-static int64_t set_aside(const Head *head, const Shortlist *list, int64_t row, int64_t next, float *logits,
+static int64_t set_aside(const Head *head, const TopK *list, int64_t row, int64_t next, float *logits,
                          Range tokens) {
     const int64_t *named = list->ids + row * columns_of(list);
     for (; next < list->named && named[next] >= 0 && named[next] < tokens.stop; next++)
@@ -56,11 +56,14 @@ static int64_t set_aside(const Head *head, const Shortlist *list, int64_t row, i
 
 INLINE float capped(const Head *head, float logit) { return soft_cap(splat(logit), head->linear.cap)[0]; }
 
-static void write_best(const Head *head, const Shortlist *list, int64_t row, const Candidate *best) {
+static void write_best(const Head *head, const TopK *list, int64_t row, const Candidate *best) {
     int64_t *ids = list->ids + row * columns_of(list);
     float *logits = list->logits + row * columns_of(list);
-    for (int64_t i = 0; i < list->named; i++)
+    assert(list->top_k > 0);
+    for (int64_t i = 0; i < list->named; i++) {
+        assert(ids[i] < head->linear.matrix->outputs && (i == 0 || ids[i] < 0 || ids[i - 1] < ids[i]));
         logits[i] = ids[i] < 0 ? -INFINITY : capped(head, logits[i]);
+    }
     for (int64_t i = 0; i < list->top_k; i++) {
         ids[list->named + i] = best[i].id;
         logits[list->named + i] = isnan(best[0].logit) || best[0].id < 0 ? NAN : capped(head, best[i].logit);
@@ -108,7 +111,7 @@ INLINE void add_to_sum(const Head *head, RowScan *state, const float *logits, in
 
 static void scan(const void *arguments, const Call *call, int64_t task, int64_t thread) {
     const Head *head = arguments;
-    const Shortlist *list = &call->shortlist;
+    const TopK *list = &call->top;
     const int64_t segment = task % SEGMENTS, top_k = list->top_k;
     const Range rows = part_of(rows_of(call, TOKENS), task / SEGMENTS, row_parts(call)),
                 panels = segment_panels(head, segment);
@@ -148,7 +151,7 @@ static void scan(const void *arguments, const Call *call, int64_t task, int64_t 
 }
 
 static void merge(const void *head, const Call *call, int64_t row, int64_t thread) {
-    const Shortlist *list = &call->shortlist;
+    const TopK *list = &call->top;
     Candidate *best = list->candidates + row * SEGMENTS * list->top_k;
     for (int64_t i = list->top_k; i < SEGMENTS * list->top_k; i++)
         offer(best, list->top_k, best[i]);
@@ -203,15 +206,14 @@ static void screen(const void *arguments, const Call *call, int64_t task, int64_
                                     load(head->weight_norms + token) * norms[row].rounding;
                     top = maximum(top, nan_as_infinity(load(logits[row] + token - first * PANEL) + margin));
                 }
-                call->shortlist.partial[(rows.start + row) * panels_of(head->sketch) + panel] =
-                    largest_of(top);
+                call->top.partial[(rows.start + row) * panels_of(head->sketch) + panel] = largest_of(top);
             }
     }
 }
 
 static void rescore_panel(const Head *head, const Call *call, int64_t row, int64_t panel, float *bounds,
                           Candidate *best) {
-    const Shortlist *list = &call->shortlist;
+    const TopK *list = &call->top;
     const Range tokens = {panel * PANEL, (panel + 1) * PANEL};
     float logits[1][BLOCK];
     linear_block(&head->linear, call, (Range){row, row + 1}, (Range){panel, panel + 1}, logits);
@@ -222,7 +224,7 @@ static void rescore_panel(const Head *head, const Call *call, int64_t row, int64
 
 static void rescore(const void *arguments, const Call *call, int64_t row, int64_t thread) {
     const Head *head = arguments;
-    const Shortlist *list = &call->shortlist;
+    const TopK *list = &call->top;
     const int64_t panels = panels_of(head->sketch), *named = list->ids + row * columns_of(list);
     float *bounds = list->partial + row * panels;
     Candidate *best = list->candidates + row * SEGMENTS * list->top_k;

@@ -2,6 +2,8 @@
 // How work is cut into tasks, or rows into tiles, never changes a result.
 #pragma once
 
+#include <assert.h>
+
 #include "program.h"
 #include "vector.h"
 
@@ -42,10 +44,12 @@ void linear_block(const Linear *linear, const Call *call, Range rows, Range pane
 Floats weights_at(const Matrix *matrix, int64_t input, int64_t output);
 
 INLINE float *row_at(const Call *call, int64_t row, int64_t column) {
+    assert(row >= 0 && column >= 0 && column < call->stride);
     return call->activations + row * call->stride + column;
 }
 
 INLINE const Span *span_of(const Call *call, int64_t set, int64_t source) {
+    assert(set >= 0 && set < SPAN_SETS && source >= 0 && source < call->sources);
     return &call->spans[set * call->sources + source];
 }
 

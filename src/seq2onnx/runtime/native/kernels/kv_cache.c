@@ -64,6 +64,7 @@ static int64_t count_tasks(const void *arguments, const Call *call) {
 
 static void run_store(const void *arguments, const Call *call, int64_t task, int64_t thread) {
     const StoreKv *new = arguments;
+    assert(most(new->keys, new->values) + new->cache.heads * new->cache.head_size <= call->stride);
     if (new->cache.set == PAGED)
         store_in_slots(new, call, task);
     else

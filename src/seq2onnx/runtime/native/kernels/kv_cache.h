@@ -45,5 +45,6 @@ INLINE uint8_t *const *slots_of(const Call *call, int64_t row) {
 
 // In the decoder, the position of a row's token.
 INLINE int64_t position_of(const Call *call, int64_t source, int64_t row) {
+    assert(call->new_tokens <= call->lengths[source] && call->lengths[source] <= call->slot_stride);
     return call->lengths[source] - call->new_tokens + row % call->new_tokens;
 }

@@ -30,6 +30,9 @@ INLINE Floats activate(int64_t activation, Floats x) {
 }
 
 void linear_block(const Linear *linear, const Call *call, Range rows, Range panels, float output[][BLOCK]) {
+    assert(length_of(rows) <= BLOCK_ROWS && length_of(panels) <= BLOCK_PANELS);
+    assert(linear->matrix->format < INT8 || linear->matrix->inputs <= call->byte_stride);
+    assert(linear->matrix->format >= INT8 || linear->input + linear->matrix->inputs <= call->stride);
     Rows input = {row_at(call, rows.start, linear->input), call->stride * 4, NULL};
     if (linear->matrix->format >= INT8)
         input = (Rows){call->bytes + rows.start * call->byte_stride, call->byte_stride,
@@ -98,12 +101,13 @@ static void compute(const Linear *linear, const Call *call, int64_t task, float 
 
 static void run_linear(const void *arguments, const Call *call, int64_t task, int64_t thread) {
     const Linear *linear = arguments;
+    assert(linear->output + linear->matrix->outputs <= call->stride);
     compute(linear, call, task, row_at(call, 0, linear->output), call->stride);
 }
 
 static void run_all_logits(const void *arguments, const Call *call, int64_t task, int64_t thread) {
     const Linear *linear = arguments;
-    compute(linear, call, task, call->shortlist.logits, linear->matrix->outputs);
+    compute(linear, call, task, call->top.logits, linear->matrix->outputs);
 }
 
 const Kernel linear_kernel = {count_tasks, run_linear}, all_logits_kernel = {count_tasks, run_all_logits};

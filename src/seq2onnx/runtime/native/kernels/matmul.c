@@ -156,17 +156,16 @@ INLINE void any_tile(const Tile *tile, const int format, const int rows, const i
 
 INLINE int tile_rows(int64_t format) { return format >= INT8 ? BYTE_ROWS : FLOAT_ROWS; }
 
-INLINE void tiles_across(Tile tile, const int format, const int rows, int64_t panels) {
+INLINE void tiles_across(Tile tile, const int format, const int rows, const bool is_one_stream,
+                         int64_t panels) {
     if (rows > tile_rows(format))
         return;
     const Matrix matrix = *tile.matrix; // a copy, which the compiler knows that no store changes
     tile.matrix = &matrix;
-    tile.ahead.is_one_stream &= format == INT8;
+    tile.ahead.is_one_stream = is_one_stream;
     for (int64_t stop = tile.panel + panels, done; tile.panel < stop; tile.panel += done) {
         done = stop - tile.panel >= TILE_PANELS(rows) ? TILE_PANELS(rows) : 1;
-        if (done > 1 && format == INT8 && tile.ahead.is_one_stream) // the same call, for a loop of its own
-            any_tile(&tile, format, rows, TILE_PANELS(rows));
-        else if (done > 1)
+        if (done > 1)
             any_tile(&tile, format, rows, TILE_PANELS(rows));
         else
             any_tile(&tile, format, rows, 1);
@@ -179,7 +178,10 @@ typedef void TileFunction(const Tile *tile, int64_t panels);
 
 #define DEFINE_TILE(format, rows)                                   \
     static void format##_##rows(const Tile *tile, int64_t panels) { \
-        tiles_across(*tile, format, rows, panels);                  \
+        if (format == INT8 && tile->ahead.is_one_stream)            \
+            tiles_across(*tile, format, rows, true, panels);        \
+        else                                                        \
+            tiles_across(*tile, format, rows, false, panels);       \
     }
 #define NAME_TILE(format, rows) [format][rows] = format##_##rows,
 #define EACH_SIZE(F, format) F(format, 1) F(format, 2) F(format, 3) F(format, 4) F(format, 5) F(format, 6)
@@ -254,6 +256,8 @@ static void tiles_in_slices(Tile tile, int64_t rows, int64_t tiles, int64_t pane
 
 void multiply(Rows input, int64_t rows, const Matrix *matrix, Range panels, float *output,
               int64_t output_stride) {
+    assert(rows > 0 && panels.start >= 0 && panels.stop <= panels_of(matrix));
+    assert((matrix->format >= INT8) == (input.quantizations != NULL));
     const int64_t tiles = divide_up(rows, tile_rows(matrix->format)), panel_bytes = matrix->panel_bytes;
     const int64_t line_bytes = matrix->format >= INT8 ? INTEGER_LINE : PANEL * float_bytes(matrix->format);
     const int64_t width = tiles == 1 ? length_of(panels) : TILE_PANELS(divide_up(rows, tiles));

@@ -2,7 +2,27 @@
 //
 // A program is a list of operations, fixed when a model is loaded. A call runs one over some rows of
 // activations. Operations name their inputs and outputs by column, since every row has the same layout.
-// Python allocates all memory and checks all sizes and ids first: nothing here fails.
+// Python allocates all memory and checks all sizes and ids first: nothing here fails. The kernels assert what
+// they rely on, and the sanitizer build turns those assertions on.
+//
+// A row of activations belongs to one token, and has three regions of floats:
+//
+//     | residual stream | a block's normalized input | queries, keys, values, or the feed-forward's hidden |
+//
+// Beside it is a row of bytes, with the int8 form of whatever the next integer matmul reads. One decoder
+// layer of an int8 T5 is this list, in which a NORM also scales and quantizes:
+//
+//     NORM       residual  -> normalized, bytes
+//     LINEAR     bytes     -> queries, keys, values
+//     STORE_KV   keys, values -> the paged KV cache
+//     ATTENTION  queries, that cache -> in place of the queries
+//     NORM       queries   -> bytes
+//     LINEAR     bytes     -> added to the residual
+//     NORM, LINEAR, ATTENTION, NORM, LINEAR        the same for cross-attention, over the source's cache
+//     NORM       residual  -> normalized, bytes
+//     LINEAR     bytes     -> hidden, through the activation
+//     NORM       hidden    -> bytes
+//     LINEAR     bytes     -> added to the residual
 #pragma once
 
 #include <stdint.h>
@@ -11,7 +31,7 @@ enum {
     PANEL = 16,      // outputs that are packed side by side
     INT4_RUN = 32,   // inputs that share a scale, at the least
     QUERY_ROWS = 24, // queries that attend together
-    SEGMENTS = 32,   // parts of the vocabulary, each with a shortlist of its own
+    SEGMENTS = 32,   // parts of the vocabulary, each with a top-k of its own
 };
 
 typedef enum { FLOAT32, FLOAT16, BFLOAT16, INT8, INT4 } Format;
@@ -67,7 +87,7 @@ typedef struct {
     Candidate *candidates;  // scratch, [rows][SEGMENTS][top_k]
     float *partial;         // scratch, [rows][SEGMENTS] log-sums, or [rows][panels] bounds when screening
     _Atomic(float) *floors; // scratch, [rows]: what a logit must reach to be among the best
-} Shortlist;
+} TopK;
 
 typedef struct {
     int64_t threads, sources;
@@ -85,7 +105,7 @@ typedef struct {
     int64_t slot_stride;
     float *scratch; // [threads][QUERY_ROWS][scratch_stride]
     int64_t scratch_stride;
-    Shortlist shortlist;
+    TopK top;
 } Call;
 
 typedef struct {
@@ -171,8 +191,8 @@ typedef enum {
     STORE_KV,
     ATTENTION,
     ALL_LOGITS,
-    SCAN_VOCABULARY, // then MERGE_SHORTLISTS
-    MERGE_SHORTLISTS,
+    SCAN_VOCABULARY, // then MERGE_TOP_K
+    MERGE_TOP_K,
     SCREEN_VOCABULARY, // then RESCORE
     RESCORE,
     ROTATE,

@@ -6,6 +6,7 @@ static int64_t row_tasks(const Call *call, int64_t set) {
 }
 
 static void add_embedding(const Matrix *table, int64_t id, const float *gain, float *x) {
+    assert(id >= 0 && id < table->outputs && table->format != INT4);
     for (int64_t i = 0; i < table->inputs; i++)
         x[i] += weights_at(table, i, id - id % LANES)[id % LANES] * (gain ? gain[i] : 1);
     if (!table->corrected)
@@ -77,6 +78,8 @@ static int64_t count_norm(const void *norm, const Call *call) {
 
 static void run_norm(const void *arguments, const Call *call, int64_t task, int64_t thread) {
     const Norm *norm = arguments;
+    assert(most(norm->input, norm->output) + norm->size <= call->stride);
+    assert(!norm->quantizes || round_up(norm->size, INT4_RUN) <= call->byte_stride);
     Range rows = part_of(rows_of(call, norm->rows), task, row_tasks(call, norm->rows));
     for (int64_t row = rows.start; row < rows.stop; row++) {
         float *x = row_at(call, row, norm->input), *y = row_at(call, row, norm->output);
@@ -109,6 +112,7 @@ static void rotate_row(const Rotate *rotate, int64_t position, float *x) {
 
 static void run_rotate(const void *arguments, const Call *call, int64_t task, int64_t thread) {
     const Rotate *rotate = arguments;
+    assert(rotate->head_size % 2 == 0 && rotate->column + rotate->heads * rotate->head_size <= call->stride);
     Range rows = part_of(rows_of(call, TOKENS), task, row_tasks(call, TOKENS));
     for (int64_t row = rows.start; row < rows.stop; row++)
         rotate_row(rotate, call->position_ids[row], row_at(call, row, rotate->column));
@@ -119,6 +123,7 @@ static int64_t count_sources(const void *arguments, const Call *call) { return c
 static void run_sum_blocks(const void *arguments, const Call *call, int64_t source, int64_t thread) {
     const SumBlocks *blocks = arguments;
     const Span *tokens = span_of(call, TOKENS, source), *summaries = span_of(call, SUMMARIES, source);
+    assert(summaries->rows == tokens->rows / blocks->block_size);
     for (int64_t block = 0; block < summaries->rows; block++) {
         float *sum = row_at(call, summaries->first_row + block, blocks->column);
         int64_t stop = block == summaries->rows - 1 ? tokens->rows : (block + 1) * blocks->block_size;

@@ -21,18 +21,12 @@ enum {
 };
 
 static const Kernel *const KERNELS[] = {
-    [EMBED] = &embed_kernel,
-    [NORM] = &norm_kernel,
-    [LINEAR] = &linear_kernel,
-    [SUM_BLOCKS] = &sum_blocks_kernel,
-    [STORE_KV] = &store_kv_kernel,
-    [ATTENTION] = &attention_kernel,
-    [ALL_LOGITS] = &all_logits_kernel,
-    [SCAN_VOCABULARY] = &scan_kernel,
-    [MERGE_SHORTLISTS] = &merge_kernel,
-    [SCREEN_VOCABULARY] = &screen_kernel,
-    [RESCORE] = &rescore_kernel,
-    [ROTATE] = &rotate_kernel,
+    [EMBED] = &embed_kernel,           [NORM] = &norm_kernel,
+    [LINEAR] = &linear_kernel,         [SUM_BLOCKS] = &sum_blocks_kernel,
+    [STORE_KV] = &store_kv_kernel,     [ATTENTION] = &attention_kernel,
+    [ALL_LOGITS] = &all_logits_kernel, [SCAN_VOCABULARY] = &scan_kernel,
+    [MERGE_TOP_K] = &merge_kernel,     [SCREEN_VOCABULARY] = &screen_kernel,
+    [RESCORE] = &rescore_kernel,       [ROTATE] = &rotate_kernel,
 };
 
 typedef struct {

@@ -38,6 +38,7 @@ static Floats group_scale(const Matrix *matrix, int64_t format, Range inputs, in
 }
 
 void sketch_matrix(const Matrix *matrix, const Matrix *sketch, float *errors, float *norms) {
+    assert(sketch->format >= INT8 && sketch->inputs == matrix->inputs && sketch->outputs == matrix->outputs);
     const int64_t groups = divide_up(matrix->inputs, sketch->group),
                   per_line = sketch->format == INT8 ? 4 : 8;
     for (int64_t output = 0; output < panels_of(matrix) * PANEL; output += LANES) {
