@@ -11,6 +11,8 @@ import pytest
 from filelock import FileLock
 from hypothesis import settings
 
+from tests.support import tiers
+
 # Read by torch when it is imported. The xdist workers already keep the cores busy.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["MKL_NUM_THREADS"] = "1"
@@ -24,6 +26,10 @@ settings.load_profile("repeatable")
 
 SHARED_VARIABLE = "SEQ2ONNX_TEST_FOLDER"
 
+if tiers.TIER == 1:
+    tiers.cut_off_external_services()
+    collect_ignore = ["test_ray.py"]  # it imports Ray
+
 
 def pytest_configure(config):
     """The main process makes one folder for the run; its workers find it in the environment."""
@@ -31,6 +37,20 @@ def pytest_configure(config):
         folder = os.environ[SHARED_VARIABLE] = tempfile.mkdtemp(prefix="seq2onnx-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     os.environ["SEQ2ONNX_CACHE"] = str(Path(os.environ[SHARED_VARIABLE], "cache"))
+
+
+def pytest_collection_modifyitems(config, items):
+    if tiers.TIER:
+        config.hook.pytest_deselected(items=[item for item in items if tiers.tier_of(item) != tiers.TIER])
+        items[:] = [item for item in items if tiers.tier_of(item) == tiers.TIER]
+
+
+def fail_if_the_hub_was_asked(report):
+    if tiers.hub_requests:
+        report.outcome = "failed"
+        report.longrepr = f"The Hub was asked for {tiers.hub_requests[0]}. {tiers.REMEDY}"
+        tiers.hub_requests.clear()
+    return report
 
 
 def fail_if_skipped_in_ci(report):
@@ -42,12 +62,17 @@ def fail_if_skipped_in_ci(report):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
-    return fail_if_skipped_in_ci((yield))
+    return fail_if_the_hub_was_asked(fail_if_skipped_in_ci((yield)))
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
-    return fail_if_skipped_in_ci((yield))
+    return fail_if_the_hub_was_asked(fail_if_skipped_in_ci((yield)))
+
+
+@pytest.fixture(scope="session")
+def external():
+    """A fixture that asks for this one puts every test that uses it in the second tier."""
 
 
 @pytest.fixture(scope="session")

@@ -24,6 +24,7 @@ def copier(tmp_path, family="t5", **tokenizer_config):
     return copying_model(checkpoint_folder(tmp_path, family, **tokenizer_config))
 
 
+@pytest.mark.external
 def test_t5_small_names_the_characters_that_it_lacks(exported):
     model = seq2onnx.load(exported("google-t5/t5-small"))
     texts = ["Hello {name}", "Good morning", "Łukasz", "<unk> is a word here"]
@@ -155,6 +156,7 @@ def test_a_cut_at_the_models_own_limit_warns_whatever_the_caller_set(tmp_path):
     assert "the most this model can write" in message
 
 
+@pytest.mark.external
 def test_a_generated_unknown_token_is_told_of(exported):
     model, german = seq2onnx.load(exported("google-t5/t5-small")), {"prefix": "translate English to German: "}
     [message] = warned(model.generate, ["Open the door.", "It is raining."], **german)
@@ -169,6 +171,7 @@ def sources_of(model, text, **options):
     return [request.source for request in group.requests]
 
 
+@pytest.mark.external
 def test_every_sentence_gets_the_task_prefix_that_the_text_starts_with(exported):
     model, prefix = seq2onnx.load(exported("google-t5/t5-small")), "translate English to German: "
     text = "It is raining. The house is wonderful."

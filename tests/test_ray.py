@@ -21,6 +21,8 @@ from tests.support.processes import started, wait_until
 from tests.support.ray_cluster import ENVIRONMENT, local_cluster
 from tests.support.workloads import sentences, tiny_export
 
+pytestmark = pytest.mark.external
+
 DATA_SCRIPT = """
 import json, sys
 import ray

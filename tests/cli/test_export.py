@@ -49,6 +49,7 @@ def test_the_calibration_file_decides_the_quantized_weights(cli, checkpoint, tmp
     assert Manifest.read(tmp_path / "out").files != built_in
 
 
+@pytest.mark.external
 def test_a_tokenizer_far_larger_than_the_model_warns(cli, checkpoint, tmp_path):
     done = cli("export", checkpoint, tmp_path / "out", "--tokenizer", "google-t5/t5-small")
     assert done.status == 0 and "most texts will be refused" in done.err

@@ -12,6 +12,7 @@ from tests.support.processes import started, wait_until
 TEXTS = ["the small häuser", "", "is red"]
 
 
+@pytest.mark.external
 def test_t5_small_translates(cli, exported):
     done = cli("generate", exported("google-t5/t5-small"), "translate English to German: How old are you?")
     assert done == (0, "Wie alt sind Sie?\n", "")

@@ -10,7 +10,6 @@ import typer.main
 import seq2onnx
 from seq2onnx import errors
 from seq2onnx.cli.app import app
-from seq2onnx.ray import Generate
 from seq2onnx.results import TargetScore
 from seq2onnx.tokenizer.public import ModelTokenizer
 
@@ -58,7 +57,9 @@ def test_the_public_names():
         _ = seq2onnx.lode
 
 
-@pytest.mark.parametrize("module", ["errors", "model", "options", "results", "ray"])
+@pytest.mark.parametrize(
+    "module", ["errors", "model", "options", "results", pytest.param("ray", marks=pytest.mark.external)]
+)
 def test_the_public_modules(module):
     assert importlib.import_module(f"seq2onnx.{module}").__name__ == f"seq2onnx.{module}"
 
@@ -93,6 +94,12 @@ def test_the_signatures():
     assert_accepts(ModelTokenizer.decode, "self, ids, *, skip_special_tokens=True")
     assert_accepts(seq2onnx.Model.stream, "self, text, **options")
     assert_accepts(seq2onnx.Model.score, "self, sources, targets, **options")
+
+
+@pytest.mark.external
+def test_the_signature_of_the_ray_callable():
+    from seq2onnx.ray import Generate
+
     assert_accepts(
         Generate,
         "model, column='text', output_column='output', *, precision=None, device='cpu', threads=None, "

@@ -49,7 +49,7 @@ def folder_of(checkpoint_of, exported):
 
 
 @pytest.fixture(scope="session")
-def chromium():
+def chromium(external):
     with contextlib.closing(Worker(find_chromium())) as worker:
         yield worker
 
@@ -64,7 +64,7 @@ def node_libraries():
 
 
 @pytest.fixture
-def js(request):
+def js(request, external):
     """Parametrized with a place and a library, such as "node-v4" or "chromium-ort"."""
     place, name = request.param.split("-")
     if place == "node":

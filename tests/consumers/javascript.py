@@ -9,12 +9,15 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import tiers
+
 JS = Path(__file__).parents[1] / "js"
 DTYPES = {"fp32": "fp32", "fp16": "fp16", "int8": "q8", "int4": "q4"}
 _PATIENCE_SECONDS = 600
 
 
 def find_node():
+    assert tiers.TIER != 1, f"Node was asked for. {tiers.REMEDY}"
     if not (node := shutil.which("node")):
         pytest.skip("Node is not on PATH.")
     if not (JS / "node_modules").is_dir():
@@ -23,6 +26,7 @@ def find_node():
 
 
 def find_chromium():
+    assert tiers.TIER != 1, f"Chromium was asked for. {tiers.REMEDY}"
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("Chromium is not on PATH.")
     return chromium

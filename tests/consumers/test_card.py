@@ -12,6 +12,9 @@ from tests.support.checkpoints import make_checkpoint
 from tests.support.vocabularies import write_marian
 
 RUNTIMES = ["seq2onnx", "Optimum", "transformers.js"]
+in_each_runtime = pytest.mark.parametrize(
+    "runtime", [*RUNTIMES[:2], pytest.param("transformers.js", marks=pytest.mark.external)]
+)
 
 
 def snippets(folder):
@@ -39,7 +42,8 @@ def run(tmp_path, monkeypatch, capsys):
     return run_snippet
 
 
-@pytest.mark.parametrize("runtime", RUNTIMES)
+@in_each_runtime
+@pytest.mark.external
 def test_the_snippets_translate(runtime, run, folder_of):
     assert run(folder_of(T5, "int8"), runtime) == "Das Haus ist wunderbar."
 
@@ -51,11 +55,12 @@ def test_the_single_file_snippet(required_inputs, run, folder_of, checkpoint_of)
     assert [run(folder, "ONNX Runtime")] == expected
 
 
+@pytest.mark.external
 def test_the_text_model_snippet(run, folder_of):
     assert run(folder_of(T5, "int8"), "ONNX Runtime, with no tokenizer library") == "Das Haus ist wunderbar."
 
 
-@pytest.mark.parametrize("runtime", RUNTIMES)
+@in_each_runtime
 @pytest.mark.parametrize("family", ["madlad", "mbart", "nllb"])
 def test_the_snippets_name_a_language_when_the_folder_has_none(family, runtime, run, exported, checkpoint_of):
     start = {"decoder_start_token_id": 0} if family == "mbart" else {}  # <s>, as in mbart-large-cc25
@@ -74,6 +79,7 @@ def test_only_the_snippets_that_apply_are_given(folder_of, exported, tmp_path):
         assert list(snippets(exported(tmp_path))) == RUNTIMES[:2]
 
 
+@pytest.mark.external
 def test_the_hub_can_read_the_metadata(folder_of):
     assert ModelCard.load(folder_of(T5, "int8") / "README.md").data.base_model == T5
     assert ModelCard.load(folder_of("t5") / "README.md").data.base_model is None

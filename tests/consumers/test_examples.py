@@ -11,6 +11,8 @@ from tests.consumers.javascript import JS, find_node, run_script
 from tests.consumers.oracle import GERMAN, PROMPTS, T5, oracle_for
 from tests.support.checkpoints import make_checkpoint
 
+pytestmark = pytest.mark.external
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 

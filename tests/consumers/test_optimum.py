@@ -64,6 +64,7 @@ def test_every_family_runs_in_the_smaller_precisions(family, precision, folder_o
 @pytest.mark.parametrize(
     ("precision", "mode"), [*(("int8", mode) for mode in MODES), ("int4", "plain"), ("fp16", "io_binding")]
 )
+@pytest.mark.external
 def test_t5_small_translates_from_a_folder_of_one_precision(precision, mode, folder_of):
     folder = folder_of(T5, precision)
     model, tokenizer = load_in_optimum(folder, **MODES[mode]), oracle_for(T5).tokenizer
@@ -96,6 +97,7 @@ def test_a_target_vocabulary_of_another_size_works_with_io_binding(exported, tmp
     torch.testing.assert_close(model(**inputs).logits, reference(**inputs).logits, atol=1e-3, rtol=0)
 
 
+@pytest.mark.external
 def test_any_encoder_suits_any_decoder(folder_of, tmp_path):
     """In a folder of several precisions without fp32, Optimum takes whichever files it lists first."""
     shutil.copytree(
@@ -133,6 +135,7 @@ def test_every_family_works_in_a_pipeline(family, folder_of, checkpoint_of):
     assert ours(texts, batch_size=3, **options) == expected
 
 
+@pytest.mark.external
 def test_a_pipeline_applies_the_checkpoints_task_prefix(folder_of):
     folder = folder_of(T5, "int8")
     pipeline = transformers.pipeline("translation_en_to_de", load_in_optimum(folder), tokenizer=str(folder))

@@ -57,6 +57,7 @@ def sound(tmp_path):
     return folder
 
 
+@pytest.mark.external
 def test_the_head_size_of_optimums_flan_t5_is_quoted_as_in_the_error(doctor):
     report = doctor(made.optimum(made.FLAN, "cached"), "--no-generate")
     assert list(report.problems) == ["head-size"]

@@ -16,7 +16,7 @@ LENGTH = {"min_new_tokens": 8, "max_new_tokens": 8}
 
 
 @pytest.fixture(scope="module")
-def js_output():
+def js_output(external):
     with contextlib.closing(Worker()) as worker:
         library = Library(worker, "v3", {"dtype": "fp32", "session_options": {"intraOpNumThreads": 1}})
         yield lambda folder: library.generate(folder, [[TEXT]], **LENGTH)[0]["ids"][0]

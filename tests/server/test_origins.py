@@ -11,6 +11,7 @@ from tests.consumers.javascript import Worker, find_chromium
 TEXT = "the small house is red"
 
 
+@pytest.mark.external
 def test_only_a_page_from_an_allowed_origin_gets_the_text_in_chromium(serving, server, generate):
     request = {"messages": [{"role": "user", "content": TEXT}], "temperature": 0, "max_tokens": 12}
     with closing(Worker(find_chromium())) as chromium:

@@ -50,6 +50,7 @@ def random_texts(parts, count):
         (ADDED[:7], "pay {$$$}\n< now", [726, 32100, 32104, 32101, 32103, 32102, 230, 1]),
     ],
 )
+@pytest.mark.external
 def test_t5s_real_vocabulary_with_added_tokens(tmp_path, added, text, ids):
     folder = tmp_path / "checkpoint"
     slow = extended(folder, added, source="google-t5/t5-small")

@@ -110,6 +110,7 @@ def test_other_families_pass(family, exported, tmp_path):
     assert (failures(report), report.reference) == (set(), "transformers")
 
 
+@pytest.mark.external
 def test_t5_small_passes(exported):
     assert failures(run(exported("google-t5/t5-small"), "google-t5/t5-small")) == set()
 

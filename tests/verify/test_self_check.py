@@ -51,6 +51,7 @@ def test_a_fault_in_the_native_engine_fails(tmp_path, monkeypatch, bytes_in_memo
     assert_refused(tiny.checkpoint("t5"), tmp_path, "fp32", "native kernels differ")
 
 
+@pytest.mark.external
 def test_the_kl_ceiling_rejects_one_weight_scale_for_a_whole_matrix_without_smoothing(tmp_path, monkeypatch):
     def one_scale(rows):
         scale = np.abs(rows).max() / np.float32(63)
@@ -61,6 +62,7 @@ def test_the_kl_ceiling_rejects_one_weight_scale_for_a_whole_matrix_without_smoo
     assert_refused("google-t5/t5-small", tmp_path, "int8", "KL divergence")
 
 
+@pytest.mark.external
 def test_real_int8_reports_figures_far_below_the_ceiling(exported):
     figures = Manifest.read(exported("google-t5/t5-small", "int8")).checks["int8"]
     assert 0 < figures["kl"] < 0.004

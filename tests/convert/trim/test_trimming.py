@@ -139,6 +139,7 @@ def test_bans_are_renumbered_and_verify_follows_the_ids(tmp_path):
     assert failed >= {"tokenizer", "texts against the source"}
 
 
+@pytest.mark.external
 def test_t5_small_keeps_its_greedy_output(tmp_path, exported):
     texts = [f"translate English to German: {text}" for text in ENGLISH[4:]]
     whole = [result.text for result in seq2onnx.load(exported(T5)).generate(texts)]

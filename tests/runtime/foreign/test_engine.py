@@ -156,6 +156,7 @@ def test_input_past_the_graphs_limits_is_refused():
         model.generate([reference("bart").config.vocab_size])
 
 
+@pytest.mark.external
 def test_optimums_flan_t5_export_runs_although_optimum_fails_on_it():
     from optimum.onnxruntime import ORTModelForSeq2SeqLM
 

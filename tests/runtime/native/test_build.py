@@ -17,6 +17,7 @@ HOOK = Path(build.__file__).parents[4] / "hatch_build.py"
 _LC_BUILD_VERSION = 0x32
 
 
+@pytest.mark.external
 def test_the_oldest_zig_that_the_build_admits_compiles_avx512(tmp_path, monkeypatch):
     monkeypatch.setenv("SEQ2ONNX_PLATFORM", "linux-x86_64")
     (requirement,) = runpy.run_path(str(HOOK))["KernelsHook"].dependencies(None)

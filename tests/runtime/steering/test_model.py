@@ -25,7 +25,7 @@ each_search = pytest.mark.parametrize("beams", [1, 3])
 
 
 @pytest.fixture(scope="module")
-def t5(exported):
+def t5(exported, external):
     return seq2onnx.load(exported("google-t5/t5-small", "int8"))
 
 
