@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from seq2onnx.formats.layout import Layer, Layout, Linear
+from seq2onnx.formats.layout import Layout, Linear
 from seq2onnx.formats.manifest import Manifest
+from seq2onnx.formats.schema import Layer
 
 _PACKAGES = ("seq2onnx", "onnxruntime", "ctranslate2", "transformers", "torch", "optimum-onnx")
 _WEIGHT_BYTES = {"fp32": 4, "int8": 1}
@@ -51,7 +52,7 @@ class Weights:
         model = Layout.read(folder / str(graphs.layout))
 
         def count(*linears: Linear | None) -> int:
-            return sum(linear.matrix.inputs * linear.matrix.outputs for linear in linears if linear)
+            return sum(linear.weight.inputs * linear.weight.outputs for linear in linears if linear)
 
         def without_cross_attention(layer: Layer) -> int:
             attention, block = layer.attention, layer.feed_forward

@@ -1,6 +1,5 @@
 """Open a checkpoint as a spec, and compare specs with each other and with Transformers."""
 
-import dataclasses
 import json
 
 import numpy as np
@@ -11,6 +10,7 @@ from seq2onnx.convert import reference
 from seq2onnx.convert.checkpoint import open_checkpoint
 from seq2onnx.convert.families import build_spec
 from seq2onnx.convert.tensor import Tensor
+from seq2onnx.formats.schema import Part
 from seq2onnx.sources.hub import locate
 
 
@@ -25,15 +25,15 @@ def describe(value, seen=None):
         values = value.read()
         assert values.dtype == np.float32 and values.shape == value.shape
         return seen.setdefault(id(value), len(seen)), value.shape, values.tobytes()
-    if dataclasses.is_dataclass(value):
-        return {field.name: describe(getattr(value, field.name), seen) for field in dataclasses.fields(value)}
+    if isinstance(value, Part):
+        return {name: describe(getattr(value, name), seen) for name in value.__struct_fields__}
     return [describe(item, seen) for item in value] if isinstance(value, tuple) else value
 
 
 def assert_same_log_probabilities(spec, model, source=None, target=None, tolerance=1e-4):
     random = np.random.default_rng(0)
-    source = source or random.integers(3, spec.encoder.embedding.shape[0] - 1, 23).tolist()
-    target = target or random.integers(3, spec.decoder.embedding.shape[0] - 1, 17).tolist()
+    source = source or random.integers(3, spec.encoder.vocabulary - 1, 23).tolist()
+    target = target or random.integers(3, spec.decoder.vocabulary - 1, 17).tolist()
     with torch.no_grad():
         inputs = {"input_ids": torch.tensor([source]), "decoder_input_ids": torch.tensor([target])}
         expected = model(**inputs, use_cache=False).logits[0].log_softmax(-1)

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import onnx
 import pytest
+from msgspec import structs
 
 from seq2onnx.errors import CheckpointError, FolderError, InputError
 from seq2onnx.formats.layout import Layout
@@ -147,7 +148,7 @@ def test_a_wrong_output_scale_fails(precision, sound, source, tmp_path):
     folder = copy_of(sound, tmp_path, precision)
     layout = folder / Manifest.read(folder).precisions[precision].layout
     right = Layout.read(layout)
-    replace(right, output_scale=right.output_scale * 22**0.5).write(layout)
+    structs.replace(right, output_scale=right.output_scale * 22**0.5).write(layout)
     update_hashes(folder)
     report = run(folder, source)
     assert (f"{precision} native kernels", "texts against the source") in failures(report)

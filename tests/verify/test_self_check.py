@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 import seq2onnx
 from seq2onnx.convert.graph import portable
@@ -20,7 +21,10 @@ def assert_refused(model, folder, precision, message):
 
 
 def test_a_missing_output_scale_fails_though_greedy_text_would_not_change(tmp_path, monkeypatch):
-    monkeypatch.setattr(portable, "head_input", lambda p, spec, x: x)
+    logits = portable.output_logits
+    monkeypatch.setattr(
+        portable, "output_logits", lambda p, spec, x: logits(p, replace(spec, output_scale=1), x)
+    )
     assert_refused(tiny.checkpoint("t5"), tmp_path, "fp32", "portable graphs differ from the checkpoint")
     seq2onnx.export(tiny.checkpoint("t5"), tmp_path / "unchecked", check=False)
     assert Manifest.read(tmp_path / "unchecked").checks == {}

@@ -13,8 +13,9 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from seq2onnx.convert.spec import Activation, Attention, FeedForward, Linear, Norm, RelativeBias, Spec, Stack
+from seq2onnx.convert.spec import Attention, Embedding, FeedForward, Linear, Norm, RelativeBias, Spec, Stack
 from seq2onnx.convert.tensor import Floats
+from seq2onnx.formats.schema import Activation
 
 Texts = Sequence[Sequence[int]]
 Memory = tuple[Floats, list[slice]]  # the encoder's output, and each text's rows in it
@@ -50,8 +51,8 @@ class Forward:
 
     def stack(self, stack: Stack, texts: Texts, memory: Memory | None = None) -> Floats:
         spans = _spans(texts)
-        x = np.concatenate([_embed(stack, np.asarray(text)) for text in texts])
-        x = _norm(stack.embedding_norm, x)
+        x = np.concatenate([_embed(stack.embedding, np.asarray(text)) for text in texts])
+        x = _norm(stack.embedding.norm, x)
 
         def residual(x: Floats, block: Attention | FeedForward, run: Callable[[Floats], Floats]) -> Floats:
             y = _norm(block.output_norm, run(_norm(block.norm, x) if stack.norm_first else x))
@@ -78,13 +79,13 @@ class Forward:
         queries = heads(block.query, x, block.query_norm)
         keys, values = heads(block.key, seen, block.key_norm), heads(block.value, seen)
         if block.merged and memory:
-            source_keys = heads(block.merged.key, memory[0], block.key_norm)
-            source_values = heads(block.merged.value, memory[0])
+            source_keys = heads(block.merged[0], memory[0], block.key_norm)
+            source_values = heads(block.merged[1], memory[0])
         attended = []
         for text, (span, seen_span) in enumerate(zip(spans, seen_spans, strict=True)):
             q, k, v = _rotate(block, queries[span]), _rotate(block, keys[seen_span]), values[seen_span]
             bias = _attention_bias(block, len(q), len(k), causal=memory is not None and not cross)
-            if block.window and (blocks := block.window.global_blocks) and len(q) >= blocks.block_size:
+            if (blocks := block.summaries) and len(q) >= blocks.block_size:
                 count = len(q) // blocks.block_size
                 owner = np.minimum(np.arange(len(q)) // blocks.block_size, count - 1)
                 sums = _norm(blocks.norm, np.stack([x[span][owner == i].sum(0) for i in range(count)]))
@@ -120,15 +121,15 @@ def _spans(texts: Texts) -> list[slice]:
     return [slice(start, stop) for start, stop in pairwise(edges)]
 
 
-def _embed(stack: Stack, ids: NDArray[np.int64]) -> Floats:
-    x = stack.embedding.take(ids) * np.float32(stack.embedding_scale)
-    if stack.channel_scales:
-        x *= stack.channel_scales.read()
-    if stack.replacement:
-        x[ids == stack.replacement.token] = stack.replacement.vector.read()
-    if stack.positions:
-        counted = ids != (-1 if stack.positions.skipped_token is None else stack.positions.skipped_token)
-        x += stack.positions.table.take(np.maximum(np.cumsum(counted) - 1, 0)) * counted[:, None]
+def _embed(embedding: Embedding, ids: NDArray[np.int64]) -> Floats:
+    x = embedding.table.take(ids) * np.float32(embedding.scale)
+    if embedding.channel_scales:
+        x *= embedding.channel_scales.read()
+    if embedding.replacement:
+        x[ids == embedding.replacement.token] = embedding.replacement.vector.read()
+    if embedding.positions:
+        counted = ids != (-1 if embedding.skipped_token is None else embedding.skipped_token)
+        x += embedding.positions.take(np.maximum(np.cumsum(counted) - 1, 0)) * counted[:, None]
     return x
 
 

@@ -92,7 +92,7 @@ def test_a_pickled_adapter_and_reading_by_rows_give_the_same_values(fresh, tmp_p
     model.save_pretrained(tmp_path / "pickled", safe_serialization=False)
     spec = spec_of(tmp_path / "pickled")
     assert describe(spec) == describe(spec_of(tmp_path / "safe"))
-    assert spec.head.weight is spec.encoder.embedding
+    assert spec.head.weight is spec.encoder.embedding.table
     weight = spec.encoder.layers[0].attention.query.weight
     np.testing.assert_array_equal(weight.read_rows(3, 4), weight.read()[3:4])
 

@@ -85,7 +85,7 @@ def test_marian_with_vocabularies_of_different_sizes(tmp_path, targets):
     model.tie_weights()
     model.save_pretrained(tmp_path / "separate")
     spec = spec_of(tmp_path / "separate")
-    assert spec.head.weight is spec.decoder.embedding
+    assert spec.head.weight is spec.decoder.embedding.table
     assert_same_log_probabilities(spec, model)
 
 
@@ -102,7 +102,7 @@ def test_saved_copies_become_one_object(tmp_path):
     tensors[table.format(1)] = tensors[table.format(0)]
     write_tensors(tmp_path, tensors)
     spec = spec_of(tmp_path)
-    assert spec.encoder.embedding is spec.decoder.embedding is spec.head.weight
+    assert spec.encoder.embedding.table is spec.decoder.embedding.table is spec.head.weight
     assert len({layer.attention.bias for layer in spec.encoder.layers}) == 1
     write_tensors(tmp_path, tensors | {table.format(1): tensors[table.format(0)] + 1})
     with pytest.raises(CheckpointError, match=f"{table.format(1)}: left over"):

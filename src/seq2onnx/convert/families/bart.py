@@ -10,7 +10,7 @@ from seq2onnx.convert.checkpoint import Checkpoint
 from seq2onnx.convert.checkpoint.tying import DECODER, ENCODER, HEAD
 from seq2onnx.convert.families.config import ModelConfig
 from seq2onnx.convert.families.weights import CheckpointWeights
-from seq2onnx.convert.spec import Attention, FeedForward, Layer, Linear, Norm, Positions, Spec, Stack
+from seq2onnx.convert.spec import Attention, Embedding, FeedForward, Layer, Linear, Norm, Spec, Stack
 from seq2onnx.convert.tensor import Floats, Tensor
 
 _EPSILON = 1e-5
@@ -33,7 +33,8 @@ class Bart:
         head = Linear(self.weights.head(target, tied=self.tied), self.logits_bias(target.shape[0]))
         self.weights.ignore("encoder.version", "decoder.version")  # left by fairseq
         self.weights.finish()
-        return Spec(self.config.get("model_type"), encoder, decoder, head)
+        family = self.config.get("model_type")
+        return Spec(family=family, encoder=encoder, decoder=decoder, output_scale=1.0, head=head)
 
     def embeddings(self) -> tuple[Tensor, Tensor]:
         vocabulary = self.config.count("vocab_size")
@@ -45,20 +46,24 @@ class Bart:
         bias = self.weights.get("final_logits_bias", 1, vocabulary).read()[0]
         return Tensor.of(bias) if bias.any() else None
 
-    def stack(self, side: str, embedding: Tensor) -> Stack:
-        return Stack(
-            embedding,
-            tuple(self.layer(side, index) for index in range(self.config.depth(f"{side}_layers"))),
-            norm_first=self.norm_first,
-            embedding_scale=math.sqrt(self.hidden_size) if self.config.flag("scale_embedding") else 1.0,
+    def stack(self, side: str, table: Tensor) -> Stack:
+        layers = tuple(self.layer(side, index) for index in range(self.config.depth(f"{side}_layers")))
+        embedding = Embedding(
+            table=table,
+            scale=math.sqrt(self.hidden_size) if self.config.flag("scale_embedding") else 1.0,
             positions=self.positions(f"{side}.embed_positions"),
-            embedding_norm=self.norm(f"{side}.layernorm_embedding") if self.has_embedding_norm else None,
-            final_norm=self.norm(f"{side}.layer_norm") if self.norm_first else None,
+            skipped_token=self.skipped_token(),
+            norm=self.norm(f"{side}.layernorm_embedding") if self.has_embedding_norm else None,
         )
+        final_norm = self.norm(f"{side}.layer_norm") if self.norm_first else None
+        return Stack(embedding, layers, self.norm_first, final_norm)
 
-    def positions(self, name: str) -> Positions:
+    def positions(self, name: str) -> Tensor:
         # fairseq kept two rows for padding in front of the first position.
-        return Positions(self.weights.get(f"{name}.weight", self.length + 2, self.hidden_size).skip(2))
+        return self.weights.get(f"{name}.weight", self.length + 2, self.hidden_size).skip(2)
+
+    def skipped_token(self) -> int | None:
+        return None
 
     def layer(self, side: str, index: int) -> Layer:
         name = f"{side}.layers.{index}"
@@ -67,11 +72,12 @@ class Bart:
         inner = self.config.count(f"{side}_ffn_dim")
         feed_forward = FeedForward(
             self.norm(f"{name}.final_layer_norm"),
+            gate=None,
             up=self.weights.linear(f"{name}.fc1", inner, self.hidden_size, bias=True),
             down=self.weights.linear(f"{name}.fc2", self.hidden_size, inner, bias=True),
             activation=self.config.activation("activation_function"),
         )
-        return Layer(attention, feed_forward, cross_attention)
+        return Layer(attention, cross_attention, feed_forward)
 
     def attention(self, name: str, side: str) -> Attention:
         heads = self.config.count(f"{side}_attention_heads")
@@ -82,11 +88,11 @@ class Bart:
             for part in ("q", "k", "v", "out")
         )
         scale = (self.hidden_size // heads) ** -0.5
-        return Attention(self.norm(f"{name}_layer_norm"), query, key, value, output, heads, scale)
+        return Attention(self.norm(f"{name}_layer_norm"), (query, key, value), output, heads, scale)
 
     def norm(self, name: str) -> Norm:
         gain, bias = (self.weights.get(f"{name}.{part}", self.hidden_size) for part in ("weight", "bias"))
-        return Norm("layer", gain, _EPSILON, bias)
+        return Norm("layer", gain, bias, _EPSILON)
 
 
 class MBart(Bart):
@@ -101,15 +107,15 @@ class Blenderbot(Bart):
     norm_first = True
     has_embedding_norm = False
 
-    def positions(self, name: str) -> Positions:
-        return Positions(self.weights.get(f"{name}.weight", self.length, self.hidden_size))
+    def positions(self, name: str) -> Tensor:
+        return self.weights.get(f"{name}.weight", self.length, self.hidden_size)
 
 
 class Pegasus(Blenderbot):
-    def positions(self, name: str) -> Positions:
+    def positions(self, name: str) -> Tensor:
         if f"{name}.weight" in self.weights:
             return super().positions(name)
-        return Positions(Tensor((self.length, self.hidden_size), self._sinusoids))
+        return Tensor((self.length, self.hidden_size), self._sinusoids)
 
     def _sinusoids(self, start: int, stop: int) -> Floats:
         periods = np.power(10000, 2 * (np.arange(self.hidden_size) // 2) / self.hidden_size)
@@ -136,12 +142,14 @@ class M2M100(Bart):
     norm_first = True
     has_embedding_norm = False
 
-    def positions(self, name: str) -> Positions:
+    def positions(self, name: str) -> Tensor:
         self.weights.ignore(f"{name}.weights", f"{name}._float_tensor")  # buffers that old versions saved
         self.config.count("d_model", least=4)
-        pad = self.config.count("pad_token_id", least=0)
-        table = Tensor((pad + 1 + self.length, self.hidden_size), self._sinusoids)
-        return Positions(table.skip(pad + 1), skipped_token=pad)
+        unused = self.skipped_token() + 1
+        return Tensor((unused + self.length, self.hidden_size), self._sinusoids).skip(unused)
+
+    def skipped_token(self) -> int:
+        return self.config.count("pad_token_id", least=0)
 
     def _sinusoids(self, start: int, stop: int) -> Floats:
         # Float32 at every step, as in Transformers: rounding in the angles grows with the position.

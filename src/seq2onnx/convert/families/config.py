@@ -6,9 +6,9 @@ from collections.abc import Collection
 from typing import Any, NoReturn
 
 from seq2onnx.convert.checkpoint import Checkpoint
-from seq2onnx.convert.spec import Activation
 from seq2onnx.errors import CheckpointError
 from seq2onnx.formats.families import FAMILIES
+from seq2onnx.formats.schema import Activation
 
 _ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu",

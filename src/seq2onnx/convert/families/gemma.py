@@ -3,29 +3,19 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from seq2onnx.convert.checkpoint import Checkpoint
 from seq2onnx.convert.checkpoint.tying import DECODER, ENCODER
 from seq2onnx.convert.families.config import ModelConfig
 from seq2onnx.convert.families.weights import CheckpointWeights
-from seq2onnx.convert.spec import (
-    Attention,
-    FeedForward,
-    Layer,
-    Linear,
-    Merged,
-    Norm,
-    Replacement,
-    Spec,
-    Stack,
-    Window,
-)
+from seq2onnx.convert.spec import Attention, Embedding, FeedForward, Layer, Linear, Norm, Spec, Stack
 from seq2onnx.convert.tensor import Tensor
 from seq2onnx.errors import notify
+from seq2onnx.formats.schema import Replacement, Window
 
 _HEAD = "lm_head.out_proj.weight"
 _SLIDING, _FULL = "sliding_attention", "full_attention"
@@ -48,8 +38,14 @@ class T5Gemma:
         source, target, head = self.embeddings()
         encoder, decoder = self.stack("encoder", source), self.stack("decoder", target)
         self.weights.finish()
-        cap = self.sides["decoder"].cap("final_logit_softcapping")
-        return Spec(self.config.get("model_type"), encoder, decoder, Linear(head), logit_cap=cap)
+        return Spec(
+            family=self.config.get("model_type"),
+            encoder=encoder,
+            decoder=decoder,
+            output_scale=1.0,
+            head=Linear(head),
+            logit_cap=self.sides["decoder"].cap("final_logit_softcapping"),
+        )
 
     def embeddings(self) -> tuple[Tensor, Tensor, Tensor]:
         """The encoder's, the decoder's and the head."""
@@ -62,7 +58,7 @@ class T5Gemma:
         config = self.sides[side]
         return self.weights.first(list(names), config.count("vocab_size"), config.count("hidden_size"))
 
-    def stack(self, side: str, embedding: Tensor) -> Stack:
+    def stack(self, side: str, table: Tensor) -> Stack:
         config, name = self.sides[side], self.names[side]
         depth = config.depth("num_hidden_layers")
         usual = [_SLIDING if (index + 1) % self.period(config) else _FULL for index in range(depth)]
@@ -74,10 +70,9 @@ class T5Gemma:
         ):
             config.refuse("layer_types", f"{_SLIDING} or {_FULL} for each of the {depth} layers")
         return Stack(
-            embedding,
+            Embedding(table=table, scale=math.sqrt(table.shape[1])),
             tuple(self.layer(side, f"{name}.layers.{index}", kind) for index, kind in enumerate(kinds)),
             norm_first=True,
-            embedding_scale=math.sqrt(embedding.shape[1]),
             final_norm=self.norm(config, f"{name}.norm"),
             counts_padding=self.checkpoint.from_transformers_5,
         )
@@ -89,11 +84,11 @@ class T5Gemma:
     def layer(self, side: str, name: str, kind: str) -> Layer:
         config = self.sides[side]
         hidden_size, inner = config.count("hidden_size"), config.count("intermediate_size")
-        attention = replace(
-            self.attention(config, name, "self_attn", hidden_size),
-            rotary=self.rotary(config, kind),
-            window=self.window(side, config.count("sliding_window")) if kind == _SLIDING else None,
-        )
+        attention = self.attention(config, name, "self_attn", hidden_size)
+        attention = replace(attention, rotary=self.rotary(config, kind))
+        if kind == _SLIDING:
+            behind, ahead = self.window(side, config.count("sliding_window"))
+            attention = replace(attention, window_behind=behind, window_ahead=ahead)
         feed_forward = FeedForward(
             self.norm(config, f"{name}.pre_feedforward_layernorm"),
             gate=self.weights.linear(f"{name}.mlp.gate_proj", inner, hidden_size),
@@ -102,7 +97,7 @@ class T5Gemma:
             activation=config.activation("hidden_activation"),
             output_norm=self.norm(config, f"{name}.post_feedforward_layernorm"),
         )
-        layer = Layer(attention, feed_forward)
+        layer = Layer(attention, None, feed_forward)
         return self.reading_source(layer, name) if side == "decoder" else layer
 
     def reading_source(self, layer: Layer, name: str) -> Layer:
@@ -122,12 +117,15 @@ class T5Gemma:
 
         return Attention(
             self.norm(config, f"{layer}.pre_{module}_layernorm"),
-            linear("q", heads * size, hidden_size),
-            linear("k", kv_heads * size, seen_size),
-            linear("v", kv_heads * size, seen_size),
+            (
+                linear("q", heads * size, hidden_size),
+                linear("k", kv_heads * size, seen_size),
+                linear("v", kv_heads * size, seen_size),
+            ),
             linear("o", hidden_size, heads * size),
             heads,
             scale=config.positive("query_pre_attn_scalar") ** -0.5,
+            kv_heads=kv_heads,
             score_cap=config.cap("attn_logit_softcapping"),
             output_norm=self.norm(config, f"{layer}.post_{module}_layernorm"),
         )
@@ -147,7 +145,7 @@ class T5Gemma:
     def norm(self, config: ModelConfig, name: str, size_key: str = "hidden_size") -> Norm:
         saved = self.weights.get(f"{name}.weight", config.count(size_key))
         gain = Tensor(saved.shape, lambda start, stop: saved.read_rows(start, stop) + 1)
-        return Norm("rms", gain, config.epsilon("rms_norm_eps"))
+        return Norm("rms", gain, bias=None, epsilon=config.epsilon("rms_norm_eps"))
 
 
 class T5Gemma2(T5Gemma):
@@ -175,25 +173,25 @@ class T5Gemma2(T5Gemma):
         target = self.weights.tie(target, source)
         return source, target, self.weights.tie(head, target)
 
-    def stack(self, side: str, embedding: Tensor) -> Stack:
+    def stack(self, side: str, table: Tensor) -> Stack:
         if self.sides[side].flag("use_bidirectional_attention", False):
             self.sides[side].refuse(
                 "use_bidirectional_attention", "false", "Such a model cannot be exported."
             )
         names = [f"{self.names[each]}.embed_tokens.eoi_embedding" for each in (side, *self.names)]
-        vector = self.weights.first(names if self.tied else names[:1], embedding.shape[1])
+        vector = self.weights.first(names if self.tied else names[:1], table.shape[1])
         token = ModelConfig(self.checkpoint, "encoder").count("eoi_token_index", least=0)
-        return replace(
-            super().stack(side, embedding), replacement=Replacement(token, vector), counts_padding=True
-        )
+        stack = super().stack(side, table)
+        embedding = replace(stack.embedding, replacement=Replacement(token, vector))
+        return replace(stack, embedding=embedding, counts_padding=True)
 
     def period(self, config: ModelConfig) -> int:
         return config.count("sliding_window_pattern")
 
     def reading_source(self, layer: Layer, name: str) -> Layer:
         # New objects for the same weights, since calibration tells their inputs apart by the object.
-        merged = Merged(replace(layer.attention.key), replace(layer.attention.value))
-        if (size := self.sides["encoder"].count("hidden_size")) != merged.key.weight.shape[1]:
+        merged = replace(layer.attention.key), replace(layer.attention.value)
+        if (size := self.sides["encoder"].count("hidden_size")) != layer.attention.key.weight.shape[1]:
             self.sides["decoder"].refuse("hidden_size", f"the encoder's ({size})")
         return replace(layer, attention=replace(layer.attention, merged=merged))
 

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from seq2onnx.convert.checkpoint import Checkpoint
 from seq2onnx.convert.families.config import ModelConfig
 from seq2onnx.convert.families.weights import CheckpointWeights
 from seq2onnx.convert.spec import (
-    Activation,
     Attention,
+    Embedding,
     FeedForward,
-    GlobalBlocks,
     Layer,
     Linear,
     Norm,
     RelativeBias,
     Spec,
     Stack,
-    Window,
+    Summaries,
 )
 from seq2onnx.convert.tensor import Tensor
+from seq2onnx.formats.schema import Activation
 
 
 class T5:
@@ -43,7 +43,8 @@ class T5:
         self.weights.ignore("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight")
         self.weights.finish()
         scale = self.hidden_size**-0.5 if self.scales_output(head is target) else 1.0
-        return Spec(self.config.get("model_type"), encoder, decoder, Linear(head), scale)
+        family = self.config.get("model_type")
+        return Spec(family=family, encoder=encoder, decoder=decoder, output_scale=scale, head=Linear(head))
 
     def scales_output(self, head_is_embedding: bool) -> bool:
         if not self.from_transformers_5:
@@ -51,17 +52,18 @@ class T5:
         # Transformers 5 writes tie_word_embeddings: true for every model, so there it says nothing.
         return self.config.flag("scale_decoder_outputs", self.tied and head_is_embedding)
 
-    def stack(self, side: str, embedding: Tensor, depth: int) -> Stack:
+    def stack(self, side: str, table: Tensor, depth: int) -> Stack:
         layers = tuple(self.layer(side, index) for index in range(depth))
-        return Stack(embedding, layers, norm_first=True, final_norm=self.norm(f"{side}.final_layer_norm"))
+        final_norm = self.norm(f"{side}.final_layer_norm")
+        return Stack(Embedding(table=table, scale=1.0), layers, norm_first=True, final_norm=final_norm)
 
     def layer(self, side: str, index: int) -> Layer:
         name = f"{side}.block.{index}.layer"
         attention = self.self_attention(side, index)
         if side == "encoder":
-            return Layer(attention, self.feed_forward(f"{name}.1"))
+            return Layer(attention, None, self.feed_forward(f"{name}.1"))
         cross_attention = self.attention(f"{name}.1", "EncDecAttention")
-        return Layer(attention, self.feed_forward(f"{name}.2"), cross_attention)
+        return Layer(attention, cross_attention, self.feed_forward(f"{name}.2"))
 
     def self_attention(self, side: str, index: int) -> Attention:
         bias = self.layer_bias(side, index, "SelfAttention.relative_attention_bias")
@@ -69,11 +71,11 @@ class T5:
 
     def attention(self, block: str, module: str) -> Attention:
         inner = self.heads * self.config.count("d_kv")
-        query, key, value = (
+        projections = tuple(
             self.weights.linear(f"{block}.{module}.{x}", inner, self.hidden_size) for x in "qkv"
         )
         output = self.weights.linear(f"{block}.{module}.o", self.hidden_size, inner)
-        return Attention(self.norm(f"{block}.layer_norm"), query, key, value, output, self.heads, scale=1.0)
+        return Attention(self.norm(f"{block}.layer_norm"), projections, output, self.heads, scale=1.0)
 
     def layer_bias(self, side: str, index: int, table: str) -> RelativeBias:
         """Every layer uses the first layer's table."""
@@ -100,7 +102,7 @@ class T5:
         gate = self.weights.linear(f"{name}.wi_0", inner, self.hidden_size) if gated else None
         up = self.weights.linear(f"{name}.wi_1" if gated else f"{name}.wi", inner, self.hidden_size)
         down = self.weights.linear(f"{name}.wo", self.hidden_size, inner)
-        return FeedForward(self.norm(f"{block}.layer_norm"), up, down, self.activation(), gate)
+        return FeedForward(self.norm(f"{block}.layer_norm"), gate, up, down, self.activation())
 
     def activation(self) -> Activation:
         if self.config.get("dense_act_fn"):
@@ -112,7 +114,7 @@ class T5:
 
     def norm(self, name: str) -> Norm:
         gain = self.weights.get(f"{name}.weight", self.hidden_size)
-        return Norm("rms", gain, self.config.epsilon("layer_norm_epsilon"))
+        return Norm("rms", gain, bias=None, epsilon=self.config.epsilon("layer_norm_epsilon"))
 
 
 class MT5(T5):
@@ -126,8 +128,8 @@ class UMT5(T5):
 
 
 class LongT5(T5):
-    def stack(self, side: str, embedding: Tensor, depth: int) -> Stack:
-        stack = super().stack(side, embedding, depth)
+    def stack(self, side: str, table: Tensor, depth: int) -> Stack:
+        stack = super().stack(side, table, depth)
         return replace(stack, length_limit=16384) if side == "encoder" else stack
 
     def self_attention(self, side: str, index: int) -> Attention:
@@ -136,9 +138,9 @@ class LongT5(T5):
         is_local = self.config.choice("encoder_attention_type", ["local", "transient-global"]) == "local"
         module = "LocalSelfAttention" if is_local else "TransientGlobalSelfAttention"
         block = f"encoder.block.{index}.layer.0"
-        radius, global_blocks = self.config.count("local_radius", least=0), None
+        radius, summaries = self.config.count("local_radius", least=0), None
         if not is_local:
-            global_blocks = GlobalBlocks(
+            summaries = Summaries(
                 self.config.count("global_block_size"),
                 self.norm(f"{block}.{module}.global_input_layer_norm"),
                 self.layer_bias(side, index, f"{module}.global_relative_attention_bias"),
@@ -146,5 +148,7 @@ class LongT5(T5):
         return replace(
             self.attention(block, module),
             bias=self.layer_bias(side, index, f"{module}.relative_attention_bias"),
-            window=Window(radius, radius, global_blocks),
+            window_behind=radius,
+            window_ahead=radius,
+            summaries=summaries,
         )

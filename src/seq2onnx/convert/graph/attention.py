@@ -161,7 +161,7 @@ class FullBias:
 
     def __call__(self, block: Attention) -> Value:
         window = block.window
-        key = block.bias, window and (window.behind, window.ahead)
+        key = block.bias, window
         if key not in self._built:
             b, visible = self._nn.b, self._visible
             position: Operand = 0.0

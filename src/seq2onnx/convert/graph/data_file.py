@@ -16,9 +16,8 @@ _ALIGNMENT = 64
 
 
 class DataFile:
-    def __init__(self, path: Path, prefix: str) -> None:
+    def __init__(self, path: Path) -> None:
         self.path = path
-        self._prefix = prefix  # keeps names apart in a graph that uses two files
         path.write_bytes(b"")
 
     def add(self, name: str, blocks: Iterable[NDArray[Any]]) -> ir.ExternalTensor:
@@ -36,6 +35,6 @@ class DataFile:
             length,
             onnx_type(block.dtype),
             shape=ir.Shape((rows, *block.shape[1:])),
-            name=self._prefix + name,
+            name=name,
             base_dir=self.path.parent,
         )

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from seq2onnx.convert.graph.builder import Builder, Operand, Value, onnx_type
 from seq2onnx.convert.graph.weights import StoredWeights
 from seq2onnx.convert.quantize.rounding import INT4_BLOCK
-from seq2onnx.convert.spec import Linear, Stack
+from seq2onnx.convert.spec import Embedding, Linear
 from seq2onnx.convert.tensor import Tensor
 
 # An int8 matmul's input: uint8 values, a scale for each row, and the zero point.
@@ -38,14 +38,14 @@ class LinearLayers:
         stored = self.weights.floats(table)
         return self.widen(self.b("Gather", stored, ids), stored.dtype)
 
-    def embed(self, stack: Stack, ids: Value) -> Value:
-        b, table = self.b, stack.embedding
+    def embed(self, embedding: Embedding, ids: Value) -> Value:
+        b, table = self.b, embedding.table
         if not self.weights.is_quantized:
             return self.look_up(table, ids)
-        if stack.channel_scales:  # a column of the head's matrix
+        if embedding.channel_scales:  # a column of the head's matrix
             matrix, scales = self.weights.int8_matrix(table)
             columns = b("Mul", b.cast(b("Gather", matrix, ids, axis=1), np.float32), b("Gather", scales, ids))
-            return b("Mul", b("Transpose", columns, perm=[1, 2, 0]), self.floats(stack.channel_scales))
+            return b("Mul", b("Transpose", columns, perm=[1, 2, 0]), self.floats(embedding.channel_scales))
         values, row_scales, column_scales = self.weights.int8_table(table)
         rows = b("Mul", b.cast(b("Gather", values, ids), np.float32), b("Gather", row_scales, ids))
         return b("Mul", rows, column_scales)
@@ -67,14 +67,14 @@ class LinearLayers:
             y = b("MatMul", x, self.widen(self.weights.float_matrix(*matrices)))
         return self.add_bias(y, *linears)
 
-    def head(self, x: Value, head: Linear) -> Value:
+    def head(self, x: Value, head: Linear, table: LinearLayers) -> Value:
         """The output head keeps 8 bits even in int4, and shares a tied embedding's table."""
         b, x = self.b, self.scale_input(x, head)
         if self.weights.is_quantized:
             y = self.int8_matmul(self.quantize(x), *self.weights.int8_matrix(head.weight))
         else:
             vocabulary, hidden_size = head.weight.shape
-            y = b("Gemm", b("Reshape", x, [-1, hidden_size]), self.floats(head.weight), transB=1)
+            y = b("Gemm", b("Reshape", x, [-1, hidden_size]), table.floats(head.weight), transB=1)
             y = b("Reshape", y, b.join(b("Shape", x, end=2), vocabulary))
         return self.add_bias(y, head)
 

@@ -22,7 +22,7 @@ from seq2onnx.convert.graph.attention import (
 from seq2onnx.convert.graph.builder import Builder, Operand, Shape, Value
 from seq2onnx.convert.graph.linear import LinearLayers
 from seq2onnx.convert.graph.rotary import Rotation
-from seq2onnx.convert.graph.transformer import embed, head_input, run_stack, soft_cap
+from seq2onnx.convert.graph.transformer import embed, output_logits, run_stack
 from seq2onnx.convert.graph.weights import StoredModel
 from seq2onnx.convert.graph.windows import WindowedAttention
 from seq2onnx.convert.spec import Attention, Stack
@@ -48,10 +48,10 @@ def encode(
     nn: LinearLayers, stack: Stack, ids: Value, mask: Value, table: LinearLayers | None = None
 ) -> Value:
     b = nn.b
-    x, first = embed(nn, stack, ids, table=table), stack.layers[0].attention
+    x, first = embed(nn, stack.embedding, ids, table=table), stack.layers[0].attention
     # Rotary models alternate windows with full attention, so chunks would not lower their peak memory.
     if first.window and not first.rotary:
-        return run_stack(nn, stack, x, WindowedAttention(nn, first.window, mask))
+        return run_stack(nn, stack, x, WindowedAttention(nn, first, mask))
     length = b.size(ids, 1)
     offsets = key_offsets(b, length, length) if first.bias or first.rotary else None
     bias = FullBias(nn, visible_keys(b, mask), b.size(ids, 0), length, offsets)
@@ -130,8 +130,8 @@ def build_decoder(model: StoredModel) -> Builder:
         present[index] += cache
         return attended
 
-    x = run_stack(nn, stack, embed(nn, stack, ids, past_length), attend, cross_attend)
-    logits = soft_cap(b, b.to_float32(nn.head(head_input(nn, spec, x), spec.head)), spec.logit_cap)
+    x = run_stack(nn, stack, embed(nn, stack.embedding, ids, past_length), attend, cross_attend)
+    logits = output_logits(nn, spec, x)
     b.output(logits, np.float32, [_BATCH, _TARGET, spec.head.weight.shape[0]], "logits")
     lengths = [f"{_PAST} + {_TARGET}"] * 2 + [f"{_SOURCE}_out"] * 2
     for index, caches in enumerate(present):

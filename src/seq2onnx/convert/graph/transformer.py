@@ -10,33 +10,33 @@ import numpy as np
 from seq2onnx.convert.graph.builder import Builder, Operand, Value
 from seq2onnx.convert.graph.fusion import fuse_skip_norms
 from seq2onnx.convert.graph.linear import LinearLayers
-from seq2onnx.convert.spec import Attention, FeedForward, Norm, Spec, Stack
+from seq2onnx.convert.spec import Attention, Embedding, FeedForward, Norm, Spec, Stack
 
 # From a layer's index, its block and the block's input, to the attention output before its projection.
 Attend = Callable[[int, Attention, Value], Value]
 
 
 def embed(
-    nn: LinearLayers, stack: Stack, ids: Value, start: Operand = 0, table: LinearLayers | None = None
+    nn: LinearLayers, embedding: Embedding, ids: Value, start: Operand = 0, table: LinearLayers | None = None
 ) -> Value:
     """`ids` is [batch, tokens], and `start` their first position, for all rows or as [batch, 1].
 
     `table` holds the embedding, when another data file does.
     """
     b = nn.b
-    x = (table or nn).embed(stack, ids)
-    if stack.embedding_scale != 1:
-        x = b("Mul", x, float(stack.embedding_scale))
-    if replaced := stack.replacement:
+    x = (table or nn).embed(embedding, ids)
+    if embedding.scale != 1:
+        x = b("Mul", x, float(embedding.scale))
+    if replaced := embedding.replacement:
         x = b("Where", b("Unsqueeze", b("Equal", ids, replaced.token), [-1]), nn.floats(replaced.vector), x)
-    if stack.positions is None:
+    if embedding.positions is None:
         return x
-    if stack.positions.skipped_token is None:
+    if embedding.skipped_token is None:
         positions, counted = b("Add", b.count_to(b.size(ids, 1)), start), None
     else:
-        counted = b("Not", b("Equal", ids, stack.positions.skipped_token))
+        counted = b("Not", b("Equal", ids, embedding.skipped_token))
         positions = b("Sub", b("Add", b("CumSum", b.cast(counted, np.int64), 1), start), 1)
-    vectors = nn.look_up(stack.positions.table, positions)
+    vectors = nn.look_up(embedding.positions, positions)
     if counted is not None:
         vectors = b("Mul", vectors, b("Unsqueeze", b.cast(counted, b.float_type), [-1]))
     return b("Add", x, vectors)
@@ -56,7 +56,7 @@ def run_stack(
     def attention(attend: Attend, index: int, block: Attention, x: Value) -> Value:
         return nn.linear(attend(index, block, x), block.output)
 
-    x = normalize(nn, stack.embedding_norm, x)
+    x = normalize(nn, stack.embedding.norm, x)
     for index, layer in enumerate(stack.layers):
         x = residual(x, layer.attention, partial(attention, self_attend, index, layer.attention))
         if (block := layer.cross_attention) and cross_attend:
@@ -66,8 +66,11 @@ def run_stack(
     return fuse_skip_norms(nn.b, sums, x)
 
 
-def head_input(nn: LinearLayers, spec: Spec, x: Value) -> Value:
-    return x if spec.output_scale == 1 else nn.b("Mul", x, float(spec.output_scale))
+def output_logits(nn: LinearLayers, spec: Spec, x: Value, table: LinearLayers | None = None) -> Value:
+    """Turn the decoder's output into float32 logits. `table` holds a float head that is stored elsewhere."""
+    if spec.output_scale != 1:
+        x = nn.b("Mul", x, float(spec.output_scale))
+    return soft_cap(nn.b, nn.b.to_float32(nn.head(x, spec.head, table or nn)), spec.logit_cap)
 
 
 def soft_cap(b: Builder, x: Value, cap: float | None) -> Value:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -15,22 +15,47 @@ from seq2onnx.convert.graph.data_file import DataFile
 from seq2onnx.convert.quantize import rounding
 from seq2onnx.convert.spec import RelativeBias, Spec, named_tensors
 from seq2onnx.convert.tensor import Floats, Tensor, stack_rows
+from seq2onnx.formats.layout import Side
 
-Stored = tuple[ir.ExternalTensor, ...]
+Form = Literal["floats", "by_offset", "matrix", "table", "int8", "int4"]
+Initializers = tuple[ir.ExternalTensor, ...]
 # The parts of one stored form, each as blocks of rows.
 Parts = Mapping[str, Iterable[NDArray[Any]]]
+
+# A graph names each weight by its path in the spec, with these parts of the path spelled differently.
+_SPELLINGS = {
+    "projections.0": "query",
+    "projections.1": "key",
+    "projections.2": "value",
+    "merged.0": "merged.key",
+    "merged.1": "merged.value",
+    "summaries": "window.global_blocks",
+    "embedding.table": "embedding",
+    "embedding.positions": "positions.table",
+    "embedding.norm": "embedding_norm",
+    "embedding.": "",
+}
+
+
+class Stored(NamedTuple):
+    """Some tensors as a data file holds them, joined along their first axis."""
+
+    side: Side
+    form: Form
+    parts: Initializers  # the values, then any scales
 
 
 @dataclass
 class StoredWeights:
     """The tensors of one data file."""
 
+    side: Side
     precision: str
     file: DataFile
     names: Mapping[Tensor, str]
     inputs: Mapping[Tensor, rounding.Moments]  # by weight, from calibration
     on_stored: Callable[[Tensor], None]
-    _stored: dict[tuple[str, tuple[Tensor, ...]], Stored] = field(default_factory=dict)
+    stored: dict[tuple[Tensor, ...], Stored] = field(default_factory=dict)
 
     @property
     def is_quantized(self) -> bool:
@@ -52,7 +77,7 @@ class StoredWeights:
 
         return self._store("matrix", tensors, transpose)[0]
 
-    def int8_table(self, tensor: Tensor) -> Stored:
+    def int8_table(self, tensor: Tensor) -> Initializers:
         """An embedding: int8 rows, a scale for each row and a scale for each column."""
 
         def quantize(whole: Tensor) -> Parts:
@@ -64,7 +89,7 @@ class StoredWeights:
 
         return self._store("table", (tensor,), quantize)
 
-    def int8_matrix(self, *tensors: Tensor) -> Stored:
+    def int8_matrix(self, *tensors: Tensor) -> Initializers:
         """Pair-limited int8 [inputs, outputs], and a scale for each output."""
 
         def quantize(whole: Tensor) -> Parts:
@@ -73,7 +98,7 @@ class StoredWeights:
 
         return self._store("int8", tensors, quantize)
 
-    def int4_matrix(self, *tensors: Tensor) -> Stored:
+    def int4_matrix(self, *tensors: Tensor) -> Initializers:
         """Blocks of 4-bit values as MatMulNBits takes them, and a scale for each block."""
         inputs = self.inputs[tensors[0]]
         return self._store(
@@ -82,16 +107,19 @@ class StoredWeights:
             lambda whole: _streamed(rounding.int4_searched(block, inputs) for block in whole.blocks()),
         )
 
-    def _store(self, form: str, tensors: tuple[Tensor, ...], make: Callable[[Tensor], Parts]) -> Stored:
-        if (form, tensors) not in self._stored:
-            name = f"{self.names[tensors[0]]}{'.joined' if len(tensors) > 1 else ''}.{form}"
+    def _store(
+        self, form: Form, tensors: tuple[Tensor, ...], make: Callable[[Tensor], Parts]
+    ) -> Initializers:
+        if tensors not in self.stored:
+            # The side's initial keeps names apart in a graph that uses both files.
+            name = f"{self.side[0]}/{self.names[tensors[0]]}{'.joined' if len(tensors) > 1 else ''}.{form}"
             parts = make(stack_rows(list(tensors)))
-            self._stored[form, tensors] = tuple(
-                self.file.add(f"{name}.{part}".rstrip("."), blocks) for part, blocks in parts.items()
-            )
+            written = (self.file.add(f"{name}.{part}".rstrip("."), blocks) for part, blocks in parts.items())
+            self.stored[tensors] = Stored(self.side, form, tuple(written))
             for tensor in tensors:
                 self.on_stored(tensor)
-        return self._stored[form, tensors]
+        assert self.stored[tensors].form == form, "a data file holds each weight in one form"
+        return self.stored[tensors].parts
 
     def _narrow(self, values: Floats) -> NDArray[np.floating]:
         return rounding.to_fp16(values) if self.precision == "fp16" else values
@@ -114,11 +142,9 @@ class StoredModel:
         inputs: Mapping[Tensor, rounding.Moments],
         on_stored: Callable[[Tensor], None],
     ) -> StoredModel:
-        names = {tensor: name for name, tensor in reversed(list(named_tensors(spec)))}
-        encoder, decoder = (
-            StoredWeights(precision, DataFile(path, prefix), names, inputs, on_stored)
-            for path, prefix in zip(data_files, ("e/", "d/"), strict=True)
-        )
+        names = {tensor: _graph_name(path) for path, tensor in reversed(list(named_tensors(spec)))}
+        encoder = StoredWeights("encoder", precision, DataFile(data_files[0]), names, inputs, on_stored)
+        decoder = StoredWeights("decoder", precision, DataFile(data_files[1]), names, inputs, on_stored)
         return cls(spec, encoder, decoder)
 
     @property
@@ -129,12 +155,18 @@ class StoredModel:
     @property
     def source_embedding(self) -> StoredWeights:
         """Where a graph that may use both files finds the encoder's embedding."""
-        return self.decoder if self.spec.encoder.channel_scales else self.encoder
+        return self.decoder if self.spec.encoder.embedding.channel_scales else self.encoder
 
     @property
     def target_embedding(self) -> StoredWeights:
-        is_shared = self.spec.decoder.embedding is self.spec.encoder.embedding
+        is_shared = self.spec.decoder.embedding.table is self.spec.encoder.embedding.table
         return self.source_embedding if is_shared else self.decoder
+
+
+def _graph_name(path: str) -> str:
+    for part, spelling in _SPELLINGS.items():
+        path = path.replace(part, spelling)
+    return path
 
 
 def _streamed(blocks: Iterable[tuple[NDArray[Any], Floats]]) -> Parts:

@@ -8,15 +8,16 @@ from seq2onnx.convert.graph.attention import QKV, hide, multi_head, project, rel
 from seq2onnx.convert.graph.builder import Value
 from seq2onnx.convert.graph.linear import LinearLayers
 from seq2onnx.convert.graph.transformer import normalize
-from seq2onnx.convert.spec import Attention, GlobalBlocks, RelativeBias, Window
+from seq2onnx.convert.spec import Attention, RelativeBias
 
 # CUDA's memory-efficient attention refuses a bias for any other number of keys. The extra ones are hidden.
 _KEY_MULTIPLE = 8
 
 
 class WindowedAttention:
-    def __init__(self, nn: LinearLayers, window: Window, mask: Value) -> None:
-        b = nn.b
+    def __init__(self, nn: LinearLayers, first: Attention, mask: Value) -> None:
+        b, window = nn.b, first.window
+        assert window
         self._nn, self._mask, self._window = nn, mask, window
         self._chunk = chunk = max(1, (window.behind + 1) // 2)
         self._batch, self._length = b.size(mask, 0), b.size(mask, 1)
@@ -30,17 +31,16 @@ class WindowedAttention:
         self._keys = b("Max", b("Min", keys, last), 0)  # [chunks, reach]
         self._keys_exist = b("Equal", self._keys, keys)
         self._biases: dict[RelativeBias | None, Value] = {}
-        if window.global_blocks:
-            self._number_blocks(window.global_blocks.block_size)
+        if first.summaries:
+            self._number_blocks(first.summaries.block_size)
 
     def __call__(self, index: int, block: Attention, x: Value) -> Value:
         b, nn = self._nn.b, self._nn
-        assert block.window
         inner_size = block.heads * block.head_size
         query, *seen = project(nn, block, x, *QKV)
         query = b("Reshape", b("Gather", query, self._queries, axis=1), [-1, self._chunk, inner_size])
         seen = [b("Gather", part, self._keys, axis=1) for part in seen]
-        if blocks := block.window.global_blocks:
+        if blocks := block.summaries:
             summary = LinearLayers(b, nn.weights)
             sums = normalize(summary, blocks.norm, b("MatMul", self._members, x))
             for i, part in enumerate(project(summary, block, sums, "key", "value")):
@@ -48,7 +48,7 @@ class WindowedAttention:
                 seen[i] = b("Concat", seen[i], b("Expand", shared, b.join(1, self._chunks, 1, 1)), axis=2)
         key, value = (b("Reshape", part, b.join(-1, b.size(part, 2), inner_size)) for part in seen)
         if block.bias not in self._biases:
-            self._biases[block.bias] = self._bias(block, blocks)
+            self._biases[block.bias] = self._bias(block)
         attended = multi_head(b, block, query, key, value, self._biases[block.bias])
         return b("Slice", b("Reshape", attended, b.join(self._batch, -1, inner_size)), [0], self._length, [1])
 
@@ -67,9 +67,9 @@ class WindowedAttention:
         owned = b("And", owned, b("Unsqueeze", b.cast(self._mask, bool), [1]))
         self._members = b.cast(owned, b.float_type)  # [batch, blocks, tokens]
 
-    def _bias(self, block: Attention, blocks: GlobalBlocks | None) -> Value:
+    def _bias(self, block: Attention) -> Value:
         """[batch * chunks, heads, chunk, keys]."""
-        b, nn = self._nn.b, self._nn
+        b, nn, blocks = self._nn.b, self._nn, block.summaries
         assert block.bias
         offsets = (self._reach - np.arange(self._chunk)[:, None])[None]
         offsets_value = b("Sub", self._reach, np.arange(self._chunk)[None, :, None])

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
 import numpy as np
+from msgspec.structs import replace
 
 from seq2onnx.convert.quantize.calibration import Statistics
 from seq2onnx.convert.quantize.smoothing import scale_norm, scale_outputs
-from seq2onnx.convert.spec import Attention, FeedForward, Layer, Linear, Norm, Spec, Stack
+from seq2onnx.convert.spec import Attention, Embedding, FeedForward, Layer, Linear, Norm, Spec, Stack
+from seq2onnx.formats import schema
 
 # fp16 ends at 65,504. The rest is room for text that is harder than the calibration text.
 _TARGET = 4096.0
@@ -33,25 +34,32 @@ def _stack(stack: Stack, statistics: Statistics) -> Stack:
     layers = tuple(
         Layer(
             _attention(layer.attention, scale, statistics),
-            _feed_forward(layer.feed_forward, scale, statistics),
             layer.cross_attention and _attention(layer.cross_attention, scale, statistics),
+            _feed_forward(layer.feed_forward, scale, statistics),
         )
         for layer in stack.layers
     )
-    stack = replace(stack, layers=layers, final_norm=stack.final_norm and _reading(stack.final_norm, scale))
-    if norm := stack.embedding_norm:
-        return replace(stack, embedding_norm=scale_norm(norm, scale))
-    positions = stack.positions and replace(stack.positions, table=stack.positions.table.times(scale))
-    if replaced := stack.replacement:
-        stack = replace(stack, replacement=replace(replaced, vector=replaced.vector.times(scale)))
-    return replace(stack, embedding_scale=stack.embedding_scale * scale, positions=positions)
+    final_norm = stack.final_norm and _reading(stack.final_norm, scale)
+    return replace(stack, embedding=_embedding(stack.embedding, scale), layers=layers, final_norm=final_norm)
+
+
+def _embedding(embedding: Embedding, scale: float) -> Embedding:
+    if embedding.norm:
+        return replace(embedding, norm=scale_norm(embedding.norm, scale))
+    positions, replacement = embedding.positions, embedding.replacement
+    return replace(
+        embedding,
+        scale=embedding.scale * scale,
+        positions=positions and positions.times(scale),
+        replacement=replacement and replace(replacement, vector=replacement.vector.times(scale)),
+    )
 
 
 def _largest_write(block: Attention | FeedForward, statistics: Statistics) -> float:
     """The most that a block adds to one value of the residual stream."""
     if norm := block.output_norm:  # one channel may take a normalized vector's whole length
         return float(np.abs(norm.gain.read()).max()) * math.sqrt(norm.gain.shape[0])
-    return statistics[block.output if isinstance(block, Attention) else block.down].largest_output
+    return statistics[block.output if isinstance(block, schema.Attention) else block.down].largest_output
 
 
 def _writer(
@@ -65,14 +73,14 @@ def _writer(
 
 def _attention(block: Attention, scale: float, statistics: Statistics) -> Attention:
     merged = block.merged
-    makers = [block.value, merged.value] if merged else [block.value]
+    makers = [block.value, merged[1]] if merged else [block.value]
     values = _shrink(max(statistics[linear].largest_output for linear in makers))
     output, output_norm = _writer(block.output, block.output_norm, values, scale, statistics)
     return replace(
         block,
         norm=_reading(block.norm, scale),
-        value=scale_outputs(block.value, values),
-        merged=merged and replace(merged, value=scale_outputs(merged.value, values)),
+        projections=(block.query, block.key, scale_outputs(block.value, values)),
+        merged=merged and (merged[0], scale_outputs(merged[1], values)),
         output=output,
         output_norm=output_norm,
     )

@@ -6,15 +6,15 @@ them. Each channel is divided by a factor where it is made, and the weights that
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import reduce
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from seq2onnx.convert.quantize.calibration import Statistics
 from seq2onnx.convert.quantize.rounding import Moments, column_scales
-from seq2onnx.convert.spec import Attention, FeedForward, Layer, Linear, Merged, Norm, Spec, Stack
+from seq2onnx.convert.spec import Attention, FeedForward, Layer, Linear, Norm, Spec, Stack
 from seq2onnx.convert.tensor import Floats, Tensor
 
 
@@ -44,7 +44,7 @@ class _Smoother:
         self.memory = memory, Tensor.of(np.reciprocal(memory))
         encoder, decoder = self.stack(spec.encoder), self.stack(spec.decoder)
         factors = self.factors(spec.head)
-        if spec.head.weight is spec.decoder.embedding:
+        if spec.has_tied_head:
             # An embedding rounds best with columns of one size, so a tied table gets a compromise.
             factors = np.sqrt(factors / column_scales(spec.head.weight.blocks()))
         scale = np.float32(spec.output_scale) / factors
@@ -54,48 +54,45 @@ class _Smoother:
         # A tied table stays one tensor, so that it is stored once.
         undo = Tensor.of(np.reciprocal(factors))
         encoder, decoder = (
-            replace(stack, embedding=head.weight, channel_scales=undo)
-            if stack.embedding is spec.head.weight
+            replace(stack, embedding=replace(stack.embedding, table=head.weight, channel_scales=undo))
+            if stack.embedding.table is spec.head.weight
             else stack
             for stack in (encoder, decoder)
         )
         return replace(spec, encoder=encoder, decoder=decoder, head=head, output_scale=1.0)
 
     def stack(self, stack: Stack) -> Stack:
+        norm_first = stack.norm_first
         layers = tuple(
             Layer(
-                self.attention(layer.attention, stack.norm_first),
-                self.feed_forward(layer.feed_forward, stack.norm_first),
-                layer.cross_attention and self.attention(layer.cross_attention, stack.norm_first, cross=True),
+                self.attention(layer.attention, norm_first),
+                layer.cross_attention and self.attention(layer.cross_attention, norm_first, cross=True),
+                self.feed_forward(layer.feed_forward, norm_first),
             )
             for layer in stack.layers
         )
         return replace(stack, layers=layers)
 
     def attention(self, block: Attention, norm_first: bool, cross: bool = False) -> Attention:
-        inputs = self.factors(block.query) if cross else self.factors(block.query, block.key, block.value)
+        inputs = self.factors(block.query) if cross else self.factors(*block.projections)
         # LongT5's global tokens normalize sums of the norm's output, which therefore must not change.
-        norm, scale = _fold(
-            block.norm, inputs, norm_first and not (block.window and block.window.global_blocks)
-        )
+        norm, scale = _fold(block.norm, inputs, norm_first and not block.summaries)
         seen = self.memory if cross else (inputs, scale)
         # Heads that share their values must share their factors too.
         by_group = self.factors(block.output).reshape(block.kv_heads, -1, block.head_size)
         shared = by_group.max(axis=1, keepdims=True)
         attended, values = np.broadcast_to(shared, by_group.shape).ravel(), np.reciprocal(shared).ravel()
-        merged = block.merged and Merged(
-            self.absorb(block.merged.key, *self.memory),
-            self.absorb(block.merged.value, *self.memory, outputs=values),
+        projections = (
+            self.absorb(block.query, inputs, scale),
+            self.absorb(block.key, *seen),
+            self.absorb(block.value, *seen, outputs=values),
         )
-        return replace(
-            block,
-            norm=norm,
-            query=self.absorb(block.query, inputs, scale),
-            key=self.absorb(block.key, *seen),
-            value=self.absorb(block.value, *seen, outputs=values),
-            merged=merged,
-            output=self.absorb(block.output, attended),
-        )
+        merged = None
+        if block.merged:
+            key, value = block.merged
+            merged = self.absorb(key, *self.memory), self.absorb(value, *self.memory, outputs=values)
+        output = self.absorb(block.output, attended)
+        return replace(block, norm=norm, projections=projections, merged=merged, output=output)
 
     def feed_forward(self, block: FeedForward, norm_first: bool) -> FeedForward:
         factors = self.factors(block.up, *([block.gate] if block.gate else []))

@@ -25,7 +25,7 @@ def model_config(saved: Json, spec: Spec, precisions: list[str], generation: Jso
         config["vocab_size"] = spec.head.weight.shape[0]
     model_type = family.exported_as or spec.family
     config |= {"model_type": model_type, "is_encoder_decoder": True, "use_cache": True}
-    config.setdefault("vocab_size", spec.encoder.embedding.shape[0])
+    config.setdefault("vocab_size", spec.encoder.vocabulary)
     config |= _t5_shapes(saved, spec) if is_t5(config) else _bart_shapes(spec)
     graphs = [
         f"{graph}{SUFFIXES[precision]}.onnx"
@@ -52,7 +52,7 @@ def _t5_shapes(saved: Json, spec: Spec) -> Json:
         # Optimum takes the head size of the first, empty cache as hidden_size // num_heads.
         shapes["hidden_size"] = attention.kv_heads * attention.head_size
     if "scale_decoder_outputs" in saved:  # Transformers 5 says "tied" of every T5
-        shapes["tie_word_embeddings"] = spec.head.weight is spec.decoder.embedding
+        shapes["tie_word_embeddings"] = spec.has_tied_head
     return shapes
 
 
@@ -65,6 +65,6 @@ def _bart_shapes(spec: Spec) -> Json:
     }
     # Optimum and transformers.js 3 shape the decoder's cache and logits from keys that describe the encoder.
     shapes["encoder_attention_heads"] = shapes["decoder_attention_heads"]
-    if spec.head.weight.shape[0] != spec.encoder.embedding.shape[0]:
+    if spec.head.weight.shape[0] != spec.encoder.vocabulary:
         shapes["vocab_size"] = spec.head.weight.shape[0]
     return shapes

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from functools import cache
 from itertools import chain
 from math import prod
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
 from seq2onnx.convert.spec import Spec, Stack, named_tensors
 from seq2onnx.convert.tensor import Tensor
@@ -115,14 +115,16 @@ def _trim_spec(spec: Spec, source: list[int], target: list[int]) -> Spec:
         return Tensor((len(present), *tensor.shape[1:]), lambda start, stop: tensor.take(present[start:stop]))
 
     def stack(stack: Stack, ids: list[int]) -> Stack:
-        positions = stack.positions
-        if positions and positions.skipped_token is not None:
-            positions = replace(positions, skipped_token=ids.index(positions.skipped_token))
-        replaced = stack.replacement
+        skipped, replaced = stack.embedding.skipped_token, stack.embedding.replacement
         if replaced:
             replaced = replace(replaced, token=ids.index(replaced.token)) if replaced.token in ids else None
-        embedding = rows(stack.embedding, tuple(ids))
-        return replace(stack, embedding=embedding, positions=positions, replacement=replaced)
+        embedding = replace(
+            stack.embedding,
+            table=rows(stack.embedding.table, tuple(ids)),
+            skipped_token=None if skipped is None else ids.index(skipped),
+            replacement=replaced,
+        )
+        return replace(stack, embedding=embedding)
 
     bias = spec.head.bias and rows(spec.head.bias, tuple(target))
     head = replace(spec.head, weight=rows(spec.head.weight, tuple(target)), bias=bias)

@@ -55,7 +55,7 @@ class NativeEngine:
 
     def _check_limits(self) -> None:
         limits, source, target = self.limits, self.layout.encoder.embedding, self.layout.decoder.embedding
-        vocabularies = source.table.outputs, target.table.outputs, self.layout.head.matrix.outputs
+        vocabularies = source.table.outputs, target.table.outputs, self.layout.head.weight.outputs
         expected = limits.source_vocabulary, limits.target_vocabulary, limits.target_vocabulary
         require(vocabularies == expected, "its vocabulary is not the manifest's")
         for table, length in (

@@ -9,7 +9,6 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -37,12 +36,12 @@ class Programs:
         self._weights = weights
         self._kept: list[object] = []  # the operations point to these
         self._operations: list[abi.Operation] = []
-        self._is_quantized = model.head.matrix.scales is not None
+        self._is_quantized = model.head.weight.scales is not None
         self._cache_format = Format.FLOAT16 if self._is_quantized else Format.FLOAT32
         self.caches: dict[SpanSet, abi.KvCache] = {}  # the last layer's of each set
         self.summary_size: int | None = None
         self.screened_rows = _INT4_SCREENED_ROWS if self._is_quantized else math.inf
-        hidden_sizes = [stack.embedding.table.inputs for stack in (model.encoder, model.decoder)]
+        hidden_sizes = model.encoder.hidden_size, model.decoder.hidden_size
         self._normalized = _aligned(max(hidden_sizes))
         self._wide = self.columns = 2 * self._normalized
 
@@ -95,11 +94,10 @@ class Programs:
     ) -> None:
         # The encoder is done with a layer's keys before it makes the next's.
         cache = self._cache(block, keys, index if keys == SpanSet.PAGED else 0)
-        inner, kv_size = block.output.matrix.inputs, cache.heads * cache.head_size
+        inner, kv_size = block.output.weight.inputs, cache.heads * cache.head_size
         parts = [self._keys(cache, block.heads, block.bias)]
-        if block.window is not None:
-            parts[0].behind = block.window
-            parts[0].ahead = block.window if block.window_ahead is None else block.window_ahead
+        if block.window:
+            parts[0].behind, parts[0].ahead = block.window
         if block.merged:
             require(keys == SpanSet.PAGED, "the encoder attends to its own output")
             parts.append(self._keys(self._cache(block, SpanSet.SOURCE, index)))
@@ -131,7 +129,11 @@ class Programs:
         return self._keys(cache, block.heads, summaries.bias, size)
 
     def _store_cross_attention(self, decoder: layout.Stack) -> None:
-        blocks = [_source_attention(layer) for layer in decoder.layers]
+        for layer in decoder.layers:
+            reads_once = bool(layer.attention.merged) != bool(layer.cross_attention)
+            require(reads_once, "a decoder layer must read the source once")
+            require(len(layer.source_attention.projections) == 3, "a decoder layer lacks its cross-attention")
+        blocks = [layer.source_attention for layer in decoder.layers]
         column = self._input([linear for block in blocks for linear in block.projections[1:]], _RESIDUAL)
         for index, block in enumerate(blocks):
             self._store_keys(block, column, self._cache(block, SpanSet.SOURCE, index), SpanSet.TOKENS)
@@ -145,7 +147,7 @@ class Programs:
 
     def _cross_attention(self, block: layout.Attention, index: int, norm: layout.Norm | None) -> None:
         query, cache = block.projections[:1], self._cache(block, SpanSet.SOURCE, index)
-        self._project(query, block.output.matrix.inputs, self._input(query, _RESIDUAL, norm))
+        self._project(query, block.output.weight.inputs, self._input(query, _RESIDUAL, norm))
         self._normalize_heads(block.query_norm, self._wide, block.heads, cache.head_size)
         self._attend(block, [self._keys(cache)])
 
@@ -162,11 +164,11 @@ class Programs:
         operation = abi.Attention(self._wide, self._wide, len(parts), tuple(parts), block.scale, block.heads)
         operation.cap = _cap(block.score_cap)
         self._add(Kind.ATTENTION, operation)
-        self._add_to_residual(block.output, block.output.matrix.inputs, block.output_norm)
+        self._add_to_residual(block.output, block.output.weight.inputs, block.output_norm)
 
     def _feed_forward(self, block: layout.FeedForward, norm: layout.Norm | None) -> None:
-        first, size = block.gate or block.up, block.up.matrix.outputs
-        require(first.matrix.outputs == size, "a gate differs in size from what it gates")
+        first, size = block.gate or block.up, block.up.weight.outputs
+        require(first.weight.outputs == size, "a gate differs in size from what it gates")
         column = self._input([first, block.up], _RESIDUAL, norm)
         self._add(Kind.LINEAR, self._linear(first, column, self._wide, Activation[block.activation.upper()]))
         if block.gate:
@@ -174,7 +176,7 @@ class Programs:
         self._add_to_residual(block.down, size, block.output_norm)
 
     def _add_to_residual(self, linear: layout.Linear, inputs: int, norm: layout.Norm | None) -> None:
-        require(linear.matrix.outputs == self._hidden_size, "a block's output is not of the hidden size")
+        require(linear.weight.outputs == self._hidden_size, "a block's output is not of the hidden size")
         self._input([linear], self._wide, size=inputs)
         output, update = (self._normalized, Update.ASSIGN) if norm else (_RESIDUAL, Update.ADD)
         self._add(Kind.LINEAR, self._linear(linear, self._wide, output, update=update, inputs=inputs))
@@ -185,15 +187,15 @@ class Programs:
 
     def _head(self, model: layout.Layout) -> abi.Head:
         stored, size = model.head, self._hidden_size
-        require(stored.matrix.values.dtype != "uint8", "the output head is in int4")
-        self._screens = stored.matrix.outputs >= _SCREENED_VOCABULARY
+        require(stored.weight.values.dtype != "uint8", "the output head is in int4")
+        self._screens = stored.weight.outputs >= _SCREENED_VOCABULARY
         gain = self._scales(stored.input_scale, size) * np.float32(model.output_scale)
         scaling = abi.Norm(SpanSet.TOKENS, _RESIDUAL, self._normalized, size, NormKind.NONE, quantizes=True)
         self._add(Kind.NORM, scaling.point(gain=gain))
         head: abi.Head = abi.Head(SpanSet.TOKENS, self._normalized).point(**self._weights_of(stored, size))
         head.cap = _cap(model.logit_cap)
         if self._screens:
-            self._weights.add_sketch(stored.matrix, head)
+            self._weights.add_sketch(stored.weight, head)
         self._kept.append(head)
         return head
 
@@ -244,13 +246,13 @@ class Programs:
         self, linears: Sequence[layout.Linear], outputs: int, column: int, rows: SpanSet = SpanSet.TOKENS
     ) -> None:
         """Their outputs go side by side into the wide region."""
-        require(sum(linear.matrix.outputs for linear in linears) == outputs, "attention's sizes disagree")
+        require(sum(linear.weight.outputs for linear in linears) == outputs, "attention's sizes disagree")
         output = self._wide
         for linear in linears:
             operation = self._linear(linear, column, output)
             operation.rows = rows
             self._add(Kind.LINEAR, operation, waits=output == self._wide)
-            output += linear.matrix.outputs
+            output += linear.weight.outputs
 
     def _linear(
         self,
@@ -261,28 +263,28 @@ class Programs:
         update: Update = Update.ASSIGN,
         inputs: int = 0,
     ) -> abi.Linear:
-        self.columns = max(self.columns, _aligned(output + linear.matrix.outputs))
+        self.columns = max(self.columns, _aligned(output + linear.weight.outputs))
         operation = abi.Linear(SpanSet.TOKENS, column, output, activation, update)
         return operation.point(**self._weights_of(linear, inputs or self._hidden_size))
 
     def _weights_of(self, linear: layout.Linear, inputs: int) -> dict[str, object]:
-        require((linear.matrix.scales is not None) == self._is_quantized, "floats and integers are mixed")
+        require((linear.weight.scales is not None) == self._is_quantized, "floats and integers are mixed")
         bias = (
             None
             if linear.bias is None
-            else packing.padded(self._weights.floats(linear.bias, linear.matrix.outputs), PANEL)
+            else packing.padded(self._weights.floats(linear.bias, linear.weight.outputs), PANEL)
         )
-        return {"matrix": self._weights.matrix(linear.matrix, inputs), "bias": bias}
+        return {"matrix": self._weights.matrix(linear.weight, inputs), "bias": bias}
 
     def _cache(self, block: layout.Attention, keys: SpanSet, layer: int) -> abi.KvCache:
-        inner = block.output.matrix.inputs
+        inner = block.output.weight.inputs
         require(
             0 < block.heads <= inner and inner % block.heads == 0,
             f"{inner} values make no {block.heads} heads",
         )
-        kv_heads = block.heads if block.kv_heads is None else block.kv_heads
-        require(kv_heads and block.heads % kv_heads == 0, f"{block.heads} heads make no {kv_heads} groups")
-        cache = abi.KvCache(keys, layer, self._cache_format, kv_heads, inner // block.heads)
+        kv_heads = block.kv_heads
+        require(block.heads % kv_heads == 0, f"{block.heads} heads make no {kv_heads} groups")
+        cache = abi.KvCache(keys, layer, self._cache_format, kv_heads, block.head_size)
         known = self.caches.setdefault(keys, cache)
         require((known.heads, known.head_size) == (cache.heads, cache.head_size), "the layers' heads differ")
         self.caches[keys] = cache if layer >= known.layer else known
@@ -313,16 +315,6 @@ class Programs:
             *(abi.Operation(kind, True, abi.address_of(each)) for kind, each in ending),
         ]
         return (abi.Operation * len(operations))(*operations)
-
-
-def _source_attention(layer: layout.Layer) -> layout.Attention:
-    """The block that reads the encoder's output, with a projection each for queries, keys and values."""
-    block, own = layer.cross_attention or layer.attention, layer.attention
-    require(bool(own.merged) != bool(layer.cross_attention), "a decoder layer must read the source once")
-    if own.merged:
-        block = replace(own, projections=(own.projections[0], *own.merged))
-    require(len(block.projections) == 3, "a decoder layer lacks its cross-attention")
-    return block
 
 
 def _cap(value: float | None) -> float:

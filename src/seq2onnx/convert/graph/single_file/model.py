@@ -22,16 +22,16 @@ from seq2onnx.convert.graph.attention import (
     project,
     visible_keys,
 )
-from seq2onnx.convert.graph.builder import Builder, Value
+from seq2onnx.convert.graph.builder import Builder, Operand, Value
 from seq2onnx.convert.graph.linear import LinearLayers
 from seq2onnx.convert.graph.portable import encode
 from seq2onnx.convert.graph.rotary import Rotation
 from seq2onnx.convert.graph.single_file.inputs import BATCH, LoopInputs, declare_inputs
 from seq2onnx.convert.graph.single_file.search import STATE_TYPES, Searcher, SearchState
 from seq2onnx.convert.graph.single_file.settings import LoopSettings
-from seq2onnx.convert.graph.transformer import embed, head_input, run_stack, soft_cap
+from seq2onnx.convert.graph.transformer import embed, output_logits, run_stack
 from seq2onnx.convert.graph.weights import StoredModel
-from seq2onnx.convert.spec import Attention, Linear
+from seq2onnx.convert.spec import Attention
 
 
 def build_loop(model: StoredModel, settings: LoopSettings) -> Builder:
@@ -141,21 +141,18 @@ class _Decoder:
             (query,) = project(nn, block, x, "query")
             return multi_head(b, block, query, key, value, cross_bias(block))
 
-        position = b("Sub", b.size(state.tokens, 1), b.size(state.decoder_ids, 1)) if stack.positions else 0
-        embedded = embed(nn, stack, state.decoder_ids, position, LinearLayers(b, model.target_embedding))
+        position: Operand = 0
+        if stack.embedding.positions:
+            position = b("Sub", b.size(state.tokens, 1), b.size(state.decoder_ids, 1))
+        table = LinearLayers(b, model.target_embedding)
+        embedded = embed(nn, stack.embedding, state.decoder_ids, position, table)
         x = run_stack(nn, stack, b("Reshape", embedded, self._by_source), attend, cross_attend)
         last = b("Gather", b("Reshape", x, b("Shape", embedded)), [-1], axis=1)
         if self._is_relative:
             earlier = b("Sub", b("Gather", kv_cache[-1], [-1], axis=1), 1)
             grown.append(b("Concat", earlier, self._same_step, axis=2))
-        logits = soft_cap(b, self._head(b, head_input(nn, model.spec, last)), model.spec.logit_cap)
+        head = LinearLayers(b, model.decoder)  # its input has other axes than the layers' had
+        # Both data files hold a table that the head shares with the encoder, and one graph needs one copy.
+        is_shared = model.spec.head.weight is model.spec.encoder.embedding.table
+        logits = output_logits(head, model.spec, last, LinearLayers(b, model.encoder) if is_shared else None)
         return b("Squeeze", logits, [1]), grown
-
-    def _head(self, b: Builder, x: Value) -> Value:
-        model, head = self._model, self._model.spec.head
-        nn = LinearLayers(b, model.decoder)
-        if head.weight is model.spec.encoder.embedding and not nn.weights.is_quantized:
-            # The decoder's data file has its own copy of this table, which one graph does not need.
-            y = LinearLayers(b, model.encoder).head(nn.scale_input(x, head), Linear(head.weight))
-            return nn.add_bias(y, head)
-        return nn.head(x, head)
