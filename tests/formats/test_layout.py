@@ -39,7 +39,7 @@ def test_fields_newer_than_the_file_get_their_defaults():
 )
 def test_an_impossible_value_is_refused_by_name(tmp_path, key, value):
     fields = json.loads(STORED.read_text())
-    fields["encoder"]["layers"][1]["attention"][key] = value
+    fields["encoder"]["layers"][0]["attention"][key] = value
     (tmp_path / "layout.json").write_text(json.dumps(fields))
     with pytest.raises(FolderError, match=f"layout.json is damaged: .*{key}"):
         Layout.read(tmp_path / "layout.json")

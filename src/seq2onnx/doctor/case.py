@@ -82,7 +82,7 @@ def gather(
     location: Location, precision: str | None, supplier: Source | None, checkpoint: str | None
 ) -> Case:
     if Location(location.source).kind == "export":
-        manifest = Manifest.of(location.source)
+        manifest = location.source.manifest()
         return Case(_scan_export(location.source, manifest, precision), precision, manifest, None, checkpoint)
     if not location.source.is_local:
         return Case(scan(location, precision), precision, None, supplier, checkpoint)

@@ -10,7 +10,6 @@ from typing import Any
 
 from seq2onnx.errors import FolderError, OptionError
 from seq2onnx.formats.json_files import read_object, write_json
-from seq2onnx.sources.hub import Source
 
 MANIFEST_NAME = "seq2onnx.json"
 CARD_NAME = "README.md"  # nothing runs it, and its owner is expected to edit it
@@ -84,10 +83,6 @@ class Manifest:
         return {
             file: name for name, graphs in pairs for file in (graphs.single_file, graphs.text_model) if file
         }
-
-    @classmethod
-    def of(cls, source: Source) -> Manifest:
-        return cls.read(source.fetch(MANIFEST_NAME).parent)
 
     def write(self, folder: Path) -> None:
         write_json(folder / MANIFEST_NAME, asdict(self))

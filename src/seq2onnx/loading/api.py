@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from seq2onnx.errors import FolderError, OptionError
-from seq2onnx.formats.manifest import PRECISIONS, Manifest, parse_precision
+from seq2onnx.formats.manifest import PRECISIONS, parse_precision
 from seq2onnx.loading.cache import cached_export
 from seq2onnx.loading.exported import fetch_export, open_export
 from seq2onnx.loading.fingerprint import is_same_model, model_fingerprint
@@ -75,7 +75,7 @@ def load(
     elif location.kind == "export":
         if tokenizer is not None:
             raise OptionError(f"{model} is an export, which has its own tokenizer. Leave out the tokenizer.")
-        precision = precision_on(device, precision, Manifest.of(source).precisions)
+        precision = precision_on(device, precision, source.manifest().precisions)
         loaded = open_export(fetch_export(source, precision), precision, device, threads, engine)
     else:
         vocabulary = None if tokenizer is None else locate(tokenizer)

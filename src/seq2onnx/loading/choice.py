@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from seq2onnx.formats.manifest import Manifest, parse_precision
+from seq2onnx.formats.manifest import parse_precision
 from seq2onnx.loading.api import absolute_name, load
 from seq2onnx.loading.fingerprint import model_fingerprint
 from seq2onnx.model import Model
@@ -34,5 +34,5 @@ class ModelChoice:
         precision = self.precision and parse_precision(self.precision)
         location = find_location(self.model, self.revision)
         if location.kind == "export":
-            precision = precision_on(self.device, precision, Manifest.of(location.source).precisions)
+            precision = precision_on(self.device, precision, location.source.manifest().precisions)
         return model_fingerprint(location, precision, self.tokenizer)

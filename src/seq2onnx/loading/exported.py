@@ -17,7 +17,7 @@ from seq2onnx.verify.files import faulty_files
 
 def fetch_export(source: Source, precision: str | None) -> Path:
     """A local folder with one precision's graphs and the files beside them, downloaded if need be."""
-    manifest = Manifest.of(source)
+    manifest = source.manifest()
     names = [MANIFEST_NAME, *_needed_files(source.name, manifest, precision)]
     if source.is_local:
         # Missing files are left for check_files to list.

@@ -45,7 +45,7 @@ def is_same_model(stored: str, current: str) -> bool:
 
 
 def _export_fingerprint(source: Source, precision: str | None) -> str:
-    manifest = Manifest.of(source)
+    manifest = source.manifest()
     first = [precision or manifest.default_precision]
     for name, record in sorted(manifest.files.items()):
         if name.endswith(".json") and not name.startswith("onnx/"):  # settings may be edited after the export

@@ -46,7 +46,7 @@ class SingleFileLocation:
         source, name = location.source, location.file
         if name is None:
             return None
-        manifest = Manifest.of(source) if Location(source).kind == "export" else None
+        manifest = source.manifest() if Location(source).kind == "export" else None
         listed = manifest.single_files() if manifest else {}
         if not (source.is_local or name in listed or posixpath.basename(name).startswith("text_model")):
             return None

@@ -17,6 +17,7 @@ from urllib.parse import quote
 
 from seq2onnx.errors import CheckpointError, FolderError, HubError, notify
 from seq2onnx.formats.json_files import Json, read_object, write_json
+from seq2onnx.formats.manifest import MANIFEST_NAME, Manifest
 from seq2onnx.sources.cache import cache_folder, hold, long_unused, prune
 from seq2onnx.sources.disks import check_path, suggest_folder
 from seq2onnx.sources.refusals import SERVER_ERRORS, TOO_MANY_REQUESTS, Refusal, with_retries
@@ -79,6 +80,10 @@ class Source:
         if name not in self.listing:
             raise HubError(f"{self.name} has no file {name}. Use a complete copy of the model.")
         return self._download(name)
+
+    def manifest(self) -> Manifest:
+        """Read the manifest of a source that is one of our exports."""
+        return Manifest.read(self.fetch(MANIFEST_NAME).parent)
 
     def fetch_present(self, names: Iterable[str], folder: str = "") -> dict[str, Path]:
         """Fetch those of the named files that a folder of the model has, and return their paths by name."""

@@ -116,7 +116,7 @@ def _fetch(location: Location, tokenizer: str | Path | None) -> tuple[Path, Mani
         )
     if tokenizer is not None:
         raise OptionError(f"{source.name} has its own tokenizer. Leave out the tokenizer.")
-    manifest = Manifest.of(source)
+    manifest = source.manifest()
     return source.fetch_folder([MANIFEST_NAME, *(n for n in manifest.files if n in present)]), manifest
 
 
