@@ -186,7 +186,7 @@ class TextStream:
         self._closed = False
 
     def read(self) -> str:
-        """Return the text that has settled since the last call, or all the rest once the group has finished."""
+        """Return the text that has settled since the last call, or the rest once the group has finished."""
         group = self._group
         if self._closed:
             return ""

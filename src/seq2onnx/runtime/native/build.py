@@ -90,7 +90,7 @@ def system_compiler() -> list[str] | None:
 
 
 def build(folder: Path = LIBRARIES, target: str | None = None, extra_flags: Sequence[str] = ()) -> list[Path]:
-    """Build the libraries. With a `target`, Zig compiles them, so that they run on any system of that kind."""
+    """Build the libraries. With a `target`, Zig compiles them to run on any system of that kind."""
     compiler = None if target else system_compiler()
     target = target or this_platform()
     zig = [*_ZIG, "-s", *(["-target", PLATFORMS[target][0]] if target in PLATFORMS else [])]
