@@ -61,7 +61,7 @@ class NativeBatch:
 
     def step(self, tokens: Ids, need: Need) -> Logits:
         workspace, cache = self._workspace, self._cache
-        rows, count, vocabulary = tokens.size, tokens.shape[1], self._layout.head.matrix.outputs
+        rows, count, vocabulary = tokens.size, tokens.shape[1], self._layout.head.weight.outputs
         if not rows or len(tokens) != len(cache.slots) or (count > 1 and self._beam_size > 1):
             raise ValueError(
                 f"A batch of {len(cache.slots)} rows cannot take tokens of shape {tokens.shape}."
