@@ -1,1 +1,1 @@
-"""The build side: a checkpoint in, an exported folder's files out. It never imports onnxruntime."""
+"""Converts a checkpoint into the files of an exported folder. It never imports onnxruntime."""

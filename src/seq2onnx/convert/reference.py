@@ -1,4 +1,4 @@
-"""The transformer in plain NumPy: what the graphs are checked against, and what calibration watches.
+"""Runs the transformer in plain NumPy, to check the graphs against and to calibrate with.
 
 Texts are laid end to end, [tokens, hidden_size], so that a pass reads each weight once and needs no padding.
 """
@@ -24,7 +24,7 @@ Observer = Callable[[Linear, Floats, Floats], None]
 
 
 def logits(spec: Spec, source: Sequence[int], decoder_ids: Sequence[int]) -> Floats:
-    """[len(decoder_ids), vocabulary]: the scores of what follows each token fed to the decoder."""
+    """Return the logits, [len(decoder_ids), vocabulary], that follow each token fed to the decoder."""
     return Forward(spec).logits([source], [decoder_ids])[0]
 
 
@@ -35,16 +35,20 @@ def log_softmax(x: Floats) -> Floats:
 
 
 class Forward:
+    """Runs a spec's forward pass in NumPy, and shows each matmul's input and output to `observe`."""
+
     def __init__(self, spec: Spec, observe: Observer | None = None) -> None:
         self.spec = spec
         self.observe = observe
 
     def logits(self, sources: Texts, decoder_ids: Texts) -> list[Floats]:
+        """Return for each source the logits that follow each token fed to the decoder."""
         scores = self.linear(self.spec.head, self.head_input(sources, decoder_ids))
         scores = _soft_cap(scores, self.spec.logit_cap)
         return [scores[span] for span in _spans(decoder_ids)]
 
     def head_input(self, sources: Texts, decoder_ids: Texts) -> Floats:
+        """Run the encoder and the decoder, and return the vectors that the output head reads."""
         memory = self.stack(self.spec.encoder, sources)
         hidden = self.stack(self.spec.decoder, decoder_ids, (memory, _spans(sources)))
         return hidden * np.float32(self.spec.output_scale)
@@ -70,7 +74,10 @@ class Forward:
     def attention(
         self, block: Attention, spans: list[slice], memory: Memory | None, x: Floats, cross: bool
     ) -> Floats:
-        """Only the decoder has a `memory`. Queries, keys and values are [tokens, heads, head_size]."""
+        """Apply one block of self-attention or cross-attention to `x`.
+
+        Only the decoder has a `memory`. Queries, keys and values are [tokens, heads, head_size].
+        """
 
         def heads(linear: Linear, x: Floats, norm: Norm | None = None) -> Floats:
             return _norm(norm, self.linear(linear, x).reshape(len(x), -1, block.head_size))
@@ -191,7 +198,7 @@ def _activate(activation: Activation, x: Floats) -> Floats:
 
 
 def _erf(x: NDArray[np.floating]) -> Floats:
-    """NumPy has no erf. Abramowitz and Stegun's formula 7.1.26 is within 1.5e-7."""
+    """Approximate the error function within 1.5e-7, by Abramowitz and Stegun's 7.1.26. NumPy has no erf."""
     t = 1 / (1 + 0.3275911 * np.abs(x))
     series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))))
     return np.asarray(np.sign(x) * (1 - series * np.exp(-x * x)), np.float32)

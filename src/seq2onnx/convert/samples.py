@@ -1,4 +1,4 @@
-"""Our own short texts, as sources with plausible answers, for calibrating and for checking exports."""
+"""Holds our own short sources with plausible answers, for calibrating and for checking exports."""
 
 from __future__ import annotations
 
@@ -85,7 +85,7 @@ CHECK: Pairs = (
 def encode_pairs(
     tokenizer: Tokenizer, defaults: GenerationOptions, pairs: Pairs, shapes: Shapes, limit: int
 ) -> tuple[list[list[int]], list[list[int]]]:
-    """Source ids, and the decoder's input ids for each answer."""
+    """Tokenize sources and answers into the encoder's and the decoder's input ids, up to `limit` each."""
     limit = min(limit, shapes.source_length or limit, shapes.target_length or limit)
 
     def usable(ids: list[int], vocabulary: int) -> list[int]:

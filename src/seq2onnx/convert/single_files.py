@@ -1,4 +1,4 @@
-"""model.onnx and text_model.onnx, for each precision of an export."""
+"""Writes the single files, model.onnx and text_model.onnx, for each precision of an export."""
 
 from __future__ import annotations
 
@@ -18,13 +18,18 @@ from seq2onnx.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class Wanted:
+    """Says which single files an export should write, and whether all their inputs are required."""
+
     single_file: bool = False
     with_tokenizer: bool = False
     required_inputs: bool = False
 
 
 class SingleFileWriter:
-    """`folder` holds the generation settings. What cannot be built fails before any weight is written."""
+    """Writes an export's single files, with the generation settings that `folder` holds.
+
+    Creating one checks the settings and the tokenizer, so that a refusal comes before any weight is written.
+    """
 
     def __init__(
         self,
@@ -37,7 +42,9 @@ class SingleFileWriter:
     ) -> None:
         self._folder, self._tokenizer, self._origin = folder, tokenizer, origin
         self._settings: dict[bool, LoopSettings] = {}
-        for with_tokenizer in [False] * wanted.single_file + [True] * wanted.with_tokenizer:
+        for with_tokenizer, is_wanted in ((False, wanted.single_file), (True, wanted.with_tokenizer)):
+            if not is_wanted:
+                continue
             options = tokenizer.apply_target_language(defaults)
             vocabulary = spec.head.weight.shape[0]
             settings = LoopSettings.read(folder, options, vocabulary, wanted.required_inputs, with_tokenizer)
@@ -47,6 +54,7 @@ class SingleFileWriter:
             _warn_of_what_is_missing(tokenizer, settings, with_tokenizer)
 
     def write(self, model: StoredModel, graphs: Graphs, is_default: bool) -> Graphs:
+        """Write one precision's single files, and return `graphs` with their names added."""
         precision = model.encoder.precision
         for with_tokenizer, settings in self._settings.items():
             b = (

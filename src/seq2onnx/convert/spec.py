@@ -73,6 +73,7 @@ class Spec(schema.Transformer[Tensor, Tensor, RelativeBias], kw_only=True, froze
 
 
 def shapes_of(spec: Spec) -> Shapes:
+    """Return the sizes of a model that its manifest records."""
     attention = spec.decoder.layers[0].attention
     return Shapes(
         width=spec.decoder.hidden_size,

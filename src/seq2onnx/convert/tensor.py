@@ -1,4 +1,4 @@
-"""A weight that is read only when needed, so that models larger than memory can stream through."""
+"""Defines a weight that is read only when needed, so that models larger than memory can be exported."""
 
 from __future__ import annotations
 
@@ -16,9 +16,10 @@ _BLOCK_ELEMENTS = 1 << 22
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """`read_rows(start, stop)` gives float32 rows of the first axis, possibly as a read-only view.
+    """A weight whose rows are read on demand.
 
-    Tensors compare by identity: a tied weight is one object used in two places.
+    `read_rows(start, stop)` gives float32 rows of the first axis, possibly as a read-only view. Tensors
+    compare by identity: a tied weight is one object used in two places.
     """
 
     shape: tuple[int, ...]
@@ -26,6 +27,7 @@ class Tensor:
 
     @classmethod
     def of(cls, array: NDArray[np.floating]) -> Tensor:
+        """Wrap an array that is already in memory."""
         values = np.asarray(array, np.float32)
         return cls(values.shape, lambda start, stop: values[start:stop])
 
@@ -33,38 +35,41 @@ class Tensor:
         return self.read_rows(0, self.shape[0])
 
     def blocks(self) -> Iterator[Floats]:
-        """All the rows, a few megabytes at a time."""
+        """Yield all the rows in order, a few megabytes at a time."""
         step = max(1, _BLOCK_ELEMENTS // max(1, prod(self.shape[1:])))
         for start in range(0, self.shape[0], step):
             yield self.read_rows(start, min(start + step, self.shape[0]))
 
     def take(self, rows: NDArray[np.integer]) -> Floats:
-        """The rows with these indices, without reading the others."""
+        """Read the rows with these indices, and no others."""
         unique, inverse = np.unique(rows, return_inverse=True)
         found = np.concatenate([self.read_rows(row, row + 1) for row in unique.tolist()])
         return found[inverse.reshape(rows.shape)]
 
     def equals(self, other: Tensor) -> bool:
-        if self is other or self.shape != other.shape:
-            return self is other
+        """Return whether two tensors have the same shape and values."""
+        if self is other:
+            return True
+        if self.shape != other.shape:
+            return False
         # One row settles most cases without touching the rest of a large file.
         if not np.array_equal(self.read_rows(0, 1), other.read_rows(0, 1)):
             return False
         return all(map(np.array_equal, self.blocks(), other.blocks()))
 
     def skip(self, rows: int) -> Tensor:
-        """This tensor without its first rows."""
+        """Return this tensor without its first `rows` rows."""
         shape = (self.shape[0] - rows, *self.shape[1:])
         return Tensor(shape, lambda start, stop: self.read_rows(start + rows, stop + rows))
 
     def times(self, factor: float | Floats) -> Tensor:
-        """This tensor multiplied by a factor that broadcasts to its shape."""
+        """Return this tensor multiplied by a factor that broadcasts to its shape."""
         factors = np.broadcast_to(np.asarray(factor, np.float32), self.shape)
         return Tensor(self.shape, lambda start, stop: self.read_rows(start, stop) * factors[start:stop])
 
 
 def stack_rows(parts: list[Tensor]) -> Tensor:
-    """The parts joined along the first axis."""
+    """Concatenate tensors along their first axis, without reading them."""
     if len(parts) == 1:
         return parts[0]
 

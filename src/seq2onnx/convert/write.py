@@ -1,4 +1,4 @@
-"""From a spec to the graphs and data files of a folder."""
+"""Writes a spec as the graphs and data files of an exported folder."""
 
 from __future__ import annotations
 
@@ -37,6 +37,7 @@ def write_graphs(
     calibration: list[str] | None = None,
     report: Progress,
 ) -> dict[str, Graphs]:
+    """Write the graphs, weights and layout of each precision, and return the files' names by precision."""
     (folder / "onnx").mkdir(exist_ok=True)
     portable.build_take_rows().save(folder / _TAKE_ROWS)
     statistics: Statistics = {}
@@ -54,10 +55,14 @@ def write_graphs(
 def _calibrate(
     spec: Spec, tokenizer: Tokenizer, defaults: GenerationOptions, lines: list[str] | None
 ) -> Statistics:
-    """A user's line is a source, then optionally a tab and its answer."""
+    """Measure the model's activations on the user's lines, or else on our own samples.
+
+    A user's line is a source, then optionally a tab and its answer.
+    """
     pairs = samples.CALIBRATION
     if lines:
-        pairs = [(source, answer or source) for source, _, answer in (line.partition("\t") for line in lines)]
+        parted = [line.partition("\t") for line in lines]
+        pairs = [(source, answer or source) for source, _, answer in parted]
     return calibrate(
         spec, *samples.encode_pairs(tokenizer, defaults, pairs, shapes_of(spec), _CALIBRATION_TOKENS)
     )
@@ -71,7 +76,8 @@ def _write(
         spec = fit_fp16(spec, statistics)
     elif precision != "fp32":
         spec, inputs = smooth(spec, statistics)
-    total, stored = len({tensor for _, tensor in named_tensors(spec)}), set()
+    total = len({tensor for _, tensor in named_tensors(spec)})
+    stored: set[Tensor] = set()
 
     def on_stored(tensor: Tensor) -> None:
         stored.add(tensor)

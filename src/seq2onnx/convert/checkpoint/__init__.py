@@ -1,4 +1,4 @@
-"""A Transformers checkpoint as a config and lazy tensors, read without PyTorch."""
+"""Reads a Transformers checkpoint as a config and lazy tensors, without PyTorch."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ __all__ = ["Checkpoint", "open_checkpoint"]
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
+    """Holds a model's config and its tensors by name, with any adapter merged in."""
+
     source: Source
     base: Source  # has the config and tokenizer: the base model for an adapter, otherwise `source`
     config: dict[str, Any]
@@ -31,6 +33,7 @@ class Checkpoint:
 
 
 def open_checkpoint(source: Source) -> Checkpoint:
+    """Read a model or an adapter, and resolve its tied weights as Transformers would."""
     adapter = Adapter(source) if is_adapter(source) else None
     base = adapter.locate_base() if adapter else source
     config = read_config(base)

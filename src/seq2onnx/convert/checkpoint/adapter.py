@@ -1,4 +1,4 @@
-"""A PEFT adapter, LoRA or IA3, merged into its base a few rows at a time."""
+"""Merges a PEFT adapter, LoRA or IA3, into its base model a few rows at a time."""
 
 from __future__ import annotations
 
@@ -28,11 +28,14 @@ def is_adapter(source: Source) -> bool:
 
 
 class Adapter:
+    """A PEFT adapter's folder, which can find its base model and merge itself into it."""
+
     def __init__(self, source: Source) -> None:
         self._source = source
         self._settings = AdapterSettings(source)
 
     def locate_base(self) -> Source:
+        """Find the base model: in the adapter's own folder, at a local path, or on the Hub."""
         source = self._source
         if _holds_a_model(source):
             notify(
@@ -59,6 +62,7 @@ class Adapter:
             ) from error
 
     def merge(self, config: dict[str, Any], base: Stored) -> tuple[dict[str, Any], Stored]:
+        """Return the base model's config and tensors with the adapter applied. The tensors stay lazy."""
         saved = read_adapter_weights(self._source)
         whole, updates = _split(saved.tensors)
         if not updates and not saved.unusable:
@@ -81,7 +85,7 @@ class Adapter:
         return _fit_vocabulary(config, tensors, whole), Stored(tensors, faults)
 
     def _refuse_unclear_embeddings(self, updates: dict[str, dict[str, Tensor]]) -> None:
-        """What this does to the tied embeddings differs between versions of PEFT and Transformers."""
+        """Refuse LoRA on an embedding, whose effect on tied weights differs between library versions."""
         if adapted := [module for module, parts in updates.items() if "embedding_A" in parts]:
             raise CheckpointError(
                 f"The adapter {self._source.label} has an embedding in target_modules "
@@ -89,11 +93,17 @@ class Adapter:
             )
 
     def _drop_unused_shared(self, tensors: dict[str, Tensor], whole: dict[str, Tensor]) -> None:
-        """PEFT trains a copy of `shared` that no layer reads, so it counts only for its added tokens."""
-        copy, original = whole.get(SHARED), next(filter(None, map(tensors.get, _EMBEDDINGS)), None)
+        """Drop the adapter's copy of the `shared` embedding, unless it adds tokens.
+
+        PEFT trains that copy, but no layer reads it.
+        """
+        copy, original = whole.get(SHARED), _first_embedding(tensors)
         if "shared" not in str(self._settings.get("modules_to_save")) or not copy or not original:
             return
-        if copy.shape == original.shape and not whole.pop(SHARED).equals(original):
+        if copy.shape != original.shape:
+            return
+        del whole[SHARED]
+        if not copy.equals(original):
             notify(
                 f"In the adapter {self._source.label}, {SHARED} is skipped: PEFT's copy of it is read by "
                 "neither the encoder nor the decoder. To train the embeddings, put embed_tokens in "
@@ -101,15 +111,15 @@ class Adapter:
             )
 
     def _fault(self, module: str, parts: dict[str, Tensor], tensors: dict[str, Tensor]) -> str | None:
+        """Return why the adapter's parts for one layer do not fit the base model, or None if they do."""
         weight = tensors.get(f"{plain_name(module)}.weight")
         if weight is None or len(weight.shape) != 2:
             return "the adapter changes a layer that its base model lacks"
         (outputs, inputs), found = weight.shape, {part: tensor.shape for part, tensor in parts.items()}
         if self._settings.is_ia3:
-            fits = found in ({"l": (outputs, 1)}, {"l": (1, inputs)})
-            return (
-                None if fits else f"the adapter has {found}, which fits neither side of {list(weight.shape)}"
-            )
+            if found in ({"l": (outputs, 1)}, {"l": (1, inputs)}):
+                return None
+            return f"the adapter has {found}, which fits neither side of {list(weight.shape)}"
         rank = int(self._settings.rank(module))
         expected: dict[str, tuple[int, ...]] = {"A": (rank, inputs), "B": (outputs, rank)}
         if self._settings.get("use_dora"):
@@ -143,8 +153,15 @@ class Adapter:
         return merged
 
 
+def _first_embedding(tensors: dict[str, Tensor]) -> Tensor | None:
+    return next((tensors[name] for name in _EMBEDDINGS if name in tensors), None)
+
+
 def _holds_a_model(source: Source) -> bool:
-    """TRL saves a pytorch_model.bin beside its adapter, with nothing but the value head."""
+    """Return whether an adapter's folder also holds a model's weights.
+
+    TRL saves a pytorch_model.bin beside its adapter with nothing but the value head, which does not count.
+    """
     if model_file(source) is None:
         return False
     stored = read_weights(source)
@@ -155,21 +172,20 @@ def _holds_a_model(source: Source) -> bool:
 
 
 def _rescaled(name: str, scales: Tensor, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """IA3 scales a layer's outputs by a column, or a feed-forward layer's inputs by a row."""
+    """Return a layer's weight and bias with IA3's scales applied.
+
+    A column of scales applies to the layer's outputs, and a row to a feed-forward layer's inputs.
+    """
     weight, bias = tensors[f"{name}.weight"], tensors.get(f"{name}.bias")
-    factors = np.broadcast_to(scales.read(), weight.shape)
-    merged = {
-        f"{name}.weight": Tensor(
-            weight.shape, lambda start, stop: weight.read_rows(start, stop) * factors[start:stop]
-        )
-    }
+    factors = scales.read()
+    merged = {f"{name}.weight": weight.times(factors)}
     if bias and scales.shape == (*bias.shape, 1):
         merged[f"{name}.bias"] = Tensor.of(bias.read() * factors[:, 0])
     return merged
 
 
 def _split(saved: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, dict[str, Tensor]]]:
-    """Tensors that replace the base's, and each adapted module's parts."""
+    """Split an adapter's tensors into those that replace the base's, and each adapted module's parts."""
     whole: dict[str, Tensor] = {}
     updates: dict[str, dict[str, Tensor]] = {}
     for saved_name, tensor in saved.items():
@@ -191,7 +207,7 @@ def _name_tied_weights(tensors: dict[str, Tensor], whole: dict[str, Tensor], con
         return
     if SHARED in whole:
         tensors |= dict.fromkeys(_EMBEDDINGS, whole[SHARED])
-    if embedding := next((tensors[name] for name in _EMBEDDINGS if name in tensors), None):
+    if embedding := _first_embedding(tensors):
         for name in (ENCODER, DECODER):
             tensors.setdefault(name, embedding)
         if family.is_tied(config):
@@ -201,7 +217,10 @@ def _name_tied_weights(tensors: dict[str, Tensor], whole: dict[str, Tensor], con
 def _fit_vocabulary(
     config: dict[str, Any], tensors: dict[str, Tensor], whole: dict[str, Tensor]
 ) -> dict[str, Any]:
-    """An adapter trained with added tokens carries the resized embedding, but not the resized config."""
+    """Return the config with the vocabulary size of the adapter's embedding, and resize the logits' bias.
+
+    An adapter trained with added tokens carries the resized embedding, but not the resized config.
+    """
     if SHARED not in whole:
         return config
     size = whole[SHARED].shape[0]

@@ -1,4 +1,4 @@
-"""A PEFT adapter_config.json. A setting that is switched on is either honoured or refused by name."""
+"""Reads a PEFT adapter_config.json. A setting that is switched on is either honoured or refused by name."""
 
 from __future__ import annotations
 
@@ -32,6 +32,8 @@ _PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")
 
 
 class AdapterSettings:
+    """The checked settings of a LoRA or IA3 adapter."""
+
     def __init__(self, source: Source) -> None:
         self._name = source.label
         self._values = values = read_json(source, "adapter_config.json")
@@ -49,14 +51,17 @@ class AdapterSettings:
         return self._values.get(key)
 
     def rank(self, module: str) -> float:
+        """Return the LoRA rank of one adapted module."""
         return self._number(module, "r", "rank_pattern")
 
     def scale(self, module: str) -> float:
+        """Return the factor by which LoRA multiplies its update to one module's weight."""
         rank = self.rank(module)
         alpha = self._number(module, "lora_alpha", "alpha_pattern")
         return alpha / (math.sqrt(rank) if self.get("use_rslora") else rank)
 
     def refuse(self, *keys: str) -> NoReturn:
+        """Raise an error that names these settings as unsupported."""
         settings = ", ".join(f"{key} = {self.get(key)!r}" for key in keys)
         advice = _PROMPT_ADVICE if self.get("num_virtual_tokens") else MERGE_ADVICE
         raise CheckpointError(f"The adapter {self._name} sets {settings}, which is not supported. {advice}")

@@ -1,4 +1,4 @@
-"""A checkpoint's config.json, refused early when the model is not one that can be exported."""
+"""Reads a checkpoint's config.json, and refuses early a model that cannot be exported."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _OTHER_KINDS = {
 
 
 def read_config(source: Source) -> dict[str, Any]:
-    """The config as saved, with model_type filled in."""
+    """Return config.json as it was saved, with `model_type` inferred if it is missing."""
     if "config.json" not in source.files():
         _refuse_missing_config(source)
     config = read_json(source, "config.json")

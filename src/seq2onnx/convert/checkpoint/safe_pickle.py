@@ -19,13 +19,13 @@ _MAX_OPCODES = 2_000_000  # about 50,000 tensors
 
 
 class ForbiddenName(Exception):
-    """The pickle names a class or function outside the allow-list."""
+    """Raised when a pickle names a class or function outside the allow-list."""
 
 
 def read_pickle(
     file: IO[bytes], allowed: Mapping[str, object], load_reference: Callable[[Any], object]
 ) -> Any:
-    """The next pickle in the file. `allowed` gives a stand-in for each `module.name` that it may use."""
+    """Read the next pickle in a file. `allowed` gives a stand-in for each `module.name` that it may use."""
     machine = _Machine(allowed, load_reference)
     for count, (opcode, argument, _) in enumerate(pickletools.genops(file)):
         if count > _MAX_OPCODES:
@@ -35,6 +35,8 @@ def read_pickle(
 
 
 class _Machine:
+    """Runs the pickle opcodes that saved weights use, on a stack of plain values."""
+
     def __init__(self, allowed: Mapping[str, object], load_reference: Callable[[Any], object]) -> None:
         self.allowed = allowed
         self.load_reference = load_reference
@@ -83,7 +85,7 @@ class _Machine:
                 raise ValueError(f"saved weights do not use the pickle opcode {opcode}")
 
     def pop(self, count: int | None) -> list[Any]:
-        """This many items, or those since the last mark."""
+        """Remove and return the top `count` items of the stack, or for None those above the last mark."""
         start = self.marks.pop() if count is None else len(self.stack) - count
         if start < 0:
             raise ValueError("its pickle is malformed")
@@ -98,12 +100,12 @@ class _Machine:
 
 
 def setting(*_: object) -> dict[str, Any]:
-    """Stands in for a class that trainers keep their settings in, and keeps nothing."""
+    """Return an empty dict, in place of any class that trainers keep their settings in."""
     return {}
 
 
 def checked_dict(pairs: Any = ()) -> dict[str, Any]:
-    """Stands in for OrderedDict."""
+    """Build a dict in place of an OrderedDict, and refuse keys that are neither text nor numbers."""
     if not all(isinstance(key, str | int | float | None) or key is setting for key, _ in pairs):
         raise ValueError("a dictionary key is neither text nor a number")
     return {str(key): value for key, value in pairs}

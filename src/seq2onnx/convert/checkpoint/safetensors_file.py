@@ -1,4 +1,7 @@
-"""Safetensors files, mapped here because the library copies what it reads and rejects a cut file whole."""
+"""Reads safetensors files by mapping them into memory.
+
+The safetensors library is not used, because it copies what it reads and rejects a truncated file whole.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +19,7 @@ _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
 def read_safetensors(path: Path) -> Stored:
+    """Return a safetensors file's tensors, which are read on demand, and the faults of any unusable ones."""
     view = memoryview(map_file(path))
     stored = Stored()
     try:

@@ -1,4 +1,4 @@
-"""Tensors as they lie in a memory-mapped file, whatever the file's format."""
+"""Exposes the tensors of a memory-mapped weights file, whatever the file's format."""
 
 from __future__ import annotations
 
@@ -27,17 +27,20 @@ _WRAPPERS = re.compile(r"^(_orig_mod\.|module\.|model\.)+")
 
 @dataclass
 class Stored:
+    """Holds the tensors of some weights files by name, and the reason for each that cannot be used."""
+
     tensors: dict[str, Tensor] = field(default_factory=dict)
     # Name to reason. Kept rather than raised, so that one message can list every fault.
     unusable: dict[str, str] = field(default_factory=dict)
 
 
 def plain_name(name: str) -> str:
+    """Return a tensor's name without the prefixes that wrappers add, such as `module.` and `model.`."""
     return _WRAPPERS.sub("", name)
 
 
 def map_file(path: Path) -> mmap.mmap:
-    """The file's bytes, read-only. The mapping lives as long as any array that views it."""
+    """Map a weights file into memory, read-only. The mapping lives as long as any array that views it."""
     try:
         with path.open("rb") as file:
             start = file.read(64)
@@ -63,6 +66,6 @@ def _refuse_impostor(path: Path, start: bytes) -> None:
 
 
 def lazy_tensor(stored: NDArray[Any]) -> Tensor:
-    """Rows are views when they are already plain float32, and are converted on each read otherwise."""
+    """Wrap a mapped array as a Tensor. Its rows are converted to float32 on each read, if they need it."""
     array = np.atleast_1d(stored)
     return Tensor(array.shape, lambda start, stop: np.require(array[start:stop], np.float32, ["C", "A"]))

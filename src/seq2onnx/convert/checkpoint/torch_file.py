@@ -1,4 +1,4 @@
-"""Files written by `torch.save`, in the zip and the legacy layout, mapped without PyTorch."""
+"""Reads files written by `torch.save`, in the zip and the legacy layout, without PyTorch."""
 
 from __future__ import annotations
 
@@ -51,6 +51,7 @@ class _View:
 
 
 def read_torch_file(path: Path) -> Stored:
+    """Return the tensors of a PyTorch or Lightning weights file, without running any code from it."""
     mapped = map_file(path)
     try:
         state, data = _read_zip(path, mapped) if mapped[:4] == b"PK\x03\x04" else _read_legacy(mapped)
@@ -103,7 +104,7 @@ def _entry_bytes(mapped: mmap.mmap, entry: zipfile.ZipInfo) -> memoryview:
 
 
 def _read_legacy(mapped: mmap.mmap) -> tuple[object, dict[str, memoryview]]:
-    """Five pickles, then each storage's length and bytes."""
+    """Read the old `torch.save` layout, which is five pickles and then each storage's length and bytes."""
     storages: dict[str, _Storage] = {}
 
     def note_storage(reference: Any) -> _Storage:

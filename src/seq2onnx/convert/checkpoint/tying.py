@@ -1,4 +1,4 @@
-"""Which of a checkpoint's embeddings and head count, as the Transformers release that saved it decides.
+"""Resolves tied embeddings and heads as the Transformers release that saved the checkpoint would.
 
 Transformers 5 uses every one that is in the file. Transformers 4 overwrites those that the config ties.
 """
@@ -17,6 +17,7 @@ ENCODER, DECODER = "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"
 
 
 def saved_by_transformers_5(config: Json, stored: Stored) -> bool:
+    """Return whether Transformers 5 or later saved this checkpoint's weights."""
     if (major := transformers_major(config)) >= 5:
         return True
     if "scale_decoder_outputs" not in config:
@@ -28,7 +29,10 @@ def saved_by_transformers_5(config: Json, stored: Stored) -> bool:
 
 
 def tie_as_transformers_5(config: Json, stored: Stored) -> Stored:
-    """A tied head that is not in the file is `shared`, even where the decoder has an embedding of its own."""
+    """Fill in a tied head that is not in the file, as Transformers 5 does.
+
+    The head becomes `shared`, even where the decoder has an embedding of its own.
+    """
     tensors = {plain_name(name): tensor for name, tensor in stored.tensors.items()}
     is_implied = HEAD not in map(plain_name, [*stored.tensors, *stored.unusable])
     if is_implied and {SHARED, DECODER} <= tensors.keys() and {SHARED, HEAD} <= set(_tied_names(config)):
@@ -37,15 +41,15 @@ def tie_as_transformers_5(config: Json, stored: Stored) -> Stored:
 
 
 def tie_as_transformers_4(name: str, config: Json, stored: Stored) -> Stored:
-    """Without the tensors that Transformers 4 would overwrite with the one that they are tied to."""
+    """Drop the tensors that Transformers 4 would overwrite with the one that they are tied to."""
     saved_names = {plain_name(saved): saved for saved in stored.tensors}
     present = [saved_names[plain] for plain in _tied_names(config) if plain in saved_names]
     if not present:
         return stored
-    kept, tensors = present[0], dict(stored.tensors)
+    kept, tensors = present[0], stored.tensors
     # A copy of another shape stays, to be reported as a fault.
     copies = [saved for saved in present[1:] if tensors[saved].shape == tensors[kept].shape]
-    stale = [saved for saved in copies if not tensors.pop(saved).equals(tensors[kept])]
+    stale = [saved for saved in copies if not tensors[saved].equals(tensors[kept])]
     if stale:
         remedy = " If it is the trained head, set tie_word_embeddings to false in config.json."
         notify(
@@ -53,11 +57,11 @@ def tie_as_transformers_4(name: str, config: Json, stored: Stored) -> Stored:
             "which is used instead: Transformers 4 saved this model, and ties them."
             + (remedy if stale == [saved_names.get(HEAD)] else "")
         )
-    return replace(stored, tensors=tensors)
+    return replace(stored, tensors={key: tensor for key, tensor in tensors.items() if key not in copies})
 
 
 def _tied_names(config: Json) -> list[str]:
-    """The names that stand for one tensor, starting with the one that wins in Transformers 4."""
+    """Return the names that stand for one tied tensor, starting with the one that Transformers 4 keeps."""
     family = FAMILIES[config["model_type"]]
     is_tied = family.is_tied(config)
     if family.tied_names is not None:

@@ -1,4 +1,4 @@
-"""Choose a folder's weight files and read them as one set of tensors."""
+"""Chooses a folder's weight files and reads them as one set of tensors."""
 
 from __future__ import annotations
 
@@ -38,6 +38,7 @@ _OTHER_FORMATS = {
 
 
 def read_weights(source: Source) -> Stored:
+    """Read a model's tensors from its weights file, or from all the shards that its index names."""
     name = _choose_file(source)
     if not name.endswith(".json"):
         return _read_file(source, name)
@@ -51,6 +52,7 @@ def read_weights(source: Source) -> Stored:
 
 
 def read_adapter_weights(source: Source) -> Stored:
+    """Read the tensors of a PEFT adapter."""
     for name in ADAPTER_FILES:
         if name in source.files():
             return _read_file(source, name)
@@ -61,13 +63,21 @@ def read_adapter_weights(source: Source) -> Stored:
 
 
 def model_file(source: Source) -> str | None:
-    """The file that Transformers would start from. A variant's name goes before the last dot."""
-    files, infix = source.files(), f".{source.variant}" if source.variant else ""
-    names = (f"{stem}{infix}.{ending}" for stem, ending in (name.rsplit(".", 1) for name in MODEL_FILES))
-    return next((name for name in names if name in files), None)
+    """Return the name of the weights file or shard index that Transformers would open, if there is one.
+
+    A variant's name goes before the last dot, as in model.fp16.safetensors.
+    """
+    files = source.files()
+    for name in MODEL_FILES:
+        stem, ending = name.rsplit(".", 1)
+        wanted = f"{stem}.{source.variant}.{ending}" if source.variant else name
+        if wanted in files:
+            return wanted
+    return None
 
 
 def lightning_files(source: Source) -> list[str]:
+    """Return the names of the PyTorch Lightning checkpoints in a folder."""
     # macOS leaves a "._" file beside each file that it copies to another file system.
     return [name for name in source.files() if name.endswith(".ckpt") and "/._" not in f"/{name}"]
 
@@ -99,13 +109,13 @@ def _choose_file(source: Source) -> str:
 
 
 def _variants(source: Source) -> list[str]:
-    """What --variant may name."""
+    """Return the names of the folder's sets of weights that --variant can choose."""
     named = {found[1] or found[2] for found in map(_VARIANT.fullmatch, source.files()) if found}
     return sorted(named | {name.removesuffix(".ckpt") for name in lightning_files(source)})
 
 
 def refuse_other_formats(source: Source) -> None:
-    """Explain a folder whose only weights are in a format that cannot be read."""
+    """Raise an error with advice if a folder's only weights are in a format that cannot be read."""
     files = source.files()
     if any(name in files for name in MODEL_FILES) or _variants(source):
         return

@@ -1,4 +1,4 @@
-"""The model's own tensors, out of a training module that held it: Lightning's, TRL's or anyone's."""
+"""Extracts a model's own tensors from a training module that held it, such as Lightning's or TRL's."""
 
 from __future__ import annotations
 
@@ -13,11 +13,12 @@ _VALUE_HEAD = re.compile(r"(^|\.)v_head\.")
 
 
 def is_value_head(name: str) -> bool:
+    """Return whether a tensor belongs to the value head that TRL adds for reinforcement learning."""
     return bool(_VALUE_HEAD.search(name))
 
 
 def unwrap(label: str, stored: Stored) -> Stored:
-    """Without the prefix that the wrapper put on each name, and without what only training uses."""
+    """Remove the prefix that a training module put on each tensor's name, and drop any value head."""
     names = [*stored.tensors, *stored.unusable]
     if skipped := list(filter(is_value_head, names)):
         notify(f"The value head of {label} is skipped, as only training uses it: {', '.join(skipped)}.")
@@ -35,7 +36,7 @@ def unwrap(label: str, stored: Stored) -> Stored:
 
 
 def _prefix(label: str, names: list[str]) -> str:
-    """Empty for the prefixes that `plain_name` sees through."""
+    """Return the prefix that a training module put on the names, or "" if `plain_name` removes it anyway."""
     found = sorted({layer["prefix"] for layer in map(_DECODER_LAYER.match, names) if layer})
     if not any(map(plain_name, found)):
         return ""

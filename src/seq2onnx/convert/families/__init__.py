@@ -1,4 +1,4 @@
-"""From a checkpoint's config and tensor names to a spec. Each module here is one architecture."""
+"""Builds a spec from a checkpoint's config and tensors. Each architecture has one module here."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from seq2onnx.formats.families import FAMILIES
 
 
 def build_spec(checkpoint: Checkpoint) -> Spec:
+    """Build a checkpoint's spec with the class that its row of the family table names."""
     family = FAMILIES[checkpoint.config["model_type"]]
     builder = getattr(import_module(f"{__name__}.{family.architecture}"), family.name)
     spec: Spec = builder(checkpoint).build()

@@ -1,4 +1,4 @@
-"""BART and its variants, which differ in where the norms go and in how positions are encoded."""
+"""Builds the specs of BART and its variants, which differ in their norms and their position encodings."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ _EPSILON = 1e-5
 
 
 class Bart:
+    """Builds the spec of a BART checkpoint. Each variant is a subclass that overrides what differs."""
+
     norm_first = False  # such stacks also end with a norm
     has_embedding_norm = True
 
@@ -37,10 +39,12 @@ class Bart:
         return Spec(family=family, encoder=encoder, decoder=decoder, output_scale=1.0, head=head)
 
     def embeddings(self) -> tuple[Tensor, Tensor]:
+        """Return the encoder's and the decoder's embedding tables."""
         vocabulary = self.config.count("vocab_size")
         return self.weights.embeddings(vocabulary, self.hidden_size, tied=self.tied)
 
     def logits_bias(self, vocabulary: int) -> Tensor | None:
+        """Return the bias that is added to the logits, or None if it is absent or all zeros."""
         if "final_logits_bias" not in self.weights:
             return None
         bias = self.weights.get("final_logits_bias", 1, vocabulary).read()[0]
@@ -59,10 +63,12 @@ class Bart:
         return Stack(embedding, layers, self.norm_first, final_norm)
 
     def positions(self, name: str) -> Tensor:
+        """Return the table of position vectors, whose first row is for the first token."""
         # fairseq kept two rows for padding in front of the first position.
         return self.weights.get(f"{name}.weight", self.length + 2, self.hidden_size).skip(2)
 
     def skipped_token(self) -> int | None:
+        """Return the token that takes up no position, if the family has one."""
         return None
 
     def layer(self, side: str, index: int) -> Layer:
@@ -96,14 +102,18 @@ class Bart:
 
 
 class MBart(Bart):
+    """Builds the spec of mBART, which is BART with each norm before its block."""
+
     norm_first = True
 
 
 class PLBart(Bart):
-    """Only its defaults and its tokenizer are its own."""
+    """Builds the spec of PLBart, which differs from BART only in its defaults and its tokenizer."""
 
 
 class Blenderbot(Bart):
+    """Builds the spec of Blenderbot, which has each norm before its block and none on its embeddings."""
+
     norm_first = True
     has_embedding_norm = False
 
@@ -112,6 +122,8 @@ class Blenderbot(Bart):
 
 
 class Pegasus(Blenderbot):
+    """Builds the spec of Pegasus, which is Blenderbot with sinusoidal positions."""
+
     def positions(self, name: str) -> Tensor:
         if f"{name}.weight" in self.weights:
             return super().positions(name)
@@ -124,6 +136,8 @@ class Pegasus(Blenderbot):
 
 
 class Marian(Pegasus):
+    """Builds the spec of Marian, which is Pegasus with norms after the blocks and maybe two vocabularies."""
+
     norm_first = False
 
     def embeddings(self) -> tuple[Tensor, Tensor]:
@@ -137,7 +151,7 @@ class Marian(Pegasus):
 
 
 class M2M100(Bart):
-    """Also NLLB."""
+    """Builds the spec of M2M100 and NLLB, whose sinusoidal positions do not count padding tokens."""
 
     norm_first = True
     has_embedding_norm = False

@@ -1,4 +1,4 @@
-"""Checked values from config.json, with the family's defaults for those it leaves out."""
+"""Reads checked values from config.json, with the family's defaults for those that it leaves out."""
 
 from __future__ import annotations
 
@@ -26,8 +26,10 @@ _RESTORE = "Restore the config that was saved with the weights."
 
 
 class ModelConfig:
+    """Gives typed values from config.json, and raises an error that names any key with a bad value."""
+
     def __init__(self, checkpoint: Checkpoint, *section: str) -> None:
-        """`section` leads to a config that is nested in config.json."""
+        """Read the whole config, or the nested one that the keys in `section` lead to."""
         self._name, self._prefix, saved = checkpoint.base.label, "", checkpoint.config
         for key in section:
             self._values = saved
@@ -43,15 +45,18 @@ class ModelConfig:
         return self._values.get(key, default)
 
     def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = 1 << 24) -> int:
+        """Return a setting that must be a whole number from `least` to `most`."""
         value = self.get(key, default)
         if type(value) is not int or not least <= value <= most:
             self.refuse(key, f"a whole number from {least} to {most}")
         return value
 
     def depth(self, key: str, default: int | None = None) -> int:
+        """Return a setting that is a number of layers."""
         return self.count(key, default, most=_MAX_LAYERS)
 
     def epsilon(self, key: str) -> float:
+        """Return a setting that is a norm's epsilon."""
         value = self.get(key)
         if type(value) not in (int, float) or not 0 <= value < 1:
             self.refuse(key, "a small positive number")
@@ -61,13 +66,13 @@ class ModelConfig:
         return self.checked_positive(key, self.get(key))
 
     def checked_positive(self, key: str, value: Any) -> float:
-        """For a value that is, or lies within, that of `key`."""
+        """Return `value` if it is a positive number. The error blames `key`, the setting that holds it."""
         if type(value) not in (int, float) or not 1e-9 < value < 1e12:
             self.refuse(key, "a positive number" if value is self.get(key) else "made of positive numbers")
         return float(value)
 
     def cap(self, key: str) -> float | None:
-        """Here null means none, and not the default."""
+        """Return a soft-capping limit. A null in the config means no cap, rather than the default one."""
         return None if key in self._nulls or self.get(key) is None else self.positive(key)
 
     def flag(self, key: str, default: bool | None = None) -> bool:
@@ -83,6 +88,7 @@ class ModelConfig:
         return value
 
     def activation(self, key: str, prefix: str = "") -> Activation:
+        """Return the activation function that a setting names, after an optional prefix such as "gated-"."""
         return _ACTIVATIONS[self.choice(key, [prefix + name for name in _ACTIVATIONS]).removeprefix(prefix)]
 
     def refuse(self, key: str, expected: str, remedy: str = _RESTORE) -> NoReturn:

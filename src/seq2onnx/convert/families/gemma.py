@@ -1,4 +1,4 @@
-"""T5Gemma and T5Gemma 2: Gemma 2's and Gemma 3's layers, made into an encoder and a decoder."""
+"""Builds the specs of T5Gemma and T5Gemma 2, encoder-decoders made of Gemma 2's and Gemma 3's layers."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ _SLIDING, _FULL = "sliding_attention", "full_attention"
 
 
 class T5Gemma:
+    """Builds the spec of a T5Gemma checkpoint, whose encoder and decoder each have their own config."""
+
     encoder_section: tuple[str, ...] = ("encoder",)
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -48,10 +50,11 @@ class T5Gemma:
         )
 
     def embeddings(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The encoder's, the decoder's and the head."""
+        """Return the encoder's embedding table, the decoder's, and the output head's matrix."""
         source = self.table("encoder", ENCODER)
-        target = self.weights.tie(self.table("decoder", DECODER, *[_HEAD] * self.tied), source)
-        head = self.table("decoder", _HEAD, *[DECODER] * self.tied)
+        tied_names = [DECODER, _HEAD] if self.tied else []
+        target = self.weights.tie(self.table("decoder", DECODER, *tied_names), source)
+        head = self.table("decoder", _HEAD, *tied_names)
         return source, target, self.weights.tie(head, target)
 
     def table(self, side: str, *names: str) -> Tensor:
@@ -63,11 +66,8 @@ class T5Gemma:
         depth = config.depth("num_hidden_layers")
         usual = [_SLIDING if (index + 1) % self.period(config) else _FULL for index in range(depth)]
         kinds = config.get("layer_types", usual)
-        if (
-            not isinstance(kinds, list)
-            or kinds.count(_SLIDING) + kinds.count(_FULL) != depth
-            or kinds[depth:]
-        ):
+        is_list = isinstance(kinds, list) and len(kinds) == depth
+        if not is_list or any(kind not in (_SLIDING, _FULL) for kind in kinds):
             config.refuse("layer_types", f"{_SLIDING} or {_FULL} for each of the {depth} layers")
         return Stack(
             Embedding(table=table, scale=math.sqrt(table.shape[1])),
@@ -78,7 +78,7 @@ class T5Gemma:
         )
 
     def period(self, config: ModelConfig) -> int:
-        """Every so many layers, one has full attention."""
+        """Return n, where by default every nth layer has full attention and the others a sliding window."""
         return 2
 
     def layer(self, side: str, name: str, kind: str) -> Layer:
@@ -101,6 +101,7 @@ class T5Gemma:
         return self.reading_source(layer, name) if side == "decoder" else layer
 
     def reading_source(self, layer: Layer, name: str) -> Layer:
+        """Return a decoder layer with its attention to the encoder's output added."""
         source_size = self.sides["encoder"].count("hidden_size")
         block = self.attention(self.sides["decoder"], name, "cross_attn", source_size)
         return replace(layer, cross_attention=block)
@@ -131,6 +132,7 @@ class T5Gemma:
         )
 
     def window(self, side: str, size: int) -> Window:
+        """Return how far behind and ahead a token sees in a sliding window of the config's size."""
         if side == "decoder":
             return Window(size - 1, 0)
         # Transformers 5 lets the encoder see one token further than 4 does.
@@ -138,17 +140,21 @@ class T5Gemma:
         return Window(reach, reach)
 
     def rotary(self, config: ModelConfig, kind: str) -> tuple[float, ...]:
+        """Return the rotary frequencies for a layer with sliding or full attention."""
         key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
         base = _settings(config, "rope_parameters").get("rope_theta", config.get("rope_theta"))
         return _frequencies(config, key, {"rope_theta": base} | _settings(config, key))
 
     def norm(self, config: ModelConfig, name: str, size_key: str = "hidden_size") -> Norm:
+        """Return one of Gemma's RMS norms, whose saved weight is the gain minus one."""
         saved = self.weights.get(f"{name}.weight", config.count(size_key))
         gain = Tensor(saved.shape, lambda start, stop: saved.read_rows(start, stop) + 1)
         return Norm("rms", gain, bias=None, epsilon=config.epsilon("rms_norm_eps"))
 
 
 class T5Gemma2(T5Gemma):
+    """Builds the spec of T5Gemma 2, whose decoder attends to itself and to the source in one block."""
+
     encoder_section = ("encoder", "text_config")
 
     def build(self) -> Spec:
@@ -165,11 +171,11 @@ class T5Gemma2(T5Gemma):
         return spec
 
     def embeddings(self) -> tuple[Tensor, Tensor, Tensor]:
-        names = [f"{self.names['encoder']}.embed_tokens.weight", DECODER, _HEAD]
-        source, target, head = (
-            self.table(side, name, *names * self.tied)
-            for side, name in zip(("encoder", "decoder", "decoder"), names, strict=True)
-        )
+        encoder_name = f"{self.names['encoder']}.embed_tokens.weight"
+        tied_names = [encoder_name, DECODER, _HEAD] if self.tied else []
+        source = self.table("encoder", encoder_name, *tied_names)
+        target = self.table("decoder", DECODER, *tied_names)
+        head = self.table("decoder", _HEAD, *tied_names)
         target = self.weights.tie(target, source)
         return source, target, self.weights.tie(head, target)
 
@@ -224,7 +230,7 @@ def _settings(config: ModelConfig, key: str, kind: str | None = None) -> dict[st
 
 
 def _frequencies(config: ModelConfig, key: str, settings: dict[str, Any]) -> tuple[float, ...]:
-    """`key` is where the settings came from."""
+    """Compute rotary frequencies from their settings. An error blames `key`, which they came from."""
     scaling, size = settings.get("rope_type", settings.get("type", "default")), config.count("head_dim")
     remedy = "Export the model from before its positions were changed, or run this one in Transformers."
     if scaling not in ("default", "linear"):

@@ -1,4 +1,7 @@
-"""T5 and its variants. T5 v1.1, Flan-T5, ByT5 and MADLAD differ from T5 only in their configs."""
+"""Builds the specs of T5 and its variants.
+
+T5 v1.1, Flan-T5, ByT5 and MADLAD differ from T5 only in their configs.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +27,8 @@ from seq2onnx.formats.schema import Activation
 
 
 class T5:
+    """Builds the spec of a T5 checkpoint. Each variant is a subclass that overrides what differs."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.config = ModelConfig(checkpoint)
         self.weights = CheckpointWeights(checkpoint)
@@ -47,6 +52,7 @@ class T5:
         return Spec(family=family, encoder=encoder, decoder=decoder, output_scale=scale, head=Linear(head))
 
     def scales_output(self, head_is_embedding: bool) -> bool:
+        """Return whether the decoder's output is divided by the root of the hidden size before the head."""
         if not self.from_transformers_5:
             return self.tied
         # Transformers 5 writes tie_word_embeddings: true for every model, so there it says nothing.
@@ -78,12 +84,13 @@ class T5:
         return Attention(self.norm(f"{block}.layer_norm"), projections, output, self.heads, scale=1.0)
 
     def layer_bias(self, side: str, index: int, table: str) -> RelativeBias:
-        """Every layer uses the first layer's table."""
+        """Return a layer's relative position bias, which in T5 is always the first layer's."""
         bias = self.bias(side, 0, table)
         self.weights.ignore_copy(f"{side}.block.{index}.layer.0.{table}.weight", bias.table)
         return bias
 
     def bias(self, side: str, index: int, table: str) -> RelativeBias:
+        """Read one layer's table of relative position biases. Equal tables become one object."""
         buckets = self.config.count("relative_attention_num_buckets", least=4)
         distance = self.config.count("relative_attention_max_distance", least=buckets // 2 + 1)
         values = self.weights.get(f"{side}.block.{index}.layer.0.{table}.weight", buckets, self.heads)
@@ -118,16 +125,22 @@ class T5:
 
 
 class MT5(T5):
+    """Builds the spec of mT5, whose output Transformers 5 never scales."""
+
     def scales_output(self, head_is_embedding: bool) -> bool:
         return self.tied and not self.from_transformers_5
 
 
 class UMT5(T5):
+    """Builds the spec of UMT5, which has a relative position bias of its own in each layer."""
+
     def layer_bias(self, side: str, index: int, table: str) -> RelativeBias:
         return self.bias(side, index, table)
 
 
 class LongT5(T5):
+    """Builds the spec of LongT5, whose encoder attends to a local window and maybe to block summaries."""
+
     def stack(self, side: str, table: Tensor, depth: int) -> Stack:
         stack = super().stack(side, table, depth)
         return replace(stack, length_limit=16384) if side == "encoder" else stack

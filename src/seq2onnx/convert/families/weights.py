@@ -1,4 +1,4 @@
-"""Hands a family its tensors by name, and collects every fault for one message."""
+"""Hands a family its tensors by name, and collects every fault for one error message."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from seq2onnx.errors import CheckpointError
 
 
 class CheckpointWeights:
+    """Gives a checkpoint's tensors by name and expected shape, and tracks which ones were asked for."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._saved_names = {plain_name(name): name for name in [*checkpoint.tensors, *checkpoint.unusable]}
@@ -23,7 +25,7 @@ class CheckpointWeights:
         return name in self._saved_names
 
     def get(self, name: str, *shape: int) -> Tensor:
-        """The tensor, or zeros in its place after noting a fault that `finish` will raise."""
+        """Return a tensor. If it is missing or misshaped, note the fault for `finish` and return zeros."""
         saved = self._saved_names.get(name, name)
         self._explained.add(saved)
         tensor = self._checkpoint.tensors.get(saved)
@@ -36,7 +38,7 @@ class CheckpointWeights:
         return Tensor.of(np.broadcast_to(np.float32(0), shape))
 
     def first(self, names: list[str], *shape: int) -> Tensor:
-        """A tensor that may be saved under any of these names."""
+        """Return the tensor under the first of these names that the checkpoint has."""
         return self.get(next((name for name in names if name in self), names[0]), *shape)
 
     def linear(self, name: str, outputs: int, inputs: int, *, bias: bool = False) -> Linear:
@@ -44,25 +46,30 @@ class CheckpointWeights:
         return Linear(weight, self.get(f"{name}.bias", outputs) if bias else None)
 
     def tie(self, tensor: Tensor, *others: Tensor) -> Tensor:
-        """The first of `others` that has the same values, else `tensor`: a saved copy is stored once."""
+        """Return the first of `others` that equals `tensor`, or else `tensor`, so a copy is stored once."""
         if self._faults:
             return tensor
         return next((other for other in others if tensor.equals(other)), tensor)
 
     def ignore(self, *names: str) -> None:
-        """Tensors that some checkpoints hold and that do not affect the output."""
+        """Mark tensors as harmless, so that `finish` does not report them as left over."""
         self._explained.update(self._saved_names.get(name, name) for name in names)
 
     def under(self, *prefixes: str) -> list[str]:
+        """Return the names of the tensors that start with any of these prefixes."""
         return [name for name in self._saved_names if name.startswith(prefixes)]
 
     def ignore_copy(self, name: str, original: Tensor) -> None:
+        """Mark a tensor as harmless if it only repeats `original`."""
         copy = self._checkpoint.tensors.get(self._saved_names.get(name, name))
         if copy and (self._faults or copy.equals(original)):
             self.ignore(name)
 
     def embeddings(self, vocabulary: int, hidden_size: int, *, tied: bool) -> tuple[Tensor, Tensor]:
-        """The encoder's and the decoder's. Savers keep any one, or all, of a tied tensor's names."""
+        """Return the encoder's and the decoder's embedding tables.
+
+        A tied table may have been saved under any one of its names, or under all of them.
+        """
         common = [SHARED, ENCODER, DECODER, *([HEAD] if tied else [])]
         encoder, decoder = (
             self.first([name] if name in self else common, vocabulary, hidden_size)
@@ -72,12 +79,13 @@ class CheckpointWeights:
         return encoder, self.tie(decoder, encoder)
 
     def head(self, embedding: Tensor, *, tied: bool) -> Tensor:
+        """Return the output head's matrix, which is `embedding` itself when the two are tied or equal."""
         if tied and HEAD not in self:
             return embedding
         return self.tie(self.get(HEAD, *embedding.shape), embedding)
 
     def finish(self) -> None:
-        """Raise for every tensor that was missing, damaged, misshaped or never asked for."""
+        """Raise one error that lists every tensor that was missing, damaged, misshaped or left over."""
         checkpoint = self._checkpoint
         for absent, kind in [("decoder.", "an encoder-only"), ("encoder.", "a decoder-only")]:
             other = "encoder." if absent == "decoder." else "decoder."

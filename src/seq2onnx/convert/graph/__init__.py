@@ -1,1 +1,1 @@
-"""From a spec to ONNX graphs."""
+"""Builds ONNX graphs from a spec."""

@@ -1,4 +1,7 @@
-"""Attention's parts in the form that every runtime accepts: one full bias for position, padding and order."""
+"""Builds the nodes of attention, in a form that every runtime accepts.
+
+Relative positions, padding and causal order all go into one bias, which has the full shape of the scores.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,10 @@ def project(
     fused: bool = False,
     rotation: Rotation | None = None,
 ) -> Sequence[Value]:
-    """Queries, keys or values, each [batch, tokens, heads * size]. `fused` takes them from one matmul."""
+    """Project `x` to an attention's queries, keys or values, each [batch, tokens, heads * size].
+
+    With `fused`, all the parts come from one matmul.
+    """
     b, linears = nn.b, [getattr(block, part) for part in parts]
     if fused:
         sizes = [linear.weight.shape[0] for linear in linears]  # transformers.js 3's WebGPU needs them
@@ -47,7 +53,10 @@ def project(
 
 
 def multi_head(b: Builder, block: Attention, query: Value, key: Value, value: Value, bias: Value) -> Value:
-    """`key` and `value` are [batch, KV heads, keys, size]. The fused operator also takes them unsplit."""
+    """Attend from the queries to the keys and values, and return [batch, queries, heads * size].
+
+    `key` and `value` are [batch, KV heads, keys, size]. The fused operator also takes them unsplit.
+    """
     if _has_fused_operator(block):
         return b("MultiHeadAttention", query, key, value, None, None, bias, **head_settings(block))
     # The heads of a group become more queries of their one KV head, so no key or value is repeated.
@@ -68,12 +77,14 @@ def _has_fused_operator(block: Attention) -> bool:
 
 
 def head_settings(block: Attention) -> dict[str, float]:
+    """Return the attributes of a MultiHeadAttention node for this block."""
     return {"num_heads": block.heads, "scale": float(block.scale)}
 
 
 def self_attention(
     nn: LinearLayers, block: Attention, x: Value, bias: Value, rotation: Rotation | None
 ) -> Value:
+    """Attend from each token of `x` to all of them, with no KV cache, as an encoder does."""
     query, key, value = project(nn, block, x, *QKV, rotation=rotation)
     if not _has_fused_operator(block):
         key, value = split_heads(nn.b, block, key), split_heads(nn.b, block, value)
@@ -88,7 +99,7 @@ def cached_self_attention(
     past: Sequence[Value],
     rotation: Rotation | None,
 ) -> Sequence[Value]:
-    """The attention output, then the KV cache grown by this step."""
+    """Attend from new tokens to the KV cache and themselves. Return the output, then the grown cache."""
     if not _has_fused_operator(block):
         query, key, value = grow_kv_cache(nn, block, x, past, rotation)
         return multi_head(nn.b, block, query, key, value, bias), key, value
@@ -99,51 +110,58 @@ def cached_self_attention(
 def grow_kv_cache(
     nn: LinearLayers, block: Attention, x: Value, past: Sequence[Value], rotation: Rotation | None
 ) -> list[Value]:
-    """The queries, then the KV cache grown by this step."""
+    """Project new tokens, and return their queries, then the cached keys and values with theirs appended."""
     query, *new = project(nn, block, x, *QKV, fused=True, rotation=rotation)
     return [query, *join_keys(nn.b, past, [split_heads(nn.b, block, part) for part in new])]
 
 
 def join_keys(b: Builder, first: Sequence[Value], second: Sequence[Value]) -> list[Value]:
-    """Two runs of keys and values, end to end."""
+    """Concatenate two pairs of keys and values along the token axis."""
     return [b("Concat", *pair, axis=2) for pair in zip(first, second, strict=True)]
 
 
 def cross_attention_kv(nn: LinearLayers, block: Attention, memory: Value) -> list[Value]:
-    """Cross-attention keys and values, [batch, KV heads, tokens, size]."""
+    """Project the encoder's output to cross-attention keys and values, [batch, KV heads, tokens, size]."""
     return [split_heads(nn.b, block, part) for part in project(nn, block, memory, "key", "value")]
 
 
 def split_heads(b: Builder, block: Attention, x: Value, is_query: bool = False) -> Value:
+    """Reshape [batch, tokens, heads * size] to [batch, heads, tokens, size]."""
     heads = block.heads if is_query else block.kv_heads
     return b("Transpose", b("Reshape", x, [0, 0, heads, block.head_size]), perm=[0, 2, 1, 3])
 
 
 def relative_bias(nn: LinearLayers, bias: RelativeBias, offsets: Value) -> Value:
-    """From key minus query, [batch, queries, keys], to [batch, heads, queries, keys]."""
+    """Look up T5's position bias, [batch, heads, queries, keys], for each offset of a key from a query."""
     b, limit = nn.b, bias.max_distance
     index = b("Add", b("Clip", offsets, -limit, limit), limit)
     return b("Transpose", b("Gather", nn.widen(nn.weights.bias_by_offset(bias)), index), perm=[0, 3, 1, 2])
 
 
 def key_offsets(b: Builder, queries: Value, keys: Value, start: Operand = 0) -> Value:
-    """Key position minus query position, [batch or 1, queries, keys]. Queries begin at `start`."""
+    """Return each key's position minus each query's, [batch or 1, queries, keys].
+
+    `queries` and `keys` are counts. The first query is at position `start`.
+    """
     positions = b("Add", b("Unsqueeze", b.count_to(queries), [0]), start)
     return b("Sub", b.count_to(keys), b("Unsqueeze", positions, [-1]))
 
 
 def hide(b: Builder, visible: Value, bias: Operand = 0.0) -> Value:
-    """`bias` where a key is visible, and otherwise a value that softmax turns into zero."""
+    """Return `bias` where a key is visible, and elsewhere a value that softmax turns into zero."""
     return b("Where", visible, bias, -1e4 if b.float_type == np.float16 else -1e30)
 
 
 def visible_keys(b: Builder, mask: Value) -> Value:
-    """From an attention mask to [batch, 1, 1, keys]."""
+    """Turn an attention mask into booleans [batch, 1, 1, keys] that are false for padding."""
     return b("Unsqueeze", b.cast(mask, bool), [1, 2])
 
 
 class FullBias:
-    """Biases [batch, heads, queries, keys], built once for the layers that share a table and a window."""
+    """Builds each layer's attention bias, [batch, heads, queries, keys], from the mask and the positions.
+
+    Layers that have the same position table and window share one bias.
+    """
 
     def __init__(
         self, nn: LinearLayers, visible: Value, batch: Value, queries: Value, offsets: Value | None
@@ -154,6 +172,7 @@ class FullBias:
 
     @classmethod
     def causal(cls, nn: LinearLayers, ids: Value, past_length: Value) -> FullBias:
+        """Create the biases of a decoder, whose tokens see the KV cache and no later token."""
         b = nn.b
         queries = b.size(ids, 1)
         offsets = key_offsets(b, queries, b("Add", past_length, queries), past_length)

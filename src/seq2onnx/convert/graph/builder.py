@@ -1,4 +1,4 @@
-"""A thin layer over onnx-ir, so that a graph reads like the arithmetic it does."""
+"""Wraps onnx-ir thinly, so that the code that builds a graph reads like the arithmetic it does."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def onnx_type(dtype: DTypeLike) -> ir.DataType:
 
 
 class Builder:
-    """One graph. `b("Add", x, 1)` appends a node and returns its output."""
+    """Builds one ONNX graph. `b("Add", x, 1)` appends a node and returns its output."""
 
     def __init__(self, name: str, float_type: DTypeLike = np.float32, parent: Builder | None = None) -> None:
         self.float_type = np.dtype(float_type)
@@ -50,13 +50,14 @@ class Builder:
         self._constants: dict[object, Value] = {}
 
     def subgraph(self, name: str) -> Builder:
-        """A body for If or Loop. It can use this graph's values."""
+        """Start a graph for the body of an If or a Loop. It can use this graph's values."""
         return Builder(f"{name}_{next(self._numbers)}", self.float_type, self)
 
     def __call__(self, operator: str, *operands: Operand, **attributes: Any) -> Value:
         return self.multiple(operator, 1, *operands, **attributes)[0]
 
     def multiple(self, operator: str, outputs: int, *operands: Operand, **attributes: Any) -> Sequence[Value]:
+        """Append a node that has several outputs, and return them."""
         name = f"{operator}_{next(self._numbers)}"
         node = ir.node(
             operator,
@@ -72,7 +73,7 @@ class Builder:
         return node.outputs
 
     def value(self, operand: Operand) -> Value:
-        """The operand as a value. Constants live once, in the outermost graph."""
+        """Turn an operand into a graph value. Each constant is stored once, in the outermost graph."""
         if isinstance(operand, Value):
             return operand
         key: object
@@ -105,11 +106,15 @@ class Builder:
         self.graph.outputs.append(value)
 
     def choose(self, condition: Value, then: Builder, otherwise: Builder) -> Sequence[Value]:
+        """Append an If node that runs one of two subgraphs, and return its outputs."""
         outputs = len(then.graph.outputs)
         return self.multiple("If", outputs, condition, then_branch=then.graph, else_branch=otherwise.graph)
 
     def require(self, x: Value, condition: Value, problem: str) -> Value:
-        """`x`, once the condition holds. ONNX has no assertion, but a failing node's name is in the error."""
+        """Return `x`, in a way that makes the graph fail with `problem` unless the condition holds.
+
+        ONNX has no assertion, but a failing node's name is in the error.
+        """
         zero = self("Gather", [0], self.cast(self("Not", condition), np.int64))
         node = zero.producer()
         assert node is not None
@@ -126,29 +131,32 @@ class Builder:
         return x if self.float_type == np.float32 else self.cast(x, np.float32)
 
     def size(self, x: Value, axis: int) -> Value:
-        """The length of one axis, with shape [1]."""
+        """Return the length of one axis of `x`, as a tensor of shape [1]."""
         return self("Shape", x, start=axis, end=axis + 1)
 
     def join(self, *sizes: Value | int) -> Value:
-        """A shape, from numbers and from values of one axis."""
+        """Concatenate numbers and one-dimensional values into a shape."""
         return self("Concat", *([size] if isinstance(size, int) else size for size in sizes), axis=0)
 
     def count_to(self, size: Value) -> Value:
+        """Return the integers from 0 up to, but not including, `size`."""
         return self("Range", 0, self("Squeeze", size), 1)
 
     def move_weights_to_subgraphs(self) -> None:
-        """Each weight that only one subgraph uses becomes that subgraph's own initializer.
+        """Make each weight that only one subgraph uses an initializer of that subgraph.
 
         ONNX Runtime packs no weight from two graphs above its matmul. On Arm, releases 1.24 to 1.28 crash
         when they pack one for MatMulNBits from even one graph above.
         """
         for name, value in list(self.graph.initializers.items()):
-            user, *others = {node.graph for node in value.consumers()} or [None]
-            is_weight = isinstance(value.const_value, ir.ExternalTensor)
-            if is_weight and not others and user is not None and user is not self.graph:
-                user.register_initializer(self.graph.initializers.pop(name))
+            users = {node.graph for node in value.consumers()}
+            if isinstance(value.const_value, ir.ExternalTensor) and len(users) == 1:
+                (user,) = users
+                if user is not None and user is not self.graph:
+                    user.register_initializer(self.graph.initializers.pop(name))
 
     def model(self) -> ir.Model:
+        """Return the graph as a model, with the oldest opset that serves its operators."""
         nodes = ir.traversal.RecursiveGraphIterator(self.graph)
         opset = _OPSET_FOR_ROW_SCALES if any(node.op_type == "QuantizeLinear" for node in nodes) else _OPSET
         self.graph.opset_imports.update({"": opset, _CONTRIB_DOMAIN: 1})

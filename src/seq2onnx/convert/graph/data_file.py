@@ -1,4 +1,4 @@
-"""An ONNX external data file, written one tensor at a time."""
+"""Writes an ONNX external data file, one tensor at a time."""
 
 from __future__ import annotations
 
@@ -16,12 +16,14 @@ _ALIGNMENT = 64
 
 
 class DataFile:
+    """An ONNX external data file, to which tensors are appended at aligned offsets."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         path.write_bytes(b"")
 
     def add(self, name: str, blocks: Iterable[NDArray[Any]]) -> ir.ExternalTensor:
-        """Append the tensor that these blocks of rows make up."""
+        """Append a tensor that comes as blocks of rows, and return a reference to it for a graph."""
         with self.path.open("ab") as file:
             file.write(bytes(-file.tell() % _ALIGNMENT))
             offset, rows = file.tell(), 0

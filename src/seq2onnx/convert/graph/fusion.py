@@ -1,4 +1,4 @@
-"""Fusing each residual sum with the norm that reads it, which saves a GPU a launch."""
+"""Fuses each residual sum with the norm that reads it, which saves a GPU one kernel launch."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from seq2onnx.convert.graph.builder import Builder, Value
 
 
 def fuse_skip_norms(b: Builder, sums: Iterable[Value], result: Value) -> Value:
-    """Returns `result`, or the value that replaced it."""
+    """Replace each of these Add nodes and the norm that reads it by one fused node.
+
+    Return the graph's `result`, or the value that replaced it.
+    """
     for total in sums:
         add = total.producer()
         norm = next((node for node in total.consumers() if node.op_type.endswith("LayerNormalization")), None)

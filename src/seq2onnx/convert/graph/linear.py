@@ -1,4 +1,4 @@
-"""Linear layers and embeddings: the only place where precision shapes a graph."""
+"""Builds the nodes of linear layers and embeddings. This is the only place where precision shapes a graph."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ Quantized = tuple[Value, Value, Operand]
 
 
 class LinearLayers:
-    """Linear layers and look-ups, for activations that all have the same batch and token axes."""
+    """Adds linear layers and embedding look-ups to a graph, in the precision of one data file.
+
+    All the activations given to one instance must have the same batch and token axes.
+    """
 
     def __init__(self, b: Builder, weights: StoredWeights) -> None:
         self.b = b
@@ -26,19 +29,22 @@ class LinearLayers:
         self._zero_points: Value | None = None
 
     def floats(self, *tensors: Tensor) -> Value:
+        """Return unquantized weights, joined along their first axis, in the graph's float type."""
         return self.widen(self.weights.floats(*tensors))
 
     def widen(self, stored: ir.ExternalTensor | Value, stored_type: ir.DataType | None = None) -> Value:
-        """Stored floats in the graph's float type. ONNX Runtime folds this cast when it loads the graph."""
+        """Cast stored floats to the graph's float type. ONNX Runtime folds a weight's cast on loading."""
         if (stored_type or stored.dtype) == onnx_type(self.b.float_type):
             return self.b.value(stored)
         return self.b.cast(stored, self.b.float_type)
 
     def look_up(self, table: Tensor, ids: Value) -> Value:
+        """Return the rows of an unquantized table for these ids."""
         stored = self.weights.floats(table)
         return self.widen(self.b("Gather", stored, ids), stored.dtype)
 
     def embed(self, embedding: Embedding, ids: Value) -> Value:
+        """Return the token embeddings of these ids, from a table in any precision."""
         b, table = self.b, embedding.table
         if not self.weights.is_quantized:
             return self.look_up(table, ids)
@@ -51,7 +57,10 @@ class LinearLayers:
         return b("Mul", rows, column_scales)
 
     def linear(self, x: Value, *linears: Linear, relu_first: bool = False) -> Value:
-        """The outputs of these linears side by side. They share one input, and so one input scale."""
+        """Apply linear layers to one input, and return their outputs side by side.
+
+        They must have the same input scale. With `relu_first`, the input goes through a ReLU.
+        """
         b, matrices = self.b, [linear.weight for linear in linears]
         x = self.scale_input(x, linears[0])
         if self.weights.precision == "int8":
@@ -68,7 +77,7 @@ class LinearLayers:
         return self.add_bias(y, *linears)
 
     def head(self, x: Value, head: Linear, table: LinearLayers) -> Value:
-        """The output head keeps 8 bits even in int4, and shares a tied embedding's table."""
+        """Apply the output head. It keeps 8 bits even in int4, and shares a tied embedding's table."""
         b, x = self.b, self.scale_input(x, head)
         if self.weights.is_quantized:
             y = self.int8_matmul(self.quantize(x), *self.weights.int8_matrix(head.weight))
@@ -79,6 +88,7 @@ class LinearLayers:
         return self.add_bias(y, head)
 
     def scale_input(self, x: Value, linear: Linear) -> Value:
+        """Multiply a layer's input by its smoothing factors, if it has any."""
         if linear.input_scale is None:
             return x
         if (x, linear.input_scale) not in self._scaled:
@@ -93,7 +103,7 @@ class LinearLayers:
         return self.b("Add", y, self.floats(*biases))
 
     def quantize(self, x: Value) -> Quantized:
-        """Each row has its own scale, so its result does not depend on what else is in the batch."""
+        """Quantize activations to uint8, with a scale for each row so that batching changes no result."""
         if x not in self._quantized:
             b = self.b
             scale = b("Mul", b("ReduceMax", b("Abs", x), [-1]), 1 / 127)
@@ -109,7 +119,10 @@ class LinearLayers:
         return self.b("MatMulIntegerToFloat", values, matrix, row_scales, column_scales, zero_point)
 
     def quantize_positive(self, x: Value) -> Quantized:
-        """Relu for free, and one more bit: with no zero point, negative values saturate to 0."""
+        """Apply a ReLU and quantize to uint8, in one step.
+
+        With no zero point, negative values saturate to 0 and the others gain a bit.
+        """
         b = self.b
         scale = b("Mul", b("Relu", b("ReduceMax", x, [-1])), 1 / 255)
         return self._round(x, scale, None), scale, None

@@ -1,4 +1,7 @@
-"""The encoder and decoder that Optimum and transformers.js load. Floats enter and leave as float32."""
+"""Builds the encoder and decoder graphs that Optimum and transformers.js load.
+
+Floats enter and leave both as float32, in every precision.
+"""
 
 from __future__ import annotations
 
@@ -36,6 +39,7 @@ _PARTS = ("decoder.key", "decoder.value", "encoder.key", "encoder.value")
 
 
 def build_encoder(model: StoredModel) -> Builder:
+    """Build the graph that turns `input_ids` and `attention_mask` into `last_hidden_state`."""
     b, stack = Builder("encoder", model.float_type), model.spec.encoder
     ids = b.input("input_ids", np.int64, [_BATCH, _SOURCE])
     mask = b.input("attention_mask", np.int64, [_BATCH, _SOURCE])
@@ -47,6 +51,7 @@ def build_encoder(model: StoredModel) -> Builder:
 def encode(
     nn: LinearLayers, stack: Stack, ids: Value, mask: Value, table: LinearLayers | None = None
 ) -> Value:
+    """Add the encoder to a graph and return its output. `table` holds an embedding stored elsewhere."""
     b = nn.b
     x, first = embed(nn, stack.embedding, ids, table=table), stack.layers[0].attention
     # Rotary models alternate windows with full attention, so chunks would not lower their peak memory.
@@ -66,6 +71,7 @@ def _rotation(b: Builder, block: Attention, ids: Value, start: Operand = 0) -> R
 
 
 def build_decoder(model: StoredModel) -> Builder:
+    """Build the merged decoder graph, which serves the first step and those that have a KV cache."""
     b, spec = Builder("decoder", model.float_type), model.spec
     nn, stack, first = LinearLayers(b, model.decoder), spec.decoder, spec.decoder.layers[0].attention
 
@@ -111,7 +117,7 @@ def build_decoder(model: StoredModel) -> Builder:
         return attend_to_source(index, query, cross_bias(block))
 
     def attend_to_source(index: int, query: Value, bias: Value, own: Sequence[Value] = ()) -> Value:
-        """`own` keys and values go before the source's."""
+        """Attend to the encoder's output, and to any keys and values in `own`, which go first."""
         block = stack.layers[index].source_attention
         # Attention sits inside the branches, since a cache that left one would be copied at every step.
         prefill, reuse = b.subgraph("prefill"), b.subgraph("reuse")
@@ -141,7 +147,7 @@ def build_decoder(model: StoredModel) -> Builder:
 
 
 def build_take_rows() -> Builder:
-    """Shortens and reorders a cache where it lies, for devices whose memory NumPy cannot reach."""
+    """Build a graph that shortens a KV cache and reorders its rows, on a device that NumPy cannot reach."""
     b = Builder("take_rows")
     cache = b.input("cache", np.float32, ["rows", "heads", "length", "size"])
     cache = b("Slice", cache, [0], b.input("length", np.int64, [1]), [2])

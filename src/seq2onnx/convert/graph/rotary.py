@@ -1,4 +1,7 @@
-"""Rotary positions. The angles are float32 in every precision: fp16 cannot count past 2,048."""
+"""Builds the nodes of rotary position embeddings.
+
+The angles are float32 in every precision, because fp16 cannot count past 2,048.
+"""
 
 from __future__ import annotations
 
@@ -8,16 +11,16 @@ from seq2onnx.convert.graph.builder import Builder, Value
 
 
 class Rotation:
-    """The cosines and sines of some positions, built once for the layers that share their frequencies."""
+    """Rotates queries and keys by their positions. Layers with the same frequencies share the angles."""
 
     def __init__(self, b: Builder, positions: Value) -> None:
-        """`positions` is [batch or 1, tokens]."""
+        """Prepare to rotate by `positions`, which is [batch or 1, tokens]."""
         self._b = b
         self._positions = b("Unsqueeze", b.cast(positions, np.float32), [2, 3])
         self._built: dict[tuple[float, ...], list[Value]] = {}
 
     def __call__(self, x: Value, frequencies: tuple[float, ...]) -> Value:
-        """`x` is [batch, tokens, heads, size]."""
+        """Rotate queries or keys, which are [batch, tokens, heads, size]."""
         b, half = self._b, np.array(frequencies, np.float32)
         if frequencies not in self._built:
             # Negative angles give the first half's sines their sign.

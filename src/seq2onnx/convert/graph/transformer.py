@@ -1,4 +1,4 @@
-"""The transformer, written once. A graph supplies only how attention finds its keys and values."""
+"""Builds the transformer's layers for every graph. Each graph supplies its own way of attending."""
 
 from __future__ import annotations
 
@@ -19,9 +19,10 @@ Attend = Callable[[int, Attention, Value], Value]
 def embed(
     nn: LinearLayers, embedding: Embedding, ids: Value, start: Operand = 0, table: LinearLayers | None = None
 ) -> Value:
-    """`ids` is [batch, tokens], and `start` their first position, for all rows or as [batch, 1].
+    """Embed `ids` [batch, tokens], and add the vectors of their positions if the model has such a table.
 
-    `table` holds the embedding, when another data file does.
+    `start` is the first position, for all rows or as [batch, 1]. `table` holds the embedding when another
+    data file does.
     """
     b = nn.b
     x = (table or nn).embed(embedding, ids)
@@ -45,7 +46,7 @@ def embed(
 def run_stack(
     nn: LinearLayers, stack: Stack, x: Value, self_attend: Attend, cross_attend: Attend | None = None
 ) -> Value:
-    """Embeddings to the stack's output."""
+    """Run embeddings through all the layers of an encoder or a decoder, and return its output."""
     sums: list[Value] = []
 
     def residual(x: Value, block: Attention | FeedForward, run: Callable[[Value], Value]) -> Value:
@@ -74,11 +75,12 @@ def output_logits(nn: LinearLayers, spec: Spec, x: Value, table: LinearLayers | 
 
 
 def soft_cap(b: Builder, x: Value, cap: float | None) -> Value:
-    """Of float32 values."""
+    """Squash float32 values into the range from -cap to cap with tanh, if there is a cap."""
     return x if cap is None else b("Mul", b("Tanh", b("Div", x, np.float32(cap))), np.float32(cap))
 
 
 def normalize(nn: LinearLayers, norm: Norm | None, x: Value) -> Value:
+    """Apply a layer norm or an RMS norm. With None, return `x` as it is."""
     if norm is None:
         return x
     operator = "LayerNormalization" if norm.kind == "layer" else "SimplifiedLayerNormalization"

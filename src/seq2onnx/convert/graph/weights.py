@@ -1,4 +1,4 @@
-"""A spec's tensors as one precision stores them. Each is written once, when a graph first asks for it."""
+"""Writes a spec's tensors in one precision. Each is written once, when a graph first asks for it."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ _SPELLINGS = {
 
 
 class Stored(NamedTuple):
-    """Some tensors as a data file holds them, joined along their first axis."""
+    """Records where and in what form a data file holds some tensors, joined along their first axis."""
 
     side: Side
     form: Form
@@ -47,7 +47,7 @@ class Stored(NamedTuple):
 
 @dataclass
 class StoredWeights:
-    """The tensors of one data file."""
+    """Writes tensors to one data file in the forms that graphs ask for, and remembers where each is."""
 
     side: Side
     precision: str
@@ -62,15 +62,15 @@ class StoredWeights:
         return self.precision in ("int8", "int4")
 
     def floats(self, *tensors: Tensor) -> ir.ExternalTensor:
-        """The tensors as they are, joined along the first axis."""
+        """Store tensors as floats in their own shape, joined along the first axis."""
         return self._store("floats", tensors, lambda whole: {"": map(self._narrow, whole.blocks())})[0]
 
     def bias_by_offset(self, bias: RelativeBias) -> ir.ExternalTensor:
-        """[offsets, heads]."""
+        """Store a relative position bias as a table [offsets, heads], with its buckets expanded."""
         return self._store("by_offset", (bias.table,), lambda _: {"": [self._narrow(bias.by_offset().T)]})[0]
 
     def float_matrix(self, *tensors: Tensor) -> ir.ExternalTensor:
-        """[inputs, outputs]."""
+        """Store linear layers' weights as one float matrix, transposed to [inputs, outputs]."""
 
         def transpose(whole: Tensor) -> Parts:
             return {"": [_transposed(whole.shape, map(self._narrow, whole.blocks()))]}
@@ -78,7 +78,7 @@ class StoredWeights:
         return self._store("matrix", tensors, transpose)[0]
 
     def int8_table(self, tensor: Tensor) -> Initializers:
-        """An embedding: int8 rows, a scale for each row and a scale for each column."""
+        """Store an embedding as int8 rows, a scale for each row and a scale for each column."""
 
         def quantize(whole: Tensor) -> Parts:
             columns = rounding.column_scales(whole.blocks())
@@ -90,7 +90,7 @@ class StoredWeights:
         return self._store("table", (tensor,), quantize)
 
     def int8_matrix(self, *tensors: Tensor) -> Initializers:
-        """Pair-limited int8 [inputs, outputs], and a scale for each output."""
+        """Store weights as an int8 matrix [inputs, outputs], and a scale for each output."""
 
         def quantize(whole: Tensor) -> Parts:
             parts = _streamed(map(rounding.pair_limited, whole.blocks()))
@@ -99,7 +99,7 @@ class StoredWeights:
         return self._store("int8", tensors, quantize)
 
     def int4_matrix(self, *tensors: Tensor) -> Initializers:
-        """Blocks of 4-bit values as MatMulNBits takes them, and a scale for each block."""
+        """Store weights as the blocks of 4-bit values that MatMulNBits takes, and a scale for each block."""
         inputs = self.inputs[tensors[0]]
         return self._store(
             "int4",
@@ -127,7 +127,7 @@ class StoredWeights:
 
 @dataclass(frozen=True)
 class StoredModel:
-    """One precision of a model: its spec, rescaled for that precision, and the two data files."""
+    """Holds one precision of a model: its spec, rescaled for that precision, and its two data files."""
 
     spec: Spec
     encoder: StoredWeights
@@ -142,23 +142,27 @@ class StoredModel:
         inputs: Mapping[Tensor, rounding.Moments],
         on_stored: Callable[[Tensor], None],
     ) -> StoredModel:
-        names = {tensor: _graph_name(path) for path, tensor in reversed(list(named_tensors(spec)))}
+        """Start the two data files, empty. `on_stored` is called with each tensor as it is written."""
+        names: dict[Tensor, str] = {}
+        for path, tensor in named_tensors(spec):
+            names.setdefault(tensor, _graph_name(path))  # a shared tensor is named for its first use
         encoder = StoredWeights("encoder", precision, DataFile(data_files[0]), names, inputs, on_stored)
         decoder = StoredWeights("decoder", precision, DataFile(data_files[1]), names, inputs, on_stored)
         return cls(spec, encoder, decoder)
 
     @property
     def float_type(self) -> type[np.floating]:
-        """What the portable graphs compute in."""
+        """Return the float type that the encoder and decoder graphs compute in."""
         return np.float16 if self.encoder.precision == "fp16" else np.float32
 
     @property
     def source_embedding(self) -> StoredWeights:
-        """Where a graph that may use both files finds the encoder's embedding."""
+        """Return the data file from which a reader of both files takes the encoder's embedding."""
         return self.decoder if self.spec.encoder.embedding.channel_scales else self.encoder
 
     @property
     def target_embedding(self) -> StoredWeights:
+        """Return the data file from which a reader of both files takes the decoder's embedding."""
         is_shared = self.spec.decoder.embedding.table is self.spec.encoder.embedding.table
         return self.source_embedding if is_shared else self.decoder
 
@@ -170,7 +174,7 @@ def _graph_name(path: str) -> str:
 
 
 def _streamed(blocks: Iterable[tuple[NDArray[Any], Floats]]) -> Parts:
-    """Values and their scales. The scales fill in while the values are read."""
+    """Separate blocks of quantized values from their scales, which fill in while the values are read."""
     scales: list[Floats] = []
 
     def values() -> Iterator[NDArray[Any]]:

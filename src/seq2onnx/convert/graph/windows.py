@@ -1,4 +1,4 @@
-"""LongT5's encoder attention. Queries go in chunks, and a chunk sees only the keys within its reach."""
+"""Builds LongT5's encoder attention, in which each chunk of queries sees only the keys within its reach."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ _KEY_MULTIPLE = 8
 
 
 class WindowedAttention:
+    """Adds sliding-window self-attention to a graph, without a score for every pair of tokens."""
+
     def __init__(self, nn: LinearLayers, first: Attention, mask: Value) -> None:
         b, window = nn.b, first.window
         assert window
@@ -53,22 +55,24 @@ class WindowedAttention:
         return b("Slice", b("Reshape", attended, b.join(self._batch, -1, inner_size)), [0], self._length, [1])
 
     def _number_blocks(self, size: int) -> None:
-        """Tokens after the last whole block belong to that block. A text with no whole block has none."""
+        """Assign each token to the block whose summary includes it.
+
+        Tokens after the last whole block belong to that block. A text with no whole block has none.
+        """
         b = self._nn.b
         whole = b("Div", b("ReduceSum", self._mask, [1]), size)  # [batch, 1]
         most = b("Max", b("Div", self._length, size), 1)
         groups = b("Div", b("Add", most, _KEY_MULTIPLE - 1), _KEY_MULTIPLE)
         self._blocks = b.count_to(b("Mul", groups, _KEY_MULTIPLE))
-        self._owners = b(
-            "Min", b("Div", b.count_to(self._length), size), b("Sub", whole, 1)
-        )  # [batch, tokens]
+        own_block = b("Div", b.count_to(self._length), size)
+        self._owners = b("Min", own_block, b("Sub", whole, 1))  # [batch, tokens]
         self._blocks_exist = b("Less", self._blocks, whole)  # [batch, blocks]
         owned = b("Equal", b("Unsqueeze", self._owners, [1]), b("Unsqueeze", self._blocks, [1]))
         owned = b("And", owned, b("Unsqueeze", b.cast(self._mask, bool), [1]))
         self._members = b.cast(owned, b.float_type)  # [batch, blocks, tokens]
 
     def _bias(self, block: Attention) -> Value:
-        """[batch * chunks, heads, chunk, keys]."""
+        """Build the attention bias of every chunk, [batch * chunks, heads, chunk, keys]."""
         b, nn, blocks = self._nn.b, self._nn, block.summaries
         assert block.bias
         offsets = (self._reach - np.arange(self._chunk)[:, None])[None]

@@ -1,1 +1,1 @@
-"""Lower precisions: arrays and specs in, arrays and specs out."""
+"""Prepares weights for the lower precisions: it calibrates, rescales and rounds them, and writes no file."""

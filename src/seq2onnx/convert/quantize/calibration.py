@@ -1,4 +1,4 @@
-"""How large each matmul's inputs and outputs get on a little text."""
+"""Measures how large each matmul's inputs and outputs get on a little text."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ _TEXTS_PER_PASS = 32
 
 @dataclass
 class Ranges:
+    """Accumulates the statistics of one matmul's inputs and outputs over the calibration text."""
+
     largest: Floats  # by input channel
     sums: Floats
     square_sums: Floats
@@ -35,6 +37,7 @@ Statistics = dict[Linear, Ranges]
 
 
 def calibrate(spec: Spec, sources: Texts, decoder_ids: Texts) -> Statistics:
+    """Run the NumPy model on sources and their decoder inputs, and return each linear layer's statistics."""
     statistics: Statistics = {}
 
     def observe(linear: Linear, x: Floats, y: Floats) -> None:

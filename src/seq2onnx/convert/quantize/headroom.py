@@ -1,4 +1,4 @@
-"""Shrinking activations to fit fp16, by powers of two and without changing what the model computes."""
+"""Shrinks activations to fit fp16, by powers of two and without changing what the model computes."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from seq2onnx.convert.quantize.calibration import Statistics
-from seq2onnx.convert.quantize.smoothing import scale_norm, scale_outputs
+from seq2onnx.convert.quantize.smoothing import is_linear_in_up, scale_norm, scale_outputs
 from seq2onnx.convert.spec import Attention, Embedding, FeedForward, Layer, Linear, Norm, Spec, Stack
 from seq2onnx.formats import schema
 
@@ -17,6 +17,7 @@ _TARGET = 4096.0
 
 
 def fit_fp16(spec: Spec, statistics: Statistics) -> Spec:
+    """Return a spec that computes the same logits, with activations small enough for fp16."""
     return replace(spec, encoder=_stack(spec.encoder, statistics), decoder=_stack(spec.decoder, statistics))
 
 
@@ -25,7 +26,10 @@ def _shrink(largest: float) -> float:
 
 
 def _stack(stack: Stack, statistics: Statistics) -> Stack:
-    """Where only norms read the residual stream, its scale is free: a norm ignores its input's scale."""
+    """Rescale an encoder or a decoder so that its activations fit fp16.
+
+    Where only norms read the residual stream, the stream can shrink too: a norm ignores its input's scale.
+    """
     blocks: list[Attention | FeedForward] = []
     for layer in stack.layers:
         blocks += filter(None, (layer.attention, layer.cross_attention, layer.feed_forward))
@@ -56,7 +60,7 @@ def _embedding(embedding: Embedding, scale: float) -> Embedding:
 
 
 def _largest_write(block: Attention | FeedForward, statistics: Statistics) -> float:
-    """The most that a block adds to one value of the residual stream."""
+    """Return the most that a block adds to one value of the residual stream."""
     if norm := block.output_norm:  # one channel may take a normalized vector's whole length
         return float(np.abs(norm.gain.read()).max()) * math.sqrt(norm.gain.shape[0])
     return statistics[block.output if isinstance(block, schema.Attention) else block.down].largest_output
@@ -65,7 +69,10 @@ def _largest_write(block: Attention | FeedForward, statistics: Statistics) -> fl
 def _writer(
     linear: Linear, norm: Norm | None, inputs: float, scale: float, statistics: Statistics
 ) -> tuple[Linear, Norm | None]:
-    """A block's last matmul and output norm, for inputs that have shrunk and a stream of this scale."""
+    """Rescale a block's last matmul and its output norm.
+
+    The matmul's inputs have been multiplied by `inputs`, and the residual stream by `scale`.
+    """
     outputs = _shrink(statistics[linear].largest_output) if norm else scale
     linear = Linear(linear.weight.times(outputs / inputs), linear.bias and linear.bias.times(outputs))
     return linear, norm and scale_norm(_reading(norm, outputs), scale)
@@ -87,9 +94,8 @@ def _attention(block: Attention, scale: float, statistics: Statistics) -> Attent
 
 
 def _feed_forward(block: FeedForward, scale: float, statistics: Statistics) -> FeedForward:
-    passes_scale = block.gate is not None or block.activation == "relu"
     largest = max(float(statistics[block.down].largest.max()), statistics[block.up].largest_output)
-    hidden = _shrink(largest) if passes_scale else 1.0
+    hidden = _shrink(largest) if is_linear_in_up(block) else 1.0
     down, output_norm = _writer(block.down, block.output_norm, hidden, scale, statistics)
     up = scale_outputs(block.up, hidden)
     return replace(block, norm=_reading(block.norm, scale), up=up, down=down, output_norm=output_norm)

@@ -1,4 +1,4 @@
-"""Rounding blocks of weight rows, [outputs, inputs], to fewer bits."""
+"""Rounds blocks of weight rows, [outputs, inputs], to fewer bits."""
 
 from __future__ import annotations
 
@@ -19,13 +19,14 @@ _TINY = np.float32(1e-30)
 
 
 class Moments(NamedTuple):
-    """Of each input of a matmul."""
+    """Holds the mean and the variance of each input channel of a matmul."""
 
     mean: Floats
     variance: Floats  # above 0
 
 
 def to_fp16(values: Floats) -> NDArray[np.float16]:
+    """Round weights to fp16, and refuse any that would overflow."""
     largest = np.abs(values[np.isfinite(values)]).max(initial=0)
     if largest > np.finfo(np.float16).max:
         raise ExportError(f"A weight of {largest:.0f} does not fit in fp16. Choose fp32, int8 or int4.")
@@ -33,7 +34,7 @@ def to_fp16(values: Floats) -> NDArray[np.float16]:
 
 
 def pair_limited(rows: Floats) -> tuple[NDArray[np.int8], Floats]:
-    """int8 values, and a scale for each row.
+    """Round weights to int8 values that cannot overflow x86's matmul, and return them with each row's scale.
 
     Without VNNI, x86 adds the products of each even-odd pair of inputs in 16 bits. An activation is at most
     255, so that sum is safe when the pair's weights add up to at most 128: 127, and 1 from rounding.
@@ -45,19 +46,22 @@ def pair_limited(rows: Floats) -> tuple[NDArray[np.int8], Floats]:
 
 
 def int8_rows(rows: Floats) -> tuple[NDArray[np.int8], Floats]:
-    """int8 values, and scales [rows, 1], for a table that is only looked up."""
+    """Round an embedding table's rows to int8, and return them with their scales, [rows, 1]."""
     scales = np.maximum(np.abs(rows).max(axis=1, keepdims=True) / np.float32(127), _TINY)
     return np.rint(rows / scales).astype(np.int8), scales
 
 
 def column_scales(blocks: Iterable[Floats]) -> Floats:
-    """Each column's size relative to the others, so that a few large columns do not set every row's step."""
+    """Return each column's size relative to the others.
+
+    Dividing by these keeps a few large columns from setting every row's rounding step.
+    """
     sizes = np.sqrt(sum(np.square(block).sum(axis=0, dtype=np.float64) for block in blocks))
     return np.asarray(np.maximum(sizes / max(np.mean(sizes), 1e-30), 1e-3), np.float32)
 
 
 def int4_searched(rows: Floats, inputs: Moments) -> tuple[NDArray[np.uint8], Floats]:
-    """Packed values and their scales, both chosen to least change the matmul's output."""
+    """Round weights to packed int4 values and block scales, chosen to least change the matmul's output."""
     weights = _in_blocks(inputs.variance[None] / inputs.variance.mean() + np.float32(0.05), INT4_BLOCK)
     blocks = _in_blocks(rows, INT4_BLOCK)
     # Small slices keep the search inside the processor's cache.
@@ -80,7 +84,7 @@ def _search(blocks: Floats, weights: Floats) -> Floats:
 
 
 def _balanced(blocks: Floats, scales: Floats, inputs: Moments) -> Floats:
-    """Weights nudged so that each block makes up for how rounding the earlier ones moved the mean output.
+    """Nudge weights so that each block makes up for how rounding the earlier ones moved the mean output.
 
     The nudge is the least-squares one, for inputs that vary independently around their means.
     """
@@ -100,7 +104,7 @@ def _levels(values: Floats) -> Floats:
 
 
 def _peaks(blocks: Floats) -> Floats:
-    """Each block's largest weight with its sign, so that it can take -8, the one level with no opposite."""
+    """Return each block's largest weight with its sign, so it can take -8, the level with no opposite."""
     high, low = blocks.max(axis=-1), blocks.min(axis=-1)
     peaks: Floats = np.where(high >= -low, np.maximum(high, _TINY), np.minimum(low, -_TINY))
     return peaks

@@ -19,19 +19,27 @@ from seq2onnx.convert.tensor import Floats, Tensor
 
 
 def smooth(spec: Spec, statistics: Statistics) -> tuple[Spec, dict[Tensor, Moments]]:
-    """The smoothed spec, and the moments of the inputs that each of its weights sees."""
+    """Return the smoothed spec, and the moments of the inputs that each of its weights then sees."""
     smoother = _Smoother(statistics, has_layer_norms=spec.decoder.layers[0].attention.norm.kind == "layer")
     return smoother.model(spec), smoother.inputs
 
 
 def scale_outputs(linear: Linear, factors: Floats | float) -> Linear:
+    """Return a linear layer whose outputs are multiplied by these factors."""
     column = np.asarray(factors, np.float32).reshape(-1, 1)
     return replace(
         linear, weight=linear.weight.times(column), bias=linear.bias and linear.bias.times(factors)
     )
 
 
+def is_linear_in_up(block: FeedForward) -> bool:
+    """Return whether a positive factor on the `up` layer's outputs reaches the `down` layer unchanged."""
+    return block.gate is not None or block.activation == "relu"
+
+
 class _Smoother:
+    """Rebuilds each part of a spec with the smoothing factors folded into its weights."""
+
     def __init__(self, statistics: Statistics, has_layer_norms: bool) -> None:
         self.statistics = statistics
         self.has_layer_norms = has_layer_norms
@@ -98,7 +106,7 @@ class _Smoother:
         factors = self.factors(block.up, *([block.gate] if block.gate else []))
         norm, scale = _fold(block.norm, factors, norm_first)
         hidden = self.factors(block.down)
-        passes_scale = block.gate is not None or block.activation == "relu"
+        passes_scale = is_linear_in_up(block)
         return replace(
             block,
             norm=norm,
@@ -108,7 +116,7 @@ class _Smoother:
         )
 
     def factors(self, *readers: Linear) -> Floats:
-        """Balances each channel between the activations and the weights of the matmuls that read it."""
+        """Return the factors that balance an input's channels against the weights that read them."""
         ranges = self.statistics[readers[0]]
         blocks = (rows for reader in readers for rows in reader.weight.blocks())
         if self.has_layer_norms:
@@ -129,6 +137,7 @@ class _Smoother:
         input_scale: Tensor | None = None,
         outputs: Floats | None = None,
     ) -> Linear:
+        """Return a layer for inputs that were divided by `factors`, and record those inputs' moments."""
         result = Linear(linear.weight.times(factors), linear.bias, input_scale)
         if outputs is not None:
             result = scale_outputs(result, outputs)
@@ -139,18 +148,18 @@ class _Smoother:
 
 
 def _floored(sizes: NDArray[np.floating]) -> Floats:
-    """A channel that was quiet on the calibration text may not be on other text."""
+    """Raise the smallest channel sizes to a floor, as a quiet channel may be louder on other text."""
     floor = max(float(np.median(sizes)) / 2, float(sizes.mean()) / 100, 1e-12)
     return np.asarray(np.maximum(sizes, floor), np.float32)
 
 
 def _fold(norm: Norm, factors: Floats, feeds_only_the_block: bool) -> tuple[Norm, Tensor | None]:
-    return (
-        (scale_norm(norm, np.reciprocal(factors)), None)
-        if feeds_only_the_block
-        else (norm, Tensor.of(np.reciprocal(factors)))
-    )
+    """Divide a norm's output by the factors: in its own gain if possible, or else by a returned scale."""
+    if feeds_only_the_block:
+        return scale_norm(norm, np.reciprocal(factors)), None
+    return norm, Tensor.of(np.reciprocal(factors))
 
 
 def scale_norm(norm: Norm, factors: Floats | float) -> Norm:
+    """Return a norm whose output is multiplied by these factors."""
     return replace(norm, gain=norm.gain.times(factors), bias=norm.bias and norm.bias.times(factors))

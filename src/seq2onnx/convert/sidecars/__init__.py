@@ -1,4 +1,4 @@
-"""The files beside the graphs: the checkpoint's own JSON, patched so that every consumer loads it."""
+"""Writes the config and tokenizer files beside the graphs, patched so that every consumer loads them."""
 
 from seq2onnx.convert.sidecars.folder import write_sidecars
 from seq2onnx.convert.sidecars.tokenizer_files import write_tokenizer_files

@@ -1,4 +1,4 @@
-"""Write all the sidecar files of an export."""
+"""Writes all the sidecar files of an export: its config, its generation config and its tokenizer."""
 
 from __future__ import annotations
 
@@ -58,7 +58,10 @@ def write_sidecars(
 
 
 def _changed_values(saved: Json, exported: Json) -> Json:
-    """The checkpoint's own values where the export's config differs, for the stand-in's `model.config`."""
+    """Return the checkpoint's config values that the export changed or dropped.
+
+    The Transformers stand-in restores them in its `model.config`.
+    """
     changed = {key: value for key, value in saved.items() if key not in exported or exported[key] != value}
     # A path of the machine that saved it is private, and a stack's own section may hold one too.
     # A prefix that was given to the export replaces the checkpoint's.
@@ -67,7 +70,7 @@ def _changed_values(saved: Json, exported: Json) -> Json:
 
 
 def _tokenizer_source(checkpoint: Checkpoint, named: Source | None) -> tuple[Source, Json]:
-    """Where the tokenizer is, and the model config that goes with it."""
+    """Return where the tokenizer's files are, and the model config that goes with them."""
     config = checkpoint.config
     if named is not None:
         own = read_json(named, "config.json") if "config.json" in named.files() else config

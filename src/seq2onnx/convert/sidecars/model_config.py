@@ -1,4 +1,4 @@
-"""The config.json of an export."""
+"""Builds the config.json of an export."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ _JS_DTYPES = {"fp32": "fp32", "fp16": "fp16", "int8": "q8", "int4": "q4"}
 
 
 def model_config(saved: Json, spec: Spec, precisions: list[str], generation: Json) -> Json:
+    """Return the checkpoint's config, adjusted so that Optimum and transformers.js can run the export."""
     # transformers.js would apply generation settings left here on top of those that Transformers uses.
     config = {key: value for key, value in saved.items() if key not in (*CONFIG_KEYS, "_name_or_path")}
     config.pop("force_bos_token_to_be_generated", None)

@@ -1,4 +1,4 @@
-"""The tokenizer files of an export."""
+"""Writes the tokenizer files of an export."""
 
 from __future__ import annotations
 
@@ -79,7 +79,10 @@ def frame_source_language(folder: Path) -> None:
 
 
 def _frame(description: Json, codec: JsonCodec, config: TokenizerConfig) -> None:
-    """Transformers sets the source language's token on loading; transformers.js takes it from the file."""
+    """Write into a tokenizer.json the special tokens that go around a source, such as its language's.
+
+    Transformers sets the source language's token on loading; transformers.js takes it from the file.
+    """
     languages = read_languages(codec, config, {})
     if isinstance(languages, CodeLanguages) or config.kind == "Gemma":
         names = {token["id"]: token["content"] for token in description["added_tokens"]}
@@ -90,13 +93,20 @@ def _frame(description: Json, codec: JsonCodec, config: TokenizerConfig) -> None
 
 
 def _declared(description: Json, config: TokenizerConfig) -> list[Json]:
-    """A conversion adds SentencePiece's own symbols, at which a slow tokenizer must not split."""
+    """Return the added tokens that tokenizer_config.json should list.
+
+    A conversion adds SentencePiece's own symbols, which are left out: a slow tokenizer must not split at
+    them.
+    """
     names = {token.content for token in config.added}
     return [token for token in description["added_tokens"] if token["content"] in names or not config.is_slow]
 
 
 def _marian_tags(description: Json) -> list[Json]:
-    """Marian's own class splits off a tag like >>fra<<. Readers of tokenizer.json alone must be told to."""
+    """Return Marian's language tags, such as >>fra<<, as added tokens for a tokenizer.json.
+
+    Marian's own class splits off a tag, but readers of tokenizer.json alone must be told to.
+    """
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
     added = {token["content"] for token in description["added_tokens"]}
     entries = description["model"]["vocab"]  # a dict for BPE, and pairs with a score for Unigram

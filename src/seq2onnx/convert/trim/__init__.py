@@ -1,4 +1,4 @@
-"""Vocabulary trimming: keep the tokens that some texts or scripts need, and renumber them everywhere."""
+"""Trims a vocabulary: keeps the tokens that some texts or scripts need, and renumbers them everywhere."""
 
 from seq2onnx.convert.trim.folder import trim_export
 from seq2onnx.convert.trim.scripts import parse_scripts

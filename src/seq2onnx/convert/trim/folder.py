@@ -1,4 +1,4 @@
-"""Trimming an export whose sidecar files are written, before its graphs are."""
+"""Trims the vocabulary of an export, after its sidecar files are written and before its graphs are."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _SETTINGS_FILES = ("config.json", "generation_config.json")
 
 
 def trim_export(folder: Path, spec: Spec, wanted: TrimTo) -> Spec:
-    """Renumber the folder's files, and give the spec that goes with them."""
+    """Choose the tokens to keep, renumber them in the folder's files, and return the trimmed spec."""
     tokenizer, description = Tokenizer.load(folder), read_object(folder / "tokenizer.json")
     if isinstance(tokenizer.codec, ByteCodec):
         raise OptionError(
@@ -38,7 +38,9 @@ def trim_export(folder: Path, spec: Spec, wanted: TrimTo) -> Spec:
         )
     settings = [read_object(folder / name) for name in _SETTINGS_FILES]
     is_separate = bool(read_object(folder / "tokenizer_config.json").get("separate_vocabs"))
-    sides = [Vocabulary(folder, description, is_target) for is_target in (False, True)[: 1 + is_separate]]
+    sides = [Vocabulary(folder, description, is_target=False)]
+    if is_separate:
+        sides.append(Vocabulary(folder, description, is_target=True))
     roles = (False, True) if (folder / "target.spm").exists() else (False,)
     ids = [index for each in settings for index in renumbering.named_ids(each) if index >= 0]
     phrases = list(_phrases(tokenizer, settings))
@@ -57,8 +59,8 @@ def trim_export(folder: Path, spec: Spec, wanted: TrimTo) -> Spec:
     source, target = sorted(kept[0]), sorted(kept[-1])
     trimmed = _trim_spec(spec, source, target)
     dropped = [
-        {piece for piece, index in side.ids.items() if index not in ids}
-        for side, ids in zip(sides, kept, strict=True)
+        {piece for piece, index in side.ids.items() if index not in kept_ids}
+        for side, kept_ids in zip(sides, kept, strict=True)
     ]
     _renumber_tokenizer(folder, description, source, target, dropped)
     _renumber_settings(folder, settings, target, trimmed)
@@ -68,7 +70,7 @@ def trim_export(folder: Path, spec: Spec, wanted: TrimTo) -> Spec:
 
 
 def _phrases(tokenizer: Tokenizer, settings: list[Json]) -> Iterable[str]:
-    """The texts in the settings, and the language tags."""
+    """Yield the texts whose tokens must be kept: those in the settings, and the language tags."""
     tasks = (task for each in settings for task in (each.get("task_specific_params") or {}).values())
     for each in (*settings, *(task for task in tasks if isinstance(task, dict))):
         yield from (text for key in _TEXT_OPTIONS for text in renumbering.leaves(each.get(key), str))
@@ -83,7 +85,10 @@ def _select(
     ids: list[int],
     phrases: list[str],
 ) -> Selection:
-    """`roles` says whether to split a text as a source (False), as a target, or both."""
+    """Choose the tokens to keep in one vocabulary.
+
+    `roles` says whether to split each text as a source (False), as a target (True), or both.
+    """
 
     def split(texts: Sequence[str]) -> list[list[int]]:
         # After a prefix, a byte-level text starts with a space.

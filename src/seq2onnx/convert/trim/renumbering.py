@@ -1,4 +1,4 @@
-"""Rewriting the files that hold token ids. The kept tokens stay in their order."""
+"""Rewrites the files that hold token ids, for a trimmed vocabulary. The kept tokens stay in their order."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _PAIRED = {"sequence_bias": 0, "forced_decoder_ids": 1}  # lists of pairs, and w
 
 
 def leaves(value: object, kind: type[Leaf]) -> Iterator[Leaf]:
-    """The values of one type in nested lists."""
+    """Yield the values of one type that are in nested lists and dicts, keys included."""
     if isinstance(value, kind):
         yield value
     elif isinstance(value, list | dict):
@@ -31,7 +31,7 @@ def leaves(value: object, kind: type[Leaf]) -> Iterator[Leaf]:
 
 
 def named_ids(settings: Json) -> Iterator[int]:
-    """The tokens that a config needs: start, end, pad, and those that it forces or favours."""
+    """Yield the token ids that a config needs: start, end, pad, and those that it forces or favours."""
     for key, value in settings.items():
         if key in _PAIRED:
             yield from leaves([pair[_PAIRED[key]] for pair in value or ()], int)
@@ -42,7 +42,7 @@ def named_ids(settings: Json) -> Iterator[int]:
 
 
 def renumber_settings(settings: Json, new: NewIds) -> Json:
-    """A ban on a token that is gone goes too."""
+    """Return a config with its token ids renumbered, and without its bans on tokens that were dropped."""
 
     def nested(ids: Any) -> Any:
         return list(map(nested, ids)) if isinstance(ids, list) else new.get(ids, ids)
@@ -70,7 +70,7 @@ def renumber_settings(settings: Json, new: NewIds) -> Json:
 
 
 def renumber_description(description: Json, new: NewIds) -> Json:
-    """A tokenizer.json."""
+    """Return a tokenizer.json's contents with only the kept tokens and merges, renumbered."""
     model = dict(description["model"])
     if isinstance(model["vocab"], dict):
         model["vocab"] = ids = _renumbered(model["vocab"], new)
@@ -99,7 +99,7 @@ def _renumber_processor(step: Json | None, new: NewIds) -> Json | None:
 
 
 def renumber_table(path: Path, new: NewIds) -> None:
-    """A vocab.json, and the merges.txt beside it."""
+    """Rewrite a vocab.json, and any merges.txt beside it, with only the kept tokens."""
     ids = _renumbered(read_object(path), new)
     write_json(path, ids, indent=None)
     if (merges := path.with_name("merges.txt")).exists():
@@ -109,14 +109,14 @@ def renumber_table(path: Path, new: NewIds) -> None:
 
 
 def drop_lines(path: Path, dropped: AbstractSet[str]) -> None:
-    """From BARTpho's dict.txt, whose ids follow its lines."""
+    """Remove the dropped pieces from BARTpho's dict.txt, in which a piece's line gives its id."""
     lines = filter(str.split, path.read_text(encoding="utf-8-sig").split("\n"))
     kept = "".join(f"{line}\n" for line in lines if line.split()[0] not in dropped)
     path.write_text(kept, encoding="utf-8", newline="\n")
 
 
 def drop_pieces(path: Path, dropped: AbstractSet[str]) -> None:
-    """From a SentencePiece model, whose ids are the places of its pieces."""
+    """Remove the dropped pieces from a SentencePiece model file, in which a piece's place gives its id."""
     model = parse_model(path.read_bytes())
     kept = [
         piece for piece in model.pieces if piece.type not in (NORMAL, UNUSED) or piece.piece not in dropped

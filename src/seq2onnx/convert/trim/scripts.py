@@ -1,4 +1,4 @@
-"""Unicode's scripts, by their four-letter codes."""
+"""Finds the Unicode scripts, such as Latin, of names and of texts. A script is its four-letter code."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _LEAST_SHARE = 0.005
 
 
 def parse_scripts(names: str | Sequence[str]) -> frozenset[str]:
-    """From names like Latin or codes like Latn, in a list or between commas."""
+    """Return the codes of scripts given as names (Latin) or codes (Latn), in a list or between commas."""
     from fontTools.unicodedata import Scripts
 
     listed = [names] if isinstance(names, str) else names
@@ -39,6 +39,7 @@ def parse_scripts(names: str | Sequence[str]) -> frozenset[str]:
 
 
 def scripts_of(texts: Iterable[str]) -> frozenset[str]:
+    """Return the scripts that these texts are written in, ignoring those that they barely use."""
     from fontTools.unicodedata import script
 
     characters, counts = Counter[str](), Counter[str]()
@@ -51,7 +52,7 @@ def scripts_of(texts: Iterable[str]) -> frozenset[str]:
 
 
 def characters_in(characters: Iterable[str], scripts: AbstractSet[str]) -> set[str]:
-    """Those that the scripts use, and those that all scripts share."""
+    """Return those of the characters that these scripts use, or that all scripts share."""
     from fontTools.unicodedata import script_extension
 
     return {character for character in characters if script_extension(character) & {*scripts, *_SHARED}}

@@ -1,4 +1,4 @@
-"""Which tokens to keep."""
+"""Chooses the tokens that a trimmed vocabulary keeps."""
 
 from __future__ import annotations
 
@@ -22,17 +22,21 @@ _MOST_OTHER_SPELLINGS = 6000
 
 @dataclass(frozen=True)
 class TrimTo:
+    """Names the texts and the Unicode scripts that a trimmed vocabulary must cover."""
+
     texts: Sequence[str] = ()
     scripts: frozenset[str] = frozenset()
 
 
 class Selection(NamedTuple):
+    """Holds the pieces that trimming keeps, and an estimate of how well they cover similar text."""
+
     pieces: set[str]
     missed: float | None  # the share of held-out tokens that the rest of the texts would not have kept
 
 
 class _Usage:
-    """The tokens and the words of some texts."""
+    """Counts the tokens of some texts, and collects their words."""
 
     def __init__(self, vocabulary: Vocabulary, split: Split, texts: Sequence[str]) -> None:
         self.tokens, self.words = Counter[str](), set[str]()
@@ -44,17 +48,13 @@ class _Usage:
 
 
 def select(vocabulary: Vocabulary, split: Split, wanted: TrimTo, required: Iterable[str]) -> Selection:
+    """Choose the pieces to keep, and estimate their coverage by holding out a tenth of the texts."""
     always = {*vocabulary.essential, *required, *_of_scripts(vocabulary, wanted)}
     # In blocks, since neighbouring lines share their rare words.
     block = max(1, min(len(wanted.texts) // _HELD_OUT, _LONGEST_BLOCK))
-    rest, held_out = (
-        _Usage(
-            vocabulary,
-            split,
-            [t for at, t in enumerate(wanted.texts) if (at // block % _HELD_OUT == 0) == held],
-        )
-        for held in (False, True)
-    )
+    marked = [(text, at // block % _HELD_OUT == 0) for at, text in enumerate(wanted.texts)]
+    rest = _Usage(vocabulary, split, [text for text, held in marked if not held])
+    held_out = _Usage(vocabulary, split, [text for text, held in marked if held])
     without = {*always, *rest.tokens}
     without |= _other_spellings(vocabulary, rest.words, without)
     missed = sum(count for piece, count in held_out.tokens.items() if piece not in without)
@@ -65,7 +65,7 @@ def select(vocabulary: Vocabulary, split: Split, wanted: TrimTo, required: Itera
 
 
 def _of_scripts(vocabulary: Vocabulary, wanted: TrimTo) -> set[str]:
-    """Every piece of a named script, and the single characters of ASCII and of the texts' scripts."""
+    """Return every piece of a named script, and the single characters of ASCII and of the texts' scripts."""
     texts = {piece: vocabulary.text(piece) for piece in vocabulary.ids}
     alphabet = set().union(*texts.values())
     singles = characters_in(alphabet, wanted.scripts | scripts_of(wanted.texts)) | set(string.printable)
@@ -77,7 +77,10 @@ def _of_scripts(vocabulary: Vocabulary, wanted: TrimTo) -> set[str]:
 
 
 def _other_spellings(vocabulary: Vocabulary, words: set[str], kept: set[str]) -> set[str]:
-    """A model sometimes writes a word in other pieces than its tokenizer would. Low ids are common."""
+    """Return further pieces that occur inside these words, preferring the common ones with low ids.
+
+    A model sometimes writes a word in other pieces than its tokenizer would.
+    """
     ids, longest = vocabulary.ids, max(map(len, vocabulary.ids))
     found = {
         word[start:stop]

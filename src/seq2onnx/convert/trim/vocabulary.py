@@ -1,4 +1,4 @@
-"""One side's tokens as an export's files hold them, and which of them a tokenizer cannot do without."""
+"""Reads an export's vocabulary for trimming, and finds the tokens that its tokenizer cannot do without."""
 
 from __future__ import annotations
 
@@ -18,8 +18,10 @@ Rank = Callable[[str, str], float]  # of a merge: the lowest goes first, and inf
 
 
 class Vocabulary:
+    """Holds a tokenizer's pieces and ids, its essential pieces, and the order of its BPE merges."""
+
     def __init__(self, folder: Path, description: Json, is_target: bool) -> None:
-        """`is_target` is for the target side of a model that has two vocabularies."""
+        """Read an export's vocabulary or, with `is_target`, the target one of a model that has two."""
         model = description["model"]
         has_affixes = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
         if has_affixes or model.get("type") in ("WordLevel", "WordPiece"):
@@ -54,22 +56,23 @@ class Vocabulary:
             self._ranks.append(lambda left, right: -scores.get(left + right, -math.inf))
 
     def text(self, piece: str) -> str:
-        """Without the bytes that are no whole character."""
+        """Return the text that a piece stands for, without any bytes that make no whole character."""
         return read_bytes(piece).decode(errors="ignore") if self.is_byte_level else piece
 
     def with_parts(self, pieces: Iterable[str]) -> set[str]:
-        """BPE reaches a piece only through the ones that it joins on the way."""
+        """Return these pieces and all the smaller ones that BPE must merge on its way to them."""
         kept = set(pieces)
         return kept.union(*(_steps(piece, rank) for piece in kept - self.essential for rank in self._ranks))
 
 
 def ids_of(model: Json) -> dict[str, int]:
-    """From the `model` of a tokenizer.json."""
+    """Return the id of each piece in the `model` section of a tokenizer.json."""
     entries = model["vocab"]
     return entries if isinstance(entries, dict) else {piece: at for at, (piece, _) in enumerate(entries)}
 
 
 def pair_of(merge: str | list[str]) -> list[str]:
+    """Return the two pieces of a BPE merge, which is saved either as a pair or as one string."""
     return merge.split(" ") if isinstance(merge, str) else merge
 
 

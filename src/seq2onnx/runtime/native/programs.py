@@ -1,4 +1,6 @@
-"""From a layout to the programs that the kernels run: the prefill, and a decoder step with each ending.
+"""Compiles a model's layout into programs, the lists of operations that the C kernels run.
+
+One program is the prefill. The others are a decoder step, with each way of ending it at the output head.
 
 A row of activations has three regions: the residual stream, a block's normalized input, and a wide one for
 the queries, keys and values or the feed-forward's hidden layer.
@@ -30,7 +32,7 @@ Operations = ctypes.Array[abi.Operation]
 
 
 class Programs:
-    """The programs, and the sizes of the memory that a call must bring."""
+    """Holds a model's programs for the C kernels, and the sizes of the memory that a call must bring."""
 
     def __init__(self, model: layout.Layout, weights: Weights) -> None:
         self._weights = weights
@@ -60,11 +62,12 @@ class Programs:
         )
 
     def _stack(self, stack: layout.Stack, own_keys: SpanSet) -> None:
+        """Start a new program with the embedding and the layers of the encoder or the decoder."""
         self._operations = []
         self._embed(stack.embedding)
 
         def residual(norm: layout.Norm, block: Callable[[layout.Norm | None], None]) -> None:
-            """A block reads the residual stream, through a norm if it is given one, and adds to it."""
+            """Add a block that reads the residual stream and adds to it, with its norm before or after."""
             block(norm if stack.norm_first else None)
             self._norm(None if stack.norm_first else norm, _RESIDUAL, _RESIDUAL)
 
@@ -106,7 +109,8 @@ class Programs:
             require(
                 norm and keys == SpanSet.TOKENS and len(block.projections) == 3, "summaries are misplaced"
             )
-            self._norm(norm, _RESIDUAL, column := self._normalized)
+            column = self._normalized
+            self._norm(norm, _RESIDUAL, column)
             parts.append(self._summarize(block, summaries))
         column = self._input(block.projections, column, None if summaries else norm)
         self._project(block.projections, inner + 2 * kv_size, column)
@@ -120,6 +124,7 @@ class Programs:
         self._attend(block, parts)
 
     def _summarize(self, block: layout.Attention, summaries: layout.Summaries) -> abi.Keys:
+        """Add the operations that store LongT5's block summaries, and describe them as keys to attend to."""
         size, column = summaries.block_size, self._normalized
         require(size and self.summary_size in (None, size), "the layers' blocks differ in size")
         self.summary_size, cache = size, self._cache(block, SpanSet.SUMMARIES, 0)
@@ -129,6 +134,7 @@ class Programs:
         return self._keys(cache, block.heads, summaries.bias, size)
 
     def _store_cross_attention(self, decoder: layout.Stack) -> None:
+        """Add the operations that turn the encoder's output into each decoder layer's keys and values."""
         for layer in decoder.layers:
             reads_once = bool(layer.attention.merged) != bool(layer.cross_attention)
             require(reads_once, "a decoder layer must read the source once")
@@ -139,7 +145,7 @@ class Programs:
             self._store_keys(block, column, self._cache(block, SpanSet.SOURCE, index), SpanSet.TOKENS)
 
     def _store_keys(self, block: layout.Attention, column: int, cache: abi.KvCache, rows: SpanSet) -> None:
-        """Keys and values that come without queries."""
+        """Add the operations that project keys and values, with no queries, and store them in a KV cache."""
         kv_size = cache.heads * cache.head_size
         self._project(block.projections[1:], 2 * kv_size, column, rows)
         self._normalize_heads(block.key_norm, self._wide, cache.heads, cache.head_size, rows)
@@ -156,10 +162,11 @@ class Programs:
     ) -> None:
         if norm:
             for start in range(column, column + heads * size, size):
-                self._add(Kind.NORM, self._normalization(norm, start, start, size, rows), start == column)
+                operation = self._normalization(norm, start, start, size, rows)
+                self._add(Kind.NORM, operation, waits=start == column)
 
     def _attend(self, block: layout.Attention, parts: list[abi.Keys]) -> None:
-        """The output takes the place of the queries."""
+        """Add an attention and its output projection. The attention's result overwrites its queries."""
         self._kept += parts
         operation = abi.Attention(self._wide, self._wide, len(parts), tuple(parts), block.scale, block.heads)
         operation.cap = _cap(block.score_cap)
@@ -207,7 +214,10 @@ class Programs:
         rows: SpanSet = SpanSet.TOKENS,
         size: int = 0,
     ) -> int:
-        """Normalizes, scales and quantizes the input that these linear layers share. Returns its column."""
+        """Add the operations that normalize, scale and quantize these linear layers' shared input.
+
+        Return the column of the activation row at which the prepared input starts.
+        """
         size, scale = size or self._hidden_size, linears[0].input_scale
         require(
             all(linear.input_scale == scale for linear in linears),
@@ -245,7 +255,7 @@ class Programs:
     def _project(
         self, linears: Sequence[layout.Linear], outputs: int, column: int, rows: SpanSet = SpanSet.TOKENS
     ) -> None:
-        """Their outputs go side by side into the wide region."""
+        """Add linear layers that read one input and write side by side into the row's wide region."""
         require(sum(linear.weight.outputs for linear in linears) == outputs, "attention's sizes disagree")
         output = self._wide
         for linear in linears:
@@ -269,14 +279,13 @@ class Programs:
 
     def _weights_of(self, linear: layout.Linear, inputs: int) -> dict[str, object]:
         require((linear.weight.scales is not None) == self._is_quantized, "floats and integers are mixed")
-        bias = (
-            None
-            if linear.bias is None
-            else packing.padded(self._weights.floats(linear.bias, linear.weight.outputs), PANEL)
-        )
+        bias = None
+        if linear.bias is not None:
+            bias = packing.padded(self._weights.floats(linear.bias, linear.weight.outputs), PANEL)
         return {"matrix": self._weights.matrix(linear.weight, inputs), "bias": bias}
 
     def _cache(self, block: layout.Attention, keys: SpanSet, layer: int) -> abi.KvCache:
+        """Describe one layer's KV cache, after checking that its heads agree with the other layers'."""
         inner = block.output.weight.inputs
         require(
             0 < block.heads <= inner and inner % block.heads == 0,
@@ -293,7 +302,10 @@ class Programs:
     def _keys(
         self, cache: abi.KvCache, heads: int = 0, bias: layout.Array | None = None, block_size: int = 1
     ) -> abi.Keys:
-        """Without a window. The bias is for this many query heads."""
+        """Describe the keys that an attention reads. By default every key is visible.
+
+        `heads` is the number of query heads, which only a relative position bias needs.
+        """
         keys = abi.Keys(cache, -1, -1, block_size)
         if bias is None:
             return keys
@@ -310,6 +322,7 @@ class Programs:
         self._operations.append(abi.Operation(kind, waits, abi.address_of(arguments)))
 
     def _finish(self, *ending: tuple[Kind, abi.Struct]) -> Operations:
+        """Return the operations so far, followed by `ending`, as a C array."""
         operations = [
             *self._operations,
             *(abi.Operation(kind, True, abi.address_of(each)) for kind, each in ending),

@@ -1,4 +1,4 @@
-"""Reading a layout's weights into memory of our own, so that nothing depends on the files afterwards.
+"""Reads a layout's weights into the engine's own memory, so that nothing depends on the files afterwards.
 
 The kernels trust what they are given, so every size and offset is checked here. A fault is a ValueError.
 """
@@ -28,14 +28,16 @@ _STRIP_BYTES = 1 << 19
 
 
 def require(condition: object, fault: str) -> None:
+    """Raise a ValueError that describes a fault in the layout, unless the condition holds."""
     if not condition:
         raise ValueError(fault)
 
 
 class Weights:
-    """`matrix` only checks and names one. `load` then reads them all.
+    """Checks a model's weights, and packs them in the form that the C kernels read.
 
-    With a `scratch` folder they go into a temporary file there, so that they need not fit in memory.
+    `matrix` only checks and registers a matrix, and `load` then reads them all. With a `scratch` folder they
+    go into a temporary file there, so that they need not fit in memory.
     """
 
     def __init__(self, files: Mapping[str, Path], kernels: Kernels, scratch: Path | None = None) -> None:
@@ -47,10 +49,12 @@ class Weights:
         self._lock = threading.Lock()
 
     def floats(self, array: layout.Array, *shape: int) -> Floats:
+        """Read an array as float32, after checking that it has this shape."""
         self._check(array, shape, "float32", "float16")
         return self._read(array, 0, shape[0]).astype(np.float32, copy=False)
 
     def matrix(self, stored: layout.Matrix, inputs: int) -> abi.Matrix:
+        """Check a matrix and return its C description, which has no values until `load` has run."""
         require(stored.inputs == inputs, f"a matrix has {stored.inputs} inputs where {inputs} reach it")
         if stored not in self._matrices:
             self._check_matrix(stored)
@@ -59,16 +63,23 @@ class Weights:
         return self._matrices[stored]
 
     def add_sketch(self, stored: layout.Matrix, head: abi.Head) -> None:
+        """Have `load` also make the low-precision copy of the output head that screens the vocabulary."""
         self._jobs[stored].append(lambda: packing.sketch_head(head, self._kernels, self._allocate))
 
     def load(self, threads: int) -> None:
+        """Read and pack every registered matrix, on up to this many threads."""
         # The largest first, so that no thread ends on one.
         order = sorted(
             self._jobs, key=lambda stored: -stored.inputs * stored.outputs * len(self._jobs[stored])
         )
+
+        def run_jobs(stored: layout.Matrix) -> None:
+            for job in self._jobs[stored]:
+                job()
+
         pool = ThreadPoolExecutor(min(threads, 8))
         try:
-            list(pool.map(lambda stored: [job() for job in self._jobs[stored]], order))
+            list(pool.map(run_jobs, order))
         finally:
             pool.shutdown(cancel_futures=True)
         self._jobs.clear()
@@ -130,12 +141,13 @@ class Weights:
         self._kernels.sum_weights(matrix)
 
     def _allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-        """From large blocks, for which NumPy asks the system for huge pages."""
+        """Allocate an aligned array out of large blocks, for which NumPy asks the system for huge pages."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
         with self._lock:
             block = self._free if size <= len(self._free) else self._new_block(max(size, _ARENA_BYTES))
-            rest = block[-(-size // 64) * 64 :]
-            self._free = rest if block is self._free or len(rest) > len(self._free) else self._free
+            rest = block[size + -size % 64 :]  # the next array starts on a cache line
+            if block is self._free or len(rest) > len(self._free):
+                self._free = rest
         return block[:size].view(dtype).reshape(shape)
 
     def _new_block(self, size: int) -> NDArray[np.uint8]:

@@ -1,4 +1,4 @@
-"""`model.onnx`: the encoder and the whole decoding loop in one graph."""
+"""Builds `model.onnx`, the single file that holds the encoder and the whole decoding loop in one graph."""
 
 from seq2onnx.convert.graph.single_file.model import build_loop
 from seq2onnx.convert.graph.single_file.saving import save_with_weights

@@ -1,4 +1,4 @@
-"""The graph's inputs: their defaults, their limits and the decoder's first tokens."""
+"""Declares a single file's inputs, applies their defaults and limits, and builds the decoder's prompt."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ _LONGEST = 2**31
 
 @dataclass(frozen=True)
 class LoopInputs:
-    """Sizes and lengths have shape [1]. A length counts the prompt."""
+    """Holds the checked graph values that the decoding loop starts from.
+
+    Sizes and lengths have shape [1], and a length includes the decoder's prompt.
+    """
 
     ids: Value
     mask: Value
@@ -32,8 +35,10 @@ class LoopInputs:
 
 
 def declare_inputs(b: Builder, spec: Spec, settings: LoopSettings) -> LoopInputs:
+    """Add the inputs of `model.onnx` to a graph, with nodes that check them."""
+
     def optional(name: str, shape: Shape) -> Value:
-        """An empty tensor stands for the default."""
+        """Declare an input for which an empty tensor stands for the default."""
         value = b.input(name, np.int64, shape)
         if not settings.required_inputs:
             value.const_value = ir.Tensor(np.zeros([0] * len(shape), np.int64), name=name)
@@ -65,7 +70,10 @@ def complete_inputs(
     new_tokens: Value,
     beams: Value,
 ) -> LoopInputs:
-    """The source and the prompt are ids and their mask. The last two are empty for the default."""
+    """Apply the defaults and limits for beams and lengths, and gather the decoding loop's inputs.
+
+    `source` and `decoder_prompt` are each ids and a mask. An empty `new_tokens` or `beams` means the default.
+    """
     (ids, mask), (prompt, prompt_mask) = source, decoder_prompt
     beams = _given_or(b, beams, [settings.options.num_beams], "num_beams")
     in_range = b("And", b("Greater", beams, 0), b("LessOrEqual", beams, _MOST_BEAMS))

@@ -1,8 +1,8 @@
-"""The encoder, and a Loop around one copy of the decoder.
+"""Builds a single file's graph: the encoder, and then a Loop around one copy of the decoder.
 
-A source's beams are the queries of one row, for self-attention as well as for cross-attention. They append
-to one cache and each sees only its own ancestors' entries, so a cache is never reordered and a prefix is
-read once.
+A source's beams are the queries of one row, for self-attention as well as for cross-attention. They append to
+one cache and each sees only its own ancestors' entries, so a cache is never reordered and a prefix is read
+once.
 """
 
 from __future__ import annotations
@@ -35,13 +35,14 @@ from seq2onnx.convert.spec import Attention
 
 
 def build_loop(model: StoredModel, settings: LoopSettings) -> Builder:
+    """Build the graph of `model.onnx`, which turns source token ids into generated ones."""
     b = Builder("generate")
     generate(b, model, settings, declare_inputs(b, model.spec, settings))
     return b
 
 
 def generate(b: Builder, model: StoredModel, settings: LoopSettings, inputs: LoopInputs) -> Value:
-    """Add the outputs `sequences` and `scores` to the graph, and give the first."""
+    """Add the encoder, the decoding loop and the outputs `sequences` and `scores`. Return `sequences`."""
     decoder = _Decoder(b, model, inputs)
     searcher = Searcher(b, inputs, settings, model.spec.head.weight.shape[0])
     start = searcher.start(b, decoder.first_visible)
@@ -72,20 +73,26 @@ def generate(b: Builder, model: StoredModel, settings: LoopSettings, inputs: Loo
 
 
 def _positions(b: Builder, state: SearchState) -> Value:
-    """[1, fed tokens], for all of a source's beams."""
+    """Return the positions of the tokens fed at this step, [1, fed tokens], which all beams share."""
     fed = b.size(state.decoder_ids, 1)
     return b("Unsqueeze", b("Add", b.count_to(fed), b("Sub", b.size(state.tokens, 1), fed)), [0])
 
 
 def _unpadded_positions(b: Builder, visible: Value, offsets: Value) -> Value:
-    """[batch, queries]. As in Transformers 4, a prefix's padding is not counted, and itself stands at 1."""
+    """Return each query's position, [batch, queries], without counting the padding of a decoder prefix.
+
+    As in Transformers 4, a padding token itself gets position 1.
+    """
     seen = b.cast(b("Squeeze", visible, [1]), np.float32)
     sees_itself = b("ReduceMax", b("Where", b("Equal", offsets, 0), seen, 0.0), [2], keepdims=0)
     return b("Where", b.cast(sees_itself, bool), b("Sub", b("ReduceSum", seen, [2], keepdims=0), 1.0), 1.0)
 
 
 class _Decoder:
-    """Its KV cache holds each layer's keys and values and, with relative positions, each key's distance."""
+    """Adds the encoder to a graph, and builds the decoder's step for the loop's body.
+
+    The KV cache holds each layer's keys and values and, with relative positions, each key's distance.
+    """
 
     def __init__(self, b: Builder, model: StoredModel, inputs: LoopInputs) -> None:
         self._model, self._inputs = model, inputs
@@ -109,7 +116,7 @@ class _Decoder:
             self._same_step = b("Expand", [0], b.join(1, 1, inputs.beams))
 
     def step(self, b: Builder, state: SearchState, kv_cache: Sequence[Value]) -> tuple[Value, list[Value]]:
-        """The logits [rows, vocabulary] after each row's last token, and the KV cache for the next step."""
+        """Run the decoder once. Return each row's next-token logits, and the KV cache for the next step."""
         model, batch = self._model, self._inputs.batch
         nn, stack, queries = LinearLayers(b, model.decoder), model.spec.decoder, b.size(state.visible, 2)
         self_bias = FullBias(nn, state.visible, batch, queries, kv_cache[-1] if self._is_relative else None)

@@ -1,4 +1,4 @@
-"""Saving a graph with its own copy of the weights that it uses, a block at a time."""
+"""Saves a graph with its own copy of the weights that it uses, copying them a block at a time."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ Piece = bytes | ir.ExternalTensor
 
 
 def save_with_weights(b: Builder, path: Path, metadata: Mapping[str, str]) -> None:
-    """One file if that is possible, and otherwise the graph and `<path>_data`."""
+    """Save a graph and its weights as one file, or above 2 GiB as the graph and `<path>_data`."""
     model = b.model()
     model.metadata_props.update(metadata)
     stored = (value.const_value for graph in model.graphs() for value in graph.initializers.values())
@@ -58,9 +58,10 @@ def _initializers(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
 
 
 def _serialize(message: Any, weights: Mapping[str, ir.ExternalTensor]) -> list[Piece]:
-    """Protobuf would hold every weight in memory twice, so the fields around them are framed here.
+    """Serialize a protobuf message as a list of bytes and of weights that are still to be copied.
 
-    This empties the message.
+    Protobuf would hold every weight in memory twice, so the fields around them are framed here. This empties
+    the message.
     """
     if isinstance(message, onnx.TensorProto) and message.name in weights:
         header = onnx.TensorProto(name=message.name, data_type=message.data_type, dims=message.dims)

@@ -1,4 +1,4 @@
-"""One step of greedy or beam search, ranked and stopped as Transformers does."""
+"""Builds one step of a single file's greedy or beam search, which ranks and stops as Transformers does."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ _UNUSED = -1e9
 
 
 class SearchState(NamedTuple):
-    """There is one row for each source at the first step, and one for each beam afterwards."""
+    """Holds the graph values that the search carries from one step of the loop to the next.
+
+    There is one row for each source at the first step, and one for each beam afterwards.
+    """
 
     tokens: Value  # [rows, length]
     decoder_ids: Value  # [rows, count]: the tokens that the decoder has not read yet
@@ -38,7 +41,10 @@ STATE_TYPES = (
 
 
 class Searcher:
-    """What does not change from step to step is built once, in the graph around the loop."""
+    """Adds greedy and beam search to a graph, which picks one of them when it runs.
+
+    What does not change from step to step is built once, in the graph around the loop.
+    """
 
     def __init__(self, b: Builder, inputs: LoopInputs, settings: LoopSettings, vocabulary: int) -> None:
         self._inputs, self._settings, self._vocabulary = inputs, settings, vocabulary
@@ -51,6 +57,7 @@ class Searcher:
         self._itself = b("Expand", itself, b.join(inputs.batch, 1, 1, 1))
 
     def start(self, b: Builder, visible: Value) -> SearchState:
+        """Return the state before the first step, in which only the first beam of each source is in use."""
         prompt = self._inputs.prompt
         return SearchState(
             tokens=prompt,
@@ -64,7 +71,7 @@ class Searcher:
         )
 
     def advance(self, b: Builder, state: SearchState, logits: Value) -> SearchState:
-        """`logits` is [rows, vocabulary]."""
+        """Choose the next tokens from `logits` [rows, vocabulary], and return the new state."""
         log_probs = b("LogSoftmax", logits, axis=-1)
         greedy, beams = b.subgraph("greedy"), b.subgraph("beams")
         for branch, step in ((greedy, self._greedy_step), (beams, self._beam_step)):
@@ -73,7 +80,7 @@ class Searcher:
         return SearchState(*b.choose(self.is_greedy, greedy, beams))
 
     def result(self, b: Builder, state: SearchState) -> Sequence[Value]:
-        """The sequences and their scores."""
+        """Return the best sequence for each source, and its score."""
         greedy, beams = b.subgraph("greedy_result"), b.subgraph("beam_result")
         greedy.output(state.tokens, np.int64)
         greedy.output(greedy("Gather", state.scores, 0, axis=1), np.float32)
@@ -117,7 +124,7 @@ class Searcher:
         return state._replace(is_open=b("And", state.is_open, self._can_improve(b, state, length)))
 
     def _record(self, b: Builder, state: SearchState, candidates: _Candidates) -> SearchState:
-        """Keep the leading candidates that end here."""
+        """Add to the finished hypotheses those of the best candidates that end at this step."""
         beams = self._inputs.beams
         scores, ends = (b("Slice", part, [0], beams, [1]) for part in (candidates.scores, candidates.ends))
         scores = b(
@@ -137,7 +144,7 @@ class Searcher:
         )
 
     def _continue(self, b: Builder, state: SearchState, candidates: _Candidates) -> SearchState:
-        """The best candidates that do not end become the beams. Each sees what its parent saw, and itself."""
+        """Make the best unfinished candidates the beams. Each sees what its parent saw, and itself."""
         inputs = self._inputs
         running = b("Add", candidates.scores, b("Where", candidates.ends, _UNUSED, 0.0))
         scores, kept = b.multiple("TopK", 2, running, inputs.beams)
@@ -170,7 +177,7 @@ class Searcher:
 
 
 class _Candidates(NamedTuple):
-    """Each is [batch, candidates], best first."""
+    """Holds the best continuations of each source's beams, as [batch, candidates], best first."""
 
     scores: Value
     rows: Value

@@ -1,4 +1,4 @@
-"""The generation settings that are built into a single file."""
+"""Reads the generation settings that are built into a single file."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ _IDLE = {*SAMPLING, "seed", "diversity_penalty"}
 
 @dataclass(frozen=True)
 class LoopSettings:
+    """Holds the generation options and the special tokens that are fixed in a single file's graph."""
+
     options: GenerationOptions  # with the target language applied
     start: int
     pad: int
@@ -39,7 +41,7 @@ class LoopSettings:
         required_inputs: bool,
         with_tokenizer: bool,
     ) -> LoopSettings:
-        """A folder's settings. One that the graph cannot honour is an error."""
+        """Read an exported folder's settings, and refuse any that the graph cannot honour."""
         saved = read_object(folder / "generation_config.json")
         _refuse_others(saved, with_tokenizer)
         pad = saved.get("pad_token_id") or 0
@@ -48,7 +50,10 @@ class LoopSettings:
 
     @property
     def beam_fill(self) -> int:
-        """Transformers' beam search pads with the end token when the padding token's id is 0."""
+        """Return the token that pads beam search's output.
+
+        As in Transformers, that is the end token when the padding token's id is 0.
+        """
         return self.pad or next(iter(self.options.eos_token_id), 0)
 
 

@@ -1,1 +1,1 @@
-"""`text_model.onnx`: the tokenizer, the decoding loop and the detokenizer in one graph."""
+"""Builds `text_model.onnx`, which holds the tokenizer, the decoding loop and the detokenizer in one graph."""

@@ -1,4 +1,4 @@
-"""Tokens that are matched in the text before the rest is split."""
+"""Builds the tokenizer's step that finds added tokens, such as `</s>`, before the rest of a text is split."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from seq2onnx.tokenizer.config import AddedToken
 
 
 def match_added_tokens(symbols: Array, tokens: Sequence[AddedToken], whitespace: str = WHITESPACE) -> Array:
-    """The leftmost and longest matches become tokens, and take the whitespace that their flags ask for."""
+    """Replace each added token's text by the token, preferring the leftmost and then the longest match.
+
+    A token also swallows the whitespace that its `lstrip` and `rstrip` flags ask for.
+    """
     if not tokens:
         return symbols
     lengths, matched = Trie.of({added.content: at for at, added in enumerate(tokens)}).longest(symbols)

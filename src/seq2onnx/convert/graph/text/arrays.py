@@ -1,4 +1,4 @@
-"""NumPy's notation for the integer arithmetic that a tokenizer does. Each operation appends ONNX nodes."""
+"""Gives graph tensors NumPy's notation, for a tokenizer's arithmetic. Each operation appends ONNX nodes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _END = 2**31
 
 
 class Step(NamedTuple):
-    """What one iteration of a loop gives."""
+    """Holds the results of a loop's iteration: whether to go on, the new state, and values to collect."""
 
     again: Array
     state: Sequence[Array]
@@ -24,7 +24,7 @@ class Step(NamedTuple):
 
 
 class Scope:
-    """Where nodes go: the graph, or the body of the loop that is being built."""
+    """Appends nodes to the graph, or to the body of the loop that is being built."""
 
     def __init__(self, b: Builder) -> None:
         self.b = b
@@ -34,17 +34,21 @@ class Scope:
         return Array(self, self.b(operator, *values, **attributes), dtype)
 
     def constant(self, values: NDArray[Any] | Sequence[int]) -> Array:
-        """With one axis. Equal ones are stored once."""
+        """Add a one-dimensional constant to the graph. Equal constants are stored once."""
         array = values if isinstance(values, np.ndarray) else np.array(values, np.int64)
         digest = hashlib.sha256(array.tobytes()).hexdigest()[:16]
         return Array(self, self.b.value(ir.Tensor(array, name=f"{array.dtype}_{digest}")), array.dtype)
 
     def join(self, *parts: Like, axis: int = 0) -> Array:
+        """Concatenate arrays and constants along an axis."""
         dtype = next(part.dtype for part in parts if isinstance(part, Array))
         return self("Concat", dtype, *parts, axis=axis)
 
     def repeat(self, step: Callable[..., Step], *state: Array) -> list[Array]:
-        """Run `step(iteration, *state)` at least once. Gives the last state, then what was collected."""
+        """Add a loop that runs `step(iteration, *state)` at least once.
+
+        Return the last state, and then the values that were collected.
+        """
         outer = self.b
         self.b = body = outer.subgraph("loop")
         iteration = Array(self, body.input(f"{body.graph.name}_iteration", np.int64, []), np.int64)
@@ -70,7 +74,10 @@ def _binary(operator: str, dtype: DTypeLike | None = None) -> Callable[[Array, L
 
 
 class Array:
-    """A tensor in a graph, with one axis unless a comment says otherwise. A count has shape [1]."""
+    """A tensor in a graph, with NumPy's operators.
+
+    It has one axis unless a comment says otherwise, and a count has shape [1].
+    """
 
     def __init__(self, scope: Scope, value: Value, dtype: DTypeLike) -> None:
         self.scope, self.value, self.dtype = scope, value, np.dtype(dtype)
@@ -92,7 +99,7 @@ class Array:
         raise TypeError("An Array has no value while its graph is built.")
 
     def __getitem__(self, index: Like | slice) -> Array:
-        """A slice, a mask or indices, along the first axis."""
+        """Select along the first axis by a slice, a mask or indices."""
         if isinstance(index, slice):
             bounds = (index.start, 0), (index.stop, _END)
             given = (default if bound is None else bound for bound, default in bounds)
@@ -123,7 +130,7 @@ class Array:
         return self.size(axis).count_to()
 
     def filled(self, value: Like) -> Array:
-        """An array of this shape that holds the value, which is an integer or an array of them."""
+        """Return an array of this shape that holds `value`, an integer or an array that broadcasts."""
         return self.scope("Expand", np.int64, value, self.scope("Shape", np.int64, self))
 
     def cumsum(self, axis: int = 0, **attributes: int) -> Array:
@@ -159,22 +166,23 @@ class Array:
         return where(self > limit, self, limit)
 
     def before(self) -> Array:
-        """Each element's left neighbour. The ends wrap around."""
+        """Return each element's left neighbour. The ends wrap around."""
         return self.scope.join(self[-1:], self[:-1])
 
     def after(self) -> Array:
+        """Return each element's right neighbour. The ends wrap around."""
         return self.scope.join(self[1:], self[:1])
 
     def last_true(self) -> Array:
-        """For each element, the index of the last true one up to it. The first must be true."""
+        """Return the index of the nearest true element at or before each one. The first must be true."""
         return self.nonzero()[self.cumsum() - 1]
 
     def next_true(self) -> Array:
-        """For each element, the index of the first true one from it on. The last must be true."""
+        """Return the index of the nearest true element at or after each one. The last must be true."""
         return self.nonzero()[self.cumsum(exclusive=1)]
 
     def checked(self, condition: Array, problem: str) -> Array:
-        """This array, once the condition holds. Otherwise the call fails, and names the problem."""
+        """Return this array, in a way that makes the graph fail with `problem` unless the condition holds."""
         return Array(self.scope, self.scope.b.require(self.value, condition.value, problem), self.dtype)
 
 
@@ -182,13 +190,16 @@ Like = Array | Operand
 
 
 def where(condition: Array, then: Like, otherwise: Like) -> Array:
-    """Not for booleans, which ONNX Runtime's operator lacks."""
+    """Choose between two values for each element, as `np.where` does. ONNX Runtime cannot choose booleans."""
     dtype = next((part.dtype for part in (then, otherwise) if isinstance(part, Array)), np.int64)
     return condition.scope("Where", dtype, condition, then, otherwise)
 
 
 def follow(jumps: Array, start: Array) -> Array:
-    """Which indices are visited from `start`, until one jumps to itself. Each round doubles the jumps."""
+    """Mark the indices that are visited by following `jumps` from `start`, until one jumps to itself.
+
+    Each round doubles the length of the jumps, so the number of rounds is logarithmic.
+    """
 
     def double(_: Array, visited: Array, jumps: Array) -> Step:
         visited = jumps.scope.join(visited, jumps[visited])

@@ -1,4 +1,4 @@
-"""Byte-pair encoding: each segment joins its best pair of neighbours until no pair is left."""
+"""Builds byte-pair encoding as a graph: each segment merges its best pair of neighbours while it has one."""
 
 from __future__ import annotations
 
@@ -16,13 +16,18 @@ _NO_RANK = 2**30
 
 
 class Merge(NamedTuple):
+    """A rule that joins two neighbouring pieces into one."""
+
     left: str
     right: str
     rank: int  # the lowest goes first, and among equals the leftmost
 
 
 class Bpe:
-    """Pieces are numbered from 1 here. A barrier or a character in no piece is 0, and joins nothing."""
+    """Holds the tables of a BPE vocabulary, and adds the nodes that split text with it.
+
+    Pieces are numbered from 1 here. A barrier or a character in no piece is 0, and joins nothing.
+    """
 
     def __init__(self, ids: Mapping[str, int], merges: Sequence[Merge]) -> None:
         used = (piece for left, right, _ in merges for piece in (left, right, left + right))
@@ -41,20 +46,21 @@ class Bpe:
         self._window = max(_SMALLEST_WINDOW, 4 * max(map(len, pieces), default=0))
 
     def knows(self, symbols: Array) -> Array:
+        """Mark the characters that the vocabulary has as pieces."""
         return classify(self._characters, symbols) > 0
 
     def split(self, symbols: Array) -> Array:
-        """Pieces become tokens. Characters that have no id stay as they are."""
+        """Split characters into tokens. Characters that have no id stay as they are."""
         pieces, positions = self._by_windows(classify(self._characters, symbols))
         tokens = look_up(self._tokens, pieces)
         return where(tokens < 0, tokens, symbols[positions])
 
     def _by_windows(self, characters: Array) -> tuple[Array, Array]:
-        """The pieces and where each starts.
+        """Merge characters one window at a time, and return the pieces and the position of each.
 
-        Merging takes a round for each pair of a word, so a whole endless word would take quadratic time.
-        But a split is right if every two neighbours in it are. So overlapping windows give the right one
-        when each begins with the piece that the one before had there. If not, the windows are doubled.
+        Merging takes a round for each pair of a word, so a whole endless word would take quadratic time. But
+        a split is right if every two neighbours in it are. So overlapping windows give the right one when
+        each begins with the piece that the one before had there. If not, the windows are doubled.
         """
         scope, total = characters.scope, characters.size()
 

@@ -1,4 +1,4 @@
-"""GPT-2's byte-level scheme, which BART uses: its split into words, and a character for each byte."""
+"""Builds GPT-2's byte-level steps, which BART uses: splitting words, and writing each byte as a character."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ _CONTRACTIONS = {2: ("'s", "'t", "'m", "'d"), 3: ("'re", "'ve", "'ll")}
 
 
 def split_words(symbols: Array) -> Array:
-    r"""Put a GAP between the matches of `'s|'t|...| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+`."""
+    r"""Put a GAP between words, as GPT-2's regular expression splits them.
+
+    The expression is `'s|'t|...| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+`.
+    """
     classes = classify(class_numbers(WHITESPACE, r"\p{L}", r"\p{N}"), symbols)
     is_blank = classes == 1
     is_visible = (symbols >= 0) & ~is_blank
@@ -32,11 +35,15 @@ def split_words(symbols: Array) -> Array:
 
 
 def spell_bytes(symbols: Array) -> Array:
+    """Replace each character by the printable characters that stand for its UTF-8 bytes."""
     encoded = utf8.encode(symbols)
     return where(encoded < 0, encoded, look_up(list(map(ord, BYTE_CHARACTERS)), encoded.at_least(0)))
 
 
 def read_bytes(piece: str) -> bytes:
-    """A piece with any other character, as an added token may be, stands for itself."""
+    """Return the bytes that a byte-level piece stands for.
+
+    A piece with a character outside the byte alphabet, as an added token may be, stands for its own UTF-8.
+    """
     places = [BYTE_CHARACTERS.find(character) for character in piece]
     return piece.encode() if -1 in places else bytes(places)

@@ -1,4 +1,4 @@
-"""Unicode's classes of characters, as the `tokenizers` library knows them."""
+"""Classifies Unicode characters in a graph, as the `tokenizers` library does."""
 
 from __future__ import annotations
 
@@ -19,23 +19,24 @@ WORD = r"[\p{Alphabetic}\p{M}\p{Nd}\p{Pc}\p{Join_Control}]"
 
 
 def is_in(symbols: Array, pattern: str) -> Array:
+    """Mark the symbols that match a regular expression for one character."""
     return classify(members(pattern), symbols)
 
 
 def class_numbers(*patterns: str) -> NDArray[np.int64]:
-    """For each code point, the number of the first pattern that it matches, from 1. Otherwise 0."""
+    """Return for each code point the number, from 1, of the first pattern that it matches, or else 0."""
     return np.select([members(pattern) for pattern in patterns], range(1, len(patterns) + 1))
 
 
 @cache
 def members(pattern: str) -> NDArray[np.bool_]:
-    """Which code points match a pattern for one character."""
+    """Return a table that marks the code points which match a regular expression for one character."""
     return _matching(pattern) & ~_too_new()
 
 
 @cache
 def _too_new() -> NDArray[np.bool_]:
-    """Characters that `regex` knows and `tokenizers` does not yet, and so has in none of its classes."""
+    """Mark the characters that `regex` knows and `tokenizers` does not yet, and so has in no class."""
     assigned = np.flatnonzero(_matching(r"[^\p{Cn}\p{Cs}\p{Co}]"))
     remover = tokenizers.normalizers.Replace(tokenizers.Regex(r"\P{Cn}+"), "")
     unknown = np.zeros(CODE_POINTS, bool)
@@ -56,7 +57,7 @@ def _every_character() -> str:
 
 
 def grapheme_starts(symbols: Array) -> Array:
-    """Where extended grapheme clusters start, by Unicode's annex 29. A barrier is a cluster of its own.
+    """Mark where extended grapheme clusters start, by Unicode's annex 29. Each barrier is a cluster.
 
     A flag's two halves are not joined: with four bytes each, they are beyond what the caller tells apart.
     """
@@ -67,7 +68,7 @@ def grapheme_starts(symbols: Array) -> Array:
         return reduce(or_, (classes == names.index(name) + 1 for name in chosen))
 
     def continues(base: Array, between: Array) -> Array:
-        """After a base and any number of the characters that may stand between."""
+        """Mark the symbols that follow a `base` character and any number of `between` characters."""
         return base[(~between).last_true()].before()
 
     is_alone = among("CR", "LF", "Control") | (symbols < 0)

@@ -1,4 +1,4 @@
-"""SentencePiece's normalization map, applied as SentencePiece does or as `tokenizers` does."""
+"""Applies SentencePiece's normalization map in a graph, either as SentencePiece or as `tokenizers` does."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ _SHORT_CLUSTER = 6
 
 
 class CharsMap:
-    """The map is a double-array automaton over bytes, and then the replacements, each ended by a zero."""
+    """Parses SentencePiece's compiled normalization rules, and adds the nodes that apply them.
+
+    The compiled form is a double-array automaton over bytes, and then the replacements, each ended by a zero.
+    """
 
     def __init__(self, blob: bytes) -> None:
         size = int.from_bytes(blob[:4], "little")
@@ -38,16 +41,20 @@ class CharsMap:
         return place ^ (unit >> 10 << ((unit & 1 << 9) >> 6))
 
     def _characters(self, base: int, read: bytes = b"") -> Iterator[tuple[str, int]]:
-        """The whole characters that lead on from a state, each with the unit where it ends."""
+        """Yield each whole character that leads on from a state, with the unit where it ends."""
         for byte, place in self._children.get(base, ()):
             spelled = read + bytes([byte])
-            if len(spelled) > sum(spelled[0] >= lead for lead in (0xC0, 0xE0, 0xF0)):
+            utf8_size = 1 + sum(spelled[0] >= lead for lead in (0xC0, 0xE0, 0xF0))
+            if len(spelled) >= utf8_size:
                 yield spelled.decode(), place
             else:
                 yield from self._characters(self._base(place), spelled)
 
     def _by_characters(self) -> Trie:
-        """States that the automaton shares stay shared, which keeps 200,000 rules in some 30,000 edges."""
+        """Convert the automaton over bytes into a trie over characters.
+
+        States that the automaton shares stay shared, which keeps 200,000 rules in some 30,000 edges.
+        """
         states, values, edges = [self._base(0)], [MISSING, MISSING], []
         nodes = {states[0]: 1}
         for state in states:
@@ -65,7 +72,7 @@ class CharsMap:
         return len(self.replacements) - 1
 
     def by_longest_rule(self, symbols: Array, protected: Sequence[str]) -> Array:
-        """SentencePiece's way. It leaves its user-defined symbols as they are."""
+        """Normalize as SentencePiece does: the longest rule wins, and `protected` strings are kept."""
         lengths, rules = self._trie.longest(symbols)
         if protected:
             own = Trie.of({text: len(self.replacements) + at for at, text in enumerate(protected)})
@@ -77,7 +84,10 @@ class CharsMap:
         return rewrite(symbols, strings, where(starts, rules, MISSING), ~covered)
 
     def by_clusters(self, symbols: Array) -> Array:
-        """The way of `tokenizers`: the shortest rule at the start of a short cluster replaces all of it."""
+        """Normalize as `tokenizers` does, one grapheme cluster at a time.
+
+        The shortest rule that matches at the start of a short cluster replaces all of that cluster.
+        """
         found, positions = self._trie.walk(symbols), symbols.indices()
         starts = grapheme_starts(symbols)
         ends = starts.after().next_true()

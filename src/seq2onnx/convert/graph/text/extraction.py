@@ -1,4 +1,4 @@
-"""A text model's own tokenizer and detokenizer, cut out of its file so that they can be checked quickly."""
+"""Cuts the tokenizer and detokenizer out of a text model's file, so that they can be checked quickly."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _GRAPH, _NODE, _INITIALIZER = (
 
 
 def without_loop(path: Path) -> bytes:
-    """The model with `sequences` as an input, and without the nodes and weights that make it."""
+    """Return a text model without its transformer and decoding loop, and with `sequences` as an input."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         outer = list(protobuf.fields(data))
         inner = [field for graph in outer if graph.number == _GRAPH for field in protobuf.fields(data, graph)]

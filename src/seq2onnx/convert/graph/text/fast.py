@@ -1,4 +1,4 @@
-"""A tokenizer.json as a graph, stage by stage in the order of the `tokenizers` library."""
+"""Builds a tokenizer.json as a graph, stage by stage in the order of the `tokenizers` library."""
 
 from __future__ import annotations
 
@@ -50,11 +50,14 @@ _SPLIT_AFTER_SPACES = {
 
 
 class FastGraph:
+    """Adds the nodes that encode and decode text as a tokenizer.json describes."""
+
     def __init__(self, codec: JsonCodec) -> None:
         self._codec, self._description = codec, codec.description()
         self._added = [AddedToken(**added) for added in self._description["added_tokens"]]
 
     def split(self, symbols: Array) -> Array:
+        """Turn characters into tokens: match added tokens, normalize, pre-tokenize and apply the model."""
         normalizers = list(_steps(self._description["normalizer"], "normalizers"))
         pre_tokenizers = list(_steps(self._description["pre_tokenizer"], "pretokenizers"))
         _check_first_word(normalizers, pre_tokenizers)
@@ -77,7 +80,7 @@ class FastGraph:
         return _unigram(symbols, model) if model["type"] == "Unigram" else _bpe(symbols, model)
 
     def pieces(self) -> dict[int, str]:
-        """By id, without the special tokens."""
+        """Return the text of each token by its id, leaving out the special tokens."""
         vocabulary = self._description["model"]["vocab"]
         if isinstance(vocabulary, dict):
             pieces = {index: piece for piece, index in vocabulary.items()}
@@ -89,6 +92,7 @@ class FastGraph:
         return {index: piece for index, piece in pieces.items() if piece not in special}
 
     def join(self, symbols: Array) -> Array:
+        """Turn tokens back into characters, leaving out the special tokens."""
         pieces, steps = self.pieces(), list(_steps(self._description["decoder"], "decoders"))
         symbols, kinds = without_tokens(symbols, pieces), [step["type"] for step in steps]
         if kinds == ["ByteLevel"]:
@@ -129,10 +133,10 @@ def _normalize(symbols: Array, step: Json) -> Array:
         raise inexpressible(f"a {step['type']} normalizer")
     if step["strip_right"]:
         symbols = symbols[~trailing(symbols, is_in(symbols, WHITESPACE))]
-    # A GAP, since what follows no longer counts as the start of the text.
-    return (
-        where(leading(symbols, is_in(symbols, WHITESPACE)), GAP, symbols) if step["strip_left"] else symbols
-    )
+    if step["strip_left"]:
+        # A GAP, since what follows no longer counts as the start of the text.
+        symbols = where(leading(symbols, is_in(symbols, WHITESPACE)), GAP, symbols)
+    return symbols
 
 
 def _replace(symbols: Array, pattern: Json, new: str) -> Array:
@@ -150,7 +154,10 @@ def _replace(symbols: Array, pattern: Json, new: str) -> Array:
 
 
 def _check_first_word(normalizers: list[Json], pre_tokenizers: list[Json]) -> None:
-    """Whether a word is the first depends on its offset in the raw text, which a normalization map blurs."""
+    """Refuse a tokenizer for which a graph cannot tell whether a word is the text's first.
+
+    That depends on the word's offset in the raw text, which a normalization map blurs.
+    """
     steps = [*normalizers, *pre_tokenizers]
     drops_start = any(step.get("strip_left") or step["type"] == "WhitespaceSplit" for step in steps)
     has_map = any(step["type"] == "Precompiled" for step in steps)
@@ -175,18 +182,14 @@ def _pre_tokenize(symbols: Array, step: Json) -> Array:
         starts = is_segment_start(symbols) & (symbols != marker)
         starts = starts & (symbols.before() == ROW) if step["prepend_scheme"] == "first" else starts
         symbols = insert_before(symbols, starts, marker)
-    return (
-        insert_before(symbols, (symbols == marker) & (symbols.before() >= 0), GAP)
-        if step["split"]
-        else symbols
-    )
+    if step["split"]:
+        symbols = insert_before(symbols, (symbols == marker) & (symbols.before() >= 0), GAP)
+    return symbols
 
 
 def _unigram(symbols: Array, model: Json) -> Array:
-    pieces, scores = (
-        [piece for piece, _ in model["vocab"]],
-        np.array([score for _, score in model["vocab"]], float),
-    )
+    pieces = [piece for piece, _ in model["vocab"]]
+    scores = np.array([score for _, score in model["vocab"]], float)
     if (unknown := model["unk_id"]) is None:
         raise inexpressible("a unigram model without an unknown token")
     # The unknown token's own text joins the unknown characters around it.
@@ -225,7 +228,7 @@ def _byte_ids(model: Json, ids: dict[str, int]) -> list[int]:
 
 
 def _join_metaspace(symbols: Array, pieces: dict[int, str], step: Json) -> Array:
-    """The first token loses its markers, and the others' become spaces."""
+    """Decode tokens as the Metaspace decoder does: markers become spaces, except in the first token."""
     symbols = insert_before(symbols, ((symbols != ROW) & (symbols.before() == ROW)).before(), MARK)
     symbols = utf8.decode(
         spell(symbols, {index: piece.encode() for index, piece in pieces.items()}), "ignore"

@@ -1,4 +1,4 @@
-"""Sums of float64 numbers, rounded as IEEE 754 says, on their bits as int64.
+"""Adds float64 numbers in a graph, with IEEE 754's rounding, by working on their bits as int64.
 
 onnxruntime-web's WebGPU build has no float64. The numbers are not negative, so their bits also compare as
 they do.
@@ -16,11 +16,12 @@ _WIDEST_SHIFT = 60
 
 
 def bits_of(numbers: ArrayLike) -> NDArray[np.int64]:
+    """Return the bits of these numbers' absolute values, as float64 viewed as int64."""
     return np.abs(np.asarray(numbers, np.float64)).view(np.int64)
 
 
 def add(first: Array, second: Array) -> Array:
-    """Each is 0 or a normal number, and so is the sum."""
+    """Add two float64 numbers that are given as bits. Each must be 0 or normal, and so must the sum."""
     is_larger = first > second
     high, low = where(is_larger, first, second), where(is_larger, second, first)
     exponent = high // _ONE

@@ -1,4 +1,4 @@
-"""The target language, chosen at export or for each call."""
+"""Builds the nodes that apply a text model's target language, which is chosen at export or for each call."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ _TAG_FORMS = {">>": (r"[^<>\s]", r"[^<>\s]", "<<"), "<2": ("[A-Za-z]", r"[\p{L}\
 
 
 class TargetLanguage:
-    """`given` holds the code for this call as bytes, or nothing for the one in the options."""
+    """Applies the target language in a graph, as a tag before each text or as the decoder's first tokens.
+
+    `given` holds this call's language code as bytes. If it is None or empty, the options' language is used.
+    """
 
     def __init__(self, tokenizer: Tokenizer, options: GenerationOptions, given: Array | None) -> None:
         self._tokenizer, self._options, self._codes = tokenizer, options, tokenizer.target_languages()
@@ -32,7 +35,7 @@ class TargetLanguage:
         self._chosen = None if given is None else self._find(given)
 
     def _find(self, given: Array) -> Array:
-        """The code's number, or MISSING."""
+        """Return the index of a language code among the model's, or MISSING for an empty code."""
         symbols = given.scope.join(given.astype("int64"), [0])
         symbols = given.scope.join(symbols[symbols > 0], [ROW])
         size = symbols.size() - 1
@@ -42,7 +45,10 @@ class TargetLanguage:
         return chosen.checked((chosen >= 0) | (size == 0), f"tgt_lang must be a code such as {examples}")
 
     def first_tokens(self) -> tuple[Array, Array] | None:
-        """The decoder's start token and the one forced after it, or MISSING, if they vary between calls."""
+        """Return the decoder's start token and the token forced after it, which may be MISSING.
+
+        Return None if they do not depend on the call's language.
+        """
         if self._chosen is None or any(self._tags):
             return None
         options, tokenizer = self._options, self._tokenizer
@@ -57,7 +63,7 @@ class TargetLanguage:
         return look_up(starts, chosen), look_up(seconds, chosen)
 
     def tag(self, symbols: Array, is_blank: Array) -> Array:
-        """Put the tag before each text that does not start with one."""
+        """Put the target language's tag, such as `>>fra<<`, before each text that does not start with one."""
         if not any(self._tags):
             return symbols
         tokenizer, tags = self._tokenizer, self._tags
@@ -84,7 +90,8 @@ class TargetLanguage:
 
         symbols = symbols[~(is_indent & (own >= 0)[row_numbers(symbols)])]
         chosen = where(is_row_start(symbols), added[row_numbers(symbols).after()], MISSING)
-        return rewrite(symbols, [list(map(ord, f"{tag} ")) for tag in tags], chosen, symbols == symbols)
+        everywhere = symbols == symbols
+        return rewrite(symbols, [list(map(ord, f"{tag} ")) for tag in tags], chosen, everywhere)
 
 
 def _is_like_a_tag(symbols: Array, tags: Sequence[str]) -> Array:

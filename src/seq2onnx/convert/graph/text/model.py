@@ -1,14 +1,14 @@
-"""The three parts in order: the tokenizer, the decoding loop, the detokenizer."""
+"""Assembles a text model from its three parts: the tokenizer, the decoding loop and the detokenizer."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from seq2onnx.convert.graph.builder import Builder, Value
+from seq2onnx.convert.graph.builder import Builder, Operand, Value
 from seq2onnx.convert.graph.single_file.inputs import BATCH, LoopInputs, complete_inputs
 from seq2onnx.convert.graph.single_file.model import generate
 from seq2onnx.convert.graph.single_file.settings import LoopSettings
-from seq2onnx.convert.graph.text.arrays import Array, Scope
+from seq2onnx.convert.graph.text.arrays import Array, Like, Scope
 from seq2onnx.convert.graph.text.languages import TargetLanguage
 from seq2onnx.convert.graph.text.symbols import is_among
 from seq2onnx.convert.graph.text.tokenizer import Encoded, GraphTokenizer
@@ -18,7 +18,10 @@ from seq2onnx.tokenizer import Tokenizer
 
 
 def build_text_model(model: StoredModel, tokenizer: Tokenizer, settings: LoopSettings) -> Builder:
-    """The checks cut the loop out of the file by its place between `input_ids` and `scores`."""
+    """Build the graph of `text_model.onnx`, which turns UTF-8 text into generated UTF-8 text.
+
+    The order of the nodes matters: `without_loop` cuts out those between `input_ids` and `scores`.
+    """
     b, spec, options = Builder("generate_text"), model.spec, settings.options
     scope, graph = Scope(b), GraphTokenizer(tokenizer, options, options.input_limit(spec.encoder.max_length))
     text = Array(scope, b.input("text", np.uint8, [BATCH, "text_bytes"]), np.uint8)
@@ -46,7 +49,7 @@ def build_text_model(model: StoredModel, tokenizer: Tokenizer, settings: LoopSet
 
 
 def check_expressible(tokenizer: Tokenizer, settings: LoopSettings, spec: Spec) -> None:
-    """Build the tokenizer alone, so that one which cannot be built fails before any weight is written."""
+    """Raise an error if the tokenizer cannot be built as a graph, before any weight is written."""
     scope, options = Scope(Builder("trial")), settings.options
     graph = GraphTokenizer(tokenizer, options, options.input_limit(spec.encoder.max_length))
     text = Array(scope, scope.b.input("text", np.uint8, [None, None]), np.uint8)
@@ -71,9 +74,11 @@ def _loop_inputs(
     beams: Value,
 ) -> LoopInputs:
     forced, rows = settings.options.forced_bos_token_id, source.is_blank.column()
-    chosen = language.first_tokens()
-    prompt = rows.filled(chosen[0] if chosen else settings.start).value, rows.filled(1).value
-    first = chosen[1].value if chosen else None if forced is None else [forced]
+    start: Like = settings.start
+    first: Operand = None if forced is None else [forced]
+    if chosen := language.first_tokens():
+        start, first = chosen[0], chosen[1].value
+    prompt = rows.filled(start).value, rows.filled(1).value
     # The mask waits for the checks on the ids, so that nothing is encoded before them.
     encoded = source.ids.value, source.ids.filled(source.mask.astype(np.int64)).value
     return complete_inputs(source.ids.scope.b, spec, settings, encoded, prompt, first, new_tokens, beams)

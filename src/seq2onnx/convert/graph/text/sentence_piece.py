@@ -1,4 +1,4 @@
-"""A SentencePiece model as a graph, where the tokenizer runs that library itself."""
+"""Builds a SentencePiece model as a graph, for tokenizers that run the SentencePiece library itself."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from seq2onnx.tokenizer.pieces import BPE, CONTROL, NORMAL, UNIGRAM, UNUSED, USE
 
 
 def split_pieces(symbols: Array, model: Any, ids: Mapping[str, int], unknown_id: int) -> Array:
-    """Encode each segment with the model's protobuf message, and number its pieces by `ids`."""
+    """Split each segment into tokens with a parsed SentencePiece model, and number them by `ids`."""
     trainer = model.trainer_spec
     if trainer.model_type not in (UNIGRAM, BPE) or trainer.treat_whitespace_as_suffix:
         raise inexpressible("a SentencePiece model that is not unigram or BPE with spaces before words")
@@ -74,7 +74,7 @@ def _normalize(symbols: Array, rules: Any, user_defined: list[str]) -> Array:
 
 
 def _merge(symbols: Array, scores: Mapping[str, float], ids: Mapping[str, int]) -> Array:
-    """Any two neighbours that make a piece can join, and the piece's score ranks them."""
+    """Apply SentencePiece's BPE, in which any two neighbours that make a piece can join, best score first."""
     ranks = {score: rank for rank, score in enumerate(sorted(set(scores.values()), reverse=True))}
     merges = [
         Merge(piece[:cut], piece[cut:], ranks[score])
@@ -89,7 +89,7 @@ def _merge(symbols: Array, scores: Mapping[str, float], ids: Mapping[str, int]) 
 
 
 def surfaces(model: Any, pieces: Mapping[int, str]) -> dict[int, str]:
-    """What the model decodes each of these to, but for the spaces that it drops at the start."""
+    """Return the text that SentencePiece decodes each piece to, before it drops a text's leading spaces."""
     if model.denormalizer_spec.precompiled_charsmap:
         raise inexpressible("a SentencePiece model with a denormalizer")
     known = {piece.piece: piece.piece.replace(chr(MARKER), " ") for piece in model.pieces}

@@ -1,4 +1,4 @@
-"""The codecs of `tokenizer/slow.py` as graphs."""
+"""Builds Transformers' slow tokenizers, the codecs of `tokenizer/slow.py`, as graphs."""
 
 from __future__ import annotations
 
@@ -37,6 +37,8 @@ from seq2onnx.tokenizer.vocabulary import BYTE_OFFSET
 
 
 class SlowGraph:
+    """Adds the nodes that encode and decode text as one of Transformers' slow tokenizers does."""
+
     def __init__(self, codec: SlowCodec) -> None:
         if isinstance(codec, AlbertCodec):
             raise inexpressible("ALBERT's own normalization")
@@ -45,6 +47,7 @@ class SlowGraph:
         self._unknown_id = self._ids[self._config.unknown_token]
 
     def split(self, symbols: Array) -> Array:
+        """Turn characters into tokens."""
         codec = self._codec
         symbols = self._match_added_tokens(self._prepared(symbols))
         if isinstance(codec, ByteLevelCodec):
@@ -72,7 +75,10 @@ class SlowGraph:
         return insert_before(symbols, is_segment_start(symbols), MARKER) if codec.prefix else symbols
 
     def _match_added_tokens(self, symbols: Array) -> Array:
-        """Unlike in a fast tokenizer, a token that strips whitespace strips it from other tokens too."""
+        """Replace the text of each added token by the token.
+
+        Unlike in a fast tokenizer, a token that strips whitespace strips it from other tokens too.
+        """
         added = self._added
         left, right = (
             [each.id or 0 for each in added if getattr(each, flag)] for flag in ("lstrip", "rstrip")
@@ -103,7 +109,7 @@ class SlowGraph:
         return sentence_piece.split_pieces(symbols, model, self._ids, self._unknown_id)
 
     def _match_tags(self, symbols: Array) -> Array:
-        """From a >> that starts a segment to the first << is one piece."""
+        """Turn a Marian language tag that starts a segment, from >> to the first <<, into one token."""
         positions, is_barrier, closes = symbols.indices(), symbols < 0, starts_with(symbols, "<<")
         ends = (closes | is_barrier).next_true()
         is_tag = is_segment_start(symbols) & starts_with(symbols, ">>") & closes[ends]
@@ -114,7 +120,10 @@ class SlowGraph:
         return where(is_tag, token(where(ids < 0, self._unknown_id, ids)), symbols)[is_tag | ~covered]
 
     def _split_anchored(self, symbols: Array, codec: T5Codec) -> Array:
-        """A segment that starts with a space is encoded after an anchor, whose pieces are then dropped."""
+        """Split segments into tokens as T5's slow tokenizer does.
+
+        A segment that starts with a space is encoded after an anchor text, whose pieces are then dropped.
+        """
         is_anchored = (is_segment_start(symbols) & is_among(symbols, [SPACE, MARKER])).after()
         symbols = insert_after(symbols, is_anchored, [MARK, *map(ord, self._config.unknown_token)])
         special = [added.id or 0 for added in self._added if added.special]
@@ -129,6 +138,7 @@ class SlowGraph:
         return symbols[~(is_marker & (symbols.before() == ROW) & (symbols.after() == GAP))]
 
     def join(self, symbols: Array) -> Array:
+        """Turn tokens back into characters, leaving out the special tokens."""
         codec, special = self._codec, {added.content for added in self._added if added.special}
         pieces = {index: piece for piece, index in codec.ids[1].items() if piece not in special}
         names = {added.content for added in self._added}

@@ -1,4 +1,4 @@
-"""Tokens to the text that they stand for."""
+"""Builds the nodes that turn tokens back into the text that they stand for."""
 
 from __future__ import annotations
 
@@ -16,25 +16,26 @@ _BYTES = {piece: bytes([byte]) for byte, piece in enumerate(BYTE_PIECES)}
 
 
 def is_token_among(symbols: Array, ids: Collection[int]) -> Array:
+    """Mark the symbols that are tokens with one of these ids."""
     table = np.zeros(max(ids, default=0) + 2, bool)
     table[list(ids)] = True
     return look_up(table, where(symbols <= FIRST_TOKEN, token(symbols).at_most(len(table) - 1), MISSING))
 
 
 def without_tokens(symbols: Array, kept: Collection[int]) -> Array:
-    """Drop every token but these."""
+    """Drop every token whose id is not in `kept`. Other symbols stay."""
     return symbols[(symbols > FIRST_TOKEN) | is_token_among(symbols, kept)]
 
 
 def spell(symbols: Array, surfaces: Mapping[int, bytes]) -> Array:
-    """These tokens become their bytes. Other symbols stay."""
+    """Replace each token that has an entry in `surfaces` by those bytes. Other symbols stay."""
     strings = [surfaces.get(index, b"") for index in range(max(surfaces, default=0) + 1)]
     is_spelled = is_token_among(symbols, surfaces)
     return rewrite(symbols, strings, where(is_spelled, token(symbols), MISSING), ~is_spelled)
 
 
 def spell_with_bytes(symbols: Array, pieces: Mapping[int, str], errors: utf8.Errors) -> Array:
-    """These tokens become code points. Each run of tokens like <0x41> is decoded on its own."""
+    """Replace tokens by their pieces' characters. Each run of byte tokens, like <0x41>, is decoded alone."""
     is_byte = is_token_among(symbols, [index for index, piece in pieces.items() if piece in _BYTES])
     symbols = insert_before(symbols, is_byte != is_byte.before(), MARK)
     surfaces = {index: _BYTES.get(piece) or piece.encode() for index, piece in pieces.items()}

@@ -1,4 +1,4 @@
-"""A whole batch as one array of symbols, and the edits that tokenizers make to it.
+"""Represents a batch of texts as one array of symbols, and builds the edits that tokenizers make to it.
 
 A symbol that is not negative is a code point, or a byte where a function says so. A negative one is a
 barrier: no match spans it. ROW stands before and after every text, so there is always a barrier at each end.
@@ -27,12 +27,12 @@ def token(ids: int) -> int: ...
 @overload
 def token(ids: Array) -> Array: ...
 def token(ids: Array | int) -> Array | int:
-    """A token id's symbol, and also such a symbol's id."""
+    """Convert a token id to its symbol, or such a symbol back to the id."""
     return ids * -1 + FIRST_TOKEN
 
 
 def from_rows(rows: Array, kept: Array) -> Array:
-    """The kept entries of [batch, width]."""
+    """Flatten the kept entries of [batch, width] into one array of symbols, with a ROW around each text."""
     scope = rows.scope
     ends = rows.indices().column().filled(ROW)
     flat, kept = (scope.join(*pair, axis=1).reshape(-1) for pair in ((rows, ends), (kept, ends < 0)))
@@ -40,7 +40,7 @@ def from_rows(rows: Array, kept: Array) -> Array:
 
 
 def to_rows(symbols: Array, fill: int) -> tuple[Array, Array]:
-    """[batch, width], and which of its entries are not padding."""
+    """Turn an array of symbols into padded rows, [batch, width], and a mask that is false for the padding."""
     bounds = (symbols == ROW).nonzero()
     starts, stops = bounds[:-1] + 1, bounds[1:]
     places = starts.column() + (stops - starts).max().count_to()
@@ -49,12 +49,15 @@ def to_rows(symbols: Array, fill: int) -> tuple[Array, Array]:
 
 
 def row_numbers(symbols: Array) -> Array:
-    """A ROW counts with the text before it, and the first with the first text."""
+    """Return the index of the text that each symbol is in.
+
+    A ROW counts with the text before it, and the first ROW with the first text.
+    """
     return ((symbols == ROW).cumsum(exclusive=1) - 1).at_least(0)
 
 
 def is_row_start(symbols: Array) -> Array:
-    """The ROW before each text."""
+    """Mark the ROW that stands before each text."""
     return (symbols == ROW) & (symbols.indices() < symbols.size() - 1)
 
 
@@ -62,16 +65,15 @@ def is_segment_start(symbols: Array) -> Array:
     return (symbols >= 0) & (symbols.before() < 0)
 
 
-def is_segment_end(symbols: Array) -> Array:
-    return (symbols >= 0) & (symbols.after() < 0)
-
-
 def is_among(symbols: Array, values: Sequence[int]) -> Array:
     return reduce(or_, (symbols == value for value in values))
 
 
 def interleave(*columns: tuple[Like, Array | None]) -> Array:
-    """For each position in turn, the value of each column whose mask is true or None there."""
+    """Merge columns of values and masks into one array, position by position.
+
+    Each position gives the value of every column whose mask is true there. A mask of None is always true.
+    """
     like = next(mask for _, mask in columns if mask is not None)
     values = (like.filled(values).column() for values, _ in columns)
     masks = ((like | ~like if mask is None else mask).column() for _, mask in columns)
@@ -79,18 +81,22 @@ def interleave(*columns: tuple[Like, Array | None]) -> Array:
 
 
 def insert_before(symbols: Array, mask: Array, inserted: Like) -> Array:
+    """Insert a symbol before each one that the mask marks."""
     return interleave((inserted, mask), (symbols, None))
 
 
 def spread(lengths: Array) -> tuple[Array, Array]:
-    """With each position repeated that many times: the position, and the number of the repeat."""
+    """Repeat each position `lengths` times, and return each repeat's position and its number from 0."""
     ends = lengths.cumsum()
     owners = (ends[-1:] + 1).count_to().filled(0).scatter(ends, ends.filled(1), "add").cumsum()[:-1]
     return owners, owners.indices() - (ends - lengths)[owners]
 
 
 def rewrite(symbols: Array, strings: Sequence[Sequence[int]], chosen: Array, kept: Array) -> Array:
-    """Each symbol if it is kept, and then the string that is chosen there, unless that is MISSING."""
+    """Drop the symbols that are not `kept`, and insert a string after any position.
+
+    `chosen` gives each position's index into `strings`, or MISSING to insert nothing.
+    """
     sizes = np.array([*map(len, strings), 0])
     pool = np.array([*(symbol for string in strings for symbol in string), 0])
     own = kept.astype(np.int64)
@@ -101,20 +107,29 @@ def rewrite(symbols: Array, strings: Sequence[Sequence[int]], chosen: Array, kep
 
 
 def insert_after(symbols: Array, mask: Array, inserted: Sequence[int]) -> Array:
-    return rewrite(symbols, [inserted], where(mask, 0, MISSING), mask | ~mask) if inserted else symbols
+    """Insert some symbols after each one that the mask marks."""
+    if not inserted:
+        return symbols
+    chosen = where(mask, 0, MISSING)
+    everywhere = mask | ~mask
+    return rewrite(symbols, [inserted], chosen, everywhere)
 
 
 def leading(symbols: Array, mask: Array) -> Array:
-    """The characters in the mask that start a segment."""
+    """Narrow a mask to its runs that start a segment."""
     return mask & (symbols[(~mask).last_true()] < 0)
 
 
 def trailing(symbols: Array, mask: Array) -> Array:
+    """Narrow a mask to its runs that end a segment."""
     return mask & (symbols[(~mask).next_true()] < 0)
 
 
 def leftmost(lengths: Array) -> tuple[Array, Array]:
-    """Of matches that may overlap, those that a scan from the left takes: their starts and all they cover."""
+    """Choose among overlapping matches as a scan from the left does, given each position's match length.
+
+    Return a mask of the chosen matches' starts, and a mask of all that they cover.
+    """
     positions, last = lengths.indices(), lengths.size() - 1
     next_match = ((lengths > 0) | (positions == last)).next_true()
     starts = follow(next_match[positions + lengths], next_match[:1]) & (lengths > 0)
@@ -122,7 +137,7 @@ def leftmost(lengths: Array) -> tuple[Array, Array]:
 
 
 def starts_with(symbols: Array, text: str) -> Array:
-    """Whether the text begins at each position."""
+    """Mark each position at which this text begins."""
     shifted = [symbols]
     for _ in text[1:]:
         shifted.append(shifted[-1].after())
@@ -130,7 +145,7 @@ def starts_with(symbols: Array, text: str) -> Array:
 
 
 def find(symbols: Array, text: str) -> tuple[Array, Array]:
-    """The matches that `str.replace` takes: their starts and all they cover."""
+    """Find a text as `str.replace` does. Return masks of the matches' starts and of all that they cover."""
     starts = covered = starts_with(symbols, text)
     if any(text.endswith(text[:size]) for size in range(1, len(text))):
         return leftmost(where(starts, len(text), 0))
@@ -140,11 +155,12 @@ def find(symbols: Array, text: str) -> tuple[Array, Array]:
 
 
 def find_runs(mask: Array, shortest: int) -> tuple[Array, Array]:
-    """The same for each run of `shortest` or more characters in the mask."""
+    """Find a mask's runs of at least `shortest`. Return masks of their starts and of all that they cover."""
     covered = mask & ((~mask).next_true() - (~mask).last_true() > shortest)
     return covered & ~covered.before(), covered
 
 
 def replace(symbols: Array, old: str, new: str) -> Array:
+    """Replace each occurrence of one text by another, as `str.replace` does."""
     starts, covered = find(symbols, old)
     return interleave(*((ord(character), starts) for character in new), (symbols, ~covered))

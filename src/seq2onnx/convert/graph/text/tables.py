@@ -1,4 +1,4 @@
-"""Look-up tables: laid out with NumPy at export, and read with Gather in the graph."""
+"""Builds look-up tables, which are laid out with NumPy at export and read with Gather in the graph."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ _KEY_OFFSET = 1 << 44
 
 
 def look_up(table: ArrayLike, indices: Array) -> Array:
-    """`table[indices]` for integers or booleans, stored in the narrowest type. Index -1 is the last entry."""
+    """Return `table[indices]` for a table of integers or booleans. Index -1 is the last entry.
+
+    The table is stored in the narrowest type that holds it.
+    """
     values = np.asarray(table)
     if values.dtype == bool:
         return look_up(values.astype(np.uint8), indices) > 0
@@ -29,7 +32,7 @@ def look_up(table: ArrayLike, indices: Array) -> Array:
 
 
 def classify(table: NDArray[np.integer] | NDArray[np.bool_], symbols: Array) -> Array:
-    """`table[symbols]` for a table of all code points, and 0 or false for a negative symbol."""
+    """Look up each symbol in a table of all code points. A negative symbol gives 0 or false."""
     blocks = np.append(table, np.zeros(_BLOCK, table.dtype)).reshape(-1, _BLOCK)
     numbers: dict[bytes, int] = {}
     index = [numbers.setdefault(block.tobytes(), len(numbers)) for block in blocks]
@@ -39,7 +42,10 @@ def classify(table: NDArray[np.integer] | NDArray[np.bool_], symbols: Array) -> 
 
 
 class HashTable:
-    """A perfect hash: a key's bucket holds the modulus that gives its slot."""
+    """Maps integers to integers in a graph, by a perfect hash.
+
+    Each key's bucket holds the modulus that gives its slot.
+    """
 
     def __init__(self, entries: Mapping[int, int]) -> None:
         keys = np.fromiter(entries, np.int64, len(entries)) + _KEY_OFFSET
@@ -56,7 +62,10 @@ class HashTable:
 
 
 def _choose_moduli(keys: NDArray[np.int64], size: int) -> NDArray[np.int64]:
-    """The fullest buckets choose first. Each tries moduli at random until its keys find free slots."""
+    """Choose a modulus for each bucket of a perfect hash, so that no two keys share a slot.
+
+    The fullest buckets choose first. Each tries moduli at random until its keys find free slots.
+    """
     count = _prime_above(len(keys) // 2)
     buckets = keys % count
     order, loads = np.argsort(buckets, kind="stable"), np.bincount(buckets, minlength=count)
@@ -81,22 +90,26 @@ def _prime_above(number: int) -> int:
 
 
 class Match(NamedTuple):
-    """For each position, the string that starts there: its length or 0, and its value or MISSING."""
+    """Holds the length and the value of the string that starts at each position, or else 0 and MISSING."""
 
     lengths: Array
     values: Array
 
 
 class Trie:
-    """Strings with a value each. Node 1 is the root, and node 0 is where a walk ends."""
+    """Finds the strings of a fixed set, each of which has a value, in an array of symbols.
+
+    Node 1 is the root, and node 0 is where a walk ends.
+    """
 
     def __init__(self, edges: Iterable[tuple[int, int, int]], values: Sequence[int]) -> None:
-        """An edge is a node, a code point and the next node. `values` has an entry for each node."""
+        """Build a trie from each node's value, and from edges that are (node, code point, next node)."""
         self._edges = HashTable({node * (CODE_POINTS + 1) + point: child for node, point, child in edges})
         self._values = np.array(values)
 
     @classmethod
     def of(cls, strings: Mapping[str, int]) -> Trie:
+        """Build a trie from strings and their values."""
         nodes = {"": 1}
         for string in strings:
             while string not in nodes:
@@ -105,7 +118,10 @@ class Trie:
         return cls(edges, [MISSING, *(strings.get(prefix, MISSING) for prefix in nodes)])
 
     def walk(self, symbols: Array) -> Array:
-        """[length - 1, position]: the value of each string at each position. The last symbol is negative."""
+        """Return the value of the string of each length at each position, or MISSING.
+
+        The result is indexed by [length - 1, position]. The last symbol must be negative.
+        """
         points, positions = where(symbols < 0, CODE_POINTS, symbols), symbols.indices()
         last = symbols.size() - 1
 
@@ -117,13 +133,14 @@ class Trie:
         return look_up(self._values, symbols.scope.repeat(descend, symbols.filled(1))[1])
 
     def longest(self, symbols: Array) -> Match:
+        """Find the longest string that starts at each position."""
         found = self.walk(symbols)
         lengths = where(found >= 0, (found.indices() + 1).column(), 0).max(axis=0)
         return Match(lengths, of_length(found, lengths))
 
 
 def of_length(found: Array, lengths: Array) -> Array:
-    """From a walk, the value of the string of this length at each position, or MISSING."""
+    """Pick from a trie's walk the value of the string of a given length at each position, or MISSING."""
     fits = (lengths > 0) & (lengths <= found.size())
     places = where(fits, lengths - 1, 0) * lengths.size() + lengths.indices()
     return where(fits, found.reshape(-1)[places], MISSING)

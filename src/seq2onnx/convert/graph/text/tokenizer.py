@@ -1,4 +1,4 @@
-"""A tokenizer inside a graph: rows of UTF-8 to rows of ids, and back."""
+"""Builds a whole tokenizer in a graph, which turns rows of UTF-8 into rows of token ids, and back."""
 
 from __future__ import annotations
 
@@ -34,13 +34,15 @@ CHARACTERS_PER_TOKEN = 32
 
 
 class Encoded(NamedTuple):
+    """Holds a graph's tokenized texts: their ids, their attention mask, and which of them are blank."""
+
     ids: Array  # [batch, tokens], padded
     mask: Array
     is_blank: Array  # [batch]
 
 
 class GraphTokenizer:
-    """`limit` is the most tokens that a source may have."""
+    """Adds a tokenizer's nodes to a graph. `limit` is the most tokens that a source may have."""
 
     def __init__(self, tokenizer: Tokenizer, options: GenerationOptions, limit: int) -> None:
         codec = tokenizer.codec
@@ -50,7 +52,7 @@ class GraphTokenizer:
         tokenizer.truncate([0] * (limit + 1), limit)  # refuses a limit with no room for the special tokens
 
     def encode(self, text: Array, language: TargetLanguage) -> Encoded:
-        """`text` is uint8 [batch, bytes], padded with zeros."""
+        """Tokenize `text`, which is UTF-8 as uint8 [batch, bytes], padded with zeros."""
         symbols = utf8.decode(self._bytes(text), "fail")
         visible = is_in(symbols, VISIBLE.pattern).cumsum()[symbols == ROW]
         is_blank = visible[1:] == visible[:-1]
@@ -93,7 +95,7 @@ class GraphTokenizer:
         return symbols.checked(ranks.max() <= room, f"a text exceeds the limit of {self._limit} tokens")
 
     def decode(self, ids: Array, kept: Array) -> Array:
-        """The kept entries of [batch, tokens] as uint8 [batch, bytes]."""
+        """Detokenize the kept entries of `ids` [batch, tokens] into UTF-8, as uint8 [batch, bytes]."""
         symbols = self._codec.join(from_rows(token(ids), kept))
         for pattern in SPACED if self._tokenizer.cleans_up else ():
             symbols = replace(symbols, pattern, pattern.strip())

@@ -1,4 +1,4 @@
-"""The unigram model: the split of each segment whose pieces have the highest summed score."""
+"""Builds the unigram model as a graph: it splits each segment into the pieces with the best total score."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def split_unigram(
     ids: Sequence[int | None],
     unknown_score: float,
 ) -> Array:
-    """Pieces become tokens. Characters in no piece, or in one without an id, stay as they are.
+    """Split characters into tokens. Those in no piece, or in a piece without an id, stay as they are.
 
     The scores' type must be the library's own, because rounding decides between splits of equal pieces.
     """
@@ -47,7 +47,7 @@ def split_unigram(
 
 
 def _best_last_lengths(lattice: Array, is_barrier: Array) -> Array:
-    """Viterbi: for each position, the length of the last piece in the best split that ends with it.
+    """Run Viterbi, and return the length of the last piece in the best split up to each position.
 
     `lattice` [position, length - 1] holds costs, which are scores negated. The text is cut into lanes as long
     as its longest segment, and a lane also finishes the segments that start in it. So all lanes advance
@@ -70,7 +70,11 @@ def _best_last_lengths(lattice: Array, is_barrier: Array) -> Array:
         )
 
     def advance(step: Array, cost: Array, best: Array, lengths: Array) -> Step:
-        """`cost` [lanes, 1] is the least up to here. The others [lanes, sizes] are for the places ahead."""
+        """Move every lane on by one position.
+
+        `cost` [lanes, 1] is the least cost up to here. `best` and `lengths` [lanes, sizes] hold the best cost
+        so far, and its last piece's length, for each position ahead.
+        """
         here = (firsts + step).at_most(last)
         candidates = lattice[here] + cost if is_float32 else float64.add(lattice[here], cost)
         is_better = candidates < best

@@ -1,4 +1,4 @@
-"""What becomes of the characters that a model leaves over."""
+"""Builds the nodes that handle the characters for which a tokenizer's model has no piece."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ BYTE_PIECES = tuple(f"<0x{byte:02X}>" for byte in range(256))
 
 
 def match_whole_segments(symbols: Array, ids: Mapping[str, int]) -> Array:
-    """A segment that is exactly one of these strings becomes its token."""
+    """Replace each segment that is exactly one of these strings by that string's token."""
     if not ids:
         return symbols
     is_start, is_barrier = is_segment_start(symbols), symbols < 0
@@ -24,11 +24,12 @@ def match_whole_segments(symbols: Array, ids: Mapping[str, int]) -> Array:
 
 
 def as_unknown(symbols: Array, unknown_id: int, fused: bool = True) -> Array:
+    """Replace the remaining characters by the unknown token. With `fused`, a whole run becomes one token."""
     tokens = where(symbols < 0, symbols, token(unknown_id))
     return tokens[(symbols < 0) | is_segment_start(symbols)] if fused else tokens
 
 
 def as_bytes(symbols: Array, ids: Sequence[int]) -> Array:
-    """Byte fallback. `ids` has one for each byte."""
+    """Replace the remaining characters by the tokens of their UTF-8 bytes. `ids` has one for each byte."""
     encoded = utf8.encode(symbols)
     return where(encoded < 0, encoded, token(look_up(ids, encoded.at_least(0))))

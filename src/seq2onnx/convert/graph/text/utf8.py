@@ -1,4 +1,4 @@
-"""Bytes to code points and back. Barriers pass through."""
+"""Converts between UTF-8 bytes and code points in a graph. Barriers pass through unchanged."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ _REPLACEMENT = 0xFFFD
 
 
 def decode(symbols: Array, errors: Errors) -> Array:
+    """Turn UTF-8 bytes into code points. `errors` says what becomes of invalid bytes."""
     points, is_first, is_broken = _read(symbols)
     if errors == "fail":
         return points[is_first].checked(~is_broken.any(), "text is not valid UTF-8")
@@ -29,7 +30,10 @@ def decode(symbols: Array, errors: Errors) -> Array:
 
 
 def _read(symbols: Array) -> tuple[Array, Array, Array]:
-    """The code points, the bytes that start one or an attempt at one, and the bytes that are in none."""
+    """Parse UTF-8, and return the code points and two masks.
+
+    The first marks the bytes that start a sequence, valid or not. The second marks all invalid sequences.
+    """
     byte = np.arange(256)
     sizes = np.select([byte < 0x80, byte < 0xC2, byte < 0xE0, byte < 0xF0, byte < 0xF5], [1, 0, 2, 3, 4])
     # These limits on the second byte rule out overlong forms, surrogates and numbers past the last plane.
@@ -42,10 +46,8 @@ def _read(symbols: Array) -> tuple[Array, Array, Array]:
     found, is_tail = symbols.filled(1), needed < 0
     for count in (1, 2, 3):
         reached = continues = continues & (needed > count)
-        points, found = (
-            where(continues, points * 64 + ahead - 0x80, points),
-            found + continues.astype(np.int64),
-        )
+        points = where(continues, points * 64 + ahead - 0x80, points)
+        found = found + continues.astype(np.int64)
         for _ in range(count):
             reached = reached.before()
         is_tail, ahead = is_tail | reached, ahead.after()
@@ -54,11 +56,13 @@ def _read(symbols: Array) -> tuple[Array, Array, Array]:
 
 
 def encoded_sizes(symbols: Array) -> Array:
+    """Return the number of bytes that each code point takes in UTF-8."""
     more = [(symbols >= limit).astype(np.int64) for limit in (0x80, 0x800, 0x10000)]
     return more[0] + more[1] + more[2] + 1
 
 
 def encode(symbols: Array) -> Array:
+    """Turn code points into UTF-8 bytes."""
     sizes = encoded_sizes(symbols)
     first = symbols // look_up([0, 1, 64, 64**2, 64**3], sizes) + look_up([0, 0, 0xC0, 0xE0, 0xF0], sizes)
     rest = [(symbols // 64**power % 64 + 0x80, sizes > power + 1) for power in (2, 1, 0)]
