@@ -7,6 +7,7 @@ from transformers import GenerationConfig, GenerationMixin, T5ForConditionalGene
 
 from seq2onnx.errors import OptionError, Seq2OnnxWarning
 from seq2onnx.options import GenerationOptions
+from seq2onnx.options.generation import OPTIONS, OURS, options_with
 
 SUMMARIZER = GenerationOptions(min_length=56, max_length=142, num_beams=4, forced_eos_token_id=2)
 
@@ -23,6 +24,14 @@ def test_every_option_has_help_and_is_in_the_manual():
     for option in dataclasses.fields(GenerationOptions):
         assert option.metadata["help"].endswith(".")
         assert f"`{option.name}`" in manual
+
+
+def test_every_option_that_transformers_lacks_is_marked_as_ours():
+    # Pipelines read a folder's prefix, and no folder stores a task.
+    assert set(options_with(OURS)) == OPTIONS.keys() - GenerationConfig().to_dict().keys() - {
+        "prefix",
+        "task",
+    }
 
 
 def test_defaults_are_those_of_transformers_but_for_the_length():

@@ -21,25 +21,11 @@ from seq2onnx.exporting.in_memory import Saveable, is_name, save_model, save_tok
 from seq2onnx.exporting.publish import check_replaceable, publish, staging
 from seq2onnx.formats.manifest import MANIFEST_NAME, parse_precisions
 from seq2onnx.formats.textfiles import read_lines
+from seq2onnx.options.generation import OURS, options_with
 from seq2onnx.options.generation import convert as convert_option
 from seq2onnx.sources.disks import check_path
 from seq2onnx.sources.hub import Source, locate
 from seq2onnx.sources.location import Location
-
-_OUR_OPTIONS = (
-    "choices",
-    "glossary",
-    "protect",
-    "logprobs",
-    "skip_special_tokens",
-    "seed",
-    "max_input_tokens",
-    "truncation",
-    "target_prefix",
-    "src_lang",
-    "tgt_lang",
-    "split_sentences",
-)
 
 
 def export(
@@ -149,7 +135,7 @@ def _stored_defaults(generation: dict[str, Any]) -> dict[str, Any]:
         if name.endswith("_token_id") and isinstance(value, tuple) and len(value) == 1:
             value = value[0]
         stored[name] = None if given is None or value == () else json.loads(json.dumps(value))
-    if private := [name for name in _OUR_OPTIONS if stored.get(name) is not None]:
+    if private := [name for name in options_with(OURS) if stored.get(name) is not None]:
         message = f"Optimum and transformers.js will not apply these defaults: {', '.join(private)}."
         notify(message)
     return stored

@@ -6,6 +6,7 @@ import difflib
 import reprlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from itertools import chain
 from typing import Any, Literal
 
@@ -48,155 +49,133 @@ _EXCLUSIVE = (
 )
 
 
-def _option(default: object, kind: Kind, group: str, text: str) -> Any:
-    return field(default=default, metadata={"kind": kind, "group": group, "help": OptionMessage(text)})
+# The facts that an option's field can state about it.
+EVERYDAY = "everyday"  # --help lists it first
+OURS = "ours"  # Optimum and transformers.js do not apply it when a folder stores it
+BUILT_IN = "built in"  # a single file can have it built in
+TOKENIZING = "tokenizing"  # only text_model.onnx, which has the tokenizer, can have it built in
+
+
+def _option(group: str, default: object, kind: Kind, text: str, *facts: str) -> Any:
+    metadata = {"kind": kind, "group": group, "help": OptionMessage(text), "facts": facts}
+    return field(default=default, metadata=metadata)
+
+
+_length, _search, _sampling, _tokens, _constraints, _output, _input = (
+    partial(_option, group)
+    for group in ("Length", "Search", "Sampling", "Tokens", "Constraints", "Output", "Input")
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationOptions:
-    """How to generate. Names and meanings are those of Transformers' `GenerationConfig`, plus our own.
+    """The options that say how to generate: those of Transformers' `GenerationConfig`, plus our own.
 
-    Each field's metadata holds its `help` text, its `group` and its `kind`.
+    Each field's metadata holds its `help` text, its `group`, its `kind` and its `facts`.
     """
 
-    max_new_tokens: int | None = _option(
-        None, integer(1), "Length", "Most tokens to generate: 256 unless the checkpoint sets a length."
+    max_new_tokens: int | None = _length(
+        None, integer(1), "Most tokens to generate. Default: the checkpoint's, or 256.", EVERYDAY, BUILT_IN
     )
-    max_length: int | None = _option(
-        None, integer(2), "Length", "Most tokens in the output, counting the start token and `target_prefix`."
+    max_length: int | None = _length(
+        None, integer(2), "Most tokens, counting the start token and `target_prefix`.", BUILT_IN
     )
-    min_new_tokens: int | None = _option(None, integer(0), "Length", "Fewest tokens before the end token.")
-    min_length: int | None = _option(
-        None, integer(0), "Length", "The same, counting the start token and `target_prefix`."
+    min_new_tokens: int | None = _length(None, integer(0), "Fewest tokens before the end token.", BUILT_IN)
+    min_length: int | None = _length(
+        None, integer(0), "Fewest tokens, counted as for `max_length`.", BUILT_IN
     )
-    exponential_decay_length_penalty: tuple[int, float] | None = _option(
-        None, DECAY, "Length", "From a start index on, favour the end token by a growing factor: [15, 1.6]."
+    exponential_decay_length_penalty: tuple[int, float] | None = _length(
+        None, DECAY, "From a start index on, favour the end token by a growing factor: [15, 1.6]."
     )
-    stop_strings: tuple[str, ...] = _option(
-        (), STRINGS, "Length", "Stop with the token that completes this text."
-    )
-    max_time: float | None = _option(
-        None, number(0, 1e9), "Length", "Most seconds to spend decoding each input."
-    )
+    stop_strings: tuple[str, ...] = _length((), STRINGS, "Stop with the token that completes this text.")
+    max_time: float | None = _length(None, number(0, 1e9), "Most seconds to spend decoding each input.")
 
-    num_beams: int = _option(1, integer(1, 256), "Search", "The beam size; 1 is greedy.")
-    num_return_sequences: int = _option(
-        1, integer(1, 256), "Search", "Hypotheses per input. Needs as many beams, or `do_sample`."
+    num_beams: int = _search(1, integer(1, 256), "The beam size; 1 is greedy.", EVERYDAY, BUILT_IN)
+    num_return_sequences: int = _search(
+        1, integer(1, 256), "Hypotheses per input. Needs as many beams, or `do_sample`."
     )
-    length_penalty: float = _option(
-        1.0, number(-32, 32), "Search", "A beam's score is divided by its length to this power."
+    length_penalty: float = _search(
+        1.0, number(-32, 32), "Divide a beam's score by its length to this power.", BUILT_IN
     )
-    early_stopping: bool | Literal["never"] = _option(
+    early_stopping: bool | Literal["never"] = _search(
         False,
         STOPPING,
-        "Search",
         "Stop once `num_beams` hypotheses are finished (true), once a better one is unlikely (false), "
         "or once a better one is impossible (never).",
+        BUILT_IN,
     )
-    num_beam_groups: int = _option(1, integer(1, 256), "Search", "Split the beams into groups that differ.")
-    diversity_penalty: float = _option(
-        0.0, number(0, 1e6), "Search", "What a group loses for a token that an earlier group has just taken."
-    )
-    renormalize_logits: bool = _option(
-        False, FLAG, "Search", "Make beam probabilities sum to 1 again after penalties and bans."
-    )
-    output_scores: bool = _option(
-        False, FLAG, "Search", "Report the summed log-probability of greedy and sampled output."
-    )
-    prompt_lookup_num_tokens: int = _option(
-        0, integer(0, 64), "Search", "Speed up a lone greedy input by drafting this many tokens from it."
+    num_beam_groups: int = _search(1, integer(1, 256), "Split the beams into groups that differ.")
+    diversity_penalty: float = _search(0.0, number(0, 1e6), "The cost of repeating another group's token.")
+    renormalize_logits: bool = _search(False, FLAG, "Normalize beam scores again after penalties.", BUILT_IN)
+    output_scores: bool = _search(False, FLAG, "Also score greedy and sampled output.", BUILT_IN)
+    prompt_lookup_num_tokens: int = _search(
+        0, integer(0, 64), "Speed up a lone greedy input by drafting this many tokens from it."
     )
 
-    do_sample: bool = _option(False, FLAG, "Sampling", "Sample instead of taking the likeliest token.")
-    temperature: float = _option(1.0, number(0, 1e6), "Sampling", "Divide the logits by this.")
-    top_k: int = _option(50, integer(0), "Sampling", "Sample among this many tokens; 0 for all.")
-    top_p: float = _option(
-        1.0, number(0, 1), "Sampling", "Sample among the fewest tokens that hold this much probability."
-    )
-    min_p: float = _option(
-        0.0, number(0, 1), "Sampling", "Drop tokens below this fraction of the likeliest one's probability."
-    )
-    typical_p: float = _option(
-        1.0,
-        number(1e-9, 1),
-        "Sampling",
-        "Sample among the most typical tokens that hold this much probability.",
-    )
-    epsilon_cutoff: float = _option(0.0, number(0, 1), "Sampling", "Drop tokens below this probability.")
-    eta_cutoff: float = _option(
-        0.0, number(0, 1), "Sampling", "The same, with a lower bar where entropy is high."
-    )
-    seed: int | None = _option(None, integer(0), "Sampling", "Make sampling repeatable.")
+    do_sample: bool = _sampling(False, FLAG, "Sample instead of taking the likeliest token.")
+    temperature: float = _sampling(1.0, number(0, 1e6), "Divide the logits by this.")
+    top_k: int = _sampling(50, integer(0), "Sample among this many tokens; 0 for all.")
+    top_p: float = _sampling(1.0, number(0, 1), "Keep the likeliest tokens whose probabilities sum to this.")
+    min_p: float = _sampling(0.0, number(0, 1), "Drop tokens below this fraction of the top probability.")
+    typical_p: float = _sampling(1.0, number(1e-9, 1), "Keep the most typical tokens that sum to this.")
+    epsilon_cutoff: float = _sampling(0.0, number(0, 1), "Drop tokens below this probability.")
+    eta_cutoff: float = _sampling(0.0, number(0, 1), "Like `epsilon_cutoff`, but lower at high entropy.")
+    seed: int | None = _sampling(None, integer(0), "Make sampling repeatable.", OURS)
 
-    repetition_penalty: float = _option(
-        1.0, number(0.001, 1000), "Tokens", "Above 1, discourage tokens that are already in the output."
+    repetition_penalty: float = _tokens(1.0, number(0.001, 1000), "Above 1, discourage repeated tokens.")
+    encoder_repetition_penalty: float = _tokens(
+        1.0, number(0.001, 1000), "Above 1, encourage tokens that are in the input."
     )
-    encoder_repetition_penalty: float = _option(
-        1.0, number(0.001, 1000), "Tokens", "Above 1, encourage tokens that are in the input."
+    sequence_bias: tuple[tuple[tuple[int, ...], float], ...] = _tokens(
+        (), BIASES, "Add to the score of the token that ends a sequence: [[[5, 8], -2.5]]."
     )
-    sequence_bias: tuple[tuple[tuple[int, ...], float], ...] = _option(
-        (), BIASES, "Tokens", "Add to the score of the token that ends a sequence: [[[5, 8], -2.5]]."
+    no_repeat_ngram_size: int = _tokens(0, integer(0), "Never repeat a run of this many tokens.", BUILT_IN)
+    encoder_no_repeat_ngram_size: int = _tokens(0, integer(0), "Never copy this many input tokens in a row.")
+    bad_words_ids: tuple[tuple[int, ...], ...] = _tokens(
+        (), PHRASES, "Sequences of token ids that are never generated.", BUILT_IN
     )
-    no_repeat_ngram_size: int = _option(0, integer(0), "Tokens", "Never repeat a run of this many tokens.")
-    encoder_no_repeat_ngram_size: int = _option(
-        0, integer(0), "Tokens", "Never copy a run of this many tokens from the input."
+    suppress_tokens: tuple[int, ...] = _tokens((), TOKENS, "Token ids that are never generated.")
+    begin_suppress_tokens: tuple[int, ...] = _tokens((), TOKENS, "Token ids that cannot be chosen first.")
+    target_prefix: str = _tokens("", TEXT, "Text that the output must start with.", OURS)
+    forced_bos_token_id: int | None = _tokens(None, TOKEN, "Token id that starts every output.", BUILT_IN)
+    forced_eos_token_id: tuple[int, ...] = _tokens(
+        (), TOKENS, "Token id that ends an output cut at the length limit.", BUILT_IN
     )
-    bad_words_ids: tuple[tuple[int, ...], ...] = _option(
-        (), PHRASES, "Tokens", "Sequences of token ids that are never generated."
-    )
-    suppress_tokens: tuple[int, ...] = _option((), TOKENS, "Tokens", "Token ids that are never generated.")
-    begin_suppress_tokens: tuple[int, ...] = _option(
-        (), TOKENS, "Tokens", "Token ids that cannot be the first freely chosen token."
-    )
-    target_prefix: str = _option("", TEXT, "Tokens", "Text that the output must start with.")
-    forced_bos_token_id: int | None = _option(None, TOKEN, "Tokens", "Token id that starts every output.")
-    forced_eos_token_id: tuple[int, ...] = _option(
-        (), TOKENS, "Tokens", "Token id that ends an output cut at the length limit."
-    )
-    eos_token_id: tuple[int, ...] = _option((), TOKENS, "Tokens", "Token ids that end the output.")
-    decoder_start_token_id: int | None = _option(None, TOKEN, "Tokens", "Token id that starts the decoder.")
+    eos_token_id: tuple[int, ...] = _tokens((), TOKENS, "Token ids that end the output.", BUILT_IN)
+    decoder_start_token_id: int | None = _tokens(None, TOKEN, "Token id that starts the decoder.", BUILT_IN)
 
-    choices: tuple[str, ...] | None = _option(
-        None, CHOICES, "Constraints", "The output is exactly one of these."
+    choices: tuple[str, ...] | None = _constraints(None, CHOICES, "The output is exactly one of these.", OURS)
+    glossary: tuple[tuple[str, str], ...] = _constraints(
+        (), GLOSSARY, "A source term in the input puts its target term in the output.", OURS
     )
-    glossary: tuple[tuple[str, str], ...] = _option(
-        (), GLOSSARY, "Constraints", "A source term in the input puts its target term in the output."
+    protect: bool | tuple[bool | str, ...] = _constraints(
+        False, PATTERNS, "Placeholders, inline tags and URLs come out unchanged.", OURS
     )
-    protect: bool | tuple[bool | str, ...] = _option(
-        False, PATTERNS, "Constraints", "Placeholders, inline tags and URLs come out unchanged."
-    )
-    force_words_ids: tuple[tuple[tuple[int, ...], ...], ...] = _option(
-        (), ALTERNATIVES, "Constraints", "Sequences of token ids that the output must hold: [[5, 8], [9]]."
+    force_words_ids: tuple[tuple[tuple[int, ...], ...], ...] = _constraints(
+        (), ALTERNATIVES, "Sequences of token ids that the output must hold: [[5, 8], [9]]."
     )
 
-    logprobs: int | None = _option(
+    logprobs: int | None = _output(
+        None, integer(0, 100), "Report each token's log-probability, and this many likeliest tokens.", OURS
+    )
+    skip_special_tokens: bool = _output(True, FLAG, "Leave special tokens out of the text.", OURS)
+
+    task: str | None = _input(None, TEXT, "Use a task's preset, such as summarization.", EVERYDAY)
+    prefix: str = _input("", TEXT, "Text to put before each input or sentence.", EVERYDAY, TOKENIZING)
+    chat_template: bool = _input(False, FLAG, "Wrap each input in the checkpoint's chat template.", OURS)
+    src_lang: str | None = _input(None, TEXT, "The input's language code.", EVERYDAY, OURS, BUILT_IN)
+    tgt_lang: str | None = _input(None, TEXT, "The output's language code.", EVERYDAY, OURS, BUILT_IN)
+    split_sentences: bool = _input(
+        False, FLAG, "Work sentence by sentence, keeping paragraphs.", EVERYDAY, OURS
+    )
+    max_input_tokens: int | None = _input(
         None,
-        integer(0, 100),
-        "Output",
-        "Report each token's log-probability, and this many likeliest tokens.",
+        integer(1),
+        "Refuse longer inputs: the model's own limit if it has one, or else 4,096.",
+        OURS,
+        TOKENIZING,
     )
-    skip_special_tokens: bool = _option(True, FLAG, "Output", "Leave special tokens out of the text.")
-
-    task: str | None = _option(
-        None, TEXT, "Input", "Use the checkpoint's preset for this task, such as summarization."
-    )
-    prefix: str = _option(
-        "", TEXT, "Input", "Text to put before each input, or before each of its sentences."
-    )
-    chat_template: bool = _option(
-        False, FLAG, "Input", "Make each input a user's message in the checkpoint's chat template."
-    )
-    src_lang: str | None = _option(None, TEXT, "Input", "The input's language code, for multilingual models.")
-    tgt_lang: str | None = _option(
-        None, TEXT, "Input", "The output's language code, for multilingual models."
-    )
-    split_sentences: bool = _option(
-        False, FLAG, "Input", "Work sentence by sentence, keeping the input's paragraphs."
-    )
-    max_input_tokens: int | None = _option(
-        None, integer(1), "Input", "Refuse longer inputs: the model's own limit if it has one, or else 4,096."
-    )
-    truncation: bool = _option(False, FLAG, "Input", "Cut an input that is too long instead of refusing it.")
+    truncation: bool = _input(False, FLAG, "Cut a long input instead of refusing it.", OURS, TOKENIZING)
 
     def __post_init__(self) -> None:
         for name in OPTIONS:
@@ -315,6 +294,11 @@ class GenerationOptions:
 
 
 OPTIONS = {option.name: option for option in fields(GenerationOptions)}
+
+
+def options_with(fact: str) -> list[str]:
+    """List the names of the options whose fields state a fact, such as `OURS`."""
+    return [name for name, option in OPTIONS.items() if fact in option.metadata["facts"]]
 
 
 def convert(name: str, value: object) -> Any:

@@ -9,16 +9,9 @@ from typing import Any
 from seq2onnx.errors import OptionError
 from seq2onnx.formats.json_files import read_object
 from seq2onnx.options import GenerationOptions
-from seq2onnx.options.generation import OPTIONS, SAMPLING
+from seq2onnx.options.generation import BUILT_IN, OPTIONS, SAMPLING, TOKENIZING, options_with
 from seq2onnx.options.transformers_names import UNSUPPORTED
 
-_HONOURED = {
-    *("max_new_tokens", "max_length", "min_new_tokens", "min_length"),
-    *("num_beams", "length_penalty", "early_stopping", "renormalize_logits", "output_scores"),
-    *("no_repeat_ngram_size", "bad_words_ids", "forced_bos_token_id", "forced_eos_token_id"),
-    *("eos_token_id", "decoder_start_token_id", "src_lang", "tgt_lang"),
-}
-_TOKENIZING = {"prefix", "max_input_tokens", "truncation"}
 # These do nothing without do_sample or num_beam_groups, which are refused.
 _IDLE = {*SAMPLING, "seed", "diversity_penalty"}
 
@@ -58,7 +51,7 @@ class LoopSettings:
 
 
 def _refuse_others(saved: dict[str, Any], with_tokenizer: bool) -> None:
-    honoured = _HONOURED | _IDLE | (_TOKENIZING if with_tokenizer else set())
+    honoured = {*options_with(BUILT_IN), *_IDLE, *(options_with(TOKENIZING) if with_tokenizer else ())}
     off = {**UNSUPPORTED, **{name: option.default for name, option in OPTIONS.items()}}
     refused = [
         f"{name}={value!r}"
