@@ -1,8 +1,11 @@
 import json
 
 import pytest
+from threadpoolctl import ThreadpoolController
 
+from seq2onnx.exporting import build
 from seq2onnx.formats.manifest import Manifest
+from seq2onnx.verify import self_check
 
 
 def test_each_precision_reports_its_check(cli, checkpoint, tmp_path):
@@ -32,6 +35,29 @@ def test_an_optimum_command_line_works_with_a_note_for_each_needless_flag(cli, c
     assert done.status == 0
     assert [line.split()[1] for line in done.err.splitlines()] == ["--task", "--device", "--optimize"]
     assert done.out.startswith("fp32: not checked")
+
+
+def test_threads_bound_numpy_and_the_check_but_change_no_byte(cli, checkpoint, tmp_path, monkeypatch):
+    blas = ThreadpoolController().select(user_api="blas")
+    before, seen = blas.info(), []
+    write_graphs, our_graphs = build.write_graphs, self_check.our_graphs
+
+    def write(*arguments, **options):
+        seen.extend(library["num_threads"] for library in blas.info())
+        return write_graphs(*arguments, **options)
+
+    def open_graphs(folder, manifest, precision, settings, scratch):
+        seen.append(settings.threads)
+        return our_graphs(folder, manifest, precision, settings, scratch)
+
+    monkeypatch.setattr(build, "write_graphs", write)
+    monkeypatch.setattr(self_check, "our_graphs", open_graphs)
+    for threads in (1, 3):
+        seen.clear()
+        flags = ["--precision", "int8", "--threads", threads]
+        assert cli("export", checkpoint, tmp_path / str(threads), *flags).status == 0
+        assert (seen, blas.info()) == ([threads] * (len(before) + 1), before)
+    assert Manifest.read(tmp_path / "1") == Manifest.read(tmp_path / "3")
 
 
 def test_monolith_writes_the_single_file(cli, checkpoint, tmp_path):
@@ -66,7 +92,14 @@ def test_a_tokenizer_can_be_borrowed(cli, checkpoint, tmp_path):
 
 @pytest.mark.parametrize(
     "flags",
-    [["extra"], ["--task", "fill-mask"], ["--optimize", "O9"], ["--dtype", "bf16"], ["--required-inputs"]],
+    [
+        ["extra"],
+        ["--task", "fill-mask"],
+        ["--optimize", "O9"],
+        ["--dtype", "bf16"],
+        ["--required-inputs"],
+        ["--threads", "0"],
+    ],
 )
 def test_wrong_usage_exits_with_2(cli, checkpoint, tmp_path, flags):
     done = cli("export", checkpoint, tmp_path / "out", *flags)

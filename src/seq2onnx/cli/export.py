@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from seq2onnx.cli.flags import Revision, Subfolder, TokenizerName, Variant, with_generation_flags
+from seq2onnx.cli.flags import Revision, Subfolder, Threads, TokenizerName, Variant, with_generation_flags
 from seq2onnx.cli.terminal import ProgressBars, say
 from seq2onnx.errors import OptionError
 from seq2onnx.formats.manifest import Manifest
@@ -74,6 +74,7 @@ def export(
     no_check: Annotated[
         bool, typer.Option("--no-check", help="Skip comparing the graphs with the checkpoint.")
     ] = False,
+    threads: Threads = None,
     model: Annotated[str | None, _optimum("--model", "-m", help="The same as MODEL.")] = None,
     task: Annotated[str | None, _optimum(help="Not needed: every export generates text.")] = None,
     optimize: Annotated[str | None, _optimum(help="Not needed. O4 means --precision fp16.")] = None,
@@ -112,6 +113,7 @@ def export(
             trim_to=trim_to,
             trim_to_scripts=trim_to_scripts or None,
             check=not no_check,
+            threads=threads,
             progress=progress,
             **generation,
         )

@@ -9,6 +9,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from threadpoolctl import threadpool_limits
+
 from seq2onnx.convert import samples
 from seq2onnx.convert.checkpoint import open_checkpoint
 from seq2onnx.convert.families import build_spec
@@ -23,6 +25,7 @@ from seq2onnx.formats.manifest import MANIFEST_NAME, parse_precisions
 from seq2onnx.formats.textfiles import read_lines
 from seq2onnx.options.generation import OURS, options_with
 from seq2onnx.options.generation import convert as convert_option
+from seq2onnx.runtime.cores import check_threads, thread_count
 from seq2onnx.sources.disks import check_path
 from seq2onnx.sources.hub import Source, locate
 from seq2onnx.sources.location import Location
@@ -44,6 +47,7 @@ def export(
     trim_to: str | Path | None = None,
     trim_to_scripts: str | Sequence[str] | None = None,
     check: bool = True,
+    threads: int | None = None,
     progress: Progress | None = None,
     **generation: Any,
 ) -> Path:
@@ -64,12 +68,14 @@ def export(
         trim_to: A text file of typical inputs and outputs. Only the tokens that they need are kept.
         trim_to_scripts: Unicode scripts such as "Latin,Cyrillic", all of whose tokens are kept.
         check: Compare the graphs with the checkpoint before publishing them.
+        threads: The most cores to compute on. NumPy's whole process is held to it until the export ends.
         progress: Called with a label, the work done and the total.
         generation: `GenerationOptions` fields, which become the folder's defaults.
     """
     folder = Path(output).expanduser().resolve()
     check_path(folder, "Name another folder for the output.")
     precisions = parse_precisions(precision)
+    check_threads(threads)
     if required_inputs and not (single_file or with_tokenizer):
         raise OptionError.naming(
             "`required_inputs` applies to model.onnx and text_model.onnx only. "
@@ -95,6 +101,7 @@ def export(
             tokenizer=None if vocabulary is None else locate(vocabulary),
             check=check,
             generation=defaults,
+            threads=threads and thread_count(threads),
         )
         export_source(locate(checkpoint, revision).select(subfolder, variant), folder, recipe, progress)
     return folder
@@ -110,7 +117,8 @@ def export_source(
     spec = build_spec(checkpoint)
     with staging(folder) as new:
         if not (reuse and (folder / MANIFEST_NAME).exists()):
-            build(new, checkpoint, spec, recipe, progress)
+            with threadpool_limits(recipe.threads, user_api="blas"):
+                build(new, checkpoint, spec, recipe, progress)
             publish(new, folder)
 
 

@@ -25,7 +25,7 @@ from seq2onnx.verify.self_check import check_export
 
 @dataclass(frozen=True)
 class Recipe:
-    """Everything besides the checkpoint that decides an export's bytes."""
+    """The caller's choices of what to export from a checkpoint, and how."""
 
     precisions: list[str]
     tokenizer: Source | None = None
@@ -34,6 +34,7 @@ class Recipe:
     trim_to: TrimTo | None = None
     check: bool = True
     generation: dict[str, Any] = field(default_factory=dict)
+    threads: int | None = None
 
 
 def build(
@@ -72,9 +73,11 @@ def build(
     label = "Checking" if recipe.check else "Hashing"
     progress(label, 0, 1)
     paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
-    with ThreadPoolExecutor(4) as pool:  # the files are hashed while the check runs
+    with ThreadPoolExecutor(min(4, recipe.threads or 4)) as pool:  # the files are hashed while the check runs
         records = {name: pool.submit(FileRecord.of, paths[name]) for name in sorted(paths)}
-        checks = check_export(spec, folder, manifest, tokenizer, defaults) if recipe.check else {}
+        checks = (
+            check_export(spec, folder, manifest, tokenizer, defaults, recipe.threads) if recipe.check else {}
+        )
     progress(label, 1, 1)
     files = {name: record.result() for name, record in records.items()}
     replace(manifest, files=files, checks=checks).write(folder)

@@ -14,7 +14,7 @@ from seq2onnx.loading.exported import fetch_export, open_export
 from seq2onnx.loading.fingerprint import is_same_model, model_fingerprint
 from seq2onnx.loading.trimmed import check_numbering
 from seq2onnx.model import Model
-from seq2onnx.runtime.cores import thread_count
+from seq2onnx.runtime.cores import check_threads, thread_count
 from seq2onnx.runtime.devices import precision_on
 from seq2onnx.runtime.engines import parse_engine
 from seq2onnx.sources.hub import locate
@@ -47,8 +47,7 @@ def load(
         progress: Called with a label, the work done and the total while a checkpoint is exported.
     """
     precision = None if precision is None else parse_precision(precision)
-    if threads is not None and (type(threads) is not int or threads < 1):
-        raise OptionError.naming("`threads` must be a whole number of at least 1, not {}.", repr(threads))
+    check_threads(threads)
     engine, location = parse_engine(engine), find_location(model, revision)
     source = location.source
 

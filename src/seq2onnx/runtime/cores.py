@@ -7,9 +7,15 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from seq2onnx.errors import notify
+from seq2onnx.errors import OptionError, notify
 
 _THREADS_PER_CPU = 4
+
+
+def check_threads(asked: object) -> None:
+    """Refuse a `threads` argument that is neither None nor a positive integer."""
+    if asked is not None and (type(asked) is not int or asked < 1):
+        raise OptionError.naming("`threads` must be a whole number of at least 1, not {}.", repr(asked))
 
 
 def thread_count(asked: int | None) -> int:

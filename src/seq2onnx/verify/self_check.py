@@ -35,7 +35,12 @@ _OUR_FAULT = "This is a fault in seq2onnx: please report it with the model's con
 
 
 def check_export(
-    spec: Spec, folder: Path, manifest: Manifest, tokenizer: Tokenizer, defaults: GenerationOptions
+    spec: Spec,
+    folder: Path,
+    manifest: Manifest,
+    tokenizer: Tokenizer,
+    defaults: GenerationOptions,
+    threads: int | None,
 ) -> dict[str, dict[str, float]]:
     """Each precision's figures on its worse engine, rounded so that they do not vary between runs."""
     sources, decoder_ids = samples.encode_pairs(tokenizer, defaults, samples.CHECK, manifest.shapes, _TOKENS)
@@ -56,7 +61,7 @@ def check_export(
     checks = {}
     for precision in manifest.precisions:
         # Unpacked weights cost no memory, but int4's kernel would expand them again at every step.
-        settings = SessionSettings(usable_cores(), pack_weights=precision == "int4")
+        settings = SessionSettings(threads or usable_cores(), pack_weights=precision == "int4")
         size = sum((folder / name).stat().st_size for name in manifest.precisions[precision].data_files)
         scratch = folder if size > _MOST_BYTES_IN_MEMORY else None
         engines = [
