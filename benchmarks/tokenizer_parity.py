@@ -12,9 +12,9 @@ from pathlib import Path
 import tokenizers
 
 from seq2onnx.convert.sidecars import write_tokenizer_files
+from seq2onnx.formats.tokenizer_kinds import PIECE_FILES
 from seq2onnx.sources.hub import locate, read_json
 from seq2onnx.tokenizer import Tokenizer
-from seq2onnx.tokenizer.config import PIECE_FILES
 
 MODELS = ["google-t5/t5-small", "FacebookAI/xlm-roberta-base"]
 

@@ -18,7 +18,7 @@ from seq2onnx.runtime.notices import Notice
 from seq2onnx.runtime.runner import Runner
 from seq2onnx.server.config import ApiError, Config
 from seq2onnx.server.fields import Chat, Completion
-from seq2onnx.tokenizer.tokenizer import LONE_MESSAGE
+from seq2onnx.tokenizer.tokenizer import LONE_MESSAGE, last_user_index
 
 _SETTINGS_KEPT = 32
 _NO_ROOM_TO_END = Notice(
@@ -140,7 +140,7 @@ class Planner:
         self.check_input_limit(options)
 
     def _tokenize_chat(self, chat: Chat, settings: DecodingSettings) -> list[RequestGroup]:
-        text = next(message["content"] for message in reversed(chat.messages) if message["role"] == "user")
+        text = chat.messages[last_user_index(chat.messages)]["content"]
         try:
             groups = self._tokenize([text], settings, "messages", chat.messages)
         except InputError as error:

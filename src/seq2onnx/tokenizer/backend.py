@@ -10,7 +10,7 @@ import tokenizers
 
 from seq2onnx.errors import TokenizerError
 from seq2onnx.formats.json_files import Json
-from seq2onnx.tokenizer.config import BYTE_LEVEL_KINDS, AddedToken, Files, TokenizerConfig, damaged
+from seq2onnx.tokenizer.config import AddedToken, Files, TokenizerConfig, damaged
 from seq2onnx.tokenizer.conversion import bert_rules, convert
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -31,7 +31,7 @@ class JsonCodec:
         self.overridden = self._override(config)
         self._declare(config)
         self._rescue_erased_tokens()
-        if config.kind == "Gemma" and config.values.keys() & {"add_bos_token", "add_eos_token"}:
+        if config.kind.frames_by_flags and config.values.keys() & {"add_bos_token", "add_eos_token"}:
             self._frame_by_flags(config)
         self._unknown = config.unknown_token
         self._unknown_id = self.token_id(self._unknown)
@@ -59,12 +59,15 @@ class JsonCodec:
 
     def _override(self, config: TokenizerConfig) -> Json:
         """Like Transformers, let the configuration overrule tokenizer.json. Gives the stages so changed."""
-        backend = self._backend
-        prefixed = config.values.get("add_prefix_space", False if config.kind in BYTE_LEVEL_KINDS else None)
+        backend, algorithm = self._backend, config.kind.algorithm
+        prefixed = config.values.get("add_prefix_space", False if algorithm == "byte_level" else None)
         wanted = {}
         if isinstance(backend.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel) and type(prefixed) is bool:
             wanted["pre_tokenizer"] = {"add_prefix_space": prefixed}
-        if isinstance(backend.normalizer, tokenizers.normalizers.BertNormalizer) and config.kind == "Bert":
+        if (
+            isinstance(backend.normalizer, tokenizers.normalizers.BertNormalizer)
+            and algorithm == "word_piece"
+        ):
             wanted["normalizer"] = bert_rules(config)
         for stage, settings in wanted.items():
             for name, value in settings.items():

@@ -9,12 +9,11 @@ from pathlib import Path
 from seq2onnx.errors import TokenizerError
 from seq2onnx.formats.families import family_of, transformers_major
 from seq2onnx.formats.json_files import Json, read_object
-from seq2onnx.tokenizer import codes
+from seq2onnx.formats.tokenizer_kinds import PIECE_FILES, TokenizerKind, kind_named
 from seq2onnx.tokenizer.pieces import has_only_a_slow_class
 
 Files = Mapping[str, Path]
 
-PIECE_FILES = ("spiece.model", "sentencepiece.bpe.model")
 SENTENCEPIECE_FILES = (*PIECE_FILES, "source.spm", "target.spm", "tokenizer.model")
 VOCABULARY_FILES = (
     *SENTENCEPIECE_FILES,
@@ -34,40 +33,7 @@ CONFIG_FILES = (
 _SMALL100_FILE = "tokenization_small100.py"
 FILE_NAMES = ("tokenizer.json", *VOCABULARY_FILES, *CONFIG_FILES, _SMALL100_FILE)
 
-BYTE_LEVEL_KINDS = ("Bart", "Roberta", "Blenderbot")
-
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
-_BASIC = {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
-_FAIRSEQ = {**_BASIC, "bos_token": "<s>", "sep_token": "</s>"}
-_ROBERTA = {**_FAIRSEQ, "cls_token": "<s>", "mask_token": "<mask>"}
-_BERT = {
-    "cls_token": "[CLS]",
-    "sep_token": "[SEP]",
-    "mask_token": "[MASK]",
-    "do_lower_case": True,
-    "model_input_names": ["input_ids", "attention_mask"],  # an encoder-decoder takes no token types
-}
-# By kind: the name of Transformers' class without "Tokenizer". The values are that class's own defaults.
-_DEFAULTS: dict[str, Json] = {
-    "T5": {**_BASIC, "extra_ids": 100},
-    "ByT5": {**_BASIC, "extra_ids": 125},
-    "Bart": _ROBERTA,
-    "Roberta": _ROBERTA,
-    "XLMRoberta": _ROBERTA,
-    "MBart": {**_ROBERTA, "src_lang": "en_XX"},
-    "MBart50": {**_ROBERTA, "src_lang": "en_XX"},
-    "Nllb": {**_ROBERTA, "src_lang": "eng_Latn"},
-    "M2M100": {**_FAIRSEQ, "src_lang": "en"},
-    "Marian": _BASIC,
-    "Blenderbot": _ROBERTA,
-    "PLBart": {**_ROBERTA, "language_codes": "base", "clean_up_tokenization_spaces": True},
-    "Barthez": _ROBERTA,
-    "Bartpho": _ROBERTA,
-    "Bert": {**_BERT, "unk_token": "[UNK]", "pad_token": "[PAD]", "tokenize_chinese_chars": True},
-    "Albert": {**_BASIC, **_BERT, "bos_token": "[CLS]", "eos_token": "[SEP]"},
-    "Gemma": {**_BASIC, "bos_token": "<bos>", "eos_token": "<eos>"},
-    "Pegasus": {**_BASIC, "mask_token": "<mask_2>", "mask_token_sent": "<mask_1>", "offset": 103},
-}
 # Paths on the machine that saved the tokenizer, and keys that only Transformers 5 understands.
 _DROPPED = ("name_or_path", "backend", "is_local", "model_specific_special_tokens")
 # Our own key. An export always has a tokenizer.json, so its files alone no longer tell.
@@ -93,7 +59,7 @@ class AddedToken:
 
 @dataclass(frozen=True)
 class TokenizerConfig:
-    kind: str
+    kind: TokenizerKind
     values: Json  # a tokenizer_config.json that Transformers 4 reads, with its defaults spelled out
     added: tuple[AddedToken, ...]  # those with an id first, in order
 
@@ -112,6 +78,17 @@ class TokenizerConfig:
         return content(self.values.get("unk_token") or "<unk>")
 
     @property
+    def frame(self) -> tuple[list[str], list[str]]:
+        """The special tokens that the tokenizer's class puts before and after a text, languages aside."""
+        before = [content(self.values[self.kind.opening])] if self.kind.opening else []
+        return before, [content(self.values[self.kind.closing])]
+
+    @property
+    def usual_tokens(self) -> list[str]:
+        """The additional special tokens that every tokenizer of this kind has."""
+        return _usual_tokens(self.kind, self.values)
+
+    @property
     def role_tokens(self) -> set[str]:
         """The end token, the pad token and so on."""
         return set(self.tokens_by_role.values())
@@ -128,14 +105,23 @@ def damaged(path: Path, cause: object) -> TokenizerError:
     )
 
 
+def read_text(path: Path) -> str:
+    """Read one of a tokenizer's text files."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise damaged(path, error) from error
+
+
 def read_tokenizer_config(files: Files, model_config: Json) -> TokenizerConfig:
     """`model_config` decides the kind when the tokenizer's files do not."""
     try:
         saved = _saved_values(files)
-        kind = _kind(saved.get("tokenizer_class") or model_config.get("tokenizer_class"), model_config, files)
-        if kind == "SMALL100" or saved.get(_SMALL100_KEY) or (kind == "M2M100" and _SMALL100_FILE in files):
-            kind, saved = "M2M100", saved | {_SMALL100_KEY: True, "tgt_lang": saved.get("tgt_lang") or "en"}
-        if kind == "Bert" and "tokenizer.json" not in files:  # the slow class's default
+        name = _name(saved.get("tokenizer_class") or model_config.get("tokenizer_class"), model_config, files)
+        if name == "SMALL100" or saved.get(_SMALL100_KEY) or (name == "M2M100" and _SMALL100_FILE in files):
+            name, saved = "M2M100", saved | {_SMALL100_KEY: True, "tgt_lang": saved.get("tgt_lang") or "en"}
+        kind = kind_named(name)
+        if kind.algorithm == "word_piece" and "tokenizer.json" not in files:  # the slow class's default
             saved.setdefault("clean_up_tokenization_spaces", True)
         if "tokenizer.json" in files and _is_for_transformers_5(model_config):  # which drops these flags
             saved = {
@@ -147,7 +133,9 @@ def read_tokenizer_config(files: Files, model_config: Json) -> TokenizerConfig:
         ]
         config = TokenizerConfig(kind, values, _added_tokens(kind, values, described, files))
         # BERT's two classes agree around added tokens, as neither keeps whitespace.
-        return config if "tokenizer.json" in files or kind == "Bert" else _as_slow(config, files)
+        return (
+            config if "tokenizer.json" in files or kind.algorithm == "word_piece" else _as_slow(config, files)
+        )
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise TokenizerError(
             f"The tokenizer's configuration has a value that cannot be used ({error!r}). Correct "
@@ -159,7 +147,7 @@ def has_vocabulary(files: Files, config: Json) -> bool:
     """ByT5 needs no file for it."""
     return (
         bool(files.keys() & {"tokenizer.json", *VOCABULARY_FILES})
-        or read_tokenizer_config(files, config).kind == "ByT5"
+        or read_tokenizer_config(files, config).kind.algorithm == "bytes"
     )
 
 
@@ -167,24 +155,10 @@ def content(token: str | Json) -> str:
     return token if isinstance(token, str) else str(token["content"])
 
 
-def language_tokens(kind: str, values: Json) -> tuple[str, ...]:
-    """The language tokens that every tokenizer of this kind has."""
-    if kind == "M2M100":
-        names = codes.WMT21 if values.get("language_codes") == "wmt21" else codes.M2M100
-        return tuple(f"__{name}__" for name in names)
-    if kind == "PLBart":
-        names = {"base": codes.PLBART, "multi": codes.PLBART_MULTI}[values["language_codes"]]
-        return tuple(f"__{name}__" for name in names)
-    return {"MBart": codes.MBART, "MBart50": codes.MBART50, "Nllb": codes.NLLB}.get(kind, ())
-
-
 def _saved_values(files: Files) -> Json:
     values = read_object(files["tokenizer_config.json"], damaged) if "tokenizer_config.json" in files else {}
     if "chat_template.jinja" in files:
-        try:
-            values["chat_template"] = files["chat_template.jinja"].read_text(encoding="utf-8-sig")
-        except (OSError, ValueError) as error:
-            raise damaged(files["chat_template.jinja"], error) from error
+        values["chat_template"] = read_text(files["chat_template.jinja"])
     extra = values.pop("extra_special_tokens", None)
     if "special_tokens_map.json" in files and "added_tokens_decoder" not in values:
         older = read_object(files["special_tokens_map.json"], damaged)
@@ -205,7 +179,8 @@ def _is_for_transformers_5(model_config: Json) -> bool:
     return transformers_major(model_config) >= 5 or model_config.get("model_type") == "t5gemma2"
 
 
-def _kind(class_name: str | None, model_config: Json, files: Files) -> str:
+def _name(class_name: str | None, model_config: Json, files: Files) -> str:
+    """Work out the name of the tokenizer's kind from its class, or else from the model and the files."""
     if class_name:
         name = class_name.removesuffix("Fast").removesuffix("Tokenizer")
         return {"MT5": "T5", "TokenizersBackend": "PreTrained"}.get(name, name)
@@ -213,27 +188,25 @@ def _kind(class_name: str | None, model_config: Json, files: Files) -> str:
         return borrowed
     if files.keys() & VOCABULARY_FILES == {"vocab.txt"} and "tokenizer.json" not in files:
         return "Bert"
-    kind = family.tokenizer if (family := family_of(model_config)) else "PreTrained"
-    if kind == "M2M100" and "vocab.json" not in files:
-        return "Nllb"
-    return (
-        "T5" if kind == "PreTrained" and "spiece.model" in files and "tokenizer.json" not in files else kind
-    )
+    if not (family := family_of(model_config)):
+        return "T5" if "spiece.model" in files and "tokenizer.json" not in files else "PreTrained"
+    return "Nllb" if family.tokenizer == "M2M100" and "vocab.json" not in files else family.tokenizer
 
 
-def _complete(kind: str, saved: Json) -> Json:
+def _complete(kind: TokenizerKind, saved: Json) -> Json:
+    """Spell out the defaults of the tokenizer's class, so that every reader of the config agrees."""
     # transformers.js cleans up spaces unless it is told not to; Transformers does the opposite.
-    values = {"clean_up_tokenization_spaces": False, **_DEFAULTS.get(kind, {}), **saved}
+    values = {"clean_up_tokenization_spaces": False, **kind.defaults, **saved}
     values["clean_up_tokenization_spaces"] = bool(values["clean_up_tokenization_spaces"])
-    values["tokenizer_class"] = f"{kind}Tokenizer"
-    if kind == "PreTrained" or _SMALL100_KEY in values:  # M2M100's class would add the source's code
+    values["tokenizer_class"] = f"{kind.name}Tokenizer"
+    if kind.name == "PreTrained" or _SMALL100_KEY in values:  # M2M100's class would add the source's code
         values["tokenizer_class"] = "PreTrainedTokenizerFast"
         values.setdefault("model_input_names", ["input_ids", "attention_mask"])
-    if "src_lang" in _DEFAULTS.get(kind, {}):
-        values["src_lang"] = values["src_lang"] or _DEFAULTS[kind]["src_lang"]
-    if kind == "PLBart" and values["language_codes"] == "multi":
+    if "src_lang" in kind.defaults:
+        values["src_lang"] = values["src_lang"] or kind.defaults["src_lang"]
+    if "multi" in kind.code_tokens and values["language_codes"] == "multi":  # PLBart's larger set
         values["src_lang"] = values.get("src_lang") or "en_XX"
-    if kind == "T5" and values.get("add_prefix_space") is not False:
+    if kind.has_legacy_mode and values.get("add_prefix_space") is not False:
         # With this key Transformers converts spiece.model again, and with null it drops the first "▁".
         values.pop("add_prefix_space", None)
     for role in _ROLES:
@@ -244,37 +217,39 @@ def _complete(kind: str, saved: Json) -> Json:
     return values
 
 
-def _additional_tokens(kind: str, values: Json) -> list[str]:
+def _additional_tokens(kind: TokenizerKind, values: Json) -> list[str]:
     listed = [content(token) for token in values.get("additional_special_tokens") or ()]
-    if kind in ("T5", "ByT5"):
-        is_complete = any("<extra_id_" in token for token in listed)
-    else:
-        is_complete = bool(listed) and kind in ("Pegasus", "Nllb")
+    lists_sentinels = kind.has_sentinels and any("<extra_id_" in token for token in listed)
+    is_complete = lists_sentinels or (kind.trusts_saved_tokens and listed)
     return list(dict.fromkeys(listed if is_complete else listed + _usual_tokens(kind, values)))
 
 
-def _usual_tokens(kind: str, values: Json) -> list[str]:
-    """The additional special tokens that every tokenizer of this kind has."""
-    if kind in ("T5", "ByT5"):
+def _usual_tokens(kind: TokenizerKind, values: Json) -> list[str]:
+    if kind.has_sentinels:
         return [f"<extra_id_{index}>" for index in range(values["extra_ids"])]
-    if kind == "Pegasus":
+    if kind.numbering == "pegasus":
         unused = [f"<unk_{index}>" for index in range(2, values["offset"])]
         return [content(values["mask_token_sent"]), *unused] if values["mask_token_sent"] else unused
-    return list(language_tokens(kind, values))
+    chosen = str(values.get("language_codes"))
+    if chosen not in kind.code_tokens and "" in kind.code_tokens:
+        chosen = ""
+    return list(kind.code_tokens[chosen])
 
 
-def _added_tokens(kind: str, values: Json, described: list[Json], files: Files) -> tuple[AddedToken, ...]:
+def _added_tokens(
+    kind: TokenizerKind, values: Json, described: list[Json], files: Files
+) -> tuple[AddedToken, ...]:
     """`described` holds the additional special tokens that were saved with their flags."""
     special: dict[str, AddedToken] = {}
     for role in _ROLES:
         if saved := values.get(role):
-            strips = kind == "ByT5"
-            takes_space = role == "mask_token" and kind not in ("Pegasus", "Bert")
+            strips = kind.strips_around_roles
+            takes_space = role == "mask_token" and kind.mask_takes_space
             plain = AddedToken(content(saved), lstrip=strips or takes_space, rstrip=strips)
             special.setdefault(content(saved), plain if isinstance(saved, str) else _parse(saved, None, True))
     special |= {content(saved): replace(_parse(saved, None, True), overrides=True) for saved in described}
     for name in values.get("additional_special_tokens") or ():
-        strips = kind == "T5" and name.startswith("<extra_id_") and "tokenizer.json" not in files
+        strips = kind.has_legacy_mode and name.startswith("<extra_id_") and "tokenizer.json" not in files
         special.setdefault(name, AddedToken(name, lstrip=strips, rstrip=strips))
 
     numbered = []
@@ -293,7 +268,7 @@ def _added_tokens(kind: str, values: Json, described: list[Json], files: Files) 
 
 def _as_slow(config: TokenizerConfig, files: Files) -> TokenizerConfig:
     """Only a slow tokenizer saves no tokenizer.json, and it finds added tokens before it normalizes."""
-    usual = {*config.role_tokens, *_usual_tokens(config.kind, config.values)}
+    usual = {*config.role_tokens, *config.usual_tokens}
     is_extended = any(token.content not in usual for token in config.added)
     is_slow = is_extended or any(has_only_a_slow_class(files[name]) for name in PIECE_FILES if name in files)
     values = config.values | {_SLOW_KEY: True} if is_slow else config.values

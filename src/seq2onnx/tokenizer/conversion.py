@@ -10,36 +10,28 @@ from typing import Any
 from seq2onnx.errors import TokenizerError
 from seq2onnx.formats.json_files import Json
 from seq2onnx.tokenizer import vocabulary
-from seq2onnx.tokenizer.config import BYTE_LEVEL_KINDS, PIECE_FILES, Files, TokenizerConfig, content, damaged
-from seq2onnx.tokenizer.pieces import BPE, CONTROL, NORMAL, USER_DEFINED, WORD, parse_model
+from seq2onnx.tokenizer.config import Files, TokenizerConfig, damaged, read_text
+from seq2onnx.tokenizer.pieces import BPE, CONTROL, NORMAL, SPACE, USER_DEFINED, WORD, parse_model
 from seq2onnx.tokenizer.vocabulary import required
 
-PIECE_KINDS = ("T5", "Pegasus", "MBart", "MBart50", "Nllb", "XLMRoberta", "PLBart", "Albert", "Barthez")
-RENUMBERED_KINDS = ("Marian", "M2M100", "Bartpho")  # a second file gives the pieces their ids
-
-_SEPARATED_KINDS = ("Bert", "Albert", "Barthez", "Bartpho")  # a text lies between cls_token and sep_token
-_SPACE = "▁"
 # For a token that has an id but that the SentencePiece model would never choose, per character.
 _FOREIGN_SCORE = -100.0
 
 
 def convert(files: Files, config: TokenizerConfig) -> Json:
     """The description lacks most added tokens, which `backend` declares for every tokenizer alike."""
-    if config.kind == "ByT5":
+    kind = config.kind
+    if kind.algorithm == "bytes":
         ids = vocabulary.from_bytes(config)
         parts = _byte_parts(ids)
-    elif config.kind in RENUMBERED_KINDS:
-        model = _read_model(required(files, config, piece_file(config)))
-        ids = vocabulary.renumbered(files, config)
+    elif kind.algorithm == "sentencepiece":
+        model = _read_model(required(files, config, *kind.piece_files, "tokenizer.json"))
+        ids = vocabulary.from_pieces([piece.piece for piece in model.pieces], files, config)
         parts = _piece_parts(model, ids, config)
-    elif config.kind in PIECE_KINDS:
-        model = _read_model(required(files, config, *PIECE_FILES, "tokenizer.json"))
-        ids = vocabulary.from_pieces([piece.piece for piece in model.pieces], config)
-        parts = _piece_parts(model, ids, config)
-    elif config.kind in BYTE_LEVEL_KINDS:
+    elif kind.algorithm == "byte_level":
         ids = vocabulary.from_file(required(files, config, "vocab.json", "tokenizer.json"), config)
         parts = _byte_level_parts(ids, required(files, config, "merges.txt"), config)
-    elif config.kind == "Bert":
+    elif kind.algorithm == "word_piece":
         ids = vocabulary.from_lines(required(files, config, "vocab.txt", "tokenizer.json"), config)
         parts = _word_piece_parts(ids, config)
     else:
@@ -47,23 +39,15 @@ def convert(files: Files, config: TokenizerConfig) -> Json:
             f"A {config.values['tokenizer_class']} needs a tokenizer.json, and there is none. If "
             "Transformers has a fast class for it, save it with that. Otherwise it is not supported."
         )
-    ending = template(opening_tokens(config), [closing_token(config)], ids)
+    ending = template(*config.frame, ids)
     empty: Json = {"truncation": None, "padding": None, "added_tokens": [], "normalizer": None}
     return {"version": "1.0", **empty, "post_processor": ending, **parts}
 
 
-def opening_tokens(config: TokenizerConfig) -> list[str]:
-    if config.kind in _SEPARATED_KINDS:
-        return [content(config.values["cls_token"])]
-    return [content(config.values["bos_token"])] if config.kind in ("Bart", "Roberta", "XLMRoberta") else []
-
-
-def closing_token(config: TokenizerConfig) -> str:
-    return content(config.values["sep_token" if config.kind in _SEPARATED_KINDS else "eos_token"])
-
-
-def piece_file(config: TokenizerConfig) -> str:
-    return "source.spm" if config.kind == "Marian" else "sentencepiece.bpe.model"
+def plain_token(index: int, text: str, special: bool) -> Json:
+    """Make an entry of tokenizer.json's `added_tokens` that matches its exact text and strips nothing."""
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return {"id": index, "content": text, **flags, "special": special}
 
 
 def template(before: Sequence[str], after: Sequence[str], ids: dict[str, int]) -> Json:
@@ -106,7 +90,7 @@ def _piece_parts(model: Any, ids: dict[str, int], config: TokenizerConfig) -> Js
     bytes_too = model.trainer_spec.byte_fallback
     scores = {piece.piece: piece.score for piece in model.pieces}
     whole = [(piece.piece, piece.type) for piece in model.pieces if piece.type in (CONTROL, USER_DEFINED)]
-    if config.kind == "Albert":  # which splits the comma off a number
+    if config.kind.has_albert_rules:  # so that the comma is split off a number
         scores |= {
             piece: score + _FOREIGN_SCORE for piece, score in scores.items() if is_number_and_comma(piece)
         }
@@ -119,13 +103,8 @@ def _piece_parts(model: Any, ids: dict[str, int], config: TokenizerConfig) -> Js
         splitter = {"type": "Unigram", "unk_id": ids[unknown], "vocab": pieces, "byte_fallback": bytes_too}
     else:
         splitter = _bpe(ids, _merges(model, ids), unk_token=unknown, fuse_unk=True, byte_fallback=bytes_too)
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    added = [
-        {"id": ids[name], "content": name, **flags, "special": kind == CONTROL}
-        for name, kind in whole
-        if name in ids
-    ]
-    spans_words = any(_SPACE in piece[1:] for piece in scores)
+    added = [plain_token(ids[name], name, kind == CONTROL) for name, kind in whole if name in ids]
+    spans_words = any(SPACE in piece[1:] for piece in scores)
     return {"added_tokens": added, **_spacing(model, config, spans_words), "model": splitter}
 
 
@@ -134,7 +113,7 @@ def _spacing(model: Any, config: TokenizerConfig, spans_words: bool) -> Json:
     rules = model.normalizer_spec
     prefixed = rules.add_dummy_prefix and config.values.get("add_prefix_space") is not False
     scheme = "never" if not prefixed else "first" if config.values.get("legacy") is False else "always"
-    steps = _albert_steps(config) if config.kind == "Albert" else []
+    steps = _albert_steps(config) if config.kind.has_albert_rules else []
     if rules.precompiled_charsmap:
         table = base64.b64encode(rules.precompiled_charsmap).decode()
         steps.append({"type": "Precompiled", "precompiled_charsmap": table})
@@ -142,12 +121,12 @@ def _spacing(model: Any, config: TokenizerConfig, spans_words: bool) -> Json:
         steps.append({"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "})
         steps.append({"type": "Strip", "strip_left": not prefixed, "strip_right": True})
     elif scheme == "always":  # Metaspace adds no marker to a text that starts with a space
-        steps.append({"type": "Prepend", "prepend": _SPACE})
-    marker = {"type": "Metaspace", "replacement": _SPACE, "add_prefix_space": prefixed}
+        steps.append({"type": "Prepend", "prepend": SPACE})
+    marker = {"type": "Metaspace", "replacement": SPACE, "add_prefix_space": prefixed}
     marker |= {"prepend_scheme": scheme, "split": not spans_words}
     decoder = marker
     if model.trainer_spec.byte_fallback:
-        spaces = {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "}
+        spaces = {"type": "Replace", "pattern": {"String": SPACE}, "content": " "}
         strip = {"type": "Strip", "content": " ", "start": int(prefixed), "stop": 0}
         decoder = {
             "type": "Sequence",
@@ -223,10 +202,7 @@ def _byte_parts(ids: dict[str, int]) -> Json:
 
 
 def _byte_level_parts(ids: dict[str, int], path: Path, config: TokenizerConfig) -> Json:
-    try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-    except (OSError, ValueError) as error:
-        raise damaged(path, error) from error
+    lines = read_text(path).split("\n")
     merges = [line.split(" ") for line in lines if line and not line.startswith("#version")]
     if any(len(pair) != 2 for pair in merges):
         raise damaged(path, "a line is not a pair of tokens")

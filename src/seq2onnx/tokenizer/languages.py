@@ -9,30 +9,21 @@ from collections.abc import Collection
 from seq2onnx.errors import InputError, OptionError, OptionMessage
 from seq2onnx.formats.json_files import Json
 from seq2onnx.tokenizer.codec import Codec
-from seq2onnx.tokenizer.config import TokenizerConfig, content, language_tokens
+from seq2onnx.tokenizer.config import TokenizerConfig, content
 
 Frame = tuple[list[int], list[int]]  # the ids before and after a text
 
 START_OPTIONS = ("decoder_start_token_id", "forced_bos_token_id")  # which a target language may set
-_CODE_PATTERNS = {
-    "MBart": r"([a-z]{2,3}_[A-Z]{2})",
-    "MBart50": r"([a-z]{2,3}_[A-Z]{2})",
-    "Nllb": r"([a-z]{3}_[A-Z][a-z]{3})",
-    "M2M100": r"__(.+)__",
-    "PLBart": r"__(.+)__",
-}
-_MADLAD_TAG = r"<2([A-Za-z][\w-]*)>"
-_TAG_PATTERNS = {"Marian": r">>([^<>\s]+)<<", "T5": _MADLAD_TAG, "PreTrained": _MADLAD_TAG}
 _TAGS_LISTED = 64
 
 
 def read_languages(codec: Codec, config: TokenizerConfig, generation: Json) -> Languages:
     if config.is_small100:
         return Small100Languages(codec, config)
-    if config.kind in _CODE_PATTERNS:
+    if config.kind.code_pattern:
         return CodeLanguages(codec, config, generation)
-    if config.kind in _TAG_PATTERNS:
-        pattern = re.compile(_TAG_PATTERNS[config.kind])
+    if config.kind.tag_pattern:
+        pattern = re.compile(config.kind.tag_pattern)
         if tags := {found[1]: found[0] for found in map(pattern.fullmatch, codec.markers()) if found}:
             return TagLanguages(codec, config, tags, pattern)
     return Languages(codec, config)
@@ -149,7 +140,7 @@ class Small100Languages(TagLanguages):
     """M2M100's codes serve as tags. Other words between double underscores are text."""
 
     def __init__(self, codec: Codec, config: TokenizerConfig) -> None:
-        tags = {token.strip("_"): token for token in language_tokens(config.kind, config.values)}
+        tags = {token.strip("_"): token for token in config.usual_tokens}
         super().__init__(codec, config, tags, re.compile(f"__({'|'.join(tags)})__"))
         self._frame = [], self._frame[1]
 
@@ -160,17 +151,15 @@ class CodeLanguages(Languages):
     def __init__(self, codec: Codec, config: TokenizerConfig, generation: Json) -> None:
         super().__init__(codec, config)
         self._ids = _code_ids(codec, config)
-        self._markers = {
-            name for name in codec.added() if not re.fullmatch(_CODE_PATTERNS[config.kind], name)
-        }
+        self._markers = {name for name in codec.added() if not re.fullmatch(config.kind.code_pattern, name)}
         self._code_ids = frozenset(self._ids.values())
         end = codec.token_id(content(config.values["eos_token"]))
         self._end = [] if end is None else [end]
         self._bos = codec.token_id(content(config.values.get("bos_token") or ""))
-        self._code_starts = config.kind in ("MBart", "PLBart")
+        self._code_starts = config.kind.code_starts_decoder
         self._code_last = self._code_starts or bool(config.values.get("legacy_behaviour"))
         source, target = (config.values.get(key) or "" for key in ("src_lang", "tgt_lang"))
-        if config.kind == "PLBart":  # which saves its tokens in place of the codes, and may name no source
+        if config.kind.saves_code_tokens:
             source, target = source.strip("_"), target.strip("_")
         # As in Transformers, a saved code that the vocabulary lacks becomes the unknown token.
         self._saved_source = self._ids.get(source, codec.unknown_id(target=False)) if source else None
@@ -234,7 +223,7 @@ class CodeLanguages(Languages):
 
 def _code_ids(codec: Codec, config: TokenizerConfig) -> dict[str, int]:
     """The codes in the family's spelling, then every other added token, which may be a fine-tune's code."""
-    pattern = re.compile(_CODE_PATTERNS[config.kind])
+    pattern = re.compile(config.kind.code_pattern)
     usual = {found[1]: found[0] for found in map(pattern.fullmatch, sorted(codec.markers())) if found}
     others = sorted(set(codec.added()) - set(usual.values()) - config.role_tokens)
     tokens = usual | {token: token for token in others if token not in usual}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+SPACE = "▁"  # how a piece spells a space
 UNIGRAM, BPE, WORD, CHARACTER = 1, 2, 3, 4  # model types
 NORMAL, CONTROL, USER_DEFINED, UNUSED = 1, 3, 4, 5  # piece types
 

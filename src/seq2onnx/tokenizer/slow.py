@@ -17,43 +17,25 @@ from typing import Any
 
 from seq2onnx.tokenizer import vocabulary
 from seq2onnx.tokenizer.backend import JsonCodec
-from seq2onnx.tokenizer.config import BYTE_LEVEL_KINDS, PIECE_FILES, Files, TokenizerConfig, damaged
-from seq2onnx.tokenizer.conversion import (
-    PIECE_KINDS,
-    RENUMBERED_KINDS,
-    closing_token,
-    convert,
-    is_number_and_comma,
-    opening_tokens,
-    piece_file,
-)
-from seq2onnx.tokenizer.pieces import parse_model
+from seq2onnx.tokenizer.config import Files, TokenizerConfig, damaged
+from seq2onnx.tokenizer.conversion import convert, is_number_and_comma
+from seq2onnx.tokenizer.pieces import SPACE, parse_model
 from seq2onnx.tokenizer.vocabulary import BYTE_OFFSET, required
-
-_SPACE = "▁"
 
 
 def open_slow_codec(files: Files, config: TokenizerConfig) -> SlowCodec | None:
     """None where a tokenizer.json does the work. An export for transformers.js may hold nothing else."""
-    if config.kind == "ByT5":
+    kind = config.kind
+    if kind.algorithm == "bytes":
         return ByteCodec(config)
-    if config.kind in RENUMBERED_KINDS:
-        has_own_files = piece_file(config) in files and vocabulary.id_file(config) in files
-        return _renumbered_pieces(files, config) if has_own_files or "tokenizer.json" not in files else None
-    if config.is_slow and config.kind in BYTE_LEVEL_KINDS and {"vocab.json", "merges.txt"} <= files.keys():
+    if kind.algorithm == "byte_level" and config.is_slow and {"vocab.json", "merges.txt"} <= files.keys():
         return ByteLevelCodec(files, config)
-    if (
-        (config.is_slow or config.kind == "PLBart")
-        and config.kind in PIECE_KINDS
-        and files.keys() & PIECE_FILES
-    ):
-        model = _load_pieces(required(files, config, *PIECE_FILES))
-        ids = vocabulary.from_pieces(model.id_to_piece(list(range(len(model)))), config)
-        if config.kind == "Albert":
-            return AlbertCodec(config, (model, model), (ids, ids))
-        is_legacy = config.kind != "T5" or config.values.get("legacy") is not False
-        return PieceCodec(config, (model, model), (ids, ids)) if is_legacy else T5Codec(config, model, ids)
-    return None
+    has_pieces = kind.algorithm == "sentencepiece" and any(name in files for name in kind.piece_files)
+    if kind.id_file:
+        is_needed = (has_pieces and kind.id_file in files) or "tokenizer.json" not in files
+    else:
+        is_needed = has_pieces and (config.is_slow or kind.is_always_slow)
+    return _open_piece_codec(files, config) if is_needed else None
 
 
 class SlowCodec(ABC):
@@ -64,9 +46,8 @@ class SlowCodec(ABC):
     def __init__(self, config: TokenizerConfig, ids: tuple[dict[str, int], dict[str, int]]) -> None:
         self.config = config
         self.ids = ids  # of the source, then of the target
-        self._start = [ids[0][token] for token in opening_tokens(config)]
-        self._end = ids[0][closing_token(config)]
-        self.ends_once = config.kind in ("T5", "ByT5")
+        before, [end] = config.frame
+        self._start, self._end = [ids[0][token] for token in before], ids[0][end]
         self._unknown = config.unknown_token
         self._added = {token.content: token for token in config.added}
         self._special = {token.content for token in config.added if token.special}
@@ -87,7 +68,7 @@ class SlowCodec(ABC):
         ids: list[int] = []
         for part in self._parts(text):
             ids += [self.ids[target][part]] if part in self._added else self._split_plain(part, target)
-        return ids[:-1] if self.ends_once and ids[-1:] == [self._end] else ids
+        return ids[:-1] if self.config.kind.ends_once and ids[-1:] == [self._end] else ids
 
     def _parts(self, text: str) -> list[str]:
         """The added tokens, and the text between them."""
@@ -109,17 +90,18 @@ class SlowCodec(ABC):
     def join(self, ids: Sequence[int], skip_special: bool = True) -> str:
         tokens, skipped = self._tokens, self._special if skip_special else ()
         kept = (index for index in ids if index in tokens and tokens[index] not in skipped)
-        parts: list[tuple[str, bool]] = []  # each with whether it is a special token
+        parts: list[tuple[str, bool]] = []  # each with whether it is an added token
         for is_added, group in itertools.groupby(kept, lambda index: tokens[index] in self._added):
             run = list(group)
             texts = [tokens[index] for index in run] if is_added else [self._join_plain(run)]
-            parts += [(text, is_added and text in self._special) for text in texts]
+            parts += [(text, is_added) for text in texts]
         joined, follows_text = "", False
-        for position, (text, is_special) in enumerate(parts):
+        for position, (text, is_added) in enumerate(parts):
             if text or position == len(parts) - 1:
                 # A special token follows ordinary text directly.
-                joined += text if not joined or (is_special and follows_text) else self.SEPARATOR + text
-                follows_text = text not in self._added
+                is_attached = follows_text and is_added and text in self._special
+                joined += text if is_attached or not joined else self.SEPARATOR + text
+                follows_text = not is_added
         return joined
 
     def frame(self) -> tuple[list[int], list[int]]:
@@ -188,12 +170,10 @@ class PieceCodec(SlowCodec):
     ) -> None:
         super().__init__(config, ids)
         self.models = models
-        self._is_marian = config.kind == "Marian"
-        self.has_foreign_pieces = config.kind in ("Marian", "Bartpho")
 
     def _pieces(self, text: str, target: bool) -> list[str]:
         pieces = []
-        if self._is_marian and text.startswith(">>") and "<<" in text:
+        if self.config.kind.splits_off_tag and text.startswith(">>") and "<<" in text:
             tag, text = text.split("<<", 1)
             pieces.append(f"{tag}<<")
         return [*pieces, *self.models[target].encode(text, out_type=str)]
@@ -205,12 +185,12 @@ class PieceCodec(SlowCodec):
     def _join_plain(self, ids: list[int]) -> str:
         text: str = self.models[1].decode_pieces([self._tokens[index] for index in ids])
         # A piece that this model does not know comes back with its space marker.
-        return (text.replace(_SPACE, " ") if self.has_foreign_pieces else text).strip()
+        return (text.replace(SPACE, " ") if self.config.kind.has_foreign_pieces else text).strip()
 
     def unknown_text(self, text: str, target: bool) -> str:
         plain = (part for part in self._parts(text) if part not in self._added)
         pieces = (piece for part in plain for piece in self._pieces(part, target))
-        return "".join(piece for piece in pieces if piece not in self.ids[target]).replace(_SPACE, "")
+        return "".join(piece for piece in pieces if piece not in self.ids[target]).replace(SPACE, "")
 
     def settles(self, index: int) -> bool:
         return not self._tokens.get(index, "").startswith("<0x")  # perhaps a part of a character
@@ -224,16 +204,16 @@ class T5Codec(PieceCodec):
         proto.normalizer_spec.add_dummy_prefix = False
         model.LoadFromSerializedProto(proto.SerializeToString())
         super().__init__(config, (model, model), (ids, ids))
-        self.prefix = "" if config.values.get("add_prefix_space") is False else _SPACE
+        self.prefix = "" if config.values.get("add_prefix_space") is False else SPACE
         self.anchor_size = len(model.encode(self._unknown))
 
     def _parts(self, text: str) -> list[str]:
-        parts = super()._parts(text and self.prefix + text.replace(_SPACE, " "))
+        parts = super()._parts(text and self.prefix + text.replace(SPACE, " "))
         opens_with_special = len(parts) > 1 and parts[1] in self._special and parts[0] not in self._added
-        return parts[1:] if opens_with_special and self._pieces(parts[0], False) == [_SPACE] else parts
+        return parts[1:] if opens_with_special and self._pieces(parts[0], False) == [SPACE] else parts
 
     def _pieces(self, text: str, target: bool) -> list[str]:
-        if not text.startswith((_SPACE, " ")):
+        if not text.startswith((SPACE, " ")):
             return super()._pieces(text, target)
         # SentencePiece drops a leading space, unless something stands before it.
         return super()._pieces(self._unknown + text, target)[self.anchor_size :]
@@ -264,18 +244,25 @@ class AlbertCodec(PieceCodec):
     def _comma_apart(self, piece: str) -> list[str]:
         if not is_number_and_comma(piece):
             return [piece]
-        first, *rest = super()._pieces(piece[:-1].replace(_SPACE, ""), False)
-        first = first if piece.startswith(_SPACE) else first.removeprefix(_SPACE)
+        first, *rest = super()._pieces(piece[:-1].replace(SPACE, ""), False)
+        first = first if piece.startswith(SPACE) else first.removeprefix(SPACE)
         return list(filter(None, [first, *rest, ","]))
 
 
-def _renumbered_pieces(files: Files, config: TokenizerConfig) -> PieceCodec:
-    source = _load_pieces(required(files, config, piece_file(config)))
-    target = _load_pieces(required(files, config, "target.spm")) if config.kind == "Marian" else source
-    source_ids = target_ids = vocabulary.renumbered(files, config)
-    if config.values.get("separate_vocabs"):
+def _open_piece_codec(files: Files, config: TokenizerConfig) -> PieceCodec:
+    kind = config.kind
+    source = target = _load_pieces(required(files, config, *kind.piece_files))
+    if kind.target_piece_file:
+        target = _load_pieces(required(files, config, kind.target_piece_file))
+    # Listing the pieces is slow, and needless where a file numbers them.
+    pieces = [] if kind.id_file else source.id_to_piece(list(range(len(source))))
+    source_ids = target_ids = vocabulary.from_pieces(pieces, files, config)
+    if kind.id_file and config.values.get("separate_vocabs"):
         target_ids = vocabulary.from_file(required(files, config, "target_vocab.json"), config)
-    return PieceCodec(config, (source, target), (source_ids, target_ids))
+    if kind.has_legacy_mode and config.values.get("legacy") is False:
+        return T5Codec(config, source, source_ids)
+    codec = AlbertCodec if kind.has_albert_rules else PieceCodec
+    return codec(config, (source, target), (source_ids, target_ids))
 
 
 def _load_pieces(path: Path) -> Any:

@@ -87,6 +87,13 @@ class Tokenizer:
 
     def chat_frame(self, messages: Sequence[Message]) -> Frame:
         """The ids around the text of the last user message."""
+        return self._lone_chat_frame if messages is LONE_MESSAGE else self._render_frame(messages)
+
+    @cached_property
+    def _lone_chat_frame(self) -> Frame:
+        return self._render_frame(LONE_MESSAGE)
+
+    def _render_frame(self, messages: Sequence[Message]) -> Frame:
         marker = "\ue000"  # from a private area of Unicode
         before, _, after = self._chat_template.render(with_user_text(messages, marker)).rpartition(marker)
         first, last = self.codec.split(_checked([before, after]), target=False)
@@ -263,9 +270,14 @@ class Tokenizer:
         return self._languages.target_start(tgt_lang, decoder_start_token_id, forced_bos_token_id)
 
 
+def last_user_index(messages: Sequence[Message]) -> int:
+    """Return the position of a chat's last user message."""
+    return max(index for index, message in enumerate(messages) if message["role"] == "user")
+
+
 def with_user_text(messages: Sequence[Message], text: str) -> list[Message]:
     """The chat with this text as its last user message."""
-    last = max(index for index, message in enumerate(messages) if message["role"] == "user")
+    last = last_user_index(messages)
     return [*messages[:last], {"role": "user", "content": text}, *messages[last + 1 :]]
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from seq2onnx.errors import TokenizerError
 from seq2onnx.formats.json_files import read_object
-from seq2onnx.tokenizer.config import Files, TokenizerConfig, content, damaged, language_tokens
+from seq2onnx.tokenizer.config import Files, TokenizerConfig, content, damaged, read_text
 
 BYTE_OFFSET = 3  # ByT5 puts <pad>, </s> and <unk> before the bytes
 # In a byte-level vocabulary a printable byte is its Latin-1 character, and the rest count up from U+0100.
@@ -33,22 +33,12 @@ def from_file(path: Path, config: TokenizerConfig) -> dict[str, int]:
     ids = read_object(path, damaged)
     if not ids or not all(isinstance(index, int) and index >= 0 for index in ids.values()):
         raise damaged(path, "it does not map tokens to ids")
-    return _extend(ids, language_tokens(config.kind, config.values), config)
-
-
-def id_file(config: TokenizerConfig) -> str:
-    return "dict.txt" if config.kind == "Bartpho" else "vocab.json"
-
-
-def renumbered(files: Files, config: TokenizerConfig) -> dict[str, int]:
-    """The ids of a tokenizer that does not use those of its SentencePiece model."""
-    read = _from_dictionary if config.kind == "Bartpho" else from_file
-    return read(required(files, config, id_file(config)), config)
+    return _extend(ids, config.usual_tokens, config)
 
 
 def from_lines(path: Path, config: TokenizerConfig) -> dict[str, int]:
     """BERT's vocab.txt, where a token's id is the number of its line."""
-    ids = _numbered(_lines(path))
+    ids = _numbered(read_lines(path))
     if config.unknown_token not in ids:
         raise damaged(path, f"it does not list the unknown token, {config.unknown_token}")
     return _extend(ids, (), config)
@@ -58,16 +48,14 @@ def _from_dictionary(path: Path, config: TokenizerConfig) -> dict[str, int]:
     """BARTpho's dict.txt: those of its SentencePiece model's pieces that it kept, each with a count."""
     roles = ("bos_token", "pad_token", "eos_token", "unk_token", "sep_token", "cls_token")
     ids = _numbered(list(dict.fromkeys(content(config.values[role]) for role in roles)))
-    for fields in filter(None, map(str.split, _lines(path))):
+    for fields in filter(None, map(str.split, read_lines(path))):
         ids[fields[0]] = len(ids)
     return _extend(ids, [content(config.values["mask_token"])], config)
 
 
-def _lines(path: Path) -> list[str]:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise damaged(path, error) from error
+def read_lines(path: Path) -> list[str]:
+    """Read a vocab.txt or a dict.txt, which has one token on each line."""
+    text = read_text(path)
     if not text.strip() or text.startswith("version https://git-lfs"):
         raise damaged(path, "it lists no tokens")
     return text.removesuffix("\n").split("\n")  # splitlines() would also break at tokens such as U+2028
@@ -78,24 +66,24 @@ def from_bytes(config: TokenizerConfig) -> dict[str, int]:
     return _extend(_numbered([*special, *(f"<0x{byte:02X}>" for byte in range(256))]), (), config)
 
 
-def from_pieces(pieces: Sequence[str], config: TokenizerConfig) -> dict[str, int]:
-    """The ids that each family gives to the pieces of its SentencePiece model."""
-    values = config.values
-    if config.kind == "T5":
-        sentinels = [f"<extra_id_{index}>" for index in reversed(range(values["extra_ids"]))]
-        return _extend(_numbered(pieces), sentinels, config)
-    if config.kind == "Pegasus":
+def from_pieces(pieces: Sequence[str], files: Files, config: TokenizerConfig) -> dict[str, int]:
+    """Number the pieces of a SentencePiece model as the tokenizer's class does."""
+    kind, values = config.kind, config.values
+    if kind.id_file:
+        read = _from_dictionary if kind.id_file == "dict.txt" else from_file
+        return read(required(files, config, kind.id_file), config)
+    if kind.numbering == "pieces":  # T5's sentinels follow them, last first
+        return _extend(_numbered(pieces), config.usual_tokens[::-1], config)
+    if kind.numbering == "pegasus":
         masks = [content(values[role]) for role in ("mask_token_sent", "mask_token") if values[role]]
-        unused = [f"<unk_{index}>" for index in range(2, values["offset"])]
+        unused = [token for token in config.usual_tokens if token not in masks]
         reserved = (masks + unused)[: values["offset"]]
         ids = _numbered([*pieces[:2], *reserved])
         ids.update({piece: index for index, piece in enumerate(pieces[2:], 2 + values["offset"])})
         return _extend(ids, (), config)
-    if config.kind in ("Albert", "Barthez"):
-        return _extend(_numbered(pieces), (), config)
     # fairseq has four special tokens where SentencePiece has three.
     ids = _numbered(["<s>", "<pad>", "</s>", "<unk>", *pieces[3:]])
-    return _extend(ids, [*language_tokens(config.kind, values), "<mask>"], config)
+    return _extend(ids, [*config.usual_tokens, "<mask>"], config)
 
 
 def _numbered(tokens: Sequence[str]) -> dict[str, int]:

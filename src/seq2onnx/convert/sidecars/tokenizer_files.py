@@ -18,7 +18,7 @@ from seq2onnx.tokenizer.config import (
     has_vocabulary,
     read_tokenizer_config,
 )
-from seq2onnx.tokenizer.conversion import RENUMBERED_KINDS, convert, template
+from seq2onnx.tokenizer.conversion import convert, plain_token, template
 from seq2onnx.tokenizer.languages import CodeLanguages, read_languages
 
 
@@ -44,7 +44,7 @@ def write_tokenizer_files(folder: Path, source: Source, model_config: Json) -> N
     description |= codec.overridden
     description |= {"truncation": None, "padding": None, "added_tokens": codec.added_tokens()}
     _frame(description, codec, config)
-    if config.kind in RENUMBERED_KINDS:
+    if config.kind.id_file:
         open_codec(files, config)  # the run side reads more files than the conversion did
     if config.values.get("separate_vocabs"):
         notify(
@@ -60,12 +60,12 @@ def write_tokenizer_files(folder: Path, source: Source, model_config: Json) -> N
     table = {str(token["id"]): _without_id(token) for token in _declared(description, config)}
     side = {"truncation_side": "left"} if codec.truncation_side == "left" else {}
     flags = {}
-    if config.kind == "Gemma":  # without them, Transformers 4 would put its own default in the frame's place
+    if config.kind.frames_by_flags:  # without them, Transformers 4 would put its own default frame
         flags = dict(zip(("add_bos_token", "add_eos_token"), map(bool, codec.frame()), strict=True))
     write_json(
         folder / "tokenizer_config.json", {**side, **config.values, **flags, "added_tokens_decoder": table}
     )
-    if config.kind == "Marian":
+    if config.kind.splits_off_tag:
         description["added_tokens"] += _marian_tags(description)
     write_json(folder / "tokenizer.json", description, indent=None)
 
@@ -84,7 +84,7 @@ def _frame(description: Json, codec: JsonCodec, config: TokenizerConfig) -> None
     Transformers sets the source language's token on loading; transformers.js takes it from the file.
     """
     languages = read_languages(codec, config, {})
-    if isinstance(languages, CodeLanguages) or config.kind == "Gemma":
+    if isinstance(languages, CodeLanguages) or config.kind.frames_by_flags:
         names = {token["id"]: token["content"] for token in description["added_tokens"]}
         before, after = ([names[index] for index in side] for side in languages.source_frame(None))
         description["post_processor"] = template(
@@ -107,12 +107,11 @@ def _marian_tags(description: Json) -> list[Json]:
 
     Marian's own class splits off a tag, but readers of tokenizer.json alone must be told to.
     """
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
     added = {token["content"] for token in description["added_tokens"]}
     entries = description["model"]["vocab"]  # a dict for BPE, and pairs with a score for Unigram
     ids = entries if isinstance(entries, dict) else {token: index for index, (token, _) in enumerate(entries)}
     return [
-        {"id": index, "content": token, **flags}
+        plain_token(index, token, special=False)
         for token, index in ids.items()
         if token.startswith(">>") and token.endswith("<<") and token not in added
     ]

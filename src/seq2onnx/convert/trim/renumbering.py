@@ -11,6 +11,7 @@ from seq2onnx.convert.trim.vocabulary import pair_of
 from seq2onnx.formats.json_files import Json, read_object, write_json
 from seq2onnx.options.defaults import CHECKPOINT_KEY
 from seq2onnx.tokenizer.pieces import NORMAL, UNUSED, parse_model
+from seq2onnx.tokenizer.vocabulary import read_lines
 
 NewIds = Mapping[int, int]  # by the original id
 Leaf = TypeVar("Leaf")
@@ -110,7 +111,7 @@ def renumber_table(path: Path, new: NewIds) -> None:
 
 def drop_lines(path: Path, dropped: AbstractSet[str]) -> None:
     """Remove the dropped pieces from BARTpho's dict.txt, in which a piece's line gives its id."""
-    lines = filter(str.split, path.read_text(encoding="utf-8-sig").split("\n"))
+    lines = filter(str.split, read_lines(path))
     kept = "".join(f"{line}\n" for line in lines if line.split()[0] not in dropped)
     path.write_text(kept, encoding="utf-8", newline="\n")
 

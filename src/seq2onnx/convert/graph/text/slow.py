@@ -59,7 +59,7 @@ class SlowGraph:
         else:
             symbols = as_bytes(symbols, range(BYTE_OFFSET, BYTE_OFFSET + 256))
         symbols = symbols[symbols != GAP]
-        if codec.ends_once:
+        if codec.config.kind.ends_once:
             symbols = symbols[~((symbols == token(codec.frame()[1][0])) & (symbols.after() == ROW))]
         return symbols
 
@@ -103,7 +103,7 @@ class SlowGraph:
         return where(tokens, GAP, symbols)[~spaces]
 
     def _split_pieces(self, symbols: Array, codec: PieceCodec) -> Array:
-        if self._config.kind == "Marian":
+        if self._config.kind.splits_off_tag:
             symbols = self._match_tags(symbols)
         model = parse_model(codec.models[0].serialized_model_proto())
         return sentence_piece.split_pieces(symbols, model, self._ids, self._unknown_id)
@@ -169,7 +169,7 @@ class SlowGraph:
             return spell_with_bytes(symbols, pieces, "ignore")
         model = parse_model(codec.models[1].serialized_model_proto())
         symbols = spell_with_bytes(symbols, sentence_piece.surfaces(model, pieces), "replace each byte")
-        if codec.has_foreign_pieces:
+        if codec.config.kind.has_foreign_pieces:
             symbols = where(symbols == MARKER, SPACE, symbols)
         is_space = is_in(symbols, PYTHON_WHITESPACE)
         return symbols[~(leading(symbols, is_space) | trailing(symbols, is_space))]
