@@ -24,6 +24,22 @@ def test_help_has_an_example(cli, command):
     assert (done.status, "Example:" in done.out) == (0, True)
 
 
+def test_no_summary_is_cut_off(cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    rows = cli("--help").out.partition("Commands:\n")[2].splitlines()
+    commands = typer.main.get_command(app).commands
+    assert dict(row.split(maxsplit=1) for row in rows) == {
+        name: command.help.splitlines()[0] for name, command in commands.items()
+    }
+
+
+def test_the_everyday_flags_are_on_the_first_screen(cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    screen = " ".join(cli("generate", "--help").out.splitlines()[:36]).replace(",", " ").split()
+    everyday = "--prefix --src-lang --tgt-lang --task --split-sentences --num-beams --max-new-tokens"
+    assert {*everyday.split(), "--precision", "--input", "--output"} <= set(screen)
+
+
 @pytest.mark.parametrize("columns", [60, 80])
 @pytest.mark.parametrize("command", typer.main.get_command(app).commands.values(), ids=lambda each: each.name)
 def test_help_gives_whole_names_and_no_python_types(cli, monkeypatch, command, columns):

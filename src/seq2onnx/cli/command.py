@@ -13,19 +13,20 @@ _NAME_COLUMNS = 26
 # Newer Typer has its own copy of Click, so the types of contexts and formatters have no stable name.
 class Command(TyperCommand):
     def format_options(self, ctx: Any, formatter: Any) -> None:
-        """Plain sections, because Typer's tables cut long names to fit the terminal."""
-        sections: dict[str, list[tuple[str, str]]] = {}
+        """Write the help in plain sections, everyday flags first. Typer's tables would cut long names."""
+        sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": [], "Files": []}
         for parameter in self.get_params(ctx):
             if record := parameter.get_help_record(ctx):
                 is_option = parameter.param_type_name == "option"
-                title = getattr(parameter, "rich_help_panel", None) or (
-                    "Options" if is_option else "Arguments"
+                title = (
+                    (getattr(parameter, "rich_help_panel", None) or "Options") if is_option else "Arguments"
                 )
                 name = _option_name(parameter) if is_option else str(parameter.metavar)
                 sections.setdefault(title, []).append((name, record[1]))
         for title, rows in sections.items():
-            with formatter.section(title):
-                formatter.write_dl(rows, col_max=_NAME_COLUMNS)
+            if rows:
+                with formatter.section(title):
+                    formatter.write_dl(rows, col_max=_NAME_COLUMNS)
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         try:

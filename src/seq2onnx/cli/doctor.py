@@ -5,33 +5,26 @@ from typing import Annotated
 
 import typer
 
-from seq2onnx.cli.flags import Revision, TokenizerName
+from seq2onnx.cli.flags import Revision, TokenizerName, flag
 
 
 def doctor(
     path: Annotated[str, typer.Argument(metavar="PATH", help="A folder, an ONNX file or a Hub id.")],
-    precision: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Examine only fp32, fp16, int8 or int4.")
-    ] = None,
+    precision: Annotated[str | None, flag("NAME", "Examine only fp32, fp16, int8 or int4.")] = None,
     checkpoint: Annotated[
-        str | None,
-        typer.Option(metavar="MODEL", help="The model that was exported, to name in the mending commands."),
+        str | None, flag("MODEL", "The model that was exported, to name in the mending commands.")
     ] = None,
     tokenizer: TokenizerName = None,
     revision: Revision = None,
-    generate: Annotated[
-        bool | None,
-        typer.Option("--generate/--no-generate", help="Run a short generation. Default: up to 2 GB."),
-    ] = None,
-    text: Annotated[str | None, typer.Option("--text", help="The input for that generation.")] = None,
-    tgt_lang: Annotated[
-        str | None, typer.Option(metavar="CODE", help="Its target language, if the model needs one.")
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    generate: Annotated[bool | None, flag(None, "Run a short generation. Default: up to 2 GB.")] = None,
+    text: Annotated[str | None, flag("TEXT", "The input for that generation.", "--text")] = None,
+    tgt_lang: Annotated[str | None, flag("CODE", "Its target language, if the model needs one.")] = None,
+    as_json: Annotated[bool, flag(None, "Print the report as JSON.", "--json")] = False,
 ) -> None:
-    """Say what some ONNX files are, which runtimes they work in, and how to mend them.
+    """Say why ONNX files fail, and how to mend them.
 
-    Exits with 1 if they would fail, or give wrong text, in a runtime that they were made for.
+    The report says what the files are and which runtimes they work in. The exit status is 1 if they would
+    fail, or give wrong text, in a runtime that they were made for.
 
     Example: seq2onnx doctor flan-t5-small-onnx
     """

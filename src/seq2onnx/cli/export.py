@@ -1,23 +1,26 @@
 """`seq2onnx export`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from seq2onnx.cli.flags import Revision, Subfolder, Threads, TokenizerName, Variant, with_generation_flags
+from seq2onnx.cli.flags import (
+    Revision,
+    Subfolder,
+    Threads,
+    TokenizerName,
+    Variant,
+    flag,
+    with_generation_flags,
+)
 from seq2onnx.cli.terminal import ProgressBars, say
 from seq2onnx.errors import OptionError
-from seq2onnx.formats.manifest import Manifest
-from seq2onnx.formats.trimming import Trimming
 from seq2onnx.verify.limits import verdict
 
-_OPTIMUM = "Accepted for optimum-cli scripts"
 _TASKS = ("auto", "text2text-generation", "seq2seq-lm", "translation", "summarization")
-
-
-def _optimum(*names: str, help: str) -> Any:
-    return typer.Option(*names, help=help, rich_help_panel=_OPTIMUM, show_default=False)
+_optimum = partial(flag, panel="Accepted for optimum-cli scripts")
 
 
 @with_generation_flags(without=["task"])
@@ -31,67 +34,59 @@ def export(
     ],
     precision: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="NAME",
-            help="fp32 (the default), fp16, int8 or int4. Repeat it for several: the first is the default.",
+        flag(
+            "NAME", "fp32 (the default), fp16, int8 or int4. Repeat it for several: the first is the default."
         ),
     ] = None,
+    single_file: Annotated[
+        bool, flag(None, "Add model.onnx, with the whole decoding loop in one graph.", "--single-file")
+    ] = False,
+    with_tokenizer: Annotated[
+        bool, flag(None, "Add text_model.onnx: tokenizer and loop, from UTF-8 to UTF-8.", "--with-tokenizer")
+    ] = False,
+    required_inputs: Annotated[
+        bool, flag(None, "Let JavaScript set length and beams in those two files.", "--required-inputs")
+    ] = False,
+    calibration: Annotated[
+        Path | None,
+        flag(
+            "FILE", "Typical inputs to tune quantization on, one per line. A tab and its output may follow."
+        ),
+    ] = None,
+    trim_to: Annotated[
+        Path | None, flag("FILE", "Keep only the tokens that these inputs and outputs need.")
+    ] = None,
+    trim_to_scripts: Annotated[
+        list[str] | None, flag("NAMES", "Keep only the tokens of these scripts, such as Latin,Cyrillic.")
+    ] = None,
+    no_check: Annotated[
+        bool, flag(None, "Skip comparing the graphs with the checkpoint.", "--no-check")
+    ] = False,
+    threads: Threads = None,
     revision: Revision = None,
     subfolder: Subfolder = None,
     variant: Variant = None,
     tokenizer: TokenizerName = None,
-    single_file: Annotated[
-        bool, typer.Option("--single-file", help="Add model.onnx, with the whole decoding loop in one graph.")
-    ] = False,
-    with_tokenizer: Annotated[
-        bool,
-        typer.Option(
-            "--with-tokenizer", help="Add text_model.onnx: tokenizer and loop, from UTF-8 to UTF-8."
-        ),
-    ] = False,
-    required_inputs: Annotated[
-        bool,
-        typer.Option(
-            "--required-inputs",
-            help="Give those two files required inputs for length and beams, which JavaScript can set.",
-        ),
-    ] = False,
-    calibration: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FILE",
-            help="Typical inputs to tune quantization on, one per line. A tab and its output may follow.",
-        ),
-    ] = None,
-    trim_to: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Keep only the tokens that these inputs and outputs need."),
-    ] = None,
-    trim_to_scripts: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAMES", help="Keep only the tokens of these scripts, such as Latin,Cyrillic."),
-    ] = None,
-    no_check: Annotated[
-        bool, typer.Option("--no-check", help="Skip comparing the graphs with the checkpoint.")
-    ] = False,
-    threads: Threads = None,
-    model: Annotated[str | None, _optimum("--model", "-m", help="The same as MODEL.")] = None,
-    task: Annotated[str | None, _optimum(help="Not needed: every export generates text.")] = None,
-    optimize: Annotated[str | None, _optimum(help="Not needed. O4 means --precision fp16.")] = None,
-    dtype: Annotated[str | None, _optimum(help="The same as --precision.")] = None,
-    device: Annotated[str | None, _optimum(help="Not needed: one export serves every device.")] = None,
-    monolith: Annotated[bool, _optimum("--monolith", help="The same as --single-file.")] = False,
+    model: Annotated[str | None, _optimum("NAME", "The same as MODEL.", "--model", "-m")] = None,
+    task: Annotated[str | None, _optimum("NAME", "Not needed: every export generates text.")] = None,
+    optimize: Annotated[str | None, _optimum("NAME", "Not needed. O4 means --precision fp16.")] = None,
+    dtype: Annotated[str | None, _optimum("NAME", "The same as --precision.")] = None,
+    device: Annotated[str | None, _optimum("NAME", "Not needed: one export serves every device.")] = None,
+    monolith: Annotated[bool, _optimum(None, "The same as --single-file.", "--monolith")] = False,
     **generation: Any,
 ) -> None:
-    """Export a checkpoint to a folder for seq2onnx, Optimum, transformers.js and ONNX Runtime.
+    """Export a checkpoint to a folder of ONNX files.
 
-    The generation flags set the defaults that the folder stores.
+    The folder runs in seq2onnx, Optimum, transformers.js and ONNX Runtime. Generation flags set the defaults
+    that it stores.
 
     Example: seq2onnx export google-t5/t5-small t5 --precision int8 --precision fp32
     """
-    if len(paths := [model, *paths] if model else paths) != 2:
+    paths = [model, *paths] if model else paths
+    if len(paths) != 2:
         raise OptionError("Name one model and one output folder: seq2onnx export MODEL OUT")
-    named = [name for names in [*(precision or []), *([dtype] if dtype else [])] for name in names.split(",")]
+    lists = [*(precision or []), *([dtype] if dtype else [])]
+    named = [name for names in lists for name in names.split(",")]
     _explain_optimum_flags(task, device, monolith)
     precisions = _precisions_for(optimize, named)
 
@@ -117,7 +112,7 @@ def export(
             progress=progress,
             **generation,
         )
-    _report(Manifest.read(folder), folder)
+    _report(folder)
 
 
 def _explain_optimum_flags(task: str | None, device: str | None, monolith: bool) -> None:
@@ -145,7 +140,11 @@ def _precisions_for(optimize: str | None, named: list[str]) -> list[str]:
     return named or ["fp32"]
 
 
-def _report(manifest: Manifest, folder: Path) -> None:
+def _report(folder: Path) -> None:
+    from seq2onnx.formats.manifest import Manifest
+    from seq2onnx.formats.trimming import Trimming
+
+    manifest = Manifest.read(folder)
     for precision in manifest.precisions:
         print(f"{precision}: {verdict(precision, manifest.checks.get(precision))}")
     if trimming := Trimming.read(folder):

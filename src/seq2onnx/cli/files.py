@@ -2,12 +2,13 @@
 
 import os
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
-import typer
-
-from seq2onnx.cli.terminal import ProgressBars, say, warn, with_flags
+from seq2onnx.cli.flags import flag
+from seq2onnx.cli.terminal import ProgressBars, flag_for, say, warn, with_flags
 from seq2onnx.errors import InputError, OptionError
 
 if TYPE_CHECKING:
@@ -16,34 +17,32 @@ if TYPE_CHECKING:
     from seq2onnx.loading.choice import ModelChoice
 
 
-def _flag(name: str, metavar: str | None, text: str, **more: Any) -> Any:
-    return typer.Option(name, metavar=metavar, help=text, rich_help_panel="Files", show_default=False, **more)
+_file = partial(flag, panel="Files")
 
 
-InputPath = Annotated[
-    Path | None, _flag("--input", "FILE", "A .csv, .tsv, .xlsx, .parquet, .jsonl or text file.")
-]
-OutputPath = Annotated[
-    Path | None, _flag("--output", "FILE", "The results, in the format of this extension.")
-]
-Column = Annotated[str | None, _flag("--column", "NAME", "The column that holds the inputs.")]
-SheetName = Annotated[str | None, _flag("--sheet", "NAME", "The sheet, if several hold the column.")]
-OutputColumn = Annotated[str | None, _flag("--output-column", "NAME", "The new column. Default: output.")]
-Quoting = Annotated[
-    str | None, _flag("--quoting", "csv|none", "Whether a table's quotes are CSV's. Default: detect it.")
-]
-Resume = Annotated[bool, _flag("--resume", None, "Continue a job that was stopped.")]
-Overwrite = Annotated[bool, _flag("--overwrite", None, "Replace an existing output.")]
-RayAddress = Annotated[str | None, _flag("--ray", "ADDRESS", "Run on this Ray cluster: HOST:PORT or auto.")]
-RayWorkers = Annotated[
-    int | None, _flag("--ray-workers", "N", "Copies of the model. Default: as many as fit.", min=1)
-]
+@dataclass(frozen=True)
+class FileFlags:
+    """The flags that describe a file job."""
+
+    input: Annotated[Path | None, _file("FILE", "A .csv, .tsv, .xlsx, .parquet, .jsonl or text file.")] = None
+    output: Annotated[Path | None, _file("FILE", "The results, in the format of this extension.")] = None
+    column: Annotated[str | None, _file("NAME", "The column that holds the inputs.")] = None
+    output_column: Annotated[str | None, _file("NAME", "The new column. Default: output.")] = None
+    quoting: Annotated[str | None, _file("csv|none", "Whether quotes are CSV's. Default: detect it.")] = None
+    sheet: Annotated[str | None, _file("NAME", "The sheet, if several hold the column.")] = None
+    resume: Annotated[bool, _file(None, "Continue a job that was stopped.", "--resume")] = False
+    overwrite: Annotated[bool, _file(None, "Replace an existing output.", "--overwrite")] = False
+
+
+Encoding = Annotated[str | None, _file("NAME", "The input's encoding. Default: detect it.")]
+RayAddress = Annotated[str | None, _file("ADDRESS", "Run on this Ray cluster: HOST:PORT or auto.")]
+RayWorkers = Annotated[int | None, _file("N", "Copies of the model. Default: as many as fit.", min=1)]
 
 
 def refuse_flags(reason: str, **flags: object) -> None:
     for name, value in flags.items():
         if value:
-            raise OptionError(f"{name if name.isupper() else '--' + name.replace('_', '-')} {reason}.")
+            raise OptionError(f"{name if name.isupper() else flag_for(name)} {reason}.")
 
 
 def generate_file(job: "FileJob", model: "ModelChoice", ray: str | None, ray_workers: int | None) -> None:

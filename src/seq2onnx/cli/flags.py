@@ -3,43 +3,63 @@
 import functools
 import inspect
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-from dataclasses import Field, fields
+from dataclasses import Field, dataclass, is_dataclass
+from inspect import Parameter
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from seq2onnx.cli.terminal import with_flags
+from seq2onnx.cli.terminal import flag_for, with_flags
 from seq2onnx.errors import OptionError
-from seq2onnx.options import GenerationOptions
-from seq2onnx.options.generation import convert
+from seq2onnx.options.generation import EVERYDAY, OPTIONS, convert
 from seq2onnx.options.tasks import language_pair
 
-ModelName = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A Hub id, a checkpoint, an export or an ONNX file.")
-]
-Precision = Annotated[
-    str | None,
-    typer.Option(metavar="NAME", help="fp32, fp16, int8 or int4. Default: an export's first, or else fp32."),
-]
-Device = Annotated[str, typer.Option(metavar="NAME", help="cpu or cuda.")]
-EngineName = Annotated[
-    str | None, typer.Option(metavar="NAME", help="native or onnxruntime. Default: the fastest that works.")
-]
-Threads = Annotated[int | None, typer.Option(metavar="N", help="Cores to use. Default: all physical cores.")]
-Revision = Annotated[str | None, typer.Option(metavar="NAME", help="A branch, tag or commit on the Hub.")]
-Subfolder = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The folder inside the checkpoint that holds the model.")
-]
+if TYPE_CHECKING:
+    from seq2onnx.loading.choice import ModelChoice
+
+
+def flag(metavar: str | None, text: str, *names: str, panel: str | None = None, **more: Any) -> Any:
+    """Declare a flag. `metavar` names its value in the help, and `panel` is the section that lists it."""
+    return typer.Option(*names, metavar=metavar, help=text, rich_help_panel=panel, **more)
+
+
+_model = functools.partial(flag, panel="Model")
+Threads = Annotated[int | None, flag("N", "Cores to use. Default: all physical cores.")]
+Revision = Annotated[str | None, _model("NAME", "A branch, tag or commit on the Hub.")]
+Subfolder = Annotated[str | None, _model("NAME", "The folder inside the checkpoint that holds the model.")]
 Variant = Annotated[
-    str | None,
-    typer.Option(metavar="NAME", help="Which weights: fp16 for model.fp16.safetensors, last for last.ckpt."),
+    str | None, _model("NAME", "Which weights: fp16 for model.fp16.safetensors, last for last.ckpt.")
 ]
-TokenizerName = Annotated[
-    str | None, typer.Option(metavar="MODEL", help="Take the tokenizer from this Hub id or folder.")
-]
+TokenizerName = Annotated[str | None, _model("MODEL", "Take the tokenizer from this Hub id or folder.")]
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    """The argument and the flags that choose a model and say how to run it."""
+
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A Hub id, a checkpoint, an export or an ONNX file.")
+    ]
+    precision: Annotated[
+        str | None, flag("NAME", "fp32, fp16, int8 or int4. Default: an export's first, or else fp32.")
+    ] = None
+    threads: Threads = None
+    device: Annotated[str, _model("NAME", "cpu or cuda.")] = "cpu"
+    engine: Annotated[
+        str | None, _model("NAME", "native or onnxruntime. Default: the fastest that works.")
+    ] = None
+    revision: Revision = None
+    tokenizer: TokenizerName = None
+
+    def choice(self) -> "ModelChoice":
+        """Return the flags as arguments for `load`. This imports the runtime, which --help never needs."""
+        from seq2onnx.loading.choice import ModelChoice
+
+        return ModelChoice(**vars(self))
+
 
 Command = Callable[..., None]
 
@@ -57,38 +77,29 @@ _KINDS: dict[str, tuple[Any, str | None, str]] = {
     "glossary": (Path, "FILE", " A .csv, .tsv or .xlsx table of terms."),
     "patterns": (bool, None, ""),
 }
-_PATTERN = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="REGEX",
-        help="Protect what this matches. Repeat the flag for each.",
-        rich_help_panel="Generation: constraints",
-    ),
-]
+_PATTERN = flag(
+    "REGEX", "Protect what this matches. Repeat the flag for each.", panel="Generation: constraints"
+)
 
 
 def with_generation_flags(*, without: Collection[str] = ()) -> Callable[[Command], Command]:
-    """Replace a command's `**options` with flags. It receives the ones that were given, validated."""
-    options = {field.name: field for field in fields(GenerationOptions) if field.name not in without}
+    """Make a decorator that gives a command a flag for each generation option, but for those `without`.
+
+    The command's `**options` receives the ones that were given, validated. A parameter whose type is a
+    dataclass, such as `ModelFlags`, likewise becomes one flag for each of its fields.
+    """
+    options = [option for name, option in OPTIONS.items() if name not in without]
 
     def decorate(command: Command) -> Command:
+        own = list(inspect.signature(command).parameters.values())[:-1]
+
         @functools.wraps(command)
         def flagged(**arguments: Any) -> None:
-            raw = {name: arguments.pop(name) for name in options}
-            if patterns := arguments.pop("protect_pattern"):
-                raw["protect"] = [True, *patterns] if raw["protect"] else patterns
-            if raw.get("glossary"):
-                raw["glossary"] = _read_glossary(raw)
-            given = {
-                name: _parse(options[name], value) for name, value in raw.items() if value not in (None, [])
-            }
-            command(**arguments, **given)
+            passed = {each.name: _take_argument(each, arguments) for each in own}
+            command(**passed, **_given_options(arguments))
 
-        own = list(inspect.signature(command).parameters.values())[:-1]
-        pattern = inspect.Parameter(
-            "protect_pattern", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_PATTERN
-        )
-        parameters = [*own, *map(_parameter, options.values()), pattern]
+        parameters = [flat.replace(kind=flat.KEYWORD_ONLY) for each in own for flat in _flattened(each)]
+        parameters += [*map(_option_parameter, options), _parameter("protect_pattern", list[str], _PATTERN)]
         flagged.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         flagged.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return flagged
@@ -96,18 +107,37 @@ def with_generation_flags(*, without: Collection[str] = ()) -> Callable[[Command
     return decorate
 
 
-def _parameter(field: Field[Any]) -> inspect.Parameter:
+def _flattened(parameter: Parameter) -> Iterable[Parameter]:
+    group = parameter.annotation
+    return inspect.signature(group).parameters.values() if is_dataclass(group) else [parameter]  # type: ignore[arg-type]
+
+
+def _take_argument(parameter: Parameter, arguments: dict[str, Any]) -> Any:
+    """Remove one parameter's flags from the parsed arguments, and return its value."""
+    values = {each.name: arguments.pop(each.name) for each in _flattened(parameter)}
+    return parameter.annotation(**values) if is_dataclass(parameter.annotation) else values[parameter.name]  # type: ignore[operator]
+
+
+def _parameter(name: str, parsed: Any, option: Any) -> Parameter:
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[parsed | None, option])
+
+
+def _option_parameter(field: Field[Any]) -> Parameter:
     parsed, metavar, hint = _KINDS[field.metadata["kind"].name]
-    flag = field.name.replace("_", "-")
-    option = typer.Option(
-        f"--{flag}/--no-{flag}" if parsed is bool else f"--{flag}",
-        metavar=metavar,
-        help=with_flags(field.metadata["help"]) + hint,
-        rich_help_panel=f"Generation: {field.metadata['group'].lower()}",
-        show_default=False,
-    )
-    annotation = Annotated[parsed | None, option]  # type: ignore[valid-type]
-    return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+    name = flag_for(field.name)
+    names = f"{name}/--no-{name.removeprefix('--')}" if parsed is bool else name
+    panel = None if EVERYDAY in field.metadata["facts"] else f"Generation: {field.metadata['group'].lower()}"
+    option = flag(metavar, with_flags(field.metadata["help"]) + hint, names, panel=panel, show_default=False)
+    return _parameter(field.name, parsed, option)
+
+
+def _given_options(flags: dict[str, Any]) -> dict[str, Any]:
+    """Turn the generation flags that were given into options."""
+    if patterns := flags.pop("protect_pattern"):
+        flags["protect"] = [True, *patterns] if flags["protect"] else patterns
+    if flags.get("glossary"):
+        flags["glossary"] = _read_glossary(flags)
+    return {name: _parse(OPTIONS[name], value) for name, value in flags.items() if value not in (None, [])}
 
 
 def _parse(field: Field[Any], value: Any) -> Any:
@@ -143,4 +173,4 @@ def _parse_list(name: str, text: str) -> list[Any]:
             return list(json.loads(text))
         return [int(part) for part in text.replace(",", " ").split()]
     except (ValueError, RecursionError):
-        raise OptionError(f"--{name.replace('_', '-')} takes token ids such as 5,8, not {text!r}.") from None
+        raise OptionError(f"{flag_for(name)} takes token ids such as 5,8, not {text!r}.") from None

@@ -10,16 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from seq2onnx.cli import files
-from seq2onnx.cli.flags import (
-    Device,
-    EngineName,
-    ModelName,
-    Precision,
-    Revision,
-    Threads,
-    TokenizerName,
-    with_generation_flags,
-)
+from seq2onnx.cli.flags import ModelFlags, flag, with_generation_flags
 from seq2onnx.cli.terminal import ProgressBars, say, warn, with_flags
 from seq2onnx.errors import InputError, OptionError
 from seq2onnx.formats.textfiles import split_lines
@@ -33,80 +24,39 @@ if TYPE_CHECKING:
 
 @with_generation_flags()
 def generate(
-    model: ModelName,
+    model: ModelFlags,
+    file: files.FileFlags,
     texts: Annotated[
         list[str] | None,
         typer.Argument(metavar="TEXT", help="The inputs. Default: each line of standard input."),
     ] = None,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Print one JSON object per input, with token ids and scores.")
-    ] = False,
-    encoding: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The input's encoding. Default: detect it.")
-    ] = None,
-    input_path: files.InputPath = None,
-    output_path: files.OutputPath = None,
-    column: files.Column = None,
-    sheet: files.SheetName = None,
-    output_column: files.OutputColumn = None,
-    quoting: files.Quoting = None,
-    resume: files.Resume = False,
-    overwrite: files.Overwrite = False,
+    as_json: Annotated[bool, flag(None, "Print JSON, with token ids and scores.", "--json")] = False,
+    encoding: files.Encoding = None,
     ray: files.RayAddress = None,
     ray_workers: files.RayWorkers = None,
-    precision: Precision = None,
-    device: Device = "cpu",
-    engine: EngineName = None,
-    threads: Threads = None,
-    revision: Revision = None,
-    tokenizer: TokenizerName = None,
     **options: Any,
 ) -> None:
-    """Generate text. A checkpoint is exported into the cache on first use.
+    """Translate, summarize or rewrite texts, or a whole file.
+
+    A checkpoint is exported into the cache on first use.
 
     Example: seq2onnx generate google-t5/t5-small "translate English to German: How old are you?"
     """
-    if input_path and output_path:
+    if file.input and file.output:
         from seq2onnx.jobs.run import FileJob
-        from seq2onnx.loading.choice import ModelChoice
 
         files.refuse_flags("cannot be used with --input. Leave it out", TEXT=texts, json=as_json)
-        job = FileJob(
-            input_path,
-            output_path,
-            column,
-            output_column,
-            encoding,
-            options,
-            resume,
-            overwrite,
-            quoting,
-            sheet,
-        )
-        choice = ModelChoice(model, precision, device, threads, revision, tokenizer, engine)
-        files.generate_file(job, choice, ray, ray_workers)
+        job = FileJob(**vars(file), encoding=encoding, options=options)
+        files.generate_file(job, model.choice(), ray, ray_workers)
         return
-    files.refuse_flags(
-        "belongs to a file job. Pass both --input and --output",
-        input=input_path,
-        output=output_path,
-        column=column,
-        output_column=output_column,
-        quoting=quoting,
-        sheet=sheet,
-        resume=resume,
-        overwrite=overwrite,
-        ray=ray,
-        ray_workers=ray_workers,
-    )
+    reason = "belongs to a file job. Pass both --input and --output"
+    files.refuse_flags(reason, **vars(file), ray=ray, ray_workers=ray_workers)
     if texts:
         files.refuse_flags("applies to files and standard input. Leave it out", encoding=encoding)
     stream = None if texts else _open_standard_input(encoding)
 
-    from seq2onnx.loading.choice import ModelChoice
-
     with ProgressBars() as progress:
-        loaded = ModelChoice(model, precision, device, threads, revision, tokenizer, engine).load(progress)
+        loaded = model.choice().load(progress)
         results = _generate(loaded, texts, options, progress) if texts else []
     if stream:
         _answer_lines(stream, loaded, options, as_json)

@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
-from seq2onnx.cli.flags import Subfolder, TokenizerName, Variant
+from seq2onnx.cli.flags import Subfolder, TokenizerName, Variant, flag
 from seq2onnx.cli.terminal import ProgressBars
-from seq2onnx.errors import InputError, OptionError
-from seq2onnx.formats.textfiles import read_lines
+from seq2onnx.errors import OptionError
+from seq2onnx.formats.textfiles import read_texts
 
 
 def verify(
@@ -20,34 +20,30 @@ def verify(
         ),
     ],
     against: Annotated[
-        str | None, typer.Option(metavar="CHECKPOINT", help="Compare with this source: a Hub id or a folder.")
+        str | None, flag("CHECKPOINT", "Compare with this source: a Hub id or a folder.")
     ] = None,
-    input_path: Annotated[
-        Path | None, typer.Option("--input", metavar="FILE", help="Your own texts, one per line.")
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
-    max_new_tokens: Annotated[
-        int, typer.Option(metavar="N", min=1, help="Most tokens to compare for each text.")
-    ] = 32,
+    input_path: Annotated[Path | None, flag("FILE", "Your own texts, one per line.", "--input")] = None,
+    as_json: Annotated[bool, flag(None, "Print the report as JSON.", "--json")] = False,
+    max_new_tokens: Annotated[int, flag("N", "Most tokens to compare for each text.", min=1)] = 32,
     revision: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="The source's Hub revision. Default: the one that was exported."),
+        flag("NAME", "The source's Hub revision. Default: the one that was exported.", panel="Model"),
     ] = None,
     subfolder: Subfolder = None,
     variant: Variant = None,
     tokenizer: TokenizerName = None,
-    threads: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Cores to use. Default: all.")
-    ] = None,
+    threads: Annotated[int | None, flag("N", "Cores to use. Default: all.", min=1)] = None,
 ) -> None:
-    """Check an export's files and run all its graphs. The exit status is 1 if a check fails.
+    """Check an export's files and run all its graphs.
+
+    The exit status is 1 if a check fails.
 
     Example: seq2onnx verify t5-onnx --against google-t5/t5-small
     """
-    for flag, value in {"--revision": revision, "--subfolder": subfolder, "--variant": variant}.items():
+    for name, value in {"--revision": revision, "--subfolder": subfolder, "--variant": variant}.items():
         if value and against is None:
-            raise OptionError(f"{flag} belongs to the source. Name the source with --against.")
-    texts = None if input_path is None else _read_texts(input_path)
+            raise OptionError(f"{name} belongs to the source. Name the source with --against.")
+    texts = None if input_path is None else read_texts(input_path, "to compare on")
 
     from seq2onnx.verify import run
 
@@ -67,10 +63,3 @@ def verify(
     print(report.as_json() if as_json else report.as_text(), flush=True)
     if not report.passed:
         raise typer.Exit(1)
-
-
-def _read_texts(path: Path) -> list[str]:
-    texts = [line for line in read_lines(path.expanduser()) if line.strip()]
-    if not texts:
-        raise InputError(f"{path} has no text. Give it typical inputs, one per line.")
-    return texts

@@ -22,7 +22,7 @@ from seq2onnx.exporting.build import Recipe, build
 from seq2onnx.exporting.in_memory import Saveable, is_name, save_model, save_tokenizer
 from seq2onnx.exporting.publish import check_replaceable, publish, staging
 from seq2onnx.formats.manifest import MANIFEST_NAME, parse_precisions
-from seq2onnx.formats.textfiles import read_lines
+from seq2onnx.formats.textfiles import read_texts
 from seq2onnx.options.generation import OURS, options_with
 from seq2onnx.options.generation import convert as convert_option
 from seq2onnx.runtime.cores import check_threads, thread_count
@@ -163,10 +163,7 @@ def _read_texts(path: Path, purpose: str) -> list[str]:
         raise InputError(
             f"{path} would be read as plain lines. Save its inputs as a .txt file, one per line."
         )
-    texts = [line for line in read_lines(path.expanduser()) if line.strip()]
-    if not texts:
-        raise InputError(f"{path} has no text {purpose}. Give it typical inputs, one per line.")
-    return texts
+    return read_texts(path, purpose)
 
 
 def _read_calibration(path: Path, precisions: list[str]) -> list[str]:

@@ -21,6 +21,14 @@ def read_lines(path: Path) -> list[str]:
     return _decode_lines(data, path)
 
 
+def read_texts(path: Path, purpose: str) -> list[str]:
+    """Read a file's lines that are not blank. It must have some, and `purpose` tells the user what for."""
+    texts = [line for line in read_lines(path.expanduser()) if line.strip()]
+    if not texts:
+        raise InputError(f"{path} has no text {purpose}. Give it typical inputs, one per line.")
+    return texts
+
+
 def _decode_lines(data: bytes, path: Path) -> list[str]:
     encoding = guess_encoding(io.BytesIO(data))
     try:
