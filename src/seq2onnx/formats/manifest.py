@@ -8,8 +8,11 @@ from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from seq2onnx.errors import FolderError, OptionError
 from seq2onnx.formats.json_files import read_object, write_json
+from seq2onnx.formats.schema import Size
 
 MANIFEST_NAME = "seq2onnx.json"
 CARD_NAME = "README.md"  # nothing runs it, and its owner is expected to edit it
@@ -22,19 +25,19 @@ PRECISIONS = tuple(SUFFIXES)
 
 @dataclass(frozen=True)
 class Shapes:
-    width: int  # the hidden size
-    layers: int  # this and the next two describe the decoder
-    heads: int
-    head_size: int
-    source_vocabulary: int
-    target_vocabulary: int
-    source_length: int | None
-    target_length: int | None
+    width: Size  # the hidden size
+    layers: Size  # this and the next two describe the decoder
+    heads: Size
+    head_size: Size
+    source_vocabulary: Size
+    target_vocabulary: Size
+    source_length: Size | None
+    target_length: Size | None
 
 
 @dataclass(frozen=True)
 class FileRecord:
-    size: int
+    size: Size
     sha256: str
 
     @classmethod
@@ -79,9 +82,11 @@ class Manifest:
 
     def single_files(self) -> dict[str, str]:
         """The precision of each model.onnx and text_model.onnx."""
-        pairs = ((name, graphs) for name, graphs in self.precisions.items())
         return {
-            file: name for name, graphs in pairs for file in (graphs.single_file, graphs.text_model) if file
+            file: name
+            for name, graphs in self.precisions.items()
+            for file in (graphs.single_file, graphs.text_model)
+            if file
         }
 
     def write(self, folder: Path) -> None:
@@ -97,33 +102,26 @@ class Manifest:
                     f"{folder} has format version {fields['format_version']}, and this seq2onnx reads up to "
                     f"{FORMAT_VERSION}. Upgrade seq2onnx, or export the model again."
                 )
-            return cls._parse(_from_format_1(fields) if fields["format_version"] == 1 else fields)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            manifest = msgspec.convert(
+                _from_format_1(fields) if fields["format_version"] == 1 else fields, cls
+            )
+            manifest._check()
+            return manifest
+        except (msgspec.ValidationError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise FolderError(f"{path} cannot be read ({error!r}). Export the model again.") from error
 
-    @classmethod
-    def _parse(cls, fields: dict[str, Any]) -> Manifest:
-        precisions = {name: Graphs(**graphs) for name, graphs in fields["precisions"].items()}
-        files = {name: FileRecord(**record) for name, record in fields["files"].items()}
-        if not precisions:
+    def _check(self) -> None:
+        """Raise ValueError for what the fields' types allow but no export has."""
+        graphs = self.precisions.values()
+        if not graphs:
             raise ValueError("it lists no precision")
-        named = [name for graphs in precisions.values() for name in astuple(graphs) if name is not None]
-        for name in (*files, *named):
+        for name in (*self.files, *(name for each in graphs for name in astuple(each) if name)):
             if Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name:
                 raise ValueError(f"{name!r} is outside the folder")
-        if unknown := precisions.keys() - set(PRECISIONS):
+        if unknown := self.precisions.keys() - set(PRECISIONS):
             raise ValueError(f"there is no precision {min(unknown)!r}")
-        if not all(graphs.encoder and graphs.decoder for graphs in precisions.values()):
+        if not all(each.encoder and each.decoder for each in graphs):
             raise ValueError("a precision lacks its graphs")
-        sizes = [size for name, size in fields["shapes"].items() if size is not None or "length" not in name]
-        if not all(
-            type(size) is int and size >= 0 for size in (*sizes, *(each.size for each in files.values()))
-        ):
-            raise ValueError("a size is not a whole number")
-        if not all(isinstance(each.sha256, str) for each in files.values()):
-            raise ValueError("a hash is not text")
-        parsed = {"shapes": Shapes(**fields["shapes"]), "precisions": precisions, "files": files}
-        return cls(**{**fields, **parsed})
 
 
 def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
