@@ -29,7 +29,7 @@ def failures(report):
 
 @pytest.fixture
 def no_graphs(monkeypatch):
-    monkeypatch.setattr("seq2onnx.verify.run._check_graphs", lambda *_: None)
+    monkeypatch.setattr("seq2onnx.verify.run._Verification._check_graphs", lambda *_: None)
 
 
 def export(source, folder, **options):

@@ -1,6 +1,5 @@
 """`seq2onnx doctor`."""
 
-import json
 from typing import Annotated
 
 import typer
@@ -28,7 +27,6 @@ def doctor(
 
     Example: seq2onnx doctor flan-t5-small-onnx
     """
-    from seq2onnx.doctor import rendering
     from seq2onnx.doctor.api import diagnose
     from seq2onnx.doctor.trial import DEFAULT_TEXT, Trial
 
@@ -41,9 +39,6 @@ def doctor(
         generate=generate,
         trial=Trial(text or DEFAULT_TEXT, tgt_lang),
     )
-    if as_json:
-        print(json.dumps(rendering.as_json(report), ensure_ascii=False, indent=2), flush=True)
-    else:
-        print(rendering.as_text(report), flush=True)
+    print(report.as_json() if as_json else report.as_text(), flush=True)
     if report.problems:
         raise typer.Exit(1)

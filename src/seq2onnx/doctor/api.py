@@ -1,31 +1,36 @@
-"""Running every check on one path."""
+"""Runs all the checks of `seq2onnx doctor` on one path."""
 
 from __future__ import annotations
 
-import math
+from dataclasses import dataclass
 from pathlib import Path
 
-from seq2onnx.doctor.case import Case, gather
-from seq2onnx.doctor.graph_checks import check_graphs, check_manifest, check_storage, explain_no_plan
-from seq2onnx.doctor.hashes import DAMAGED, check_hashes
+from seq2onnx.doctor.diagnosis import Diagnosis, FileSummary
+from seq2onnx.doctor.file_checks import DAMAGED, check_hashes, check_manifest, check_storage
+from seq2onnx.doctor.graph_checks import check_graphs, check_optional_inputs, explain_no_plan
 from seq2onnx.doctor.mending import export_again
 from seq2onnx.doctor.optimum import check_optimum, is_made_for_optimum
-from seq2onnx.doctor.report import Diagnosis, Effect, FileSummary, Finding, Runtime, Sample, everywhere
-from seq2onnx.doctor.saturation import check_saturation, int8_matrices
+from seq2onnx.doctor.saturation import check_saturation
 from seq2onnx.doctor.settings_checks import check_settings
-from seq2onnx.doctor.single_file import diagnose_standalone
 from seq2onnx.doctor.transformers_js import check_transformers_js, is_made_for_transformers_js
 from seq2onnx.doctor.trial import Trial
-from seq2onnx.errors import FolderError, OptionError, TokenizerError
+from seq2onnx.errors import FolderError, InputError, OptionError, TokenizerError
 from seq2onnx.formats.manifest import parse_precision
-from seq2onnx.runtime.foreign.data_files import fetch_whole
+from seq2onnx.runtime.foreign.data_files import data_names
 from seq2onnx.runtime.foreign.graphs import Graph
+from seq2onnx.runtime.foreign.plans import Plan
 from seq2onnx.runtime.single_file import SingleFileLocation
 from seq2onnx.sources.hub import locate
-from seq2onnx.sources.location import find_location
+from seq2onnx.sources.location import Location, find_location
+from seq2onnx.verify.report import Effect, Finding, Runtime, everywhere, in_libraries
+from seq2onnx.verify.subjects import Subject
 
 # Above this, the weights are loaded only on request.
 LARGE_BYTES = 2 * 10**9
+_WHOLE_LOOP = (
+    "The file holds the whole decoding loop. Optimum and transformers.js run the loop themselves, so give "
+    "them the exported folder."
+)
 
 
 def diagnose(
@@ -38,85 +43,111 @@ def diagnose(
     generate: bool | None = None,
     trial: Trial | None = None,
 ) -> Diagnosis:
-    """`checkpoint` is named in the mending commands. By default, only small models `generate`."""
+    """Examine a folder, an ONNX file or a Hub repository, and say where it works and how to mend it.
+
+    `checkpoint` is named in the mending commands. Unless `generate` is given, only a small model is run.
+    """
     precision = None if precision is None else parse_precision(precision)
-    supplier = tokenizer or checkpoint
-    location, supplied = find_location(path, revision), locate(supplier) if supplier else None
-    if (file := SingleFileLocation.at(location)) and precision in (None, file.record.precision):
-        most_bytes = LARGE_BYTES if generate is None else math.inf if generate else 0
-        return diagnose_standalone(file, supplied, checkpoint, most_bytes, trial or Trial())
-    case = gather(location, precision, supplied, checkpoint)
-    nothing_to_examine = not (case.manifest or case.found.graphs or case.found.unreadable)
-    if case.plan is None and (nothing_to_examine or case.found.plans()):
-        raise case.found.why_none(precision)
-    findings, skipped = [*check_storage(case), *check_manifest(case)], list[str]()
-    sample = None
-    if plan := case.plan:
-        size = sum(graph.outline.total_bytes for graph in plan.graphs)
-        loads = size <= LARGE_BYTES if generate is None else generate
-        findings += list(check_hashes(case, findings, loads, skipped))
-        is_intact = all(max(finding.effects.values()) is Effect.CAVEAT for finding in findings)
-        findings += [*check_graphs(case, plan), *check_settings(case)]
-        findings += [*check_optimum(case, plan), *check_transformers_js(case, plan)]
-        if is_intact:
-            findings += check_saturation(case, _scannable(case, loads, skipped))
-        if loads:
-            sample = _try_out(case, trial or Trial(), findings, skipped)
-        elif generate is None:
-            skipped.append(f"No text was generated, as that loads {size / 1e9:.1f} GB. Ask with --generate.")
+    location, supplier = find_location(path, revision), tokenizer or checkpoint
+    subject = Subject(location, precision, locate(supplier) if supplier else None, checkpoint)
+    if not subject.single_file and (whole := Location(location.source)).kind == "export":
+        subject = Subject(whole, precision, None, checkpoint)  # one graph of ours stands for its folder
+    run = _Examination(subject, generate, trial or Trial(), Diagnosis(subject.location.label))
+    if subject.single_file:
+        run.examine_single_file(subject.single_file)
     else:
-        findings += explain_no_plan(case)
-    files = [FileSummary(g.name, g.role.value, g.precision, g.outline.total_bytes) for g in case.graphs]
-    return Diagnosis(case.location.label, _kind(case), files, _made_for(case), findings, sample, skipped)
+        run.examine_folder()
+    return run.report
 
 
-def _scannable(case: Case, downloads: bool, skipped: list[str]) -> list[Graph]:
-    """The graphs with int8 matrices that are on this machine, or are about to be."""
-    graphs = []
-    for graph in filter(lambda graph: int8_matrices(graph.outline), case.graphs):
-        if graph.outline.data_files and not case.location.source.is_local:
-            if not (downloads and case.plan and graph in case.plan.graphs):
-                skipped.append(
-                    f"The weights of {graph.name} were not downloaded to check them for saturation."
-                )
-                continue
-            fetch_whole(case.location, [graph])
-        graphs.append(graph)
-    return graphs
+@dataclass(frozen=True)
+class _Examination:
+    """One run of `doctor`: what the user asked for, and the diagnosis that its checks add to."""
+
+    subject: Subject
+    generate: bool | None
+    trial: Trial
+    report: Diagnosis
+
+    def examine_single_file(self, file: SingleFileLocation) -> None:
+        """Examine a model.onnx or text_model.onnx that was named on its own."""
+        report, record, mend = self.report, file.record, export_again(self.subject)
+        carried = "text" if record.with_tokenizer else "token ids"
+        report.kind = f"seq2onnx single file of {record.source}, with {carried} in and out"
+        report.made_for = {Runtime.SEQ2ONNX, Runtime.ONNX_RUNTIME}
+        report.findings.append(Finding("whole-loop", _WHOLE_LOOP, in_libraries(Effect.FAILS)))
+        try:
+            graph = file.graph
+            report.files = [
+                FileSummary(file.name, graph.role.value, record.precision, graph.outline.total_bytes)
+            ]
+            data_names(file.location, graph)
+            report.findings += check_optional_inputs(self.subject, file)
+            if self._may_load([graph]):
+                report.sample = self.trial.run_single_file(file, self.subject.supplier)
+            else:
+                self._note_size([graph])
+        except (InputError, OptionError, TokenizerError) as error:
+            report.notes.append(f"No text was generated. {error}")
+        except FolderError as error:
+            report.findings.append(Finding(DAMAGED, str(error), everywhere(Effect.FAILS), mend))
+
+    def examine_folder(self) -> None:
+        """Examine graphs that compute one step at a time, ours or another tool's."""
+        subject, report, found = self.subject, self.report, self.subject.found
+        nothing_to_examine = not (subject.manifest or found.graphs or found.unreadable)
+        if subject.plan is None and (nothing_to_examine or found.plans()):
+            raise found.why_none(subject.precision)
+        report.files = [
+            FileSummary(g.name, g.role.value, g.precision, g.outline.total_bytes) for g in subject.graphs
+        ]
+        report.made_for = {Runtime.ONNX_RUNTIME}
+        report.findings += [*check_storage(subject), *check_manifest(subject)]
+        if subject.plan:
+            self._examine_plan(subject.plan)
+        else:
+            report.findings += explain_no_plan(subject)
+        if subject.manifest:
+            report.kind, report.made_for = f"seq2onnx export of {subject.manifest.source}", set(Runtime)
+
+    def _examine_plan(self, plan: Plan) -> None:
+        subject, report, loads = self.subject, self.report, self._may_load(plan.graphs)
+        report.kind = f"{plan.kind} export in {plan.precision}"
+        if is_made_for_optimum(subject, plan):
+            report.made_for.add(Runtime.OPTIMUM)
+        if is_made_for_transformers_js(subject, plan):
+            report.made_for.add(Runtime.TRANSFORMERS_JS)
+        check_hashes(subject, report, loads)
+        is_intact = all(max(finding.effects.values()) is Effect.CAVEAT for finding in report.findings)
+        report.findings += [*check_graphs(subject, plan), *check_settings(subject)]
+        report.findings += [*check_optimum(subject, plan), *check_transformers_js(subject, plan)]
+        if is_intact:
+            check_saturation(subject, report, plan.graphs if loads else [])
+        is_damaged = any(finding.check == DAMAGED for finding in report.findings)
+        if not loads:
+            self._note_size(plan.graphs)
+        elif not is_damaged and report.verdict(Runtime.SEQ2ONNX) is not Effect.FAILS:
+            self._try_out()
+
+    def _try_out(self) -> None:
+        try:
+            self.report.sample = self.trial.run(self.subject)
+        except OptionError as error:
+            self.report.notes.append(f"No text was generated. {error}")
+        except (FolderError, TokenizerError) as error:
+            is_shared = isinstance(error, FolderError) and not self.subject.manifest
+            effects = (everywhere(Effect.UNRELIABLE) if is_shared else {}) | {Runtime.SEQ2ONNX: Effect.FAILS}
+            cause = f"A short generation failed: {error}"
+            self.report.findings.append(Finding("generation", cause, effects, export_again(self.subject)))
+
+    def _may_load(self, graphs: list[Graph]) -> bool:
+        return _size(graphs) <= LARGE_BYTES if self.generate is None else self.generate
+
+    def _note_size(self, graphs: list[Graph]) -> None:
+        if self.generate is None:
+            note = f"No text was generated, as that loads {_size(graphs) / 1e9:.1f} GB. Ask with --generate."
+            self.report.notes.append(note)
 
 
-def _try_out(case: Case, trial: Trial, findings: list[Finding], skipped: list[str]) -> Sample | None:
-    if any(each.code == DAMAGED or each.effects.get(Runtime.SEQ2ONNX) is Effect.FAILS for each in findings):
-        return None
-    try:
-        return trial.run(case)
-    except OptionError as error:
-        skipped.append(f"No text was generated. {error}")
-    except (FolderError, TokenizerError) as error:
-        is_shared = isinstance(error, FolderError) and not case.manifest
-        effects = (everywhere(Effect.UNRELIABLE) if is_shared else {}) | {Runtime.SEQ2ONNX: Effect.FAILS}
-        findings.append(
-            Finding("generation", f"A short generation failed: {error}", effects, export_again(case))
-        )
-    return None
-
-
-def _kind(case: Case) -> str:
-    if case.manifest:
-        return f"seq2onnx export of {case.manifest.source}"
-    return (
-        f"{case.plan.kind} export in {case.plan.precision}"
-        if case.plan
-        else "no graphs that generate step by step"
-    )
-
-
-def _made_for(case: Case) -> set[Runtime]:
-    if case.manifest:
-        return set(Runtime)
-    runtimes = {Runtime.ONNX_RUNTIME}
-    if case.plan and is_made_for_optimum(case, case.plan):
-        runtimes.add(Runtime.OPTIMUM)
-    if case.plan and is_made_for_transformers_js(case, case.plan):
-        runtimes.add(Runtime.TRANSFORMERS_JS)
-    return runtimes
+def _size(graphs: list[Graph]) -> int:
+    return sum(graph.outline.total_bytes for graph in graphs)

@@ -1,4 +1,4 @@
-"""What Optimum's ORTModelForSeq2SeqLM needs, as of optimum-onnx 0.1.0. It picks files by name."""
+"""Checks an export for what ORTModelForSeq2SeqLM needs in optimum-onnx 0.1.0, which picks files by name."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ import posixpath
 import re
 from collections.abc import Iterator
 
-from seq2onnx.doctor.case import Case
 from seq2onnx.doctor.mending import copy_files, export_again, set_keys
-from seq2onnx.doctor.report import Effect, Finding, Runtime
 from seq2onnx.formats.families import is_t5
 from seq2onnx.formats.json_files import Json
 from seq2onnx.runtime.foreign.graphs import Graph, Role
 from seq2onnx.runtime.foreign.plans import Plan
+from seq2onnx.verify.report import Effect, Finding, Runtime
+from seq2onnx.verify.subjects import Subject
 
 _FIRST = (r".*decoder(?!.*with_past).*", "decoder_model.onnx")
 # By role: the names that Optimum accepts, and the usual one.
@@ -26,26 +26,26 @@ _NAMES = {
 _FAILS = {Runtime.OPTIMUM: Effect.FAILS}
 
 
-def is_made_for_optimum(case: Case, plan: Plan) -> bool:
-    """Optimum writes its config beside its graphs, where transformers.js keeps them in a subfolder."""
-    is_beside = case.settings_folder == posixpath.dirname(plan.decoder.name)
+def is_made_for_optimum(subject: Subject, plan: Plan) -> bool:
+    """Say whether an export is laid out for Optimum, which keeps its config beside its graphs."""
+    is_beside = subject.settings_folder == posixpath.dirname(plan.decoder.name)
     return is_beside and _is_loadable(plan) and not _misnamed(plan)
 
 
-def check_optimum(case: Case, plan: Plan) -> Iterator[Finding]:
+def check_optimum(subject: Subject, plan: Plan) -> Iterator[Finding]:
+    """Report the graphs that Optimum cannot find or run, and a config that misleads it."""
     if not _is_loadable(plan):
         needs = "a separate encoder and decoder" if plan.encoder is None else "caches named as it names them"
-        yield Finding("optimum-layout", f"Optimum needs {needs}.", _FAILS, export_again(case))
+        yield Finding("optimum-layout", f"Optimum needs {needs}.", _FAILS, export_again(subject))
         return
     if misnamed := _misnamed(plan):
         targets = {g.name: posixpath.join(posixpath.dirname(g.name), _NAMES[g.role][1]) for g in misnamed}
         cause = f"Optimum finds graphs by name, and will not find {', '.join(targets)}."
-        is_taken = set(targets.values()) & set(case.location.source.files())
-        yield Finding(
-            "optimum-layout", cause, _FAILS, export_again(case) if is_taken else copy_files(case, targets)
-        )
-    if case.config and plan.has_cache:
-        yield from _check_head_size(case, plan, case.config)
+        is_taken = set(targets.values()) & set(subject.location.source.files())
+        mend = export_again(subject) if is_taken else copy_files(subject, targets)
+        yield Finding("optimum-layout", cause, _FAILS, mend)
+    if subject.config and plan.has_cache:
+        yield from _check_head_size(subject, plan, subject.config)
 
 
 def _is_loadable(plan: Plan) -> bool:
@@ -56,7 +56,8 @@ def _misnamed(plan: Plan) -> list[Graph]:
     return [g for g in plan.graphs if not re.fullmatch(_NAMES[g.role][0], posixpath.basename(g.name))]
 
 
-def _check_head_size(case: Case, plan: Plan, config: Json) -> Iterator[Finding]:
+def _check_head_size(subject: Subject, plan: Plan, config: Json) -> Iterator[Finding]:
+    """Report a config from which Optimum would work out the wrong shape for the KV cache."""
     cache = (plan.later or plan.decoder).past[0]
     heads, size = cache.size(1), cache.size(3)
     own_key = "num_heads" if is_t5(config) else "encoder_attention_heads"
@@ -75,11 +76,10 @@ def _check_head_size(case: Case, plan: Plan, config: Json) -> Iterator[Finding]:
         f"{heads} heads of {size}. The graphs are sound."
     )
     effect = Effect.FAILS
-    if (
-        plan.later
-    ):  # a merged decoder is fed an empty cache of that shape; these only have outputs bound to it
+    # A merged decoder is fed an empty cache of that shape. Split ones only have their outputs bound to it.
+    if plan.later:
         cause += " These split decoders fail only with IO binding, which is Optimum's default on CUDA."
         effect = Effect.UNRELIABLE
     values = {"hidden_size": heads * size} if width != heads * size else {}
     values |= {"num_attention_heads": heads} if stated_heads != heads else {}
-    yield Finding("head-size", cause, {Runtime.OPTIMUM: effect}, set_keys(case, values))
+    yield Finding("head-size", cause, {Runtime.OPTIMUM: effect}, set_keys(subject, values))

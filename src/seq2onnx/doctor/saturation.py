@@ -1,4 +1,4 @@
-"""int8 weights whose products overflow on x86 CPUs without VNNI.
+"""Finds the int8 weights whose products overflow on x86 CPUs without VNNI.
 
 Those CPUs multiply uint8 activations by int8 weights and add each even-odd pair of inputs in 16 bits. An
 activation is at most 255, so a pair of weights is safe when its sum is at most 128 in size.
@@ -6,15 +6,14 @@ activation is at most 255, so a pair of weights is safe when its sum is at most 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import numpy as np
 
-from seq2onnx.doctor.case import Case
 from seq2onnx.doctor.mending import export_again
-from seq2onnx.doctor.report import Effect, Finding, everywhere
+from seq2onnx.runtime.foreign.data_files import fetch_whole
 from seq2onnx.runtime.foreign.graphs import Graph
 from seq2onnx.runtime.foreign.outline import INT8, Outline, Weight
+from seq2onnx.verify.report import Effect, Finding, Report, everywhere
+from seq2onnx.verify.subjects import Subject
 
 _SAFE_SUM = 128
 # By operator: which input is the matrix [inputs, outputs].
@@ -24,23 +23,31 @@ _MATRIX_INPUT = {
 }
 
 
-def check_saturation(case: Case, graphs: list[Graph]) -> Iterator[Finding]:
+def check_saturation(subject: Subject, report: Report, downloaded: list[Graph]) -> None:
+    """Add to a report the int8 matrices that can saturate. On the Hub, only `downloaded` graphs are read."""
     counts = []
-    for graph in graphs:
+    for graph in subject.graphs:
         matrices = int8_matrices(graph.outline)
+        if matrices and graph.outline.data_files and not subject.location.source.is_local:
+            if graph not in downloaded:
+                report.notes.append(
+                    f"The weights of {graph.name} were not downloaded to check them for saturation."
+                )
+                continue
+            fetch_whole(subject.location, [graph])
         if unsafe := sum(can_saturate(graph.outline, matrix) for matrix in matrices):
             counts.append(f"{unsafe} of {len(matrices)} in {graph.name}")
     if counts:
-        yield Finding(
-            "int8-saturation",
+        cause = (
             f"Some int8 matrices can saturate ({', '.join(counts)}). On x86 CPUs without VNNI their sums "
-            "overflow 16 bits, so the text can be right on one machine and wrong on another.",
-            everywhere(Effect.UNRELIABLE),
-            export_again(case, precision="int8"),
+            "overflow 16 bits, so the text can be right on one machine and wrong on another."
         )
+        mend = export_again(subject, precision="int8")
+        report.findings.append(Finding("int8-saturation", cause, everywhere(Effect.UNRELIABLE), mend))
 
 
 def int8_matrices(outline: Outline) -> set[Weight]:
+    """Return the int8 weights that a graph multiplies with integer activations."""
     dequantized = {n.outputs[0]: n.inputs[0] for n in outline.nodes if n.operator == "DequantizeLinear"}
     names = []
     for node in outline.nodes:
@@ -53,6 +60,7 @@ def int8_matrices(outline: Outline) -> set[Weight]:
 
 
 def can_saturate(outline: Outline, matrix: Weight) -> bool:
+    """Say whether any even-odd pair of a matrix's rows has a sum that can overflow 16 bits."""
     for block in outline.blocks(matrix):
         sums = block[0 : len(block) // 2 * 2 : 2].astype(np.int16) + block[1::2]
         if np.abs(sums).max(initial=0) > _SAFE_SUM:

@@ -1,4 +1,4 @@
-"""`seq2onnx.load`."""
+"""Defines `seq2onnx.load`."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def load(
         if file:
             loaded: Model = SingleFileModel(file, precision, device, cores, supplier)
         else:
-            opened = open_foreign(location, precision, device=device, threads=cores, tokenizer=tokenizer)
+            opened = open_foreign(location, precision, device=device, threads=cores, supplier=supplier)
             loaded = Model(*opened)
     elif location.kind == "export":
         if tokenizer is not None:
@@ -97,7 +97,7 @@ def load(
 
 
 def absolute_name(name: str | Path) -> str:
-    """A name that means the same in any working directory."""
+    """Return a name for a model that means the same in any working directory. A Hub id stays as it is."""
     return str(Path(name).resolve() if Path(name).exists() else name)
 
 

@@ -1,4 +1,4 @@
-"""Open a folder that seq2onnx exported."""
+"""Fetches, checks and opens a folder that seq2onnx exported."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from seq2onnx.verify.files import faulty_files
 
 
 def fetch_export(source: Source, precision: str | None) -> Path:
-    """A local folder with one precision's graphs and the files beside them, downloaded if need be."""
+    """Return a local folder with one precision of an export, and download its files if need be."""
     manifest = source.manifest()
     names = [MANIFEST_NAME, *_needed_files(source.name, manifest, precision)]
     if source.is_local:
@@ -54,14 +54,20 @@ def check_files(folder: Path, precision: str | None) -> Manifest:
 
 
 def open_export(
-    folder: Path, precision: str | None, device: str, threads: int | None, engine: str | None = None
+    folder: Path,
+    precision: str | None,
+    device: str = "cpu",
+    threads: int | None = None,
+    engine: str | None = None,
 ) -> Model:
+    """Check the files of a local export, and open one of its precisions as a model."""
     manifest = check_files(folder, precision)
     tokenizer, defaults = Tokenizer.load(folder), read_defaults(folder)
     return Model(open_engine(folder, manifest, precision, device, threads, engine), tokenizer, defaults)
 
 
 def _needed_files(label: str, manifest: Manifest, precision: str | None) -> list[str]:
+    """List the files that one precision needs: its graphs, their weights, the settings and the tokenizer."""
     graphs = manifest.precisions.get(precision or manifest.default_precision)
     if graphs is None:
         raise FolderError(

@@ -1,12 +1,12 @@
-"""One of our single files, named on its own. It holds its search, so there are no steps to schedule."""
+"""Finds and runs a model.onnx or text_model.onnx. It holds its search, so there are no steps to schedule."""
 
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from seq2onnx.caching import cached_property
 from seq2onnx.errors import InputError, OptionError, TokenizerError
@@ -20,9 +20,9 @@ from seq2onnx.runtime.foreign.data_files import fetch_whole
 from seq2onnx.runtime.foreign.graphs import Graph
 from seq2onnx.runtime.foreign.plans import Scan
 from seq2onnx.runtime.foreign.sidecars import Sidecars
-from seq2onnx.runtime.inputs import InputTokenizer, is_blank, is_missing
-from seq2onnx.runtime.ort import single_file
+from seq2onnx.runtime.inputs import InputTokenizer, all_usable, is_blank, is_missing
 from seq2onnx.runtime.ort.sessions import SessionSettings
+from seq2onnx.runtime.ort.single_file import Answer, ids_feed, input_names, read_answers, run, text_feed
 from seq2onnx.runtime.protocol import Limits
 from seq2onnx.runtime.runner import OnDone
 from seq2onnx.sources.hub import Source
@@ -35,6 +35,8 @@ _BATCH_SIZE = 16
 
 @dataclass(frozen=True)
 class SingleFileLocation:
+    """A single file that the user named, with the record that it keeps of its own export."""
+
     location: Location
     name: str
     record: SingleFile
@@ -42,7 +44,10 @@ class SingleFileLocation:
 
     @classmethod
     def at(cls, location: Location) -> SingleFileLocation | None:
-        """None for anything else. A file on the Hub is downloaded only if it is likely to be ours."""
+        """Return the single file that a location names, or None if it names anything else.
+
+        A file on the Hub is downloaded only if it is likely to be ours.
+        """
         source, name = location.source, location.file
         if name is None:
             return None
@@ -60,18 +65,21 @@ class SingleFileLocation:
 
     @cached_property
     def graph(self) -> Graph:
-        found = Scan(self.location)
-        found.read(self.name)
+        """Read the outline of the single file's graph."""
+        found = Scan.of(self.location, [self.name])
         if found.unreadable:
             raise found.unreadable[self.name]
         return found.graphs[0]
 
     def fetch(self) -> Path:
-        """With its data file, if it has one."""
+        """Return the single file's local path, after fetching it and its data file, if it has one."""
         return fetch_whole(self.location, [self.graph]) / self.name
 
     def tokenizer(self, supplier: Source | None) -> Tokenizer | None:
-        """The supplier's, or the one that belongs to the file. A text model may have none but its own."""
+        """Load the supplier's tokenizer, or else the one beside the single file.
+
+        Return None for a text model that has only its built-in tokenizer.
+        """
         if supplier is None and self.record.with_tokenizer and self.manifest is None:
             return None
         if supplier is None and self.location.folder_with(["tokenizer.json"], self.name) is None:
@@ -82,14 +90,14 @@ class SingleFileLocation:
         return Sidecars(Location(supplier) if supplier else self.location, self.name).tokenizer()
 
 
-class Answer(NamedTuple):
-    source: list[int]
-    sequence: list[int]  # from the start token to the end token
-    score: float
-    text: str
+def built_in_search(options: GenerationOptions, limits: Limits) -> DecodingSettings:
+    """Return the settings that a single file really decodes with: it never samples, and gives one output."""
+    return DecodingSettings(replace(options, do_sample=False, num_return_sequences=1), limits)
 
 
 class SingleFileRunner:
+    """Generates with one single file. `settable` names the options that a caller may change."""
+
     def __init__(
         self, file: SingleFileLocation, session: SessionSettings, tokenizer: Tokenizer | None
     ) -> None:
@@ -98,7 +106,7 @@ class SingleFileRunner:
         self.defaults = GenerationOptions(**file.record.generation)
         if tokenizer and not file.record.with_tokenizer:
             self.defaults = tokenizer.apply_target_language(self.defaults)
-        self.settable = single_file.input_names(self._session) & {"max_new_tokens", "num_beams", "tgt_lang"}
+        self.settable = input_names(self._session) & {"max_new_tokens", "num_beams", "tgt_lang"}
         self.settable.add("output_scores")
         if not file.record.with_tokenizer:
             self.settable |= {"prefix", "src_lang", "max_input_tokens", "truncation"}
@@ -108,24 +116,23 @@ class SingleFileRunner:
             self.settable.add("prefix")
 
     def settings(self, given: Mapping[str, Any]) -> DecodingSettings:
+        """Merge a caller's options with a single file's own, and refuse any that the file cannot change."""
         options = self.defaults.merge(given)
         differing = [name for name in given if getattr(options, name) != getattr(self.defaults, name)]
         if fixed := ", ".join(f"`{name}`" for name in differing if name not in self.settable):
-            more = (
-                ""
-                if "num_beams" in self.settable
-                else " --required-inputs lets each call set length and beams."
-            )
+            hint = " --required-inputs lets each call set length and beams."
+            more = "" if "num_beams" in self.settable else hint
             raise OptionError.naming(
                 f"{{}} has its settings built in, and cannot change {fixed}. "
                 f"Name the exported folder instead, or export again with that setting.{more}",
                 self.file.name,
             )
-        return DecodingSettings(replace(options, do_sample=False, num_return_sequences=1), self.limits)
+        return built_in_search(options, self.limits)
 
     def generate(
         self, texts: Sequence[object], given: Mapping[str, Any], progress: OnDone | None = None
     ) -> list[Result]:
+        """Generate a result for each text, in batches of similar length. A blank text gets an empty one."""
         settings, results = self.settings(given), dict[int, Result]()
         found: list[list[notices.Notice]] = []
         order = [at for at, text in enumerate(texts) if not (is_blank(text) or is_missing(text))]
@@ -135,11 +142,11 @@ class SingleFileRunner:
             try:
                 answers = self.answers([texts[at] for at in batch], settings)
             except InputError:
-                answers = list(self._one_by_one(texts, batch, settings))
+                answers = [self._answer_alone(texts, at, settings) for at in batch]
             results |= {at: _result(answer, settings) for at, answer in zip(batch, answers, strict=True)}
             if self.tokenizer:
                 found += [
-                    notices.about_outputs(self.tokenizer, each.source, [each.sequence[1:]], settings.options)
+                    notices.about_outputs(self.tokenizer, each.source, [each.tokens[1:]], settings.options)
                     for each in answers
                 ]
             if progress:
@@ -148,57 +155,37 @@ class SingleFileRunner:
         blank = Result("", [], None, "stop", [Hypothesis("", [], None, "stop")])
         return [results.get(at, blank) for at in range(len(texts))]
 
-    def _one_by_one(
-        self, texts: Sequence[object], batch: list[int], settings: DecodingSettings
-    ) -> Iterator[Answer]:
-        """The graph does not say which row it refuses."""
-        for at in batch:
-            try:
-                yield from self.answers([texts[at]], settings)
-            except InputError as error:
-                raise error if len(texts) == 1 else InputError.naming("At index {}: {}", at, error) from None
+    def _answer_alone(self, texts: Sequence[object], at: int, settings: DecodingSettings) -> Answer:
+        """Answer one text of a refused batch, since the graph does not say which row it refuses."""
+        try:
+            return self.answers([texts[at]], settings)[0]
+        except InputError as error:
+            raise error if len(texts) == 1 else InputError(f"At index {at}: {error}") from None
 
     def answers(self, texts: Sequence[object], settings: DecodingSettings) -> list[Answer]:
-        """One call of the graph."""
-        options, tokenizer = settings.options, self.tokenizer
-        new_tokens = options.max_new_tokens if "max_new_tokens" in self.settable else None
-        if self.file.record.with_tokenizer:
-            if not all(isinstance(text, str) for text in texts):
-                raise InputError(
-                    f"{self.file.name} takes only text. For token ids, load the exported folder."
-                )
-            prefix = "" if self.defaults.prefix else options.prefix
-            feed = single_file.text_feed([f"{prefix}{text}" for text in texts], options.tgt_lang)
-            outputs = single_file.run(self._session, feed, new_tokens, options.num_beams)
-            sources = outputs["input_ids"].tolist()
-        else:
-            sources = self._tokenize(texts, options)
-            outputs = single_file.run(
-                self._session, single_file.ids_feed(sources), new_tokens, options.num_beams
-            )
-        rows = [
-            single_file.without_padding(row, options.eos_token_id) for row in outputs["sequences"].tolist()
-        ]
-        if "output" in outputs:
-            decoded = single_file.from_bytes(outputs["output"])
-        else:
-            assert tokenizer
-            decoded = [tokenizer.decode(row[1:]) for row in rows]
-        return list(map(Answer, sources, rows, outputs["scores"].tolist(), decoded))
+        """Generate an answer for each text, in one run of the single file."""
+        options = settings.options
+        if not self.file.record.with_tokenizer:
+            return self._answer_through_ids(texts, options)
+        if not all(isinstance(text, str) for text in texts):
+            raise InputError(f"{self.file.name} takes only text. For token ids, load the exported folder.")
+        prefix = "" if self.defaults.prefix else options.prefix
+        feed = text_feed([f"{prefix}{text}" for text in texts], options.tgt_lang)
+        outputs = run(self._session, feed, options.max_new_tokens, options.num_beams)
+        return read_answers(outputs, options.eos_token_id, outputs["input_ids"].tolist())
 
-    def _tokenize(self, texts: Sequence[object], options: GenerationOptions) -> list[list[int]]:
+    def _answer_through_ids(self, texts: Sequence[object], options: GenerationOptions) -> list[Answer]:
         assert self.tokenizer
-        reader, sources = InputTokenizer(self.tokenizer, self.limits, options), []
-        for ids in reader.tokenize(texts):
-            if isinstance(ids, InputError):
-                raise ids
-            sources.append(ids)
+        reader = InputTokenizer(self.tokenizer, self.limits, options)
+        sources = all_usable(reader.tokenize(texts), single=True)
         notices.warn(list(map(reader.notices, texts, sources)))
-        return sources
+        outputs = run(self._session, ids_feed(sources), options.max_new_tokens, options.num_beams)
+        answers = read_answers(outputs, options.eos_token_id, sources)
+        return [answer._replace(text=self.tokenizer.decode(answer.tokens[1:])) for answer in answers]
 
 
 def _result(answer: Answer, settings: DecodingSettings) -> Result:
-    reason = settings.finish_reason(answer.sequence[-1], len(answer.sequence)) or "length"
+    reason = settings.finish_reason(answer.tokens[-1], len(answer.tokens)) or "length"
     is_scored = settings.options.num_beams > 1 or settings.options.output_scores
-    fields = answer.text, answer.sequence[1:], answer.score if is_scored else None, reason
+    fields = answer.text, answer.tokens[1:], answer.score if is_scored else None, reason
     return Result(*fields, [Hypothesis(*fields)])

@@ -1,1 +1,1 @@
-"""Proving an export: its files, each graph against itself, and each graph against the source."""
+"""Checks an export: its files, each graph against itself, and each graph against the source checkpoint."""

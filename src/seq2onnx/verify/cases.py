@@ -1,16 +1,16 @@
-"""The inputs that every graph is run on."""
+"""Builds the inputs that every graph under verification is run on."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 
 from seq2onnx.convert import samples
 from seq2onnx.errors import InputError
 from seq2onnx.formats.json_files import Json
 from seq2onnx.options import GenerationOptions
 from seq2onnx.runtime.inputs import InputTokenizer
-from seq2onnx.verify.subjects import Subject
+from seq2onnx.verify.subjects import Settings
 
 _T5_MAX_DISTANCE = 128
 _PAST_THE_EDGE = 12
@@ -21,6 +21,8 @@ _LONGEST_SOURCE = 1024
 
 @dataclass(frozen=True)
 class Cases:
+    """The token ids that a verification feeds to each graph, and how far it decodes them."""
+
     texts: list[list[int]]  # sources, which each graph answers greedily
     prompt: list[int]  # the start token, and a forced first token
     stops: frozenset[int]
@@ -32,29 +34,30 @@ class Cases:
     unscored: int = 0  # how many first positions of those are not compared with the reference
 
 
-def make_cases(subject: Subject, texts: list[str] | None, new_tokens: int) -> Cases:
-    options = subject.tokenizer.apply_target_language(subject.defaults)
+def make_cases(settings: Settings, texts: list[str] | None, new_tokens: int) -> Cases:
+    """Build a verification's inputs from the user's texts, or from the built-in samples."""
+    options = settings.tokenizer.apply_target_language(settings.defaults)
     start, forced = options.decoder_start_token_id or 0, options.forced_bos_token_id
     prompt = [start] if forced is None else [start, forced]
-    stops = stop_tokens(options, subject.config)
+    stops = stop_tokens(options, settings.config)
     most = len(prompt) + new_tokens - 1
-    own = _encode(subject, [source for source, _ in samples.CHECK], cut=True)
-    sources = own if texts is None else _encode(subject, texts, cut=False)
-    max_length = min(most, subject.limits.target_length or most)
-    return Cases(
-        sources, prompt, stops, max_length, _lengths(subject, prompt, stops), sources[:_MOST_SEARCHED]
-    )
+    own = [source for source, _ in samples.CHECK]
+    sources = _encode(settings, own if texts is None else texts, cut=texts is None)
+    max_length = min(most, settings.limits.target_length or most)
+    lengths = _lengths(settings, prompt, stops)
+    return Cases(sources, prompt, stops, max_length, lengths, sources[:_MOST_SEARCHED])
 
 
 def stop_tokens(options: GenerationOptions, config: Json) -> frozenset[int]:
+    """Return the tokens that a check never feeds to the decoder: the end tokens and the pad token."""
     # M2M100 numbers the positions after a padding token differently with a cache, in Transformers too.
     pad = config.get("pad_token_id")
     return frozenset([*options.eos_token_id, *([] if pad is None else [pad])])
 
 
-def _encode(subject: Subject, texts: list[str], cut: bool) -> list[list[int]]:
-    options = replace(subject.defaults, truncation=cut or subject.defaults.truncation)
-    reader = InputTokenizer(subject.tokenizer, subject.limits, options)
+def _encode(settings: Settings, texts: list[str], cut: bool) -> list[list[int]]:
+    options = replace(settings.defaults, truncation=cut or settings.defaults.truncation)
+    reader = InputTokenizer(settings.tokenizer, settings.limits, options)
     sources = []
     for number, ids in enumerate(reader.tokenize(texts), 1):
         if isinstance(ids, InputError):
@@ -63,26 +66,24 @@ def _encode(subject: Subject, texts: list[str], cut: bool) -> list[list[int]]:
     return sources
 
 
-def _lengths(subject: Subject, prompt: list[int], stops: frozenset[int]) -> list[tuple[list[int], list[int]]]:
-    config, limits = subject.config, subject.limits
+def _lengths(
+    settings: Settings, prompt: list[int], stops: frozenset[int]
+) -> list[tuple[list[int], list[int]]]:
+    """Build pairs of source and decoder ids, from one token long to past the model's widest window."""
+    config, limits = settings.config, settings.limits
     distance = config.get("relative_attention_max_distance") or _T5_MAX_DISTANCE
     longest = max(distance, 2 * config.get("local_radius", 0)) + _PAST_THE_EDGE
     if limits.source_length and limits.source_length <= _LONGEST_SOURCE:
         longest = limits.source_length
     sources, answers = zip(*samples.CALIBRATION, strict=True)
     words = [
-        token for ids in _encode(subject, list(sources), cut=True) for token in ids if token not in stops
+        token for ids in _encode(settings, list(sources), cut=True) for token in ids if token not in stops
     ]
-    answer = [
-        token
-        for token in subject.tokenizer.encode_prefix(" ".join(answers))
-        if token < limits.target_vocabulary and token not in stops
-    ]
-    sizes = [(1, 1), (2, 9), (33, 2), (longest, distance + _PAST_THE_EDGE)]
-    return [
-        (
-            list(islice(cycle(words), source))[: limits.source_length],
-            [*prompt, *islice(cycle(answer), decoder_ids)][:decoder_ids][: limits.target_length],
-        )
-        for source, decoder_ids in sizes
-    ]
+    answer = settings.tokenizer.encode_prefix(" ".join(answers))
+    answer = [token for token in answer if token < limits.target_vocabulary and token not in stops]
+    pairs = []
+    for source_size, target_size in [(1, 1), (2, 9), (33, 2), (longest, distance + _PAST_THE_EDGE)]:
+        source = list(islice(cycle(words), source_size))
+        decoder_ids = list(islice(chain(prompt, cycle(answer)), target_size))
+        pairs.append((source[: limits.source_length], decoder_ids[: limits.target_length]))
+    return pairs

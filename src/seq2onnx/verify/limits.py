@@ -1,4 +1,4 @@
-"""How far each precision may stray, and what its figures mean in words."""
+"""Sets how far each precision may stray from the checkpoint, and puts a self-check's figures into words."""
 
 from __future__ import annotations
 
@@ -15,16 +15,17 @@ OWN_KL_LIMITS = {"fp16": 0.002, "int8": 0.02, "int4": 0.02}
 NEAR_TIES = {"fp32": 2 * FP32_TOLERANCE, "fp16": 0.05, "int8": 0.5, "int4": 2.0}
 # The most that `replay_error` may be within one precision: for any output of the single file, and on average
 # for a search. Integer matmuls round their inputs, which magnifies last-digit differences between two runs.
-LOOP_TOLERANCES = {"fp32": FP32_TOLERANCE, "fp16": 1e-3, "int8": 0.15, "int4": 0.15}
+SINGLE_FILE_TOLERANCES = {"fp32": FP32_TOLERANCE, "fp16": 1e-3, "int8": 0.15, "int4": 0.15}
 SEARCH_TOLERANCES = {"fp32": FP32_TOLERANCE, "fp16": 0.02, "int8": 0.1, "int4": 0.1}
 
 
 def is_poor(precision: str, figures: Mapping[str, float]) -> bool:
+    """Say whether a lossy precision strays far enough from the checkpoint for the export to warn."""
     return precision != "fp32" and figures["kl"] > KL_LIMITS[precision][0]
 
 
 def verdict(precision: str, figures: Mapping[str, float] | None) -> str:
-    """For the figures of a self-check that passed, or None if it was skipped."""
+    """Describe in words the figures of a self-check that passed. They are None if it was skipped."""
     if not figures:
         return "not checked"
     same = f"the same best token at {figures['top1_agreement']:.0%} of positions"

@@ -1,4 +1,4 @@
-"""Adding up comparisons, and judging them by the limits that suit a precision."""
+"""Adds up comparisons of logits, and judges them by the limits that suit a precision."""
 
 from __future__ import annotations
 
@@ -11,30 +11,31 @@ from seq2onnx.convert.reference import log_softmax
 from seq2onnx.convert.tensor import Floats
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.verify.limits import FP32_TOLERANCE, NEAR_TIES
-from seq2onnx.verify.report import CheckResult, Difference
-
-# From a source and the decoder's input ids, to logits [tokens, vocabulary].
-Scorer = Callable[[list[int], list[int]], Floats]
+from seq2onnx.verify.report import Difference, Finding
 
 
 @dataclass(frozen=True)
 class Reference:
-    kind: str
+    """The model whose logits an export is compared with: its checkpoint, or its own most precise graphs."""
+
+    kind: str  # "transformers", "numpy" or "self"
     name: str  # for the names of checks
     note: str
     vocabulary: int
-    logits: Scorer
+    logits: Callable[[list[int], list[int]], Floats]  # from source and decoder ids, to [tokens, vocabulary]
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """How far two sets of logits differ: mean KL divergence, agreement on the best token, and worst error."""
+
     kl: float
     top1: float
     largest_error: float
 
     @classmethod
     def of(cls, expected: Floats, found: Floats) -> Comparison:
-        """Both are logits, [positions, vocabulary]."""
+        """Compare two arrays of logits, each of shape [positions, vocabulary]."""
         expected, found = log_softmax(expected), log_softmax(found)
         kl = np.sum(np.exp(expected) * (expected - found), axis=-1, dtype=np.float64).mean()
         errors = np.abs(expected - found) / np.maximum(1, -expected)
@@ -44,17 +45,22 @@ class Comparison:
 
 @dataclass
 class Tally:
-    """`kl_limit` bounds the mean KL divergence. Without one, fp32's bound on every log-probability holds."""
+    """Adds up the comparisons of logits that belong to one check.
+
+    `kl_limit` bounds the mean KL divergence. Without one, fp32's bound on every log-probability holds.
+    """
 
     check: str
     kl_limit: float | None
     _parts: list[tuple[Comparison, int]] = field(default_factory=list)
 
     def add(self, expected: Floats, found: Floats) -> None:
+        """Compare two arrays of logits, and count the result towards the check."""
         with np.errstate(invalid="ignore"):  # a NaN fails the finding
             self._parts.append((Comparison.of(expected, found), len(found)))
 
-    def finding(self, subject: str) -> CheckResult:
+    def finding(self) -> Finding:
+        """Judge all the comparisons that were added against the check's limit."""
         parts, positions = zip(*self._parts, strict=True)
         kl = float(np.average([part.kl for part in parts], weights=positions))
         top1 = float(np.average([part.top1 for part in parts], weights=positions))
@@ -67,12 +73,20 @@ class Tally:
         else:
             summary += f" (limit {self.kl_limit:g})"
             passed, figures["kl_limit"] = kl <= self.kl_limit, self.kl_limit
-        return CheckResult(subject, self.check, passed, summary, figures)
+        return Finding(self.check, summary, passed=passed, figures=figures)
+
+
+def judge_error(check: str, errors: list[float], limit: float, statistic: str = "largest") -> Finding:
+    """Build the finding that says whether the "largest" or the "mean" error per token is within a limit."""
+    error = float(np.max(errors) if statistic == "largest" else np.mean(errors))  # either keeps a NaN
+    summary = f"{statistic} error per token {error:.2g} (limit {limit:g})"
+    figures = {f"{statistic}_error": error, "error_limit": limit}
+    return Finding(check, summary, passed=error <= limit, figures=figures)
 
 
 @dataclass
 class Matches:
-    """A greedy output is the reference's own exactly when the reference would pick each of its tokens."""
+    """Counts the greedy outputs that the reference would give too, and records where the others differ."""
 
     tokenizer: Tokenizer
     precision: str
@@ -80,7 +94,7 @@ class Matches:
     differences: list[Difference] = field(default_factory=list)
 
     def add(self, chosen: list[int], expected: Floats) -> None:
-        """`expected` holds the reference's scores at each position of `chosen`."""
+        """Compare an output's tokens with the reference's best tokens at the same positions."""
         self.texts += 1
         for position, (token, scores) in enumerate(zip(chosen, expected, strict=True), 1):
             best = int(scores.argmax())
@@ -88,12 +102,12 @@ class Matches:
                 margin = float(scores[best] - scores[token])
                 pieces = self.tokenizer.decode([best]), self.tokenizer.decode([token])
                 near_tie = margin <= NEAR_TIES[self.precision]
-                self.differences.append(
-                    Difference(self.texts, position, best, token, *pieces, margin, near_tie)
-                )
+                difference = Difference(self.texts, position, best, token, *pieces, margin, near_tie)
+                self.differences.append(difference)
                 return
 
-    def added_to(self, finding: CheckResult) -> CheckResult:
+    def added_to(self, finding: Finding) -> Finding:
+        """Return a finding with the number of exact outputs, and the differences, added to it."""
         exact = self.texts - len(self.differences)
         return replace(
             finding,

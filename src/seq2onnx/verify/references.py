@@ -1,7 +1,9 @@
-"""What the graphs are compared with."""
+"""Opens the checkpoint that an export is compared with, in Transformers or in our NumPy forward pass."""
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 
 from seq2onnx.convert import reference
@@ -10,6 +12,7 @@ from seq2onnx.convert.checkpoint.adapter import is_adapter
 from seq2onnx.convert.families import build_spec
 from seq2onnx.convert.tensor import Floats
 from seq2onnx.errors import CheckpointError, notify
+from seq2onnx.formats.trimming import Trimming
 from seq2onnx.sources.hub import Source
 from seq2onnx.sources.location import Location
 from seq2onnx.verify.limits import FP32_TOLERANCE
@@ -19,6 +22,7 @@ _PROBE = [5, 6, 7, 8]  # past every family's special tokens
 
 
 def open_reference(source: Source) -> Reference:
+    """Open a checkpoint in Transformers if that can read it rightly, and else in the NumPy forward pass."""
     if Location(source).kind == "export":
         raise CheckpointError(f"{source.name} is an export. Compare with the checkpoint that it came from.")
     if not (find_spec("transformers") and find_spec("torch")):
@@ -38,8 +42,25 @@ def open_reference(source: Source) -> Reference:
     return found
 
 
+def trim_reference(reference: Reference, trimming: Trimming | None) -> Reference:
+    """Make a reference take and give the token ids of a trimmed export, if the export is one."""
+    if trimming is None or reference.vocabulary != trimming.tokens_before:
+        return reference
+    source, target = trimming.source_ids, trimming.target_ids
+
+    def logits(ids: list[int], decoder_ids: list[int]) -> Floats:
+        scores = reference.logits([source[at] for at in ids], [target[at] for at in decoder_ids])
+        return scores[:, target[: trimming.tokens_after]]
+
+    note = f"{reference.note} Only the tokens that the export kept are compared."
+    return replace(reference, note=note, vocabulary=trimming.tokens_after, logits=logits)
+
+
 def _why_misread(source: Source, found: Reference, missing: list[str]) -> str | None:
-    """Any disagreement with our reader counts against the export, unless Transformers has a known excuse."""
+    """Say why Transformers misreads a checkpoint, or return None if it is to be believed.
+
+    It is doubted only if it disagrees with our reader, and lacks weights or is not the release that saved it.
+    """
     import transformers
 
     try:
@@ -56,23 +77,18 @@ def _why_misread(source: Source, found: Reference, missing: list[str]) -> str | 
     misreads = f"Transformers {version} misreads {source.name}"
     if version.startswith(f"{saver}."):
         return f"{misreads}: it fills {missing[0]} with random values."
-    return (
-        f"{misreads}, which Transformers {saver} saved. Install Transformers {saver} to compare through it."
-    )
+    remedy = f"Install Transformers {saver} to compare through it."
+    return f"{misreads}, which Transformers {saver} saved. {remedy}"
 
 
 def _through_numpy(source: Source, reason: str) -> Reference:
     spec = build_spec(open_checkpoint(source))
-
-    def logits(ids: list[int], decoder_ids: list[int]) -> Floats:
-        return reference.logits(spec, ids, decoder_ids)
-
     note = f"Compared with {source.name} through seq2onnx's NumPy forward pass. {reason}"
-    return Reference("numpy", "the source", note, spec.head.weight.shape[0], logits)
+    return Reference("numpy", "the source", note, spec.head.weight.shape[0], partial(reference.logits, spec))
 
 
 def _through_transformers(source: Source) -> tuple[Reference, list[str]]:
-    """And the names of the weights that it did not find."""
+    """Load a checkpoint in Transformers, and return it with the names of the weights that were not found."""
     import torch
     import transformers
 
@@ -90,13 +106,12 @@ def _through_transformers(source: Source) -> tuple[Reference, list[str]]:
     model.eval()
 
     def logits(ids: list[int], decoder_ids: list[int]) -> Floats:
-        inputs = {"input_ids": torch.tensor([ids]), "decoder_input_ids": torch.tensor([decoder_ids])}
+        source_ids, fed = torch.tensor([ids]), torch.tensor([decoder_ids])
         # Without masks, T5Gemma hides every pad token.
-        masks = {
-            name.replace("input_ids", "attention_mask"): torch.ones_like(x) for name, x in inputs.items()
-        }
+        encoder = {"input_ids": source_ids, "attention_mask": torch.ones_like(source_ids)}
+        decoder = {"decoder_input_ids": fed, "decoder_attention_mask": torch.ones_like(fed)}
         with torch.inference_mode():
-            scores: Floats = model(**inputs, **masks, use_cache=False).logits[0].numpy()
+            scores: Floats = model(**encoder, **decoder, use_cache=False).logits[0].numpy()
         return scores
 
     note = f"Compared with {source.name} through Transformers {transformers.__version__}, in fp32."

@@ -1,16 +1,51 @@
-"""What a verification found, for people and as JSON."""
+"""Defines the findings and the report that `verify` and `doctor` both give."""
 
 from __future__ import annotations
 
 import json
-import math
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from enum import Enum, IntEnum
 from itertools import groupby
+
+from seq2onnx.errors import Seq2OnnxError
+
+_JSON_FIELDS = ("subject", "check", "passed", "summary", "figures", "differences")
+
+
+class Runtime(Enum):
+    """A library in which people run an export."""
+
+    SEQ2ONNX = "seq2onnx"
+    OPTIMUM = "Optimum"
+    TRANSFORMERS_JS = "transformers.js"
+    ONNX_RUNTIME = "ONNX Runtime"
+
+
+class Effect(IntEnum):
+    """What a fault does in one runtime, from the mildest. Everything above CAVEAT counts as a failure."""
+
+    NONE = 0
+    CAVEAT = 1
+    UNRELIABLE = 2  # wrong or failing on some hardware, or in some of the runtime's set-ups
+    WRONG_TEXT = 3
+    FAILS = 4
+
+
+def everywhere(effect: Effect) -> dict[Runtime, Effect]:
+    """Return the effects of a fault that does the same in every runtime."""
+    return dict.fromkeys(Runtime, effect)
+
+
+def in_libraries(effect: Effect) -> dict[Runtime, Effect]:
+    """Return the effects of a fault that only Optimum and transformers.js meet."""
+    return dict.fromkeys((Runtime.OPTIMUM, Runtime.TRANSFORMERS_JS), effect)
 
 
 @dataclass(frozen=True)
 class Difference:
-    """Where a greedy output first leaves the reference's. Texts and tokens count from 1."""
+    """The first token at which a greedy output leaves the reference's. Texts and tokens count from 1."""
 
     text: int
     position: int
@@ -30,51 +65,82 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class CheckResult:
-    subject: str  # "files", or a precision and its graphs
+class Finding:
+    """The outcome of one check on an export.
+
+    `doctor` reports only faults, with their effects and a mend. `verify` reports every check, with figures.
+    """
+
     check: str
-    passed: bool
     summary: str
+    effects: Mapping[Runtime, Effect] = field(default_factory=dict)
+    mend: str | None = None  # a shell command
+    passed: bool = False
+    subject: str = ""  # "files", "source", or a precision and its graphs
     figures: dict[str, float] = field(default_factory=dict)
     differences: list[Difference] = field(default_factory=list)
 
+    def effect_in(self, runtime: Runtime) -> Effect:
+        """Return what the fault does in one runtime."""
+        return self.effects.get(runtime, Effect.NONE)
 
-@dataclass(frozen=True)
+
+@dataclass
 class Report:
-    folder: str
-    reference: str  # "transformers", "numpy", or "self" when the graphs are compared with one another
-    notes: list[str]
-    findings: list[CheckResult]
+    """The findings about one export, which can be printed as text or as JSON."""
+
+    path: str
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # what was compared or skipped, and why
+    reference: str = "self"  # or "transformers" or "numpy", if the graphs were compared with a checkpoint
+
+    @property
+    def problems(self) -> list[Finding]:
+        """List the findings that make the command fail."""
+        return [finding for finding in self.findings if not finding.passed]
 
     @property
     def passed(self) -> bool:
-        return all(finding.passed for finding in self.findings)
+        """Say whether the export has no problem."""
+        return not self.problems
+
+    @contextmanager
+    def section(self, subject: str, check: str) -> Iterator[None]:
+        """Give a subject to the findings that a block adds, and record its error as a failure of `check`.
+
+        Damaged files fail in many ways, and the rest of the folder is still worth checking.
+        """
+        start = len(self.findings)
+        try:
+            yield
+        except MemoryError:
+            raise
+        except Exception as error:  # ONNX Runtime's errors have no common base
+            cause = "" if isinstance(error, Seq2OnnxError) else f"{type(error).__name__}: "
+            self.findings.append(Finding(check, cause + " ".join(str(error).split())))
+        added = self.findings[start:]
+        self.findings[start:] = [replace(finding, subject=finding.subject or subject) for finding in added]
 
     def as_json(self) -> str:
-        return json.dumps(_finite({"passed": self.passed, **asdict(self)}), indent=2, ensure_ascii=False)
+        """Return the report as the JSON that `verify --json` prints."""
+        findings = [{name: each[name] for name in _JSON_FIELDS} for each in map(asdict, self.findings)]
+        head = {"passed": self.passed, "folder": self.path, "reference": self.reference, "notes": self.notes}
+        # JSON has no NaN or infinity, so those become null.
+        finite = json.loads(json.dumps(head | {"findings": findings}), parse_constant=lambda _: None)
+        return json.dumps(finite, indent=2, ensure_ascii=False)
 
     def as_text(self) -> str:
+        """Return the report for a person to read, with one line for each check."""
         lines = [*self.notes]
         width = max(len(finding.check) for finding in self.findings)
         for subject, findings in groupby(self.findings, lambda finding: finding.subject):
             lines += ["", subject]
             for finding in findings:
-                lines.append(
-                    f"  {'ok  ' if finding.passed else 'FAIL'} {finding.check:{width}}  {finding.summary}"
-                )
+                mark = "ok  " if finding.passed else "FAIL"
+                lines.append(f"  {mark} {finding.check:{width}}  {finding.summary}")
                 if finding.differences:
                     clearest = max(finding.differences, key=lambda difference: difference.margin)
                     lines.append(f"{'':{width + 9}}{clearest}")
-        failed, total = sum(not finding.passed for finding in self.findings), len(self.findings)
-        return "\n".join(
-            [*lines, "", f"FAILED {failed} of {total} checks." if failed else f"Passed all {total} checks."]
-        )
-
-
-def _finite(value: object) -> object:
-    """JSON has no NaN or infinity."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_finite, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+        failed, total = len(self.problems), len(self.findings)
+        verdict = f"FAILED {failed} of {total} checks." if failed else f"Passed all {total} checks."
+        return "\n".join([*lines, "", verdict])

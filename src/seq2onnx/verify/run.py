@@ -1,36 +1,39 @@
-"""A whole verification."""
+"""Runs all the checks of `seq2onnx verify` on one export."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from seq2onnx.convert import samples
-from seq2onnx.errors import FolderError, OptionError, Seq2OnnxError
-from seq2onnx.formats.manifest import MANIFEST_NAME, Manifest
+from seq2onnx.errors import FolderError, OptionError
+from seq2onnx.formats.manifest import CARD_NAME, PRECISIONS, FileRecord
 from seq2onnx.formats.trimming import TRIMMING_NAME, Trimming
 from seq2onnx.runtime.cores import usable_cores
+from seq2onnx.runtime.engines import native_obstacle
+from seq2onnx.runtime.foreign.plans import Plan, Scan
 from seq2onnx.runtime.ort.sessions import SessionSettings
 from seq2onnx.runtime.single_file import SingleFileLocation
 from seq2onnx.sources.hub import Source, locate
-from seq2onnx.sources.location import Location, find_location
+from seq2onnx.sources.location import find_location
+from seq2onnx.verify import subjects
 from seq2onnx.verify.cases import Cases, make_cases
-from seq2onnx.verify.files import check_hashes
-from seq2onnx.verify.measures import Matches, Reference
-from seq2onnx.verify.references import open_reference
-from seq2onnx.verify.report import CheckResult, Report
+from seq2onnx.verify.files import faulty_files
+from seq2onnx.verify.measures import Reference
+from seq2onnx.verify.references import open_reference, trim_reference
+from seq2onnx.verify.report import Finding, Report
 from seq2onnx.verify.searches import check_searches
 from seq2onnx.verify.sidecars import SourceSidecars, check_generation, check_tokenizer
-from seq2onnx.verify.single_file import LoopRunner, check_loop
-from seq2onnx.verify.standalone import check_standalone
+from seq2onnx.verify.single_file import TokenModel, check_file_alone
 from seq2onnx.verify.steps import StepChecks, run_uncached
-from seq2onnx.verify.subjects import StepGraphs, Subject, foreign_export, our_export
+from seq2onnx.verify.subjects import Settings, StepGraphs, Subject
 from seq2onnx.verify.text_model import check_text_model
-from seq2onnx.verify.trimming import trim_reference
 
 _NO_SOURCE = "Not compared with the source: add --against CHECKPOINT to prove the weights too."
+_NO_TOKENIZER = "Its tokenizer was compared with no other: add --against CHECKPOINT or --tokenizer."
+_SAMPLE_TEXTS = [source for source, _ in samples.CHECK]
 
 
 def verify(
@@ -46,155 +49,164 @@ def verify(
     threads: int | None = None,
     progress: Callable[[str, int, int], None] | None = None,
 ) -> Report:
-    """A fault in the export is a failed finding. A bad argument raises."""
-    location, threads = find_location(model), threads or usable_cores()
-    if file := SingleFileLocation.at(location):
-        return _verify_standalone(file, against, revision, tokenizer, texts, new_tokens, threads)
-    findings: list[CheckResult] = []
-    subject: Subject | None = None
-    if location.kind == "foreign":
-        subject = foreign_export(location, tokenizer, threads)
-        findings += [CheckResult("files", "readable", False, fault) for fault in subject.faults]
-    else:
-        folder, manifest = _fetch(location, tokenizer)
-        findings.append(check_hashes(folder, manifest))
-        with _recording(findings, "files", "settings and tokenizer"):
-            subject = our_export(folder, manifest, threads)
-        if against == manifest.source and not Path(manifest.source).exists():
-            revision = revision or manifest.revision
-    if subject is None:
-        return Report(location.label, "self", ["No graph was run."], findings)
+    """Check an export's files and run its graphs, comparing them with the checkpoint `against` if given.
 
-    cases = make_cases(subject, texts, new_tokens)
-    source, notes = None, []
-    if against is not None:
-        checkpoint = locate(against, revision).select(subfolder, variant)
-        if source := _source(checkpoint, subject.limits.target_vocabulary, subject.trimming, findings):
-            notes = _check_sidecars(SourceSidecars(checkpoint), source, subject, texts, findings)
-    reference = source
-    for done, graphs in enumerate(subject.graphs):
-        if progress:
-            progress("Verifying", done, len(subject.graphs))
-        reference = _check_graphs(graphs, subject, cases, reference, findings, texts)
-    notes = [source.note if source else _NO_SOURCE, *notes, *subject.notes]
-    return Report(location.label, source.kind if source else "self", notes, findings)
-
-
-def _verify_standalone(
-    file: SingleFileLocation,
-    against: str | Path | None,
-    revision: str | None,
-    tokenizer: str | Path | None,
-    texts: list[str] | None,
-    new_tokens: int,
-    threads: int,
-) -> Report:
-    record, findings = file.record, list[CheckResult]()
-    is_own_source = against == record.source and not Path(record.source).exists()
-    source = (
-        None if against is None else locate(against, revision or (record.revision if is_own_source else None))
-    )
-    trimming = None
-    if file.manifest and TRIMMING_NAME in file.manifest.files:
-        trimming = Trimming.read(file.location.source.fetch(TRIMMING_NAME).parent)
-    reference = _source(source, record.shapes.target_vocabulary, trimming, findings) if source else None
-    supplier = locate(tokenizer) if tokenizer else source if reference and not file.manifest else None
-    vocabulary = file.tokenizer(supplier)
-    with _recording(findings, f"{record.precision} {file.name}", "runs"):
-        findings += check_standalone(file, SessionSettings(threads), vocabulary, reference, texts, new_tokens)
-    notes = [reference.note if reference else _NO_SOURCE]
-    if vocabulary is None:
-        notes.append("Its tokenizer was compared with no other: add --against CHECKPOINT or --tokenizer.")
-    return Report(file.location.label, reference.kind if reference else "self", notes, findings)
-
-
-def _fetch(location: Location, tokenizer: str | Path | None) -> tuple[Path, Manifest]:
-    source, present = location.source, set(location.source.files())
-    if location.kind != "export":
+    A fault in the export is a failed finding. A bad argument raises.
+    """
+    location = find_location(model)
+    if location.kind == "checkpoint":
         raise FolderError(
-            f"{source.name} holds no export. Name the exported folder, and its checkpoint after --against."
+            f"{location.label} holds no export. Name the exported folder, and its checkpoint after --against."
         )
-    if tokenizer is not None:
-        raise OptionError(f"{source.name} has its own tokenizer. Leave out the tokenizer.")
-    manifest = source.manifest()
-    return source.fetch_folder([MANIFEST_NAME, *(n for n in manifest.files if n in present)]), manifest
+    if location.kind == "export" and tokenizer is not None:
+        raise OptionError(f"{location.label} has its own tokenizer. Leave out the tokenizer.")
+    subject = Subject(location, supplier=None if tokenizer is None else locate(tokenizer))
+    origin = subject.origin
+    if origin and against == origin.source and not Path(origin.source).exists():
+        revision = revision or origin.revision
+    source = None if against is None else locate(against, revision).select(subfolder, variant)
+    session = SessionSettings(threads or usable_cores())
+    run = _Verification(subject, source, texts, new_tokens, session, Report(location.label))
+    if subject.single_file:
+        run.check_single_file(subject.single_file)
+    else:
+        run.check_folder(progress)
+    return run.report
 
 
-def _source(
-    source: Source, own: int, trimming: Trimming | None, findings: list[CheckResult]
-) -> Reference | None:
-    """None for a model so different that it cannot be compared."""
-    reference = open_reference(source)
-    if trimming:
-        reference = trim_reference(reference, trimming)
-    if reference.vocabulary == own:
-        return reference
-    summary = (
-        f"{source.name} has {reference.vocabulary:,} tokens and the export has {own:,}, "
-        "so it is not the export's source, or the export is trimmed and has lost its trimming.json."
-    )
-    findings.append(CheckResult("source", "vocabulary", False, summary))
-    return None
+@dataclass(frozen=True)
+class _Verification:
+    """One run of `verify`: what the user asked for, and the report that its checks add to."""
 
+    subject: Subject
+    source: Source | None
+    texts: list[str] | None
+    new_tokens: int
+    session: SessionSettings
+    report: Report
 
-def _check_sidecars(
-    sidecars: SourceSidecars,
-    reference: Reference,
-    subject: Subject,
-    texts: list[str] | None,
-    findings: list[CheckResult],
-) -> list[str]:
-    """Notes on what could not be compared."""
-    notes = []
-    with _recording(findings, "source", "tokenizer"):
-        if sidecars.tokenizer is None:
-            notes.append(f"{sidecars.source.name} has no tokenizer, so the export's is not compared.")
+    def check_single_file(self, file: SingleFileLocation) -> None:
+        """Check a model.onnx or text_model.onnx that was named on its own."""
+        report, record, trimming = self.report, file.record, None
+        if file.manifest and TRIMMING_NAME in file.manifest.files:
+            trimming = Trimming.read(file.location.source.fetch(TRIMMING_NAME).parent)
+        reference = self._open_source(record.shapes.target_vocabulary, trimming)
+        fallback = self.source if reference and not file.manifest else None
+        tokenizer = file.tokenizer(self.subject.supplier or fallback)
+        texts, new_tokens = self.texts or _SAMPLE_TEXTS, self.new_tokens
+        with report.section(f"{record.precision} {file.name}", "runs"):
+            folder = file.fetch().parent
+            if file.manifest:
+                own = {name: each for name, each in file.manifest.files.items() if name.startswith(file.name)}
+                self._check_hashes(folder, own)
+            report.findings += check_file_alone(file, self.session, tokenizer, reference, texts, new_tokens)
+        if tokenizer is None:
+            report.notes.append(_NO_TOKENIZER)
+
+    def check_folder(self, progress: Callable[[str, int, int], None] | None) -> None:
+        """Check an encoder and a decoder, ours or another tool's, in every precision that they come in."""
+        subject, report, settings = self.subject, self.report, None
+        if manifest := subject.manifest:
+            self._check_hashes(subject.folder, manifest.files)
+            with report.section("files", "settings and tokenizer"):
+                settings = subject.read_settings(self.session.threads)
+            if settings is None:
+                report.notes.append("No graph was run.")
+                return
+            every_graphs = []
+            for precision in sorted(manifest.precisions, key=PRECISIONS.index):
+                every_graphs += subjects.our_graphs(subject.folder, manifest, precision, self.session)
+            if obstacle := native_obstacle(manifest, manifest.default_precision):
+                report.notes.append(f"The native engine was not run. {obstacle}")
         else:
-            findings.append(check_tokenizer(sidecars, subject, texts, reference.kind == "transformers"))
-    with _recording(findings, "source", "generation settings"):
-        findings.append(check_generation(sidecars, subject))
-    return notes
+            settings = subject.read_settings(self.session.threads)
+            every_graphs = self._foreign_graphs()
+        cases = make_cases(settings, self.texts, self.new_tokens)
+        reference = self._open_source(settings.limits.target_vocabulary, settings.trimming)
+        if self.source and reference:
+            self._check_sidecars(SourceSidecars(self.source), settings)
+        for done, graphs in enumerate(every_graphs):
+            if progress:
+                progress("Verifying", done, len(every_graphs))
+            reference = self._check_graphs(graphs, settings, cases, reference)
 
+    def _check_hashes(self, folder: Path, records: Mapping[str, FileRecord]) -> None:
+        faults, count = faulty_files(folder, records).values(), len(records.keys() - {CARD_NAME})
+        summary = f"all {count} files match the manifest"
+        if faults:
+            summary = f"{'; '.join(faults)}. Export or download the model again."
+        figures: dict[str, float] = {"files": count, "faulty": len(faults)}
+        self.report.findings.append(
+            Finding("hashes", summary, passed=not faults, subject="files", figures=figures)
+        )
 
-def _check_graphs(
-    graphs: StepGraphs,
-    subject: Subject,
-    cases: Cases,
-    reference: Reference | None,
-    findings: list[CheckResult],
-    texts: list[str] | None,
-) -> Reference | None:
-    """The reference for the next graphs. Without a source, that is the first of them to run."""
-    with _recording(findings, graphs.name, "runs"):
-        engine = graphs.open()
-        findings += StepChecks(graphs, engine, cases, reference, subject.tokenizer).run()
-        with _recording(findings, graphs.name, "searches"):
-            findings += check_searches(graphs, engine, cases)
-        if reference is None:
-            vocabulary = subject.limits.target_vocabulary
-            reference = Reference("self", graphs.name, "", vocabulary, partial(run_uncached, engine))
-        if graphs.single_file:
-            name = f"{graphs.precision} {graphs.single_file[0].name}"
-            with _recording(findings, name, "runs"):
-                matches = Matches(subject.tokenizer, graphs.precision)
-                runner = LoopRunner(*graphs.single_file, subject.tokenizer, subject.defaults, subject.limits)
-                findings += check_loop(name, runner, engine, cases, reference, matches)
-        if graphs.text_model:
-            with _recording(findings, f"{graphs.precision} {graphs.text_model[0].name}", "runs"):
-                texts = texts or [source for source, _ in samples.CHECK]
-                findings += check_text_model(
-                    *graphs.text_model, subject.tokenizer, engine, graphs.precision, texts
+    def _foreign_graphs(self) -> list[StepGraphs]:
+        """List each set of another tool's graphs that can generate, and report the files that are left."""
+        report, found = self.report, Scan.of(self.subject.location)
+        plans: dict[str, Plan] = {}
+        for precision in PRECISIONS:
+            for plan in found.plans(precision):
+                plans.setdefault(plan.decoder.name, plan)
+        report.notes.append("Another tool made these files, so there are no hashes to check.")
+        if not self.subject.location.file:
+            used = [graph for plan in plans.values() for graph in plan.graphs]
+            if unused := ", ".join(graph.name for graph in found.graphs if graph not in used):
+                report.notes.append(f"Not run, since they complete no encoder and decoder: {unused}.")
+            for error in found.unreadable.values():
+                report.findings.append(Finding("readable", str(error), subject="files"))
+        return [subjects.foreign_graphs(self.subject, plan, self.session.threads) for plan in plans.values()]
+
+    def _open_source(self, vocabulary: int, trimming: Trimming | None) -> Reference | None:
+        """Open the checkpoint to compare with. Return None if there is none, or if its vocabulary differs."""
+        reference = trim_reference(open_reference(self.source), trimming) if self.source else None
+        if self.source and reference and reference.vocabulary != vocabulary:
+            summary = (
+                f"{self.source.name} has {reference.vocabulary:,} tokens and the export has {vocabulary:,}, "
+                "so it is not the export's source, or the export is trimmed and has lost its trimming.json."
+            )
+            self.report.findings.append(Finding("vocabulary", summary, subject="source"))
+            reference = None
+        self.report.notes.insert(0, reference.note if reference else _NO_SOURCE)
+        self.report.reference = reference.kind if reference else "self"
+        return reference
+
+    def _check_sidecars(self, theirs: SourceSidecars, ours: Settings) -> None:
+        report = self.report
+        with report.section("source", "tokenizer"):
+            if theirs.tokenizer is None:
+                report.notes.insert(
+                    1, f"{theirs.source.name} has no tokenizer, so the export's is not compared."
                 )
-    return reference
+            else:
+                report.findings.append(
+                    check_tokenizer(theirs, ours, self.texts, report.reference == "transformers")
+                )
+        with report.section("source", "generation settings"):
+            report.findings.append(check_generation(theirs, ours))
 
+    def _check_graphs(
+        self, graphs: StepGraphs, settings: Settings, cases: Cases, reference: Reference | None
+    ) -> Reference | None:
+        """Check one engine's graphs, and return the reference for the next ones.
 
-@contextmanager
-def _recording(findings: list[CheckResult], subject: str, check: str) -> Iterator[None]:
-    """Damaged files fail in many ways, and the rest of the folder is still worth checking."""
-    try:
-        yield
-    except MemoryError:
-        raise
-    except Exception as error:  # ONNX Runtime's errors have no common base
-        cause = "" if isinstance(error, Seq2OnnxError) else f"{type(error).__name__}: "
-        findings.append(CheckResult(subject, check, False, cause + " ".join(str(error).split())))
+        Without a source, the first graphs that run become the reference.
+        """
+        report, precision = self.report, graphs.precision
+        with report.section(graphs.name, "runs"):
+            engine = graphs.open()
+            report.findings += StepChecks(graphs, engine, cases, reference, settings.tokenizer).run()
+            with report.section(graphs.name, "searches"):
+                report.findings += check_searches(graphs, engine, cases)
+            if reference is None:
+                vocabulary = settings.limits.target_vocabulary
+                reference = Reference("self", graphs.name, "", vocabulary, partial(run_uncached, engine))
+            if graphs.single_file:
+                with report.section(f"{precision} {graphs.single_file.name}", "runs"):
+                    model = TokenModel(graphs, engine, settings.tokenizer, settings.defaults)
+                    report.findings += model.check(cases, reference)
+            if graphs.text_model:
+                with report.section(f"{precision} {graphs.text_model.name}", "runs"):
+                    report.findings += check_text_model(
+                        graphs, engine, settings.tokenizer, self.texts or _SAMPLE_TEXTS
+                    )
+        return reference

@@ -1,4 +1,4 @@
-"""Checks on every path that `generate` and `score` take through an engine, driven by the real scheduler.
+"""Checks every path that `generate` and `score` take through an engine, driven by the real scheduler.
 
 A search may be given only some logits, and it forks, drops and rewinds the KV cache. The replay does neither.
 """
@@ -22,8 +22,9 @@ from seq2onnx.runtime.decoding.settings import DecodingSettings
 from seq2onnx.runtime.protocol import Engine
 from seq2onnx.verify.cases import Cases
 from seq2onnx.verify.limits import NEAR_TIES, SEARCH_TOLERANCES
+from seq2onnx.verify.measures import judge_error
 from seq2onnx.verify.replay import Generated, replay_error
-from seq2onnx.verify.report import CheckResult
+from seq2onnx.verify.report import Finding
 from seq2onnx.verify.steps import run_together
 from seq2onnx.verify.subjects import StepGraphs
 
@@ -36,21 +37,15 @@ _REPLAYED = 16  # outputs in one batch, whose logits are all held at once
 _JOINING = 2  # requests admitted at a step, so that later ones join a running batch
 
 
-def check_searches(graphs: StepGraphs, engine: Engine, cases: Cases) -> list[CheckResult]:
+def check_searches(graphs: StepGraphs, engine: Engine, cases: Cases) -> list[Finding]:
+    """Run each kind of search on an engine, and check its outputs against a plain replay of their tokens."""
     limit = (SEARCH_TOLERANCES if graphs.is_ours else NEAR_TIES)[graphs.precision]
-    findings = []
-    for search, errors in _errors(engine, cases).items():
-        error = float(np.mean(errors))
-        summary = f"mean error per token {error:.2g} (limit {limit:g})"
-        figures = {"mean_error": error, "error_limit": limit}
-        findings.append(
-            CheckResult(graphs.name, f"{search} against replay", error <= limit, summary, figures)
-        )
-    return findings
+    errors = _errors(engine, cases)
+    return [judge_error(f"{search} against replay", errors[search], limit, "mean") for search in errors]
 
 
 def _errors(engine: Engine, cases: Cases) -> dict[str, list[float]]:
-    """For each search, and for scoring, the error of each output."""
+    """Return the replay error of each output, for each kind of search and for scoring."""
     searches = _Searches(engine, cases).outputs()
     errors: dict[str, list[float]] = {name: [] for name in (*searches, "scoring")}
     named = [(name, output) for name, outputs in searches.items() for output in outputs]
@@ -67,6 +62,7 @@ def _errors(engine: Engine, cases: Cases) -> dict[str, list[float]]:
 
 
 def _replay(engine: Engine, outputs: list[Generated]) -> Iterator[Floats]:
+    """Yield the logits for each output's own tokens, computed in as few batches as the engine allows."""
     while outputs:
         count = engine.open(1).room([len(each.source) for each in outputs[:_REPLAYED]])
         batch, outputs = outputs[:count], outputs[count:]
@@ -74,10 +70,13 @@ def _replay(engine: Engine, outputs: list[Generated]) -> Iterator[Floats]:
 
 
 class _Searches:
+    """Runs a few short requests of each kind of search through the real scheduler."""
+
     def __init__(self, engine: Engine, cases: Cases) -> None:
         self._engine, self._cases = engine, cases
 
     def outputs(self) -> dict[str, list[Generated]]:
+        """Run every kind of search, and return the outputs by the search's name."""
         sources, tokens, limits = self._cases.searched, self._cases.searched_tokens, self._engine.limits
         # Only a source that is decoded alone and without scores is sure to be screened.
         greedy = [self._run([self._request(source, tokens - 1)])[0] for source in sources]
@@ -96,7 +95,7 @@ class _Searches:
         }
 
     def _varied(self, tokens: int, prefix: list[int], *variants: dict[str, Any]) -> list[Request]:
-        """Each source and each variant at least once. Every other request leaves the batch a step early."""
+        """Build requests that use each source and each variant of the options. Half end a step early."""
         sources = self._cases.searched
         numbers = range(max(len(sources), len(variants)))
         return [

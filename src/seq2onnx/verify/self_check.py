@@ -1,4 +1,4 @@
-"""An export's self-check: a short run of verify's checks, against the NumPy forward pass."""
+"""Runs an export's self-check, which is a short run of verify's checks, against the NumPy forward pass."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import numpy as np
 from seq2onnx.convert import samples
 from seq2onnx.convert.reference import Forward
 from seq2onnx.convert.spec import Spec
+from seq2onnx.convert.tensor import Floats
 from seq2onnx.errors import CheckError, notify
 from seq2onnx.formats.json_files import read_object
 from seq2onnx.formats.manifest import Manifest
@@ -19,14 +20,15 @@ from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.verify.cases import Cases, stop_tokens
 from seq2onnx.verify.limits import is_poor
 from seq2onnx.verify.measures import Reference
-from seq2onnx.verify.report import CheckResult
+from seq2onnx.verify.replay import judge_outputs
+from seq2onnx.verify.report import Finding
 from seq2onnx.verify.searches import check_searches
-from seq2onnx.verify.single_file import LoopRunner, judge_outputs
+from seq2onnx.verify.single_file import TokenModel
 from seq2onnx.verify.steps import StepChecks
 from seq2onnx.verify.subjects import StepGraphs, our_graphs
 from seq2onnx.verify.text_model import check_text_model
 
-_TOKENS, _CACHED_STEPS, _LOOP_STEPS = 48, 4, 6
+_TOKENS, _CACHED_STEPS, _SINGLE_FILE_STEPS = 48, 4, 6
 _SEARCHED_TOKENS = 4
 # The native engine's copy of larger weights goes to disk, so that an export needs little memory.
 _MOST_BYTES_IN_MEMORY = 1 << 29
@@ -42,7 +44,10 @@ def check_export(
     defaults: GenerationOptions,
     threads: int | None,
 ) -> dict[str, dict[str, float]]:
-    """Each precision's figures on its worse engine, rounded so that they do not vary between runs."""
+    """Check a new export against its checkpoint, and raise `CheckError` if they differ.
+
+    Return each precision's figures on its worse engine, rounded so that they do not vary between runs.
+    """
     sources, decoder_ids = samples.encode_pairs(tokenizer, defaults, samples.CHECK, manifest.shapes, _TOKENS)
     # Nothing reads the scores for a forced first token, and a model is free to make them erratic.
     unscored = int(defaults.forced_bos_token_id is not None)
@@ -53,11 +58,11 @@ def check_export(
     expected = Forward(spec).logits(sources, decoder_ids)
     if not all(np.isfinite(logits[unscored:]).all() for logits in expected):
         raise CheckError("The checkpoint itself gives NaN or infinite scores. Its weights are damaged.")
-    vocabulary = manifest.shapes.target_vocabulary
-    reference = Reference(
-        "numpy", "the checkpoint", "", vocabulary, lambda *pair: expected[pairs.index(pair)]
-    )
 
+    def logits(source: list[int], decoder_ids: list[int]) -> Floats:
+        return expected[pairs.index((source, decoder_ids))]
+
+    reference = Reference("numpy", "the checkpoint", "", manifest.shapes.target_vocabulary, logits)
     checks = {}
     for precision in manifest.precisions:
         # Unpacked weights cost no memory, but int4's kernel would expand them again at every step.
@@ -79,29 +84,31 @@ def check_export(
 def _check_graphs(
     graphs: StepGraphs, cases: Cases, reference: Reference, tokenizer: Tokenizer, defaults: GenerationOptions
 ) -> dict[str, float]:
-    engine, remedy = graphs.open(), _OUR_FAULT if graphs.precision == "fp32" else _LOSSY_REMEDY
+    """Run the self-check on one engine's graphs, and return how well they match the checkpoint."""
+    engine, name, precision = graphs.open(), graphs.name, graphs.precision
+    remedy = _OUR_FAULT if precision == "fp32" else _LOSSY_REMEDY
     cached, padded, forked, compared = StepChecks(graphs, engine, cases, reference, tokenizer).run()
-    _require(cached, "change their output with a cache", remedy)
-    _require(padded, "change their output with padding", remedy)
-    _require(forked, "change their output when a beam forks", remedy)
-    _require(compared, "differ from the checkpoint", remedy)
-    for searched in check_searches(graphs, engine, cases):
-        _require(searched, f"fail the check of {searched.check}", remedy)
+    _require(cached, f"{name} change their output with a cache", remedy)
+    _require(padded, f"{name} change their output with padding", remedy)
+    _require(forked, f"{name} change their output when a beam forks", remedy)
+    _require(compared, f"{name} differ from the checkpoint", remedy)
+    for finding in check_searches(graphs, engine, cases):
+        _require(finding, f"{name} fail the check of {finding.check}", remedy)
     if graphs.single_file:
-        runner = LoopRunner(*graphs.single_file, tokenizer, defaults, engine.limits)
+        model, outputs = TokenModel(graphs, engine, tokenizer, defaults), []
         sources = [source for source, _ in cases.lengths]
-        runs = ((sources[-1:], 1), (sources, 1), (sources, 2))
-        outputs = [output for batch, beams in runs for output in runner.generate(batch, beams, _LOOP_STEPS)]
-        result = judge_outputs(f"{graphs.precision} single file", "", outputs, engine, graphs.precision)
-        _require(result, "differs from the other graphs", _OUR_FAULT)
+        for batch, beams in ((sources[-1:], 1), (sources, 1), (sources, 2)):
+            outputs += model.generate(batch, beams, _SINGLE_FILE_STEPS)
+        finding = judge_outputs("", outputs, engine, precision)
+        _require(finding, f"{precision} single file differs from the other graphs")
     if graphs.text_model:
         texts = [source for source, _ in samples.CHECK[::2]]
-        for result in check_text_model(*graphs.text_model, tokenizer, engine, graphs.precision, texts):
-            _require(result, f"fails the check of its {result.check}", _OUR_FAULT)
+        for finding in check_text_model(graphs, engine, tokenizer, texts):
+            _require(finding, f"{precision} {graphs.text_model.name} fails the check of its {finding.check}")
     return compared.figures
 
 
-def _require(result: CheckResult, failure: str, remedy: str) -> None:
-    if not result.passed:
-        summary = result.summary.replace("KL", "KL divergence")
-        raise CheckError(f"The {result.subject} {failure}: {summary}. {remedy} --no-check skips this check.")
+def _require(finding: Finding, failure: str, remedy: str = _OUR_FAULT) -> None:
+    if not finding.passed:
+        summary = finding.summary.replace("KL", "KL divergence")
+        raise CheckError(f"The {failure}: {summary}. {remedy} --no-check skips this check.")

@@ -1,4 +1,4 @@
-"""Checks on graphs that score one step at a time."""
+"""Checks the KV cache, padding, forks and logits of graphs that score one step at a time."""
 
 from __future__ import annotations
 
@@ -13,16 +13,19 @@ from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.verify.cases import Cases
 from seq2onnx.verify.limits import KL_LIMITS, OWN_KL_LIMITS
 from seq2onnx.verify.measures import Matches, Reference, Tally
-from seq2onnx.verify.report import CheckResult
+from seq2onnx.verify.report import Finding
 from seq2onnx.verify.subjects import StepGraphs
 
 T = TypeVar("T")
+_Run = tuple[list[int], list[int], Floats]  # a source, the decoder's input ids, and their logits
 
 _BATCH = 4
 _FORKED_STEPS = 4
 
 
 class StepChecks:
+    """Compares one engine's logits with a reference's, and with its own when it is run in other ways."""
+
     def __init__(
         self,
         graphs: StepGraphs,
@@ -31,7 +34,7 @@ class StepChecks:
         reference: Reference | None,
         tokenizer: Tokenizer,
     ) -> None:
-        self._name, self._engine, self._cases, self._reference = graphs.name, engine, cases, reference
+        self._engine, self._cases, self._reference = engine, cases, reference
         limit = None if graphs.precision == "fp32" else KL_LIMITS[graphs.precision][1]
         # Other tools give a whole batch one scale, so a row depends on its neighbours as much as on rounding.
         own_limit = OWN_KL_LIMITS.get(graphs.precision) if graphs.is_ours else limit
@@ -39,27 +42,24 @@ class StepChecks:
         self._padding = Tally("padded against alone", own_limit)
         self._fork = Tally("forked against parent", own_limit)
         name = reference.name if reference else ""
-        self._texts, self._lengths = (
-            Tally(f"texts against {name}", limit),
-            Tally(f"lengths against {name}", limit),
-        )
+        self._texts = Tally(f"texts against {name}", limit)
+        self._lengths = Tally(f"lengths against {name}", limit)
         self._matches = Matches(tokenizer, graphs.precision)
 
-    def run(self) -> list[CheckResult]:
+    def run(self) -> list[Finding]:
+        """Return the findings on the cache, on padding and on forks, and then those against the reference."""
         for sources in batches(self._cases.texts):
             self._check_padding([self._check_text(source) for source in sources])
-        self._check_padding(
-            [self._check_length(source, decoder_ids) for source, decoder_ids in self._cases.lengths]
-        )
+        self._check_padding([self._check_length(*pair) for pair in self._cases.lengths])
         self._check_fork()
-        findings = [tally.finding(self._name) for tally in (self._cache, self._padding, self._fork)]
+        findings = [tally.finding() for tally in (self._cache, self._padding, self._fork)]
         if self._reference:
             if self._cases.texts:
-                findings.append(self._matches.added_to(self._texts.finding(self._name)))
-            findings.append(self._lengths.finding(self._name))
+                findings.append(self._matches.added_to(self._texts.finding()))
+            findings.append(self._lengths.finding())
         return findings
 
-    def _check_text(self, source: list[int]) -> tuple[list[int], list[int], Floats]:
+    def _check_text(self, source: list[int]) -> _Run:
         tokens, logits = self._answer(source)
         decoder_ids, given = tokens[:-1], len(self._cases.prompt)
         self._cache.add(run_uncached(self._engine, source, decoder_ids), logits)
@@ -69,7 +69,7 @@ class StepChecks:
             self._matches.add(tokens[given:], expected[given - 1 :])
         return source, decoder_ids, logits
 
-    def _check_length(self, source: list[int], decoder_ids: list[int]) -> tuple[list[int], list[int], Floats]:
+    def _check_length(self, source: list[int], decoder_ids: list[int]) -> _Run:
         batch, opening = self._engine.open(1), max(1, len(decoder_ids) - self._cases.cached_steps)
         batch.add([source])
         steps = [decoder_ids[:opening], *([token] for token in decoder_ids[opening:])]
@@ -80,7 +80,7 @@ class StepChecks:
             self._lengths.add(self._reference.logits(source, decoder_ids)[scored], logits[scored])
         return source, decoder_ids, logits
 
-    def _check_padding(self, alone: list[tuple[list[int], list[int], Floats]]) -> None:
+    def _check_padding(self, alone: list[_Run]) -> None:
         steps = min(self._cases.cached_steps, max(len(decoder_ids) for _, decoder_ids, _ in alone))
         rows = [(decoder_ids + decoder_ids[-1:] * steps)[:steps] for _, decoder_ids, _ in alone]
         together = run_cached(self._engine, [source for source, _, _ in alone], rows)
@@ -91,7 +91,10 @@ class StepChecks:
                 self._padding.add(expected[:steps], found[: len(decoder_ids)])
 
     def _check_fork(self) -> None:
-        """The rows start unalike: a real search's beams are so alike that rounding can hide a lost fork."""
+        """Check that a beam forked from another gives the same logits as its parent.
+
+        The rows start unalike: a real search's beams are so alike that rounding can hide a lost fork.
+        """
         ids = max((decoder_ids for _, decoder_ids in self._cases.lengths), key=len)
         *parent, last = ids[:_FORKED_STEPS]
         child = [ids[0], *reversed(ids)][: len(parent)]
@@ -103,7 +106,7 @@ class StepChecks:
         self._fork.add(*_feed(batch, [[last], [last]]))
 
     def _answer(self, source: list[int]) -> tuple[list[int], Floats]:
-        """The model's plain greedy output with its prompt, and the logits after each token but the last."""
+        """Decode a source greedily. Return the prompt and output, and the logits that led to each token."""
         cases, batch = self._cases, self._engine.open(1)
         batch.add([source])
         tokens = list(cases.prompt)
@@ -118,13 +121,13 @@ class StepChecks:
 
 
 def _feed(batch: Batch, tokens: Sequence[Sequence[int]]) -> Floats:
-    """All the logits after each token: [rows, tokens, vocabulary]."""
+    """Feed tokens to a batch, and return all the logits after each: [rows, tokens, vocabulary]."""
     ids = np.array(tokens, np.int64)
     return batch.step(ids, ALL_LOGITS).values.reshape(*ids.shape, -1).copy()
 
 
 def run_together(engine: Engine, sources: list[list[int]], decoder_ids: list[list[int]]) -> list[Floats]:
-    """For each source of one batch, [tokens, vocabulary], from one step over all the tokens."""
+    """Compute each source's logits, [tokens, vocabulary], in one batch and one step over all the tokens."""
     batch, longest = engine.open(1), max(map(len, decoder_ids))
     batch.add(sources)
     logits = _feed(batch, [(ids + ids[-1:] * longest)[:longest] for ids in decoder_ids])
@@ -132,20 +135,18 @@ def run_together(engine: Engine, sources: list[list[int]], decoder_ids: list[lis
 
 
 def run_uncached(engine: Engine, source: list[int], decoder_ids: list[int]) -> Floats:
+    """Compute one source's logits in a single step, so that no KV cache is read."""
     return run_together(engine, [source], [decoder_ids])[0]
 
 
 def run_cached(engine: Engine, sources: list[list[int]], decoder_ids: list[list[int]]) -> list[Floats]:
-    """For each source of one batch, [tokens, vocabulary], from one step for each token."""
+    """Compute each source's logits, [tokens, vocabulary], in one batch with one step for each token."""
     batch = engine.open(1)
     batch.add(sources)
     steps = [_feed(batch, [[token] for token in column]) for column in zip(*decoder_ids, strict=True)]
     return list(np.concatenate(steps, axis=1))
 
 
-def run_stepwise(engine: Engine, source: list[int], decoder_ids: list[int]) -> Floats:
-    return run_cached(engine, [source], [decoder_ids])[0]
-
-
 def batches(items: Sequence[T]) -> Iterator[Sequence[T]]:
+    """Split a verification's inputs into small batches."""
     return (items[start : start + _BATCH] for start in range(0, len(items), _BATCH))

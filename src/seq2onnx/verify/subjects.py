@@ -1,118 +1,194 @@
-"""The graphs in a folder, ours or another tool's."""
+"""Opens the export that `doctor` or `verify` examines: our folder, our single file, or another tool's."""
 
 from __future__ import annotations
 
+import posixpath
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
+from seq2onnx.caching import cached_property
+from seq2onnx.errors import Seq2OnnxError
 from seq2onnx.formats.json_files import Json, read_object
-from seq2onnx.formats.manifest import PRECISIONS, Manifest
+from seq2onnx.formats.manifest import MANIFEST_NAME, Manifest
+from seq2onnx.formats.single_file import SingleFile
 from seq2onnx.formats.trimming import Trimming
 from seq2onnx.options import GenerationOptions, read_defaults
 from seq2onnx.options.defaults import recorded_overrides
 from seq2onnx.runtime.engines import native_obstacle, open_native, open_portable
+from seq2onnx.runtime.foreign.graphs import Graph
 from seq2onnx.runtime.foreign.opening import open_foreign
-from seq2onnx.runtime.foreign.plans import Plan, Scan
-from seq2onnx.runtime.foreign.sidecars import Sidecars
+from seq2onnx.runtime.foreign.plans import Plan, Scan, scan
+from seq2onnx.runtime.foreign.sidecars import CONFIG, GENERATION_CONFIG, Sidecars
 from seq2onnx.runtime.ort.sessions import SessionSettings
 from seq2onnx.runtime.protocol import Engine, Limits
-from seq2onnx.sources.hub import locate
+from seq2onnx.runtime.single_file import SingleFileLocation
+from seq2onnx.sources.hub import Source
 from seq2onnx.sources.location import Location
 from seq2onnx.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
-class StepGraphs:
-    """Graphs that score one step at a time, and the single file that is checked against them."""
+class Settings:
+    """What an export needs to generate besides its graphs: its tokenizer, defaults, limits and config."""
 
-    name: str
-    precision: str
-    open: Callable[[], Engine]
-    single_file: tuple[Path, SessionSettings] | None = None
-    is_ours: bool = True
-    text_model: tuple[Path, SessionSettings] | None = None
-
-
-@dataclass(frozen=True)
-class Subject:
-    graphs: list[StepGraphs]  # the most precise first
     tokenizer: Tokenizer
     defaults: GenerationOptions
     limits: Limits
-    config: dict[str, Any]
-    notes: list[str]
-    faults: list[str] = field(default_factory=list)  # why some files cannot be run
-    overrides: Json = field(default_factory=dict)  # the generation settings that were given to the export
+    config: Json
+    overrides: Json  # the generation settings that were given to the export
     trimming: Trimming | None = None
     may_hide_overrides: bool = False  # our first release recorded none
 
 
-def our_export(folder: Path, manifest: Manifest, threads: int) -> Subject:
-    tokenizer, defaults, settings = Tokenizer.load(folder), read_defaults(folder), SessionSettings(threads)
-    graphs = [
-        each
-        for precision in sorted(manifest.precisions, key=PRECISIONS.index)
-        for each in our_graphs(folder, manifest, precision, settings)
-    ]
-    config = read_object(folder / "config.json")
-    obstacle = native_obstacle(manifest, manifest.default_precision)
-    notes = [f"The native engine was not run. {obstacle}"] if obstacle else []
-    subject = Subject(graphs, tokenizer, defaults, Limits.of(manifest.shapes), config, notes)
-    subject = replace(subject, trimming=Trimming.read(folder))
-    if (overrides := recorded_overrides(config)) is not None:
-        return replace(subject, overrides=overrides)
-    src_lang = read_object(folder / "tokenizer_config.json").get("src_lang")
-    return replace(subject, overrides={"src_lang": src_lang}, may_hide_overrides=True)
+@dataclass(frozen=True)
+class Subject:
+    """An export under examination. Its files are read, or downloaded, only when a check asks for them."""
+
+    location: Location
+    precision: str | None = None  # the only one to examine
+    supplier: Source | None = None  # of a missing tokenizer or config
+    checkpoint: str | None = None  # what was exported, as the user named it
+
+    @cached_property
+    def manifest(self) -> Manifest | None:
+        """Return the manifest, if the subject is a folder that seq2onnx exported."""
+        return self.location.source.manifest() if self.location.kind == "export" else None
+
+    @cached_property
+    def single_file(self) -> SingleFileLocation | None:
+        """Return the model.onnx or text_model.onnx that the user named, if they named one of ours."""
+        file = SingleFileLocation.at(self.location)
+        return file if file and self.precision in (None, file.record.precision) else None
+
+    @property
+    def origin(self) -> SingleFile | Manifest | None:
+        """Return the record of which checkpoint was exported, if seq2onnx made the export."""
+        return self.single_file.record if self.single_file else self.manifest
+
+    @cached_property
+    def found(self) -> Scan:
+        """Read the outlines of the subject's graphs. Another tool's on the Hub are read only as needed."""
+        source, manifest = self.location.source, self.manifest
+        if manifest is None:
+            return Scan.of(self.location) if source.is_local else scan(self.location, self.precision)
+        names, present = [], source.files()
+        for precision, graphs in manifest.precisions.items():
+            if self.precision in (None, precision) or self.precision not in manifest.precisions:
+                names += [graphs.encoder, graphs.decoder, graphs.single_file, graphs.text_model]
+        return Scan.of(self.location, [name for name in names if name and name in present])
+
+    @cached_property
+    def plan(self) -> Plan | None:
+        """Return the set of graphs that seq2onnx would run, if any set can generate."""
+        default = self.manifest.default_precision if self.manifest else None
+        return self.found.best_plan(self.precision or default) or self.found.best_plan(self.precision)
+
+    @cached_property
+    def graphs(self) -> list[Graph]:
+        """List the graphs under examination. Naming a file or a precision leaves the others out."""
+        graphs, plan = self.found.graphs, self.plan
+        if self.location.file:
+            return plan.graphs if plan else [graph for graph in graphs if graph.name == self.location.file]
+        if self.precision and plan and not self.manifest:
+            return [graph for graph in graphs if graph.precision == self.precision or graph in plan.graphs]
+        return graphs
+
+    @cached_property
+    def sidecars(self) -> Sidecars:
+        """Find the config and tokenizer files that go with the subject's graphs."""
+        near = self.plan.decoder.name if self.plan else self.location.file or ""
+        return Sidecars(self.location, near, self.supplier)
+
+    @cached_property
+    def settings_folder(self) -> str:
+        """Return the subfolder in which the export's config.json is, or belongs."""
+        folder = self.location.folder_with([CONFIG], self.sidecars.graph)
+        if folder is not None:
+            return folder
+        beside = posixpath.dirname(self.sidecars.graph)
+        return "" if beside == "onnx" else beside
+
+    @cached_property
+    def config(self) -> Json | None:
+        """Read the export's own config.json, which is all that other runtimes see. None if it is unusable."""
+        return self._own_json(CONFIG)
+
+    @cached_property
+    def generation_config(self) -> Json | None:
+        """Read the export's own generation_config.json. None if it is missing or unusable."""
+        return self._own_json(GENERATION_CONFIG)
+
+    @cached_property
+    def folder(self) -> Path:
+        """Fetch every file of a seq2onnx export that is present, and return the local folder."""
+        assert self.manifest
+        source, present = self.location.source, self.location.source.files()
+        return source.fetch_folder(
+            [MANIFEST_NAME, *(name for name in self.manifest.files if name in present)]
+        )
+
+    def read_settings(self, threads: int) -> Settings:
+        """Read the export's tokenizer, defaults and limits. Another tool's graphs are opened for that."""
+        if self.manifest is None:
+            engine, tokenizer, defaults = open_foreign(self.location, threads=threads, supplier=self.supplier)
+            config = Sidecars(self.location, engine.plan.decoder.name, self.supplier).config()
+            return Settings(tokenizer, defaults, engine.limits, config, {})
+        folder, limits = self.folder, Limits.of(self.manifest.shapes)
+        tokenizer, defaults = Tokenizer.load(folder), read_defaults(folder)
+        config, trimming = read_object(folder / CONFIG), Trimming.read(folder)
+        if (overrides := recorded_overrides(config)) is not None:
+            return Settings(tokenizer, defaults, limits, config, overrides, trimming)
+        overrides = {"src_lang": read_object(folder / "tokenizer_config.json").get("src_lang")}
+        return Settings(tokenizer, defaults, limits, config, overrides, trimming, may_hide_overrides=True)
+
+    def _own_json(self, name: str) -> Json | None:
+        files = self.sidecars.own([name])
+        try:
+            return read_object(files[name]) if files else None
+        except Seq2OnnxError:  # reported as a finding
+            return None
+
+
+@dataclass(frozen=True)
+class StepGraphs:
+    """Graphs that score one step at a time on one engine, and the single files to check against them."""
+
+    name: str
+    precision: str
+    session: SessionSettings
+    open: Callable[[], Engine]
+    is_ours: bool = True
+    single_file: Path | None = None
+    text_model: Path | None = None
 
 
 def our_graphs(
-    folder: Path, manifest: Manifest, precision: str, settings: SessionSettings, scratch: Path | None = None
+    folder: Path, manifest: Manifest, precision: str, session: SessionSettings, scratch: Path | None = None
 ) -> list[StepGraphs]:
-    """Every engine that can run this precision. The self-check and `verify` run just these."""
-    files = manifest.precisions[precision]
-    single_file, text_model = (
-        (folder / name, settings) if name else None for name in (files.single_file, files.text_model)
-    )
-    portable = partial(open_portable, folder, manifest, precision, settings)
-    graphs = [StepGraphs(f"{precision} portable graphs", precision, portable)]
+    """List one precision of a seq2onnx export once for each engine that can run it."""
+    portable = partial(open_portable, folder, manifest, precision, session)
+    graphs = [StepGraphs(f"{precision} portable graphs", precision, session, portable)]
     if not native_obstacle(manifest, precision):
-        native = partial(open_native, folder, manifest, precision, settings.threads, scratch)
-        graphs.append(StepGraphs(f"{precision} native kernels", precision, native))
+        native = partial(open_native, folder, manifest, precision, session.threads, scratch)
+        graphs.append(StepGraphs(f"{precision} native kernels", precision, session, native))
     # The single files are compared with the engine that computes as they do. They round integer activations
     # like the portable pair, but in fp16 they compute in fp32, like the kernels.
-    alike = -1 if precision == "fp16" else 0
+    alike, files = -1 if precision == "fp16" else 0, manifest.precisions[precision]
+    single_file, text_model = (
+        folder / name if name else None for name in (files.single_file, files.text_model)
+    )
     graphs[alike] = replace(graphs[alike], single_file=single_file, text_model=text_model)
     return graphs
 
 
-def foreign_export(location: Location, tokenizer: str | Path | None, threads: int) -> Subject:
-    def open_plan(plan: Plan) -> Engine:
-        named = replace(location, file=plan.decoder.name)
-        return open_foreign(named, plan.precision, threads=threads, tokenizer=tokenizer).engine
+def foreign_graphs(subject: Subject, plan: Plan, threads: int) -> StepGraphs:
+    """Describe one set of another tool's graphs, so that it can be opened and checked."""
 
-    first = open_foreign(location, threads=threads, tokenizer=tokenizer)
-    found = Scan(location)
-    for name in location.graph_names():
-        found.read(name)
-    plans: dict[str, Plan] = {}
-    for precision in PRECISIONS:
-        for plan in found.plans(precision):
-            plans.setdefault(plan.decoder.name, plan)
-    graphs = [
-        StepGraphs(f"{plan.precision} {name}", plan.precision, partial(open_plan, plan), is_ours=False)
-        for name, plan in plans.items()
-    ]
-    sidecars = Sidecars(
-        location, first.engine.plan.decoder.name, None if tokenizer is None else locate(tokenizer)
-    )
-    notes = ["Another tool made these files, so there are no hashes to check."]
-    used = {graph.name for plan in plans.values() for graph in plan.graphs}
-    unused = [] if location.file else [graph.name for graph in found.graphs if graph.name not in used]
-    if unused:
-        notes.append(f"Not run, since they complete no encoder and decoder: {', '.join(unused)}.")
-    faults = [] if location.file else list(map(str, found.unreadable.values()))
-    config = sidecars.config()
-    return Subject(graphs, first.tokenizer, first.defaults, first.engine.limits, config, notes, faults)
+    def open_engine() -> Engine:
+        named = replace(subject.location, file=plan.decoder.name)
+        return open_foreign(named, plan.precision, threads=threads, supplier=subject.supplier).engine
+
+    name = f"{plan.precision} {plan.decoder.name}"
+    return StepGraphs(name, plan.precision, SessionSettings(threads), open_engine, is_ours=False)

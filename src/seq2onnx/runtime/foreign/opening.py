@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import posixpath
-from pathlib import Path
 from typing import NamedTuple
 
 from seq2onnx.errors import FolderError, notify
@@ -18,7 +17,7 @@ from seq2onnx.runtime.foreign.heads import why_head_is_lost
 from seq2onnx.runtime.foreign.plans import EXPORT_AGAIN, Plan, Scan, scan
 from seq2onnx.runtime.foreign.sidecars import Sidecars
 from seq2onnx.runtime.ort.sessions import Device, SessionSettings
-from seq2onnx.sources.hub import locate
+from seq2onnx.sources.hub import Source
 from seq2onnx.sources.location import Location
 from seq2onnx.tokenizer import Tokenizer
 
@@ -37,15 +36,15 @@ def open_foreign(
     *,
     device: str = "cpu",
     threads: int | None = None,
-    tokenizer: str | Path | None = None,
+    supplier: Source | None = None,
 ) -> Opened:
-    """Open a folder or an ONNX file, on disk or on the Hub. The arguments are those of `load`."""
+    """Open a folder or an ONNX file, on disk or on the Hub. `supplier` has its tokenizer or config."""
     settings = SessionSettings(threads or usable_cores(), Device.named(device), fuse=True)
     found = scan(location, precision)
-    plan = next(iter(found.plans(precision)), None)
+    plan = found.best_plan(precision)
     if plan is None:
         raise found.why_none(precision)
-    sidecars = Sidecars(location, plan.decoder.name, None if tokenizer is None else locate(tokenizer))
+    sidecars = Sidecars(location, plan.decoder.name, supplier)
     config = sidecars.config()
     if plan.decoder.is_headless and (reason := why_head_is_lost(plan.decoder, config)):
         raise FolderError(

@@ -53,6 +53,18 @@ class Scan:
     graphs: list[Graph] = field(default_factory=list)
     unreadable: dict[str, FolderError] = field(default_factory=dict)
 
+    @classmethod
+    def of(cls, location: Location, graph_names: Iterable[str] | None = None) -> Scan:
+        """Read the named graphs of a location, or else all of them."""
+        found = cls(location)
+        for name in location.graph_names() if graph_names is None else graph_names:
+            found.read(name)
+        return found
+
+    def best_plan(self, precision: str | None) -> Plan | None:
+        """Return the best set of graphs that can generate in a precision, or in any if that is None."""
+        return next(iter(self.plans(precision)), None)
+
     def read(self, name: str) -> None:
         try:
             self.graphs.append(Graph(name, read_outline(self.location.source.fetch(name))))
@@ -114,7 +126,7 @@ def scan(location: Location, precision: str | None) -> Scan:
         if not is_local and precision and names.likely_precision(name) not in (precision, "fp32"):
             continue
         found.read(name)
-        best = next(iter(found.plans(precision)), None)
+        best = found.best_plan(precision)
         if best and best.has_cache and not best.decoder.is_headless and _is_uniform(best):
             if precision or location.file or best.precision == "fp32" or not is_local:
                 break
