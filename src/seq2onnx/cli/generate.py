@@ -77,9 +77,9 @@ def _open_standard_input(encoding: str | None) -> "LineStream":
 
 
 def _answer_lines(stream: "LineStream", model: "Model", options: dict[str, Any], as_json: bool) -> None:
-    if standalone := getattr(model, "standalone", None):
-        settings = standalone.settings(options)
-        batches = stream.batch_answers(partial(standalone.generate, given=options))
+    if single_file := getattr(model, "single_file", None):
+        settings = single_file.settings(options)
+        batches = stream.batch_answers(partial(single_file.generate, given=options))
     else:
         settings = model.runner.settings(options)
         batches = stream.answers(model.runner, settings)
@@ -113,8 +113,8 @@ def _generate(
     model: "Model", inputs: list[str], options: dict[str, Any], progress: ProgressBars
 ) -> list[Result]:
     on_done = partial(progress, "Generating")
-    if standalone := getattr(model, "standalone", None):
-        return list(standalone.generate(inputs, options, on_done))
+    if single_file := getattr(model, "single_file", None):
+        return list(single_file.generate(inputs, options, on_done))
     runner, groups = model.runner, []
     for number, group in enumerate(runner.groups(inputs, runner.settings(options)), 1):
         if isinstance(group, InputError):

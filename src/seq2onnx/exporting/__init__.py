@@ -1,1 +1,1 @@
-"""From a checkpoint to a published folder."""
+"""Turns a checkpoint into a checked, published folder."""

@@ -1,4 +1,4 @@
-"""`seq2onnx.export`."""
+"""Defines `seq2onnx.export`."""
 
 from __future__ import annotations
 
@@ -110,7 +110,10 @@ def export(
 def export_source(
     source: Source, folder: Path, recipe: Recipe, progress: Progress | None, *, reuse: bool = False
 ) -> None:
-    """With `reuse`, an export that another process has finished in the meantime is left as it is."""
+    """Export a checkpoint that has been located, and put the result in place as `folder`.
+
+    With `reuse`, an export that another process has finished in the meantime is left as it is.
+    """
     if Location(source).kind == "export":
         raise ExportError(f"{source.name} is already an export. Name the checkpoint that it was made from.")
     checkpoint = open_checkpoint(source)
@@ -123,18 +126,17 @@ def export_source(
 
 
 def _on_disk(model: Any, tokenizer: Any, temporary: ExitStack) -> tuple[str | Path, str | Path | None]:
-    """Their names. Objects in memory are saved until `temporary` closes."""
+    """Return the names of a model and a tokenizer. One in memory is saved until `temporary` closes."""
     if is_name(model) and (tokenizer is None or is_name(tokenizer)):
         return model, tokenizer
-    scratch = Path(
-        temporary.enter_context(TemporaryDirectory(prefix="seq2onnx-", ignore_cleanup_errors=True))
-    )
+    directory = TemporaryDirectory(prefix="seq2onnx-", ignore_cleanup_errors=True)
+    scratch = Path(temporary.enter_context(directory))
     tokenizer = tokenizer if is_name(tokenizer) else save_tokenizer(tokenizer, scratch)
     return model if is_name(model) else save_model(model, scratch), tokenizer
 
 
 def _stored_defaults(generation: dict[str, Any]) -> dict[str, Any]:
-    """The options as generation_config.json holds them, where None removes one of the checkpoint's."""
+    """Convert options to the values that generation_config.json holds. None removes a checkpoint's own."""
     if "task" in generation:
         raise OptionError("A folder keeps the presets of every task. Pass task when you generate.")
     stored = {}
@@ -171,9 +173,8 @@ def _read_calibration(path: Path, precisions: list[str]) -> list[str]:
     if precisions == ["fp32"]:
         notify(f"{path} is not used: fp32 is not calibrated.")
     elif len(texts) < len(samples.CALIBRATION):
-        message = (
+        notify(
             f"{path} has only {len(texts)} of the {len(samples.CALIBRATION)} or more texts that "
             "calibration needs, so it may do worse than the built-in text. Give it a few dozen lines."
         )
-        notify(message)
     return texts

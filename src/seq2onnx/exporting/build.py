@@ -1,4 +1,4 @@
-"""Fill an empty folder with a checked export."""
+"""Fills an empty folder with a checked export."""
 
 from __future__ import annotations
 
@@ -40,6 +40,7 @@ class Recipe:
 def build(
     folder: Path, checkpoint: Checkpoint, spec: Spec, recipe: Recipe, progress: Progress | None
 ) -> None:
+    """Write an export's settings, graphs and card into a folder, check them, and write the manifest last."""
     write_sidecars(folder, checkpoint, spec, recipe.precisions, recipe.tokenizer, recipe.generation)
     if recipe.trim_to:
         spec = trim_export(folder, spec, recipe.trim_to)
@@ -60,14 +61,7 @@ def build(
         calibration=recipe.calibration,
         report=progress,
     )
-    manifest = Manifest(
-        *origin,
-        family=spec.family,
-        shapes=shapes_of(spec),
-        precisions=graphs,
-        files={},
-        checks={},
-    )
+    manifest = Manifest(*origin, spec.family, shapes_of(spec), precisions=graphs, files={}, checks={})
     write_card(folder, manifest, tokenizer, defaults, recipe.single_files)
 
     label = "Checking" if recipe.check else "Hashing"
@@ -84,11 +78,13 @@ def build(
 
 
 def _warn_of_a_larger_tokenizer(tokenizer: Tokenizer, vocabulary: int) -> None:
-    """Judged on ordinary text, because sound checkpoints often lack a row for a rare special token."""
+    """Warn if the tokenizer gives ids that the model lacks.
+
+    Only ordinary text is tried, because sound checkpoints often lack a row for a rare special token.
+    """
     encoded = tokenizer.encode_samples([source for source, _ in samples.CHECK])
     if (largest := max(token for ids in encoded for token in ids)) >= vocabulary:
-        message = (
+        notify(
             f"The tokenizer gives ids up to {largest:,} for ordinary text, but the model has only "
             f"{vocabulary:,} tokens, so most texts will be refused. Name its own tokenizer with --tokenizer."
         )
-        notify(message)

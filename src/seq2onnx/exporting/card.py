@@ -1,4 +1,4 @@
-"""The exported folder's README.md, with a snippet for each runtime that can run this folder."""
+"""Writes an export's README.md, with a snippet for each runtime that can run the folder."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _TEXT = "The house is wonderful."
 
 @dataclass(frozen=True)
 class _Example:
-    """An input that this model accepts."""
+    """An input that the model accepts, for the card's snippets."""
 
     text: str  # as a string literal of both Python and JavaScript
     prefixed: str  # the same, for runtimes that do not add the folder's default prefix
@@ -33,7 +33,7 @@ class _Example:
 def write_card(
     folder: Path, manifest: Manifest, tokenizer: Tokenizer, defaults: GenerationOptions, wanted: Wanted
 ) -> None:
-    """The card is itself listed in the manifest, so `manifest.files` is still empty here."""
+    """Write the model card of an export. `manifest.files` is still empty, since it will list the card."""
     example = _example(folder, tokenizer, defaults)
     sections = [_heading(manifest), _seq2onnx(example), _optimum(example, manifest)]
     # tokenizer.json can hold only the source's vocabulary.
@@ -48,6 +48,7 @@ def write_card(
 
 
 def _example(folder: Path, tokenizer: Tokenizer, defaults: GenerationOptions) -> _Example:
+    """Build an example input, with the task prefix and the target language that the model needs."""
     text = _TEXT if defaults.prefix else _task_prefix(read_object(folder / "config.json")) + _TEXT
     language = None
     tagged, options = tokenizer.tagged(text), tokenizer.apply_target_language(defaults)
@@ -169,7 +170,8 @@ def _text_model(example: _Example, file: str, wanted: Wanted, has_languages: boo
     more = ""
     if wanted.required_inputs:
         more = 'feed["max_new_tokens"] = feed["num_beams"] = np.zeros(0, np.int64)  # the defaults\n'
-        more += f'feed["tgt_lang"] = np.frombuffer(b"{example.tgt_lang or ""}", np.uint8)\n' * has_languages
+        if has_languages:
+            more += f'feed["tgt_lang"] = np.frombuffer(b"{example.tgt_lang or ""}", np.uint8)\n'
     return f"""\
 ## ONNX Runtime, with no tokenizer library
 

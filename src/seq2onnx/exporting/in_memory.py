@@ -1,4 +1,4 @@
-"""Transformers' and PEFT's objects as folders, so that they take the same way as a saved checkpoint."""
+"""Saves Transformers and PEFT objects as folders, so that they are exported like any saved checkpoint."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ class Saveable(Protocol):
 
 
 def is_name(value: object) -> bool:
-    """Whether this is a Hub id or a path, and not an object in memory."""
+    """Say whether a value is a Hub id or a path, and not an object in memory."""
     return isinstance(value, str | os.PathLike)
 
 
 def save_model(model: Any, scratch: Path) -> Path:
-    """A checkpoint folder within `scratch`. The model itself keeps its weights and its adapters."""
+    """Save a model inside `scratch`, and return its folder. The model keeps its weights and its adapters."""
     if not (hasattr(model, "save_pretrained") and hasattr(model, "config")):
         raise CheckpointError(
             f"The model is a {type(model).__name__}. Pass a Hub id, a folder, or a Transformers or PEFT "
@@ -36,6 +36,7 @@ def save_model(model: Any, scratch: Path) -> Path:
 
 
 def save_tokenizer(tokenizer: Any, scratch: Path) -> Path:
+    """Save a Transformers tokenizer inside `scratch`, and return its folder."""
     if not (hasattr(tokenizer, "save_pretrained") and hasattr(tokenizer, "get_vocab")):
         raise TokenizerError(
             f"The tokenizer is {'missing' if tokenizer is None else f'a {type(tokenizer).__name__}'}. "
@@ -46,7 +47,10 @@ def save_tokenizer(tokenizer: Any, scratch: Path) -> Path:
 
 
 def _merged(model: Any) -> Any:
-    """Saving a PEFT model would write only the adapter, and its base may have changed since it was loaded."""
+    """Return a copy of a PEFT model with its adapter merged into the weights.
+
+    Saving the model would write only the adapter, and its base may have changed since it was loaded.
+    """
     if not hasattr(model.base_model, "merge_and_unload"):
         raise CheckpointError(
             f"{type(model.active_peft_config).__name__} makes an adapter that cannot be merged into the "

@@ -1,4 +1,4 @@
-"""Build a folder beside its destination, then put it in place whole or not at all."""
+"""Builds a folder beside its destination, then puts it in place whole or not at all."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def check_replaceable(output: Path) -> None:
 
 @contextmanager
 def staging(output: Path) -> Iterator[Path]:
-    """An empty folder to fill and `publish`. One process at a time gets it; the others wait.
+    """Yield an empty folder to fill and `publish`. One process at a time gets it, and the others wait.
 
     `output` is a resolved path. Whatever a killed process left behind is cleared first.
     """
@@ -89,6 +89,7 @@ def _is_working_folder(output: Path) -> bool:
 
 
 def _earlier_files(output: Path, written: list[Path]) -> set[Path]:
+    """Return the files in `output` that the earlier export wrote, and not the user."""
     # Read loosely: exporting again is the remedy for a damaged or newer manifest.
     try:
         listed = read_object(output / MANIFEST_NAME)["files"]
@@ -99,13 +100,14 @@ def _earlier_files(output: Path, written: list[Path]) -> set[Path]:
 
 
 def _entries(folder: Path) -> Iterator[Path]:
-    """Every file, link and folder inside, parents first, without following links."""
+    """Yield every file, link and folder inside a folder, parents first, without following links."""
     for parent, folders, files in os.walk(folder):
         for name in folders + files:
             yield Path(parent, name).relative_to(folder)
 
 
 def _mirror(names: Iterable[Path], origin: Path, destination: Path) -> None:
+    """Give `destination` the named entries of `origin`, as hard links where the file system allows."""
     for name in names:
         source, target = origin / name, destination / name
         if source.is_symlink():
@@ -138,6 +140,7 @@ def _locked(output: Path) -> AbstractContextManager[None]:
 
 @contextmanager
 def _explained(output: Path) -> Iterator[None]:
+    """Turn a failure to write into an `ExportError` that names the remedy."""
     try:
         yield
     except OSError as error:

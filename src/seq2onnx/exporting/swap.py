@@ -1,4 +1,4 @@
-"""Exchange two folders, in one step where the system can."""
+"""Exchanges two folders, in one step where the system can."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ _EXCHANGE = 2  # both Linux's RENAME_EXCHANGE and macOS's RENAME_SWAP
 
 
 def swap(new: Path, current: Path, spare: Path) -> None:
-    """Without a one-step exchange, `current` waits at `spare` for a moment, where `restore` finds it."""
+    """Exchange the folders `new` and `current`.
+
+    Where that takes several steps, `current` waits at `spare` for a moment, and `restore` can find it there.
+    """
     if _exchange(new, current):
         return
     try:
@@ -30,7 +33,7 @@ def restore(current: Path, spare: Path) -> None:
 
 
 def _exchange(first: Path, second: Path) -> bool:
-    """False when the system or the file system cannot; plain renames then report any real fault."""
+    """Exchange two folders in one system call, and say whether that worked. Renames report any real fault."""
     if sys.platform == "win32":
         return False
     library = ctypes.CDLL(None)

@@ -1,1 +1,1 @@
-"""From a model's name to a model that generates."""
+"""Turns a model's name into a model that generates."""

@@ -1,4 +1,4 @@
-"""Exports made on first use, at `<cache>/exports/<model>@<release>/<state>-<precision>`."""
+"""Keeps the exports made on first use, at `<cache>/exports/<model>@<release>/<state>-<precision>`."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ def cached_export(
     precision: str,
     progress: Callable[[str, int, int], None] | None,
 ) -> Path:
-    """The export of the checkpoint as it is now, made if need be. `revision` is as the user named it."""
+    """Return the cached export of a checkpoint as it is now, and make it first if need be.
+
+    `revision` is the branch, tag or commit as the user named it.
+    """
     readable = re.sub(r"[^\w.-]", "_", Path(source.name).name)[:48]
     identity = _digest(source.name, revision, tokenizer and tokenizer.name)
     # Each release has a folder of its own, and finds only its own exports stale.
@@ -41,13 +44,13 @@ def cached_export(
 
 
 def _is_sound(entry: Path, source: Source) -> bool:
+    """Say whether a cached export exists and is intact. A damaged one is deleted."""
     if not os.path.exists(entry):  # noqa: PTH110 (Path.exists raises when the cache is unreadable)
         return False
     try:
         check_files(entry, None)
     except FolderError:
-        message = f"The cached export of {source.name} is damaged, so it is being made again."
-        notify(message)
+        notify(f"The cached export of {source.name} is damaged, so it is being made again.")
         shutil.rmtree(entry, ignore_errors=True)
         return False
     return True

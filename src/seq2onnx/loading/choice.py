@@ -1,4 +1,4 @@
-"""`load`'s arguments as one value, which can be fingerprinted or sent to another machine."""
+"""Defines `ModelChoice`, which holds the arguments of `load` as one value."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from seq2onnx.sources.location import find_location
 
 @dataclass(frozen=True)
 class ModelChoice:
+    """The arguments of `load` as one value, which can be fingerprinted or sent to another machine."""
+
     model: str
     precision: str | None = None
     device: str = "cpu"
@@ -24,13 +26,16 @@ class ModelChoice:
     engine: str | None = None
 
     def load(self, progress: Callable[[str, int, int], None] | None = None) -> Model:
+        """Load the chosen model."""
         return load(**vars(self), progress=progress)
 
     def with_absolute_paths(self) -> ModelChoice:
+        """Return a choice that means the same in any working directory."""
         tokenizer = self.tokenizer and absolute_name(self.tokenizer)
         return replace(self, model=absolute_name(self.model), tokenizer=tokenizer)
 
     def fingerprint(self) -> str:
+        """Return the chosen model's fingerprint, without loading the model."""
         precision = self.precision and parse_precision(self.precision)
         location = find_location(self.model, self.revision)
         if location.kind == "export":

@@ -1,4 +1,4 @@
-"""Fingerprints, which tell whether a name still means the same model.
+"""Computes fingerprints, which tell whether a name still means the same model.
 
 Resume records and pickles store one. It has two digests, joined by a dash. The first releases stored only the
 first digest, so what goes into that one must never change. The second covers the files that it leaves out.
@@ -19,17 +19,16 @@ from seq2onnx.verify.files import faulty_files
 
 
 def model_fingerprint(location: Location, precision: str | None, tokenizer: str | Path | None) -> str:
-    """The fingerprint of a model in one precision. An export keeps its own when it is moved or copied."""
+    """Return the fingerprint of a model in one precision. An export's survives a move or a copy."""
     if location.kind == "export":
         return _export_fingerprint(location.source, precision)
     vocabulary = locate(tokenizer) if tokenizer else None
-    return files_fingerprint(
-        location.source, vocabulary, precision or "default", location.file or location.folder
-    )
+    named = location.file or location.folder
+    return files_fingerprint(location.source, vocabulary, precision or "default", named)
 
 
 def files_fingerprint(source: Source, tokenizer: Source | None, *choices: str) -> str:
-    """The fingerprint of a checkpoint or another tool's export, with the `choices` made among its files."""
+    """Return the fingerprint of a checkpoint or another tool's export, and of `choices` among its files."""
     sources = [source] if tokenizer is None else [source, tokenizer]
     if "adapter_config.json" in source.files():
         from seq2onnx.convert.checkpoint import open_checkpoint
@@ -40,7 +39,7 @@ def files_fingerprint(source: Source, tokenizer: Source | None, *choices: str) -
 
 
 def is_same_model(stored: str, current: str) -> bool:
-    """Whether a fingerprint that any release stored is that of the model with the `current` one."""
+    """Say whether a fingerprint that any release stored means the same model as the current one."""
     return stored in (current, current.partition("-")[0])
 
 
@@ -57,26 +56,23 @@ def _export_fingerprint(source: Source, precision: str | None) -> str:
 
 
 def _edited_tokenizer_files(folder: Path, manifest: Manifest) -> list[Path]:
-    """The tokenizer's files that were added to an export, and those other than JSON that were changed."""
+    """List the tokenizer files that were added to an export, and those other than JSON that were changed."""
     present = [name for name in FILE_NAMES if (folder / name).is_file()]
     recorded = {name: manifest.files[name] for name in present if name in manifest.files}
-    changed = faulty_files(
-        folder, {name: each for name, each in recorded.items() if not name.endswith(".json")}
-    )
+    not_json = {name: record for name, record in recorded.items() if not name.endswith(".json")}
+    changed = faulty_files(folder, not_json)
     return [folder / name for name in present if name in changed or name not in recorded]
 
 
 def _other_files(source: Source) -> list[str]:
-    """The size and time of each file that is read whatever its extension: tokenizer, shard or graph data."""
+    """Describe the size and time of each tokenizer file, shard and graph, whatever its extension."""
     files, wanted = source.files(), set(FILE_NAMES)
     for index in (name for name in files if name.endswith(".json") and ".index." in name):
-        with suppress(
-            CheckpointError, KeyError, AttributeError
-        ):  # an export that needs it explains the damage
+        # An export that needs a damaged index explains the damage itself.
+        with suppress(CheckpointError, KeyError, AttributeError):
             wanted.update(map(str, read_json(source, index)["weight_map"].values()))
-    statuses = {
-        name: Path(source.name, name).stat() for name in files if name in wanted or ".onnx" in name.lower()
-    }
+    read = [name for name in files if name in wanted or ".onnx" in name.lower()]
+    statuses = {name: Path(source.name, name).stat() for name in read}
     return [repr((name, status.st_size, status.st_mtime_ns)) for name, status in statuses.items()]
 
 

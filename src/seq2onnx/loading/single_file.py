@@ -1,4 +1,4 @@
-"""A `Model` for model.onnx or text_model.onnx."""
+"""Defines the `Model` that `load` gives for a model.onnx or a text_model.onnx."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from seq2onnx.sources.hub import Source
 
 
 class SingleFileModel(Model):
-    """It can `generate`. The rest needs single steps, which the file does not offer."""
+    """A model that runs a single file. It can only `generate`, since the file offers no single steps."""
 
     def __init__(
         self,
@@ -33,27 +33,29 @@ class SingleFileModel(Model):
         if tokenizer and record.with_tokenizer:
             raise OptionError(f"{label} has its tokenizer built in. Leave out the tokenizer.")
         self.reload = None
-        settings = SessionSettings(threads, Device.named(device))
-        self.standalone = SingleFileRunner(
-            file, settings, None if record.with_tokenizer else file.tokenizer(tokenizer)
-        )
+        vocabulary = None if record.with_tokenizer else file.tokenizer(tokenizer)
+        self.single_file = SingleFileRunner(file, SessionSettings(threads, Device.named(device)), vocabulary)
 
     @property
     def runner(self) -> Runner:  # type: ignore[override]
+        """Raise `OptionError`, which stops every call that needs single steps."""
         raise OptionError(
-            f"{self.standalone.file.location.label} holds the whole decoding loop, so it gives only whole "
+            f"{self.single_file.file.location.label} holds the whole decoding loop, so it gives only whole "
             "outputs. To stream, score, serve or run a file job, name the exported folder."
         )
 
     @property
     def engine(self) -> str:
+        """The name of the engine that runs the model, which is always ONNX Runtime."""
         return "onnxruntime"
 
     @property
     def defaults(self) -> GenerationOptions:
-        return self.standalone.defaults
+        """The generation settings that are built into the file."""
+        return self.single_file.defaults
 
     def generate(self, inputs: Any, *, progress: bool = False, **options: Any) -> Any:
+        """Generate a result for one input, or a list of results for a list, with the file's own search."""
         items, single = as_batch(inputs)
         with tqdm(disable=not progress, unit="input") as bar:
 
@@ -61,6 +63,6 @@ class SingleFileModel(Model):
                 bar.total = total
                 bar.update(done - bar.n)
 
-            results = self.standalone.generate(items, options, show)
-        self._warn_if_cut(results, self.standalone.settings(options), options)
+            results = self.single_file.generate(items, options, show)
+        self._warn_if_cut(results, self.single_file.settings(options), options)
         return results[0] if single else results

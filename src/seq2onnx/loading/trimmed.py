@@ -1,4 +1,4 @@
-"""The check that a tokenizer from elsewhere suits a trimmed export, whose tokens have new ids."""
+"""Checks that a tokenizer from elsewhere suits a trimmed export, whose tokens have new ids."""
 
 from __future__ import annotations
 

@@ -46,6 +46,7 @@ class Source:
 
     @property
     def label(self) -> str:
+        """Return the model's name with its subfolder, for use in a message."""
         return f"{self.name}/{self.subfolder}" if self.subfolder else self.name
 
     def select(self, subfolder: str | None, variant: str | None) -> Source:

@@ -29,6 +29,7 @@ class Location:
 
     @property
     def label(self) -> str:
+        """Return the full name of what the user named, for use in a message."""
         return self.describe(self.file or self.folder)
 
     def describe(self, name: str) -> str:
