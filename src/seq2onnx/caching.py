@@ -1,4 +1,4 @@
-"""A cached property that is safe across a fork."""
+"""Defines a cached property that is safe across a fork."""
 
 from __future__ import annotations
 

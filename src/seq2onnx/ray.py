@@ -1,4 +1,4 @@
-"""A callable for Ray Data's `map_batches`. It needs the `ray` extra."""
+"""Defines `Generate`, a callable for Ray Data's `map_batches`. It needs the `ray` extra."""
 
 from __future__ import annotations
 
@@ -23,9 +23,10 @@ __all__ = ["Generate"]
 
 
 class Generate:
-    """Adds `output`, `output_finish_reason` and `output_error` to a batch. Each actor loads the model once.
+    """Generates text for one column of each batch in Ray Data. Each actor loads the model once.
 
-    `threads` defaults to the actor's `num_cpus`. Other arguments are those of `load` and `generate`.
+    It adds the columns `output`, `output_finish_reason` and `output_error`. `threads` defaults to the actor's
+    `num_cpus`. Other arguments are those of `load` and `generate`.
     """
 
     def __init__(
@@ -53,7 +54,7 @@ class Generate:
         self._added = [output_column, f"{output_column}_finish_reason", f"{output_column}_error"]
 
     def __call__(self, batch: Any) -> Any:
-        """Takes and returns any of Ray's batch formats: numpy, pandas or pyarrow."""
+        """Return a batch with the output columns added, in its own format: numpy, pandas or pyarrow."""
         is_arrow = isinstance(batch, pa.Table)
         cells = batch[self._find_column(list(batch.column_names if is_arrow else batch))]
         outcomes = self._generator.generate(
@@ -89,7 +90,7 @@ def _input(cell: object) -> object:
 
 
 def _assigned_resources() -> dict[str, float] | None:
-    """None outside a Ray worker."""
+    """Return the CPUs and GPUs that Ray gave this worker, or None outside a Ray worker."""
     if not ray.is_initialized() or ray.get_runtime_context().get_task_id() is None:
         return None
     return dict(ray.get_runtime_context().get_assigned_resources())  # type: ignore[no-untyped-call]

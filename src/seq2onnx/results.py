@@ -18,7 +18,7 @@ class _Output:
 
 @dataclass(frozen=True)
 class Hypothesis(_Output):
-    """One output. `token_ids` omits the decoder's start token and includes the end token."""
+    """One output for an input. `token_ids` omits the decoder's start token and includes the end token."""
 
     # With `logprobs`, one entry for each token, as the model gave them before any penalty or ban.
     token_logprobs: list[float] | None = field(default=None, repr=False)

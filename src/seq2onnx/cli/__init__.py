@@ -1,4 +1,4 @@
-"""The command line. Each command is a module that `app` registers."""
+"""Implements the command line. Each command is a module that `app` registers."""
 
 import sys
 
@@ -6,6 +6,7 @@ _INTERRUPTED = 130
 
 
 def main() -> None:
+    """Run the `seq2onnx` program."""
     try:
         # Imported here so that Ctrl-C during start-up is quiet too.
         from seq2onnx.cli.app import run

@@ -1,4 +1,4 @@
-"""The list of commands, and how their failures reach the user."""
+"""Registers the commands, and turns their failures into messages and exit statuses."""
 
 import errno
 import os
@@ -44,7 +44,7 @@ def _root(
 
 
 def run(arguments: list[str] | None = None) -> None:
-    """Always ends in SystemExit."""
+    """Run the command that the arguments name. It always ends by raising SystemExit."""
     try:
         with use_plain_output():
             app(arguments, prog_name="seq2onnx")

@@ -1,4 +1,4 @@
-"""A command's help, and what it says about a flag that it lacks."""
+"""Lays out a command's help, and explains the flags of other libraries that it lacks."""
 
 from typing import Any
 
@@ -12,6 +12,8 @@ _NAME_COLUMNS = 26
 
 # Newer Typer has its own copy of Click, so the types of contexts and formatters have no stable name.
 class Command(TyperCommand):
+    """A Typer command with plain help, which says what to do about a flag from another library."""
+
     def format_options(self, ctx: Any, formatter: Any) -> None:
         """Write the help in plain sections, everyday flags first. Typer's tables would cut long names."""
         sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": [], "Files": []}

@@ -1,4 +1,4 @@
-"""`seq2onnx doctor`."""
+"""Implements `seq2onnx doctor`, which diagnoses ONNX files."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""`seq2onnx export`."""
+"""Implements `seq2onnx export`, which also accepts optimum-cli's flags."""
 
 from functools import partial
 from pathlib import Path
@@ -129,6 +129,7 @@ def _explain_optimum_flags(task: str | None, device: str | None, monolith: bool)
 
 
 def _precisions_for(optimize: str | None, named: list[str]) -> list[str]:
+    """Return the precisions to export, given the named ones and optimum-cli's --optimize."""
     if optimize is None:
         return named or ["fp32"]
     if optimize.upper() not in ("O1", "O2", "O3", "O4"):

@@ -1,4 +1,4 @@
-"""`seq2onnx generate --input FILE --output FILE`: its flags, its messages and its summary."""
+"""Implements `seq2onnx generate --input FILE --output FILE`, with its flags and its summary."""
 
 import os
 from contextlib import AbstractContextManager, nullcontext
@@ -40,12 +40,14 @@ RayWorkers = Annotated[int | None, _file("N", "Copies of the model. Default: as 
 
 
 def refuse_flags(reason: str, **flags: object) -> None:
+    """Raise an error that gives the reason if any of these flags is set. An argument is in capitals."""
     for name, value in flags.items():
         if value:
             raise OptionError(f"{name if name.isupper() else flag_for(name)} {reason}.")
 
 
 def generate_file(job: "FileJob", model: "ModelChoice", ray: str | None, ray_workers: int | None) -> None:
+    """Run a file job here or on a Ray cluster, and report its progress and its outcome."""
     from seq2onnx.jobs.generating import Generator
     from seq2onnx.jobs.run import run_job
 

@@ -1,4 +1,4 @@
-"""Flags that several commands share, among them one for each field of `GenerationOptions`."""
+"""Declares the flags that commands share, among them one for each field of `GenerationOptions`."""
 
 import functools
 import inspect
@@ -108,6 +108,7 @@ def with_generation_flags(*, without: Collection[str] = ()) -> Callable[[Command
 
 
 def _flattened(parameter: Parameter) -> Iterable[Parameter]:
+    """List a parameter's flags: the fields of a dataclass, or else the parameter itself."""
     group = parameter.annotation
     return inspect.signature(group).parameters.values() if is_dataclass(group) else [parameter]  # type: ignore[arg-type]
 
@@ -141,6 +142,7 @@ def _given_options(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def _parse(field: Field[Any], value: Any) -> Any:
+    """Turn what was typed for a flag into its option's value, and validate it."""
     kind = field.metadata["kind"].name
     if kind == "stopping":
         value = {"true": True, "false": False}.get(value.lower(), value.lower())
@@ -167,7 +169,7 @@ def _read_glossary(flags: dict[str, Any]) -> list[tuple[str, str]]:
 
 
 def _parse_list(name: str, text: str) -> list[Any]:
-    """Ids separated by commas or spaces, or a JSON list as it stands in generation_config.json."""
+    """Parse ids that are separated by commas or spaces, or a JSON list of them."""
     try:
         if text.lstrip().startswith("["):
             return list(json.loads(text))

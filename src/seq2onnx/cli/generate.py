@@ -1,4 +1,4 @@
-"""`seq2onnx generate`."""
+"""Implements `seq2onnx generate`, for arguments, standard input and files."""
 
 import json
 import sys
@@ -77,6 +77,7 @@ def _open_standard_input(encoding: str | None) -> "LineStream":
 
 
 def _answer_lines(stream: "LineStream", model: "Model", options: dict[str, Any], as_json: bool) -> None:
+    """Print a result for each line of standard input, as soon as it is ready."""
     if single_file := getattr(model, "single_file", None):
         settings = single_file.settings(options)
         batches = stream.batch_answers(partial(single_file.generate, given=options))
@@ -124,6 +125,7 @@ def _generate(
 
 
 def _asked_for(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Make a dict of a result's fields, without the log-probabilities unless they were asked for."""
     return {name: value for name, value in fields if value is not None or not name.endswith("logprobs")}
 
 

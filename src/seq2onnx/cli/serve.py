@@ -1,4 +1,4 @@
-"""`seq2onnx serve`."""
+"""Implements `seq2onnx serve`, which starts the HTTP server."""
 
 import os
 import re
@@ -80,6 +80,7 @@ def serve(
 
 
 def _origin(text: str) -> str:
+    """Validate an --allow-origin, and spell it as a browser would."""
     origin = _DEFAULT_PORT.sub(r"\1\2", text.lower().removesuffix("/"))
     if not _ORIGIN.fullmatch(origin):
         raise OptionError(

@@ -1,4 +1,4 @@
-"""Messages and progress bars. They go to standard error, which leaves standard output to results."""
+"""Prints messages and progress bars to standard error, which leaves standard output to results."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ _QUIET_SECONDS = 0.5
 
 
 def say(message: str) -> None:
+    """Print a message to standard error."""
     print(message, file=sys.stderr, flush=True)
 
 
@@ -33,12 +34,13 @@ def with_flags(message: object) -> str:
 
 
 def warn(message: object, *_: object, **__: object) -> None:
+    """Print a warning on one line. It takes the arguments of `warnings.showwarning`."""
     say("Warning: " + " ".join(with_flags(message).split()))
 
 
 @contextmanager
 def use_plain_output() -> Iterator[None]:
-    """Warnings as one line each, and results in UTF-8 whatever the locale."""
+    """Print each warning as one line, and results in UTF-8 whatever the locale, inside this context."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     with warnings.catch_warnings():

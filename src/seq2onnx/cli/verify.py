@@ -1,4 +1,4 @@
-"""`seq2onnx verify`."""
+"""Implements `seq2onnx verify`, which checks an export."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,1 +1,1 @@
-"""The files that the build side and the run side both know: the manifest, the schema and the tables."""
+"""Describes what an exported folder holds: the manifest, the schema, and the family and tokenizer tables."""

@@ -12,6 +12,8 @@ IMAGE_TOKEN_KEYS = ("boi_token_index", "image_token_index")
 
 @dataclass(frozen=True)
 class Family:
+    """The facts about one `model_type`: its classes, its config's defaults and its token ids."""
+
     # How the names of its Transformers classes begin. `convert.families.<architecture>` has a class so named.
     name: str
     architecture: str
@@ -30,6 +32,7 @@ class Family:
     tied_names: tuple[str, ...] | None = None
 
     def is_tied(self, config: Json) -> bool:
+        """Tell whether a config ties the output head to the embedding."""
         return bool(config.get("tie_word_embeddings", self.defaults["tie_word_embeddings"]))
 
 
@@ -218,23 +221,24 @@ FAMILIES = {
 
 
 def family_of(config: Json) -> Family | None:
-    """For a config.json that may be of any model."""
+    """Look up the family of a config.json, or return None for a model type that is not supported."""
     return FAMILIES.get(str(config.get("model_type")))
 
 
 def transformers_major(config: Json) -> int:
-    """The major version of the Transformers that saved a config. 0 for one too old to say."""
+    """Return the major version of the Transformers that saved a config, or 0 if it does not say."""
     major = str(config.get("transformers_version")).partition(".")[0]
     return int(major) if major.isdecimal() else 0
 
 
 def image_token_ids(config: Json) -> list[int]:
-    """The ids that stand for an image in a text, for a checkpoint's config or an export's."""
+    """List the ids that stand for an image in a text, from a checkpoint's config or an export's."""
     family, encoder = family_of(config), config.get("encoder")
     values = (family.defaults if family else {}) | (encoder if isinstance(encoder, dict) else {}) | config
     return [values[key] for key in IMAGE_TOKEN_KEYS if isinstance(values.get(key), int)]
 
 
 def is_t5(config: Json) -> bool:
+    """Tell whether a config is of T5 or one of its relatives."""
     family = family_of(config)
     return family is not None and family.architecture == "t5"

@@ -1,4 +1,4 @@
-"""Files that hold one JSON object."""
+"""Reads and writes files that hold one JSON object."""
 
 from __future__ import annotations
 
@@ -10,14 +10,15 @@ from typing import Any
 from seq2onnx.errors import FolderError, Seq2OnnxError
 
 Json = dict[str, Any]
+Explain = Callable[[Path, object], Seq2OnnxError]  # makes an error from a path and a cause
 
 
 def _damaged(path: Path, cause: object) -> Seq2OnnxError:
     return FolderError(f"{path} cannot be read ({cause}). Repair the file or export the model again.")
 
 
-def read_object(path: Path, explain: Callable[[Path, object], Seq2OnnxError] = _damaged) -> Json:
-    """`explain` makes the error, from the path and the cause."""
+def read_object(path: Path, explain: Explain = _damaged) -> Json:
+    """Read a file that holds a JSON object. If it does not, `explain` makes the error to raise."""
     try:
         value = json.loads(path.read_bytes())  # From bytes, json detects byte order marks and UTF-16.
     except (OSError, ValueError, RecursionError) as error:
@@ -27,7 +28,15 @@ def read_object(path: Path, explain: Callable[[Path, object], Seq2OnnxError] = _
     return value
 
 
+def read_configs(folder: Path, explain: Explain = _damaged) -> tuple[Json, Json]:
+    """Read a folder's config.json and generation_config.json. One that is missing is empty."""
+    paths = folder / "config.json", folder / "generation_config.json"
+    config, generation = (read_object(path, explain) if path.exists() else {} for path in paths)
+    return config, generation
+
+
 def write_json(path: Path, value: Json, indent: int | None = 2) -> None:
+    """Write a JSON object in UTF-8, with the same bytes on every platform."""
     separators = (",", ": " if indent else ":")
     text = json.dumps(value, ensure_ascii=False, indent=indent, separators=separators)
     path.write_bytes(f"{text}\n".encode())

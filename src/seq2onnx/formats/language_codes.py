@@ -1,4 +1,4 @@
-"""The language codes of each multilingual family, in the order of their token ids."""
+"""Lists the language codes of each multilingual family, in the order of their token ids."""
 
 
 def _codes(text: str) -> tuple[str, ...]:

@@ -54,6 +54,7 @@ class Layout(schema.Transformer[Matrix, Array, Array], frozen=True):
     """A transformer whose weights are places in an export's data files."""
 
     def write(self, path: Path) -> None:
+        """Write the layout to a JSON file."""
         write_json(path, msgspec.to_builtins(self), indent=None)
 
     @classmethod
@@ -66,4 +67,5 @@ class Layout(schema.Transformer[Matrix, Array, Array], frozen=True):
 
 
 def damaged_layout(path: Path, cause: object) -> FolderError:
+    """Make the error for a layout file that cannot be used."""
     return FolderError(f"{path} is damaged: {cause}. Export or download the model again.")

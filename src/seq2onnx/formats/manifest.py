@@ -1,4 +1,4 @@
-"""`seq2onnx.json`: what an exported folder holds. The build side writes it and the run side reads it."""
+"""Reads and writes `seq2onnx.json`, the manifest that lists what an exported folder holds."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ PRECISIONS = tuple(SUFFIXES)
 
 @dataclass(frozen=True)
 class Shapes:
+    """The sizes of a model that its runtimes need. A length is None where the model has no limit."""
+
     width: Size  # the hidden size
     layers: Size  # this and the next two describe the decoder
     heads: Size
@@ -37,11 +39,14 @@ class Shapes:
 
 @dataclass(frozen=True)
 class FileRecord:
+    """A file's size and hash, by which damage to it is found."""
+
     size: Size
     sha256: str
 
     @classmethod
     def of(cls, path: Path) -> FileRecord:
+        """Measure and hash a file."""
         digest = hashlib.sha256()
         with path.open("rb") as file:
             while block := file.read(1 << 20):
@@ -51,7 +56,7 @@ class FileRecord:
 
 @dataclass(frozen=True)
 class Graphs:
-    """One precision's files, as paths inside the folder."""
+    """The files of one precision, as paths inside the folder."""
 
     encoder: str  # this and `decoder` are the portable pair
     decoder: str
@@ -62,11 +67,14 @@ class Graphs:
 
     @property
     def data_files(self) -> tuple[str, str]:
+        """The files that hold the encoder's and the decoder's weights."""
         return f"{self.encoder}_data", f"{self.decoder}_data"
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """An exported folder's record of its source, its precisions, its files and its self-check."""
+
     source: str  # a Hub id, or a local folder's name without its path
     revision: str | None
     family: str
@@ -81,7 +89,7 @@ class Manifest:
         return next(iter(self.precisions))
 
     def single_files(self) -> dict[str, str]:
-        """The precision of each model.onnx and text_model.onnx."""
+        """Map the name of each model.onnx and text_model.onnx to its precision."""
         return {
             file: name
             for name, graphs in self.precisions.items()
@@ -90,10 +98,12 @@ class Manifest:
         }
 
     def write(self, folder: Path) -> None:
+        """Write the manifest into a folder."""
         write_json(folder / MANIFEST_NAME, asdict(self))
 
     @classmethod
     def read(cls, folder: Path) -> Manifest:
+        """Read and validate a folder's manifest, of this format or an earlier one."""
         path = folder / MANIFEST_NAME
         fields = read_object(path)
         try:
@@ -125,7 +135,7 @@ class Manifest:
 
 
 def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 had graphs tuned for ONNX Runtime in place of a layout. Only one of them is still used."""
+    """Rewrite a manifest of format 1, which had graphs tuned for ONNX Runtime in place of a layout."""
     is_known = fields.pop("tuned_version") == 1
     for graphs in fields["precisions"].values():
         tuned, _ = graphs.pop("tuned"), graphs.pop("derived_tables")
@@ -134,6 +144,7 @@ def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def parse_precision(name: object) -> str:
+    """Validate the name of a precision, and return it in lower case."""
     precision = name.strip().lower() if isinstance(name, str) else None
     if precision is None or precision not in PRECISIONS:
         raise OptionError(f"There is no precision {name!r}. Choose from {', '.join(PRECISIONS)}.")
@@ -141,7 +152,7 @@ def parse_precision(name: object) -> str:
 
 
 def parse_precisions(names: str | Sequence[str]) -> list[str]:
-    """In the order given, without repeats."""
+    """Validate one or more names of precisions, and list them in order without repeats."""
     listed = [names] if isinstance(names, str) or not isinstance(names, Sequence) else names
     if not listed:
         raise OptionError(f"Name at least one precision: {', '.join(PRECISIONS)}.")

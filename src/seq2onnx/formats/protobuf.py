@@ -1,4 +1,4 @@
-"""Protobuf's wire format. A protobuf library would copy every weight into memory; this steps over them."""
+"""Reads and writes protobuf's wire format. It steps over weights that a library would copy into memory."""
 
 from __future__ import annotations
 
@@ -13,16 +13,20 @@ _FIXED_SIZES = {1: 8, 5: 4}
 
 
 class WireError(ValueError):
-    """The bytes are not a protobuf message."""
+    """Raised when bytes are not a protobuf message."""
 
 
 class CutShortError(WireError):
+    """Raised when a message ends inside a field. `needed` is the length that the field asks for."""
+
     def __init__(self, needed: int) -> None:
         super().__init__(f"a field ends at byte {needed}")
         self.needed = needed
 
 
 class Field(NamedTuple):
+    """The number, wire type and position of one field in a message."""
+
     number: int
     kind: int
     value: int  # of a varint
@@ -32,7 +36,7 @@ class Field(NamedTuple):
 
 
 def fields(data: Buffer, message: Field | None = None) -> Iterator[Field]:
-    """The fields of a nested message, or of the outermost one."""
+    """Yield the fields of a nested message, or of the outermost one."""
     position, end = (message.start, message.end) if message else (0, len(data))
     if message and message.kind != SIZED:
         raise WireError(f"field {message.number} is not a message")
@@ -55,16 +59,17 @@ def fields(data: Buffer, message: Field | None = None) -> Iterator[Field]:
 
 
 def by_number(data: Buffer, message: Field | None) -> dict[int, Field]:
-    """For messages with no repeated field of interest. An absent message has no fields."""
+    """Index a message's fields by number, keeping the last of any repeats. An absent message has none."""
     return {field.number: field for field in fields(data, message)} if message else {}
 
 
 def text(data: Buffer, field: Field | None) -> str:
+    """Decode a string field. An absent field is empty."""
     return data[field.start : field.end].decode(errors="replace") if field else ""
 
 
 def integers(data: Buffer, field: Field) -> list[int]:
-    """A repeated integer field may be packed or not."""
+    """Decode a repeated integer field, whether it is packed or not."""
     if field.kind == VARINT:
         return [field.value]
     values, position = [], field.start
@@ -75,6 +80,7 @@ def integers(data: Buffer, field: Field) -> list[int]:
 
 
 def encode(number: int, value: int | str | bytes) -> bytes:
+    """Encode one field that holds an integer, a string or bytes."""
     if isinstance(value, int):
         return _encode_varint(number << 3) + _encode_varint(value)
     payload = value.encode() if isinstance(value, str) else value
@@ -82,6 +88,7 @@ def encode(number: int, value: int | str | bytes) -> bytes:
 
 
 def encode_header(number: int, size: int) -> bytes:
+    """Encode the tag and the length that go before a payload of this size."""
     return _encode_varint(number << 3 | SIZED) + _encode_varint(size)
 
 

@@ -1,4 +1,4 @@
-"""`trimming.json`: which of the checkpoint's tokens a trimmed export kept."""
+"""Reads and writes `trimming.json`, which says which of the checkpoint's tokens a trimmed export kept."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ TRIMMING_NAME = "trimming.json"
 
 @dataclass(frozen=True)
 class Trimming:
+    """The tokens that a trimmed export kept, and how much that saved."""
+
     source_ids: list[int]  # the checkpoint's id for each of the export's
     target_ids: list[int]
     tokens_before: int  # rows of the output head
@@ -22,11 +24,12 @@ class Trimming:
     held_out_missed: float | None
 
     def write(self, folder: Path) -> None:
+        """Write the record into a folder."""
         write_json(folder / TRIMMING_NAME, asdict(self), indent=None)
 
     @classmethod
     def read(cls, folder: Path) -> Trimming | None:
-        """None for an export that was not trimmed."""
+        """Read a folder's record, or return None if the export was not trimmed."""
         try:
             return cls(**read_object(folder / TRIMMING_NAME)) if (folder / TRIMMING_NAME).exists() else None
         except TypeError as error:
@@ -35,6 +38,7 @@ class Trimming:
             ) from error
 
     def summary(self) -> str:
+        """Say in a few sentences what was kept and saved."""
         saved = self.weights_before - self.weights_after
         text = (
             f"Kept {self.tokens_after:,} of {self.tokens_before:,} tokens. That saves {saved / 1e6:,.1f} of "

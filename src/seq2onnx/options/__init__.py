@@ -1,4 +1,4 @@
-"""Generation options: one description for Python, the command line and HTTP."""
+"""Describes the generation options once, for Python, the command line and HTTP."""
 
 from seq2onnx.options.defaults import read_defaults
 from seq2onnx.options.generation import DEFAULT_INPUT_TOKENS, DEFAULT_NEW_TOKENS, GenerationOptions

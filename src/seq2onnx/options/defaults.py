@@ -1,4 +1,4 @@
-"""A checkpoint's own generation settings: as an export stores them, and as a folder's defaults."""
+"""Reads a checkpoint's generation settings, to store them in an export or to use them as defaults."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from seq2onnx.errors import CheckpointError, OptionError, notify
 from seq2onnx.formats.families import family_of, transformers_major
-from seq2onnx.formats.json_files import Json, read_object
+from seq2onnx.formats.json_files import Json, read_configs
 from seq2onnx.options.generation import (
     DEFAULT_NEW_TOKENS,
     LENGTH_LIMITS,
@@ -49,9 +49,8 @@ CONFIG_KEYS: Json = {
 
 
 def read_defaults(folder: Path) -> GenerationOptions:
-    """The settings in a folder's generation_config.json, or else in its config.json."""
-    paths = folder / "config.json", folder / "generation_config.json"
-    config, saved = (read_object(path) if path.exists() else {} for path in paths)
+    """Read a folder's default options from its generation_config.json, or else from its config.json."""
+    config, saved = read_configs(folder)
     options = as_options(_settings(config, saved))
     # A checkpoint's own prefix is for pipelines and tasks alone.
     is_default = (recorded_overrides(config) or {}).get("prefix")
@@ -59,12 +58,13 @@ def read_defaults(folder: Path) -> GenerationOptions:
 
 
 def recorded_overrides(config: Json) -> Json | None:
-    """The settings that were given to the export with this config.json. None if it has no such record."""
+    """Return the options that an export was given, from its config.json. None if that has no record."""
     record = config.get(OVERRIDES_KEY)
     return record if isinstance(record, dict) else None
 
 
 def as_options(settings: Json) -> GenerationOptions:
+    """Turn a checkpoint's settings into options. One that cannot be used is dropped, with a warning."""
     settings = {key: value for key, value in settings.items() if key not in ("prefix", "task")}
     for name, off in UNSUPPORTED.items():
         if settings.get(name) not in (None, off):
@@ -79,7 +79,10 @@ def as_options(settings: Json) -> GenerationOptions:
 
 
 def generation_config(config: Json, saved: Json | None, overrides: Json, max_positions: int | None) -> Json:
-    """An export's generation_config.json, from the checkpoint's. An override of None removes a setting."""
+    """Build an export's generation_config.json from the checkpoint's files and the export's options.
+
+    An override of None removes a setting.
+    """
     config = with_family_settings(config)
     settings = without_placeholders(checkpoint_settings(config, saved))
     # This flag would make Transformers rebuild the settings from config.json.
@@ -104,13 +107,13 @@ def generation_config(config: Json, saved: Json | None, overrides: Json, max_pos
 
 
 def sets_length(config: Json, saved: Json | None, overrides: Json) -> bool:
-    """Whether the checkpoint or the export's options chose the length limit in `generation_config`."""
+    """Tell whether the checkpoint or the export's options set a maximum length."""
     settings = without_placeholders(checkpoint_settings(config, saved)) | overrides
     return any(settings.get(key) is not None for key in LENGTH_LIMITS[0])
 
 
 def checkpoint_settings(config: Json, saved: Json | None) -> Json:
-    """The settings that `generate` uses in Transformers 4.57, from a checkpoint's two files.
+    """Return the settings that `generate` uses in Transformers 4.57, from a checkpoint's two files.
 
     A generation config that was made from config.json is made from it again, if that holds any setting.
     """
@@ -122,14 +125,14 @@ def checkpoint_settings(config: Json, saved: Json | None) -> Json:
 
 
 def has_generation_settings(config: Json) -> bool:
-    """Whether a config has a generation setting other than its class's default, as Transformers 4 judges."""
+    """Tell whether a config has a generation setting other than its class's default in Transformers 4."""
     unset = LEGACY_KEYS | with_family_settings({"model_type": config.get("model_type")})
     values = config | config_settings(config)
     return any(values.get(key) not in (None, unset[key]) for key in LEGACY_KEYS)
 
 
 def config_settings(config: Json) -> Json:
-    """The generation settings and the token ids that a config.json holds."""
+    """Pick the generation settings and the token ids out of a config.json."""
     config = with_family_settings(config)
     settings = {
         key: config[key] for key, unset in CONFIG_KEYS.items() if config.get(key) not in (None, unset)
@@ -141,7 +144,8 @@ def config_settings(config: Json) -> Json:
 
 def with_family_settings(config: Json) -> Json:
     """Add the token ids and generation settings that the family's config class has by default."""
-    return family.token_ids | family.generation | config if (family := family_of(config)) else config
+    family = family_of(config)
+    return (family.token_ids | family.generation | config) if family else config
 
 
 def _settings(config: Json, saved: Json) -> Json:
@@ -152,7 +156,10 @@ def _settings(config: Json, saved: Json) -> Json:
 
 
 def without_placeholders(settings: Json) -> Json:
-    """Transformers 4 has two values that do not mean what they say. In 5 they do."""
+    """Rewrite the two values that Transformers 4 saves as placeholders: max_length 20 and top_k null.
+
+    In Transformers 5 they mean what they say.
+    """
     settings = dict(settings)
     if transformers_major(settings) < 5:
         if settings.get("max_length") == TRANSFORMERS_MAX_LENGTH:  # written where no length was chosen
@@ -163,7 +170,7 @@ def without_placeholders(settings: Json) -> Json:
 
 
 def with_token_ids(settings: Json, config: Json) -> Json:
-    """The settings that are not null, with the ids that they lack taken from config.json."""
+    """Drop the settings that are null, and take missing token ids from config.json."""
     stated = {key: value for key, value in settings.items() if value is not None}
     fallbacks = [(key, config.get(key)) for key in ("eos_token_id", "pad_token_id", "decoder_start_token_id")]
     fallbacks += [("decoder_start_token_id", each.get("bos_token_id")) for each in (stated, config)]

@@ -1,4 +1,4 @@
-"""The options themselves, and how a caller's values override a checkpoint's."""
+"""Defines `GenerationOptions`, and how a caller's values override a checkpoint's."""
 
 from __future__ import annotations
 
@@ -183,7 +183,7 @@ class GenerationOptions:
         self._check_combination()
 
     def merge(self, overrides: Mapping[str, Any]) -> GenerationOptions:
-        """These options as defaults, under a caller's. `None` switches an option off, as in Transformers."""
+        """Return these options with a caller's in their place. `None` turns one off, as in Transformers."""
         if not overrides:
             return self
         given = {name: convert(name, value) for name, value in overrides.items()}
@@ -199,17 +199,20 @@ class GenerationOptions:
         return merged
 
     def length_limits(self, prompt_length: int = 1) -> tuple[int, int]:
-        """The least and most decoder tokens, counting the `prompt_length` that it starts with."""
-        least = self.min_length or 0 if self.min_new_tokens is None else prompt_length + self.min_new_tokens
+        """Return the fewest and most decoder tokens, counting the `prompt_length` that it starts with."""
+        least = self.min_length or 0
+        if self.min_new_tokens is not None:
+            least = prompt_length + self.min_new_tokens
         if self.max_new_tokens is None and self.max_length is not None:
             return least, self.max_length
         return least, prompt_length + (self.max_new_tokens or DEFAULT_NEW_TOKENS)
 
     def input_limit(self, model_limit: int | None) -> int:
-        """The most tokens in an input."""
+        """Return the most tokens that an input may have, given the model's own limit."""
         return min(filter(None, (self.max_input_tokens, model_limit)), default=DEFAULT_INPUT_TOKENS)
 
     def check_token_ids(self, vocabulary: int, **more: Iterable[int]) -> None:
+        """Refuse any token id, in these options or in `more`, that is outside a vocabulary of this size."""
         named: dict[str, Iterable[int]] = {
             "decoder_start_token_id": [self.decoder_start_token_id or 0],
             "forced_bos_token_id": [self.forced_bos_token_id or 0],
@@ -230,7 +233,7 @@ class GenerationOptions:
                 )
 
     def _implied_by(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The defaults that give way to what the caller asked for."""
+        """Return the changes to the defaults that the caller's options need, such as beams for a glossary."""
         implied = {name: OPTIONS[name].default for name in _FOR_FREE_TEXT if given.get("choices")}
         is_constrained = any(map(given.get, CONSTRAINTS))
         if is_constrained:
@@ -238,7 +241,8 @@ class GenerationOptions:
                 "do_sample": False,
                 "num_beams": self.num_beams if self.num_beams > 1 else _CONSTRAINED_BEAMS,
             }
-        if is_constrained or given.get("do_sample") or given.get("num_beams", 0) % self.num_beam_groups:
+        has_uneven_groups = given.get("num_beams", 0) % self.num_beam_groups != 0
+        if is_constrained or given.get("do_sample") or has_uneven_groups:
             implied["num_beam_groups"] = 1
         return implied
 
@@ -302,7 +306,7 @@ def options_with(fact: str) -> list[str]:
 
 
 def convert(name: str, value: object) -> Any:
-    """The canonical form of one option's value."""
+    """Validate one option's value, and return its canonical form."""
     if name not in OPTIONS:
         raise OptionError(_unknown(name))
     option = OPTIONS[name]

@@ -1,4 +1,4 @@
-"""The kinds of value that an option takes."""
+"""Defines the kinds of value that options take, and validates each."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ _LARGEST = 2**63 - 1
 
 @dataclass(frozen=True)
 class Kind:
-    """`convert` returns a value's canonical, hashable form, or raises ValueError."""
+    """A type of option value, with the words that describe it and the function that validates it.
+
+    `convert` returns a value's canonical, hashable form, or raises ValueError.
+    """
 
     name: str  # cli/flags.py says how each is typed
     expected: str
@@ -34,11 +37,14 @@ def _whole(value: Any, low: int = 0, high: int = _LARGEST) -> int:
 
 
 def integer(low: int, high: int = _LARGEST) -> Kind:
+    """Make the kind for integers from `low` to `high`."""
     bounds = f"of at least {low}" if high == _LARGEST else f"from {low} to {high}"
     return Kind("integer", f"an integer {bounds}", lambda value: _whole(value, low, high))
 
 
 def number(low: float, high: float) -> Kind:
+    """Make the kind for real numbers from `low` to `high`."""
+
     def convert(value: Any) -> float:
         is_number = isinstance(value, Real) and not isinstance(value, bool)
         _require(is_number and low <= value <= high)
@@ -69,7 +75,7 @@ def _phrases(value: Any) -> tuple[tuple[int, ...], ...]:
 
 
 class _Checked(tuple[Any, ...]):
-    """A value that may be long, and so is checked and hashed only once."""
+    """A tuple that has been validated already. It may be long, so it is checked and hashed only once."""
 
     def __hash__(self) -> int:
         return self._hash
@@ -107,10 +113,9 @@ def _strings(value: Any) -> tuple[str, ...]:
 def _choices(value: Any) -> tuple[str, ...]:
     if isinstance(value, _Checked) and isinstance(value[0], str):
         return value
-    # A set has no order of its own, and `tolist` covers NumPy and pandas.
-    listed = (
-        sorted(map(_text, value)) if isinstance(value, Set) else getattr(value, "tolist", lambda: value)()
-    )
+    if isinstance(value, Set):  # which has no order of its own
+        value = sorted(map(_text, value))
+    listed = value.tolist() if hasattr(value, "tolist") else value  # from NumPy or pandas
     _require(bool(_list(listed)))
     return _Checked(dict.fromkeys(map(_filled, listed)))
 

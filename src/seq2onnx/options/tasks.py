@@ -1,4 +1,4 @@
-"""The presets that a task's name stands for, as in Transformers' pipelines."""
+"""Finds the preset options that a task's name stands for, as Transformers' pipelines do."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ _LANGUAGE_PAIR = re.compile(r"translation_(.+?)_to_(.+)")
 
 
 def language_pair(task: str) -> Json:
-    """The `src_lang` and `tgt_lang` of a name such as translation_en_to_de. Empty for other tasks."""
+    """Return the `src_lang` and `tgt_lang` in a name such as translation_en_to_de, or else nothing."""
     found = _LANGUAGE_PAIR.fullmatch(task)
     return {"src_lang": found[1], "tgt_lang": found[2]} if found else {}
 
 
 def task_preset(task: str, config: Json) -> Json:
-    """The options for a task: the `prefix` in config.json, under its entry in `task_specific_params`."""
+    """Return a task's options: its entry in config.json's `task_specific_params`, and the `prefix`."""
     saved = config.get("task_specific_params")
     presets = {name: each for name, each in saved.items() if isinstance(each, dict)} if saved else {}
     pairs = [name for name in presets if name.startswith("translation")]

@@ -1,4 +1,4 @@
-"""Names that Transformers or CTranslate2 takes and that are not options here. None of them is a typo."""
+"""Explains the names that Transformers or CTranslate2 takes but that are not options here."""
 
 from __future__ import annotations
 
@@ -80,5 +80,6 @@ def explain_transformers_name(name: str, spelled: str | None = None) -> str | No
     if name in _CTRANSLATE2:
         remedy = f"Use `{ours}` instead" if (ours := _CTRANSLATE2[name]) else "Leave it out"
         return OptionMessage(f"CTranslate2's option {spelled or name!r} is not supported. {remedy}.")
-    verdict = _VERDICTS.get(name)
-    return verdict and OptionMessage(f"Transformers' option {spelled or name!r} {verdict}. Leave it out.")
+    if name in _VERDICTS:
+        return OptionMessage(f"Transformers' option {spelled or name!r} {_VERDICTS[name]}. Leave it out.")
+    return None

@@ -1,4 +1,4 @@
-"""Everything that touches the `tokenizers` library."""
+"""Runs a tokenizer.json on the `tokenizers` library, which no other module touches."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _RESERVED_IDS = 1024
 
 
 class JsonCodec:
-    """Text to ids and back as a tokenizer.json describes it. Nothing changes after construction."""
+    """A `Codec` that follows a tokenizer.json. It never changes, so threads may share it."""
 
     def __init__(self, text: str, config: TokenizerConfig) -> None:
         self._backend = tokenizers.Tokenizer.from_str(text)
@@ -40,6 +40,7 @@ class JsonCodec:
 
     @classmethod
     def open(cls, files: Files, config: TokenizerConfig) -> JsonCodec:
+        """Open a folder's tokenizer.json, or build one from its older tokenizer files."""
         if "tokenizer.json" not in files:
             return cls.of(convert(files, config), config)
         try:
@@ -49,6 +50,7 @@ class JsonCodec:
 
     @classmethod
     def of(cls, description: Json, config: TokenizerConfig) -> JsonCodec:
+        """Build a codec from the parsed contents of a tokenizer.json."""
         try:
             return cls(json.dumps(description), config)
         except Exception as error:
@@ -58,7 +60,7 @@ class JsonCodec:
             ) from error
 
     def _override(self, config: TokenizerConfig) -> Json:
-        """Like Transformers, let the configuration overrule tokenizer.json. Gives the stages so changed."""
+        """Let the configuration overrule tokenizer.json, as Transformers does. Return the changed stages."""
         backend, algorithm = self._backend, config.kind.algorithm
         prefixed = config.values.get("add_prefix_space", False if algorithm == "byte_level" else None)
         wanted = {}
@@ -75,7 +77,7 @@ class JsonCodec:
         return {stage: json.loads(getattr(backend, stage).__getstate__()) for stage in wanted}
 
     def _declare(self, config: TokenizerConfig) -> None:
-        """Like Transformers, add the tokens that only the configuration names or describes."""
+        """Add the tokens that only the configuration names or describes, as Transformers does."""
         present = {token.content: token for token in self._backend.get_added_tokens_decoder().values()}
         missing = [
             tokenizers.AddedToken(token.content, **{flag: getattr(token, flag) for flag in _FLAGS})
@@ -86,7 +88,7 @@ class JsonCodec:
             self._backend.add_tokens(missing)
 
     def _frame_by_flags(self, config: TokenizerConfig) -> None:
-        """Gemma's class replaces the post-processor of tokenizer.json with one made from these flags."""
+        """Replace the post-processor with one made from add_bos_token and add_eos_token, as Gemma does."""
         before, after = (
             [config.tokens_by_role[role]] if config.values.get(f"add_{role}", usual) else []
             for role, usual in (("bos_token", True), ("eos_token", False))
@@ -110,16 +112,17 @@ class JsonCodec:
             self._backend = tokenizers.Tokenizer.from_str(json.dumps(description))
 
     def description(self) -> Json:
-        """The tokenizer.json that is in effect, with every default spelled out."""
+        """Return the tokenizer.json that is in effect, with every default spelled out."""
         description: Json = json.loads(self._backend.to_str())
         return description
 
     def normalize(self, text: str) -> str:
+        """Apply the tokenizer's normalizer to a text."""
         normalizer = self._backend.normalizer
         return text if normalizer is None else str(normalizer.normalize_str(text))
 
     def added_tokens(self) -> list[Json]:
-        """As tokenizer.json lists them."""
+        """List the added tokens, in the form that tokenizer.json gives them."""
         return [
             {"id": index, "content": token.content, **{flag: getattr(token, flag) for flag in _FLAGS}}
             for index, token in sorted(self._backend.get_added_tokens_decoder().items())
@@ -174,5 +177,6 @@ class JsonCodec:
 
 
 def _supersedes(token: AddedToken, present: tokenizers.AddedToken) -> bool:
+    """Tell whether the configuration's version of an added token replaces that of tokenizer.json."""
     differs = token.overrides and any(getattr(token, flag) != getattr(present, flag) for flag in _FLAGS)
     return differs or (token.special and not present.special)

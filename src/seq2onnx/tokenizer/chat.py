@@ -1,4 +1,4 @@
-"""A checkpoint's chat template. It is code from a stranger, so it runs in Jinja's sandbox."""
+"""Renders a checkpoint's chat template. It is code from a stranger, so it runs in Jinja's sandbox."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ Message = Mapping[str, Any]
 
 
 class ChatTemplate:
-    """With the settings and the helpers that Transformers gives a template."""
+    """A compiled chat template, with the settings and the helpers that Transformers gives one."""
 
     def __init__(self, saved: object, special_tokens: Mapping[str, str]) -> None:
         if isinstance(saved, list):  # several, by name
@@ -39,7 +39,7 @@ class ChatTemplate:
             raise _unusable(error) from error
 
     def render(self, messages: Sequence[Message]) -> str:
-        """The conversation, and then the start of the model's turn."""
+        """Return a conversation as prompt text, followed by the start of the model's turn."""
         if not isinstance(messages, list | tuple) or not messages:
             raise InputError("A chat must be a list of at least one message.")
         plain = [_as_text(message) for message in messages]
@@ -54,7 +54,7 @@ class ChatTemplate:
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` only marks the model's turns for training."""
+    """Lets Jinja parse `{% generation %}`, which only marks the model's turns for training."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -64,7 +64,7 @@ class _GenerationTag(Extension):
 
 
 def _as_text(message: object) -> Message:
-    """Content may come as OpenAI's list of parts, which a template for text would print as a list."""
+    """Validate a message, and join its content into one string if it is OpenAI's list of parts."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InputError(
             'Each message must have a role and content, as in {"role": "user", "content": "Hi"}.'
@@ -86,7 +86,7 @@ def _text_of(part: object) -> str:
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML."""
+    """Write a value as JSON for a template. Jinja's own filter would escape HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

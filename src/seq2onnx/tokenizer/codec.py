@@ -1,4 +1,4 @@
-"""Text to ids and back, without special tokens."""
+"""Defines `Codec`, the interface that the fast and the slow tokenizers share."""
 
 from __future__ import annotations
 
@@ -11,33 +11,42 @@ from seq2onnx.tokenizer.slow import open_slow_codec
 
 
 class Codec(Protocol):
-    def split(self, texts: Sequence[str], target: bool) -> list[list[int]]: ...
+    """Turns text into token ids and back, adding no special tokens.
+
+    Some Marian models have a vocabulary for each side, and `target` chooses the output's.
+    """
+
+    def split(self, texts: Sequence[str], target: bool) -> list[list[int]]:
+        """Return each text's token ids."""
 
     def join(self, ids: Sequence[int], skip_special: bool = True) -> str:
-        """The text of target ids. Ids without a token are left out."""
+        """Return the text of target ids. Ids without a token are left out."""
 
     def frame(self) -> tuple[list[int], list[int]]:
-        """The special ids before and after a text, languages aside."""
+        """Return the special ids that go before and after a text, languages aside."""
 
-    def token_id(self, token: str) -> int | None: ...
+    def token_id(self, token: str) -> int | None:
+        """Return a token's id in the source vocabulary, or None if it has none."""
 
     def has_token(self, index: int) -> bool:
-        """Whether a target id stands for a token."""
+        """Tell whether a target id stands for a token."""
 
-    def unknown_id(self, target: bool) -> int | None: ...
+    def unknown_id(self, target: bool) -> int | None:
+        """Return the id of the unknown token, if the vocabulary has one."""
 
     def unknown_text(self, text: str, target: bool) -> str:
-        """The parts of the text that become the unknown token."""
+        """Return the parts of a text that become the unknown token, joined together."""
 
     def added(self) -> list[str]:
-        """The tokens that are matched in the text before the rest is split."""
+        """List the added tokens, which are matched in the text before the rest is split."""
 
     def markers(self) -> list[str]:
-        """Tokens among which the language codes and tags are, if there are any."""
+        """List some tokens that include all the language codes and tags, if there are any."""
 
     def settles(self, index: int) -> bool:
-        """Whether the text before this id is safe from the ids that follow it."""
+        """Tell whether the decoded text up to this id is final, whatever ids follow it."""
 
 
 def open_codec(files: Files, config: TokenizerConfig) -> Codec:
+    """Open the codec that gives Transformers' ids: a slow one where needed, or else a tokenizer.json."""
     return open_slow_codec(files, config) or JsonCodec.open(files, config)

@@ -1,4 +1,4 @@
-"""A tokenizer's configuration, gathered from the several files and formats that hold it."""
+"""Gathers a tokenizer's configuration from the several files and formats that hold it."""
 
 from __future__ import annotations
 
@@ -59,6 +59,8 @@ class AddedToken:
 
 @dataclass(frozen=True)
 class TokenizerConfig:
+    """A tokenizer's class, settings and added tokens, whichever files they were saved in."""
+
     kind: TokenizerKind
     values: Json  # a tokenizer_config.json that Transformers 4 reads, with its defaults spelled out
     added: tuple[AddedToken, ...]  # those with an id first, in order
@@ -70,7 +72,7 @@ class TokenizerConfig:
 
     @property
     def is_small100(self) -> bool:
-        """M2M100's tokenizer, but with the target's code before the source and none before the target."""
+        """Whether this is SMaLL-100's tokenizer: M2M100's, but with the target's code before the source."""
         return bool(self.values.get(_SMALL100_KEY))
 
     @property
@@ -90,15 +92,17 @@ class TokenizerConfig:
 
     @property
     def role_tokens(self) -> set[str]:
-        """The end token, the pad token and so on."""
+        """The special tokens that have a role, such as the end token and the pad token."""
         return set(self.tokens_by_role.values())
 
     @property
     def tokens_by_role(self) -> dict[str, str]:
+        """The special tokens under the names of their roles, such as "eos_token"."""
         return {role: content(self.values[role]) for role in _ROLES if self.values.get(role)}
 
 
 def damaged(path: Path, cause: object) -> TokenizerError:
+    """Make the error for a tokenizer's file that cannot be read."""
     return TokenizerError(
         f"{path} cannot be read ({cause}). Fetch it again (with `git lfs pull` in a clone), "
         "or name another tokenizer with --tokenizer."
@@ -114,7 +118,7 @@ def read_text(path: Path) -> str:
 
 
 def read_tokenizer_config(files: Files, model_config: Json) -> TokenizerConfig:
-    """`model_config` decides the kind when the tokenizer's files do not."""
+    """Read a tokenizer's configuration. `model_config` decides its class when its own files do not."""
     try:
         saved = _saved_values(files)
         name = _name(saved.get("tokenizer_class") or model_config.get("tokenizer_class"), model_config, files)
@@ -124,14 +128,10 @@ def read_tokenizer_config(files: Files, model_config: Json) -> TokenizerConfig:
         if kind.algorithm == "word_piece" and "tokenizer.json" not in files:  # the slow class's default
             saved.setdefault("clean_up_tokenization_spaces", True)
         if "tokenizer.json" in files and _is_for_transformers_5(model_config):  # which drops these flags
-            saved = {
-                key: value for key, value in saved.items() if key not in ("add_bos_token", "add_eos_token")
-            }
+            saved.pop("add_bos_token", None)
+            saved.pop("add_eos_token", None)
         values = _complete(kind, saved)
-        described = [
-            token for token in saved.get("additional_special_tokens") or () if isinstance(token, dict)
-        ]
-        config = TokenizerConfig(kind, values, _added_tokens(kind, values, described, files))
+        config = TokenizerConfig(kind, values, _added_tokens(kind, values, saved, files))
         # BERT's two classes agree around added tokens, as neither keeps whitespace.
         return (
             config if "tokenizer.json" in files or kind.algorithm == "word_piece" else _as_slow(config, files)
@@ -144,7 +144,7 @@ def read_tokenizer_config(files: Files, model_config: Json) -> TokenizerConfig:
 
 
 def has_vocabulary(files: Files, config: Json) -> bool:
-    """ByT5 needs no file for it."""
+    """Tell whether these files hold a vocabulary, or belong to ByT5, which needs none."""
     return (
         bool(files.keys() & {"tokenizer.json", *VOCABULARY_FILES})
         or read_tokenizer_config(files, config).kind.algorithm == "bytes"
@@ -152,10 +152,12 @@ def has_vocabulary(files: Files, config: Json) -> bool:
 
 
 def content(token: str | Json) -> str:
+    """Return the text of a token that was saved either as a string or as an object with flags."""
     return token if isinstance(token, str) else str(token["content"])
 
 
 def _saved_values(files: Files) -> Json:
+    """Merge the saved configuration files into one tokenizer_config.json in Transformers 4's form."""
     values = read_object(files["tokenizer_config.json"], damaged) if "tokenizer_config.json" in files else {}
     if "chat_template.jinja" in files:
         values["chat_template"] = read_text(files["chat_template.jinja"])
@@ -218,6 +220,7 @@ def _complete(kind: TokenizerKind, saved: Json) -> Json:
 
 
 def _additional_tokens(kind: TokenizerKind, values: Json) -> list[str]:
+    """List the additional special tokens: the saved ones, then any usual ones that the class adds."""
     listed = [content(token) for token in values.get("additional_special_tokens") or ()]
     lists_sentinels = kind.has_sentinels and any("<extra_id_" in token for token in listed)
     is_complete = lists_sentinels or (kind.trusts_saved_tokens and listed)
@@ -236,10 +239,11 @@ def _usual_tokens(kind: TokenizerKind, values: Json) -> list[str]:
     return list(kind.code_tokens[chosen])
 
 
-def _added_tokens(
-    kind: TokenizerKind, values: Json, described: list[Json], files: Files
-) -> tuple[AddedToken, ...]:
-    """`described` holds the additional special tokens that were saved with their flags."""
+def _added_tokens(kind: TokenizerKind, values: Json, original: Json, files: Files) -> tuple[AddedToken, ...]:
+    """Collect every added token with its id and flags, those with an id first.
+
+    `original` is the saved configuration, whose additional special tokens may still have their flags.
+    """
     special: dict[str, AddedToken] = {}
     for role in _ROLES:
         if saved := values.get(role):
@@ -247,7 +251,9 @@ def _added_tokens(
             takes_space = role == "mask_token" and kind.mask_takes_space
             plain = AddedToken(content(saved), lstrip=strips or takes_space, rstrip=strips)
             special.setdefault(content(saved), plain if isinstance(saved, str) else _parse(saved, None, True))
-    special |= {content(saved): replace(_parse(saved, None, True), overrides=True) for saved in described}
+    for saved in original.get("additional_special_tokens") or ():
+        if isinstance(saved, dict):
+            special[content(saved)] = replace(_parse(saved, None, True), overrides=True)
     for name in values.get("additional_special_tokens") or ():
         strips = kind.has_legacy_mode and name.startswith("<extra_id_") and "tokenizer.json" not in files
         special.setdefault(name, AddedToken(name, lstrip=strips, rstrip=strips))
@@ -267,7 +273,10 @@ def _added_tokens(
 
 
 def _as_slow(config: TokenizerConfig, files: Files) -> TokenizerConfig:
-    """Only a slow tokenizer saves no tokenizer.json, and it finds added tokens before it normalizes."""
+    """Adjust a configuration that came without a tokenizer.json, and so from a slow tokenizer.
+
+    A slow tokenizer finds added tokens before it normalizes.
+    """
     usual = {*config.role_tokens, *config.usual_tokens}
     is_extended = any(token.content not in usual for token in config.added)
     is_slow = is_extended or any(has_only_a_slow_class(files[name]) for name in PIECE_FILES if name in files)

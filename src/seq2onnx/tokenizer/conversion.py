@@ -1,4 +1,4 @@
-"""Build the contents of a tokenizer.json from a family's older tokenizer files."""
+"""Builds the contents of a tokenizer.json from a family's older tokenizer files."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _FOREIGN_SCORE = -100.0
 
 
 def convert(files: Files, config: TokenizerConfig) -> Json:
-    """The description lacks most added tokens, which `backend` declares for every tokenizer alike."""
+    """Build a tokenizer.json from the older files. It lacks most added tokens, which `JsonCodec` adds."""
     kind = config.kind
     if kind.algorithm == "bytes":
         ids = vocabulary.from_bytes(config)
@@ -51,7 +51,7 @@ def plain_token(index: int, text: str, special: bool) -> Json:
 
 
 def template(before: Sequence[str], after: Sequence[str], ids: dict[str, int]) -> Json:
-    """A post-processor that puts special tokens around the text."""
+    """Describe a post-processor that puts special tokens around the text."""
 
     def around(*texts: str) -> list[Json]:
         items = [("SpecialToken", name) for name in before] + [("Sequence", text) for text in texts]
@@ -86,14 +86,14 @@ def _read_model(path: Path) -> Any:
 
 
 def _piece_parts(model: Any, ids: dict[str, int], config: TokenizerConfig) -> Json:
+    """Describe a SentencePiece model as the stages of a tokenizer.json."""
     unknown = config.unknown_token
     bytes_too = model.trainer_spec.byte_fallback
     scores = {piece.piece: piece.score for piece in model.pieces}
     whole = [(piece.piece, piece.type) for piece in model.pieces if piece.type in (CONTROL, USER_DEFINED)]
     if config.kind.has_albert_rules:  # so that the comma is split off a number
-        scores |= {
-            piece: score + _FOREIGN_SCORE for piece, score in scores.items() if is_number_and_comma(piece)
-        }
+        for piece in filter(is_number_and_comma, scores):
+            scores[piece] += _FOREIGN_SCORE
     if model.trainer_spec.model_type == WORD:
         splitter: Json = {"type": "WordLevel", "vocab": _dense(ids), "unk_token": unknown}
     elif model.trainer_spec.model_type != BPE:  # a character model is a unigram one with short pieces
@@ -109,10 +109,12 @@ def _piece_parts(model: Any, ids: dict[str, int], config: TokenizerConfig) -> Js
 
 
 def _spacing(model: Any, config: TokenizerConfig, spans_words: bool) -> Json:
-    """The normalizer, pre-tokenizer and decoder that treat spaces as SentencePiece does."""
+    """Describe the normalizer, pre-tokenizer and decoder that treat spaces as SentencePiece does."""
     rules = model.normalizer_spec
     prefixed = rules.add_dummy_prefix and config.values.get("add_prefix_space") is not False
-    scheme = "never" if not prefixed else "first" if config.values.get("legacy") is False else "always"
+    scheme = "never"
+    if prefixed:
+        scheme = "first" if config.values.get("legacy") is False else "always"
     steps = _albert_steps(config) if config.kind.has_albert_rules else []
     if rules.precompiled_charsmap:
         table = base64.b64encode(rules.precompiled_charsmap).decode()
@@ -140,6 +142,7 @@ def _spacing(model: Any, config: TokenizerConfig, spans_words: bool) -> Json:
 
 
 def is_number_and_comma(piece: str) -> bool:
+    """Tell whether a piece ends in a digit and a comma, which ALBERT splits apart."""
     return piece.endswith(",") and piece[-2:-1].isdigit()
 
 
@@ -161,7 +164,7 @@ def _word_piece_parts(ids: dict[str, int], config: TokenizerConfig) -> Json:
 
 
 def bert_rules(config: TokenizerConfig) -> Json:
-    """The settings of a BertNormalizer."""
+    """Return the settings of a BertNormalizer that the configuration asks for."""
     strips = config.values.get("strip_accents")
     return {
         "handle_chinese_chars": bool(config.values["tokenize_chinese_chars"]),
@@ -175,12 +178,13 @@ def _dense(ids: dict[str, int]) -> dict[str, int]:
 
 
 def _in_order(ids: dict[str, int]) -> list[str]:
+    """List the tokens by id, with a placeholder for each id that has none."""
     tokens = {index: token for token, index in ids.items()}
     return [tokens.get(index, f"<unused_{index}>") for index in range(max(tokens) + 1)]
 
 
 def _merges(model: Any, ids: dict[str, int]) -> list[list[str]]:
-    """SentencePiece joins whichever neighbours make the best piece, so every split of a piece is a merge."""
+    """List BPE's merges, best first. SentencePiece stores none, and allows every split of a piece."""
     pieces = sorted((piece for piece in model.pieces if piece.type == NORMAL), key=lambda piece: -piece.score)
     usable = dict.fromkeys(piece.piece for piece in pieces if piece.piece in ids)
     return [

@@ -1,4 +1,4 @@
-"""How a model is told its source and target language."""
+"""Tells a multilingual model its source and target language, by code tokens or by tags."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ _TAGS_LISTED = 64
 
 
 def read_languages(codec: Codec, config: TokenizerConfig, generation: Json) -> Languages:
+    """Choose the way in which this tokenizer's model is told its languages."""
     if config.is_small100:
         return Small100Languages(codec, config)
     if config.kind.code_pattern:
@@ -30,7 +31,10 @@ def read_languages(codec: Codec, config: TokenizerConfig, generation: Json) -> L
 
 
 class Languages:
-    """A model without a choice of language. A Marian model accepts the pair that it was trained on."""
+    """Handles `src_lang` and `tgt_lang` for a model that has no choice of language.
+
+    It refuses every code, except the pair that a Marian model was trained on. Subclasses offer a choice.
+    """
 
     advice = ""  # how to name a target language
 
@@ -39,15 +43,17 @@ class Languages:
         self._config = config.values
 
     def targets(self) -> list[str]:
+        """List the codes that `tgt_lang` chooses between."""
         return []
 
     def tagged(self, text: str, tgt_lang: str | None) -> str:
+        """Put the target language's tag before a text, if the model reads one."""
         return text
 
     def lacks_target(
         self, text: str | None, tgt_lang: str | None, start: int | None, forced: int | None
     ) -> bool:
-        """Whether the model is left to choose among its languages, given its decoder's first tokens.
+        """Tell whether the model is left to choose among its languages, given its decoder's first tokens.
 
         `text` is None for an input of token ids.
         """
@@ -57,17 +63,21 @@ class Languages:
         """Refuse an unknown code as the tokenizer's `src_lang` or `tgt_lang`, where the model reads that."""
 
     def source_frame(self, src_lang: str | None) -> Frame:
+        """Return the special ids before and after a source text."""
         self._refuse("src_lang", src_lang, self._config.get("source_lang"))
         return self._frame
 
     def target_frame(self, tgt_lang: str | None) -> Frame:
+        """Return the special ids before and after a target text."""
         self.check_target(tgt_lang)
         return self._frame
 
     def check_target(self, tgt_lang: str | None) -> None:
+        """Refuse a `tgt_lang` that the model does not have."""
         self._refuse("tgt_lang", tgt_lang, self._config.get("target_lang"))
 
     def target_start(self, tgt_lang: str | None, start: int, forced: int | None) -> tuple[int, int | None]:
+        """Return the decoder's start id and the id forced after it, with the target language applied."""
         self.check_target(tgt_lang)
         return start, forced
 
@@ -82,7 +92,7 @@ class Languages:
 
 
 class TagLanguages(Languages):
-    """The target language is a tag before the source text: Marian's >>fra<< and MADLAD's <2fr>."""
+    """Names the target language by a tag before the source text, as in Marian's >>fra<< or MADLAD's <2fr>."""
 
     def __init__(
         self, codec: Codec, config: TokenizerConfig, tags: dict[str, str], pattern: re.Pattern[str]
@@ -137,7 +147,10 @@ class TagLanguages(Languages):
 
 
 class Small100Languages(TagLanguages):
-    """M2M100's codes serve as tags. Other words between double underscores are text."""
+    """Names SMaLL-100's target language by one of M2M100's codes, used as a tag before the source.
+
+    Other words between double underscores are text.
+    """
 
     def __init__(self, codec: Codec, config: TokenizerConfig) -> None:
         tags = {token.strip("_"): token for token in config.usual_tokens}
@@ -146,7 +159,7 @@ class Small100Languages(TagLanguages):
 
 
 class CodeLanguages(Languages):
-    """Each side carries a token for its language: mBART, PLBart, M2M100 and NLLB."""
+    """Names each side's language by a code token, as mBART, PLBart, M2M100 and NLLB do."""
 
     def __init__(self, codec: Codec, config: TokenizerConfig, generation: Json) -> None:
         super().__init__(codec, config)
@@ -165,7 +178,7 @@ class CodeLanguages(Languages):
         self._saved_source = self._ids.get(source, codec.unknown_id(target=False)) if source else None
         self._saved_target = self._ids.get(target)
         chosen = (generation.get("forced_bos_token_id"), generation.get("decoder_start_token_id"))
-        self._trained_target = next((index for index in chosen if index in self._ids.values()), None)
+        self._trained_target = next((index for index in chosen if index in self._code_ids), None)
         self.advice = OptionMessage(
             "Set `tgt_lang` to one of its {} codes, such as {}.", len(self._ids), _examples(self._ids)
         )
@@ -222,7 +235,7 @@ class CodeLanguages(Languages):
 
 
 def _code_ids(codec: Codec, config: TokenizerConfig) -> dict[str, int]:
-    """The codes in the family's spelling, then every other added token, which may be a fine-tune's code."""
+    """Map each language code to its id. Every other added token counts too, as a fine-tune may use it."""
     pattern = re.compile(config.kind.code_pattern)
     usual = {found[1]: found[0] for found in map(pattern.fullmatch, sorted(codec.markers())) if found}
     others = sorted(set(codec.added()) - set(usual.values()) - config.role_tokens)
@@ -246,7 +259,7 @@ def _examples(codes: Collection[str]) -> str:
 
 
 def _nearest(code: str, codes: Collection[str]) -> list[str]:
-    """Codes of the same language in another spelling come first: 'de' and 'de-DE' find 'deu_Latn'."""
+    """Suggest up to five codes for an unknown one, so that 'de' and 'de-DE' find 'deu_Latn'."""
     wanted = code.lower().replace("-", "_")
 
     def likeness(candidate: str) -> float:

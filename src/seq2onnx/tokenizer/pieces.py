@@ -1,4 +1,4 @@
-"""The protobuf message in a SentencePiece model's file."""
+"""Reads the protobuf message in a SentencePiece model's file."""
 
 from __future__ import annotations
 
@@ -11,13 +11,14 @@ NORMAL, CONTROL, USER_DEFINED, UNUSED = 1, 3, 4, 5  # piece types
 
 
 def parse_model(serialized: bytes) -> Any:
+    """Parse the bytes of a SentencePiece model into its protobuf message."""
     from sentencepiece import sentencepiece_model_pb2
 
     return sentencepiece_model_pb2.ModelProto.FromString(serialized)  # type: ignore[attr-defined, unused-ignore]
 
 
 def has_only_a_slow_class(path: Path) -> bool:
-    """Transformers converts no word or character model to a fast tokenizer."""
+    """Tell whether a file is a word or character model, of which Transformers makes no fast tokenizer."""
     from google.protobuf.message import DecodeError
 
     try:

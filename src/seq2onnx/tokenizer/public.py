@@ -1,4 +1,4 @@
-"""`Model.tokenizer`."""
+"""Defines `ModelTokenizer`, the small public tokenizer that `Model.tokenizer` returns."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from seq2onnx.tokenizer.tokenizer import Tokenizer
 
 
 class ModelTokenizer:
-    """The model's own tokenizer, for one text at a time."""
+    """Encodes and decodes one text at a time with a model's own tokenizer."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -25,7 +25,7 @@ class ModelTokenizer:
         src_lang: str | None = None,
         tgt_lang: str | None = None,
     ) -> list[int]:
-        """The ids of an input, or with `target` those of an output. No prefix is added."""
+        """Return the token ids of an input, or with `target` those of an output. No prefix is added."""
         if not add_special_tokens:
             return self._tokenizer.split(text, target)
         if target:
@@ -33,7 +33,7 @@ class ModelTokenizer:
         return self._tokenizer.encode([text], src_lang, tgt_lang)[0]
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
-        """The text of an output's ids, as a result has it."""
+        """Return the text of an output's token ids, as `Result.text` would have it."""
         listed = ids.tolist() if hasattr(ids, "tolist") else ids
         tokens = list(listed) if isinstance(listed, Iterable) else [listed]
         for token in tokens:

@@ -65,7 +65,7 @@ _SHORT_CODES = dict(
 
 @dataclass(frozen=True)
 class Document:
-    """A text's sentences, and the whitespace around them."""
+    """A text as its sentences and the whitespace around them."""
 
     sentences: list[str]
     gaps: list[str]  # before each sentence, and after the last

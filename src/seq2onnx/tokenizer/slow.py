@@ -1,6 +1,6 @@
-"""What Transformers' slow tokenizers do, from their own files.
+"""Reproduces Transformers' slow tokenizers from their own files.
 
-No tokenizer.json can express them exactly. ByT5, Marian, M2M100, PLBart and BARTpho have no other kind, and
+No tokenizer.json can express them exactly. ByT5, Marian, M2M100, PLBart and BARTpho have no fast class, and
 the rest differ from their fast counterparts around added tokens.
 """
 
@@ -24,7 +24,10 @@ from seq2onnx.tokenizer.vocabulary import BYTE_OFFSET, required
 
 
 def open_slow_codec(files: Files, config: TokenizerConfig) -> SlowCodec | None:
-    """None where a tokenizer.json does the work. An export for transformers.js may hold nothing else."""
+    """Open the slow codec that a tokenizer needs, or return None if its tokenizer.json does the work.
+
+    An export for transformers.js may hold nothing but that file.
+    """
     kind = config.kind
     if kind.algorithm == "bytes":
         return ByteCodec(config)
@@ -39,7 +42,7 @@ def open_slow_codec(files: Files, config: TokenizerConfig) -> SlowCodec | None:
 
 
 class SlowCodec(ABC):
-    """Handles the added tokens, and leaves the text between them to a subclass."""
+    """A `Codec` that matches the added tokens, and leaves the text between them to a subclass."""
 
     SEPARATOR = " "  # around an added token in decoded text
 
@@ -71,7 +74,7 @@ class SlowCodec(ABC):
         return ids[:-1] if self.config.kind.ends_once and ids[-1:] == [self._end] else ids
 
     def _parts(self, text: str) -> list[str]:
-        """The added tokens, and the text between them."""
+        """Split a text into its added tokens and the text between them."""
         parts = ["", *filter(None, self._pattern.split(text)), ""]
         for position in range(1, len(parts) - 1):
             if token := self._added.get(parts[position]):
@@ -130,6 +133,8 @@ class SlowCodec(ABC):
 
 
 class ByteCodec(SlowCodec):
+    """ByT5's codec, in which each byte of UTF-8 is one token."""
+
     def __init__(self, config: TokenizerConfig) -> None:
         ids = vocabulary.from_bytes(config)
         super().__init__(config, (ids, ids))
@@ -142,6 +147,8 @@ class ByteCodec(SlowCodec):
 
 
 class ByteLevelCodec(SlowCodec):
+    """The slow codec of BART and its relatives, which run BPE on bytes."""
+
     # These ids hold their own spaces, which the slow class would double.
     SEPARATOR = ""
 
@@ -163,7 +170,7 @@ class ByteLevelCodec(SlowCodec):
 
 
 class PieceCodec(SlowCodec):
-    """SentencePiece splits the text, and a table numbers the pieces."""
+    """A slow codec in which SentencePiece splits the text, and a table numbers the pieces."""
 
     def __init__(
         self, config: TokenizerConfig, models: tuple[Any, Any], ids: tuple[dict[str, int], dict[str, int]]
@@ -197,7 +204,7 @@ class PieceCodec(SlowCodec):
 
 
 class T5Codec(PieceCodec):
-    """T5 with `legacy=False`, where the text after an added token gets no space that it did not have."""
+    """T5's codec under `legacy=False`, which adds no space to the text after an added token."""
 
     def __init__(self, config: TokenizerConfig, model: Any, ids: dict[str, int]) -> None:
         proto = parse_model(model.serialized_model_proto())
@@ -220,7 +227,7 @@ class T5Codec(PieceCodec):
 
 
 class AlbertCodec(PieceCodec):
-    """ALBERT normalizes the text itself before SentencePiece does, and splits the comma off a number."""
+    """ALBERT's codec, which normalizes the text before SentencePiece does and splits commas off numbers."""
 
     def _parts(self, text: str) -> list[str]:
         if self.config.values["do_lower_case"]:

@@ -1,4 +1,4 @@
-"""Decoded text, whole or piece by piece."""
+"""Decodes token ids piece by piece, and cleans up spaces as Transformers does."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ _CONTEXT_CHARACTERS = 4
 
 
 def clean_up(text: str) -> str:
+    """Remove the spaces before punctuation and English contractions."""
     for pattern in SPACED:
         text = text.replace(pattern, pattern.strip())
     return text
@@ -29,7 +30,7 @@ class Streamer:
         self._sent = 0
 
     def push(self, token_id: int) -> str:
-        """The text that no later id can change, which may be none."""
+        """Take the next id, and return the new text that no later id can change, which may be empty."""
         self._ids.append(int(token_id))
         if not self._codec.settles(self._ids[-1]):
             return ""
@@ -45,7 +46,7 @@ class Streamer:
         return piece
 
     def finish(self) -> str:
-        """The text that was held back."""
+        """Return the text that was held back, once the last id has been pushed."""
         return self._send(self._join(self._ids))
 
     def _forget(self, whole: str) -> None:

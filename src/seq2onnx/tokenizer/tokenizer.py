@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer, giving the ids and the text that Transformers gives."""
+"""Defines `Tokenizer`, which gives the ids and the text that Transformers gives for a checkpoint."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from seq2onnx.caching import cached_property
 from seq2onnx.errors import InputError, OptionError, TokenizerError
 from seq2onnx.formats.families import image_token_ids
-from seq2onnx.formats.json_files import Json, read_object
+from seq2onnx.formats.json_files import Json, read_configs
 from seq2onnx.options import GenerationOptions
 from seq2onnx.options.tasks import language_pair
 from seq2onnx.tokenizer.backend import JsonCodec
@@ -30,7 +30,10 @@ VISIBLE = re.compile(r"[^\s\x00-\x1f\x7f-\x9f\xad\u200b-\u200f\u202a-\u202e\u206
 
 
 class Tokenizer:
-    """Languages are arguments and never state, so several threads can share one tokenizer."""
+    """Turns texts into a model's token ids and back, with its special tokens, languages and chat template.
+
+    Languages are arguments and never state, so several threads can share one tokenizer.
+    """
 
     def __init__(self, files: Files, model_config: Json, generation: Json) -> None:
         self.config = config = read_tokenizer_config(files, model_config)
@@ -56,10 +59,7 @@ class Tokenizer:
     def load(cls, folder: Path) -> Tokenizer:
         """Read the tokenizer in an exported folder or a checkpoint folder."""
         files = {name: folder / name for name in FILE_NAMES if (folder / name).is_file()}
-        model_config, generation = (
-            read_object(path, damaged) if path.is_file() else {}
-            for path in (folder / "config.json", folder / "generation_config.json")
-        )
+        model_config, generation = read_configs(folder, damaged)
         if not files and not model_config.get("tokenizer_class"):
             raise TokenizerError(f"{folder} holds no tokenizer. Export the model again, with --tokenizer.")
         return cls(files, model_config, generation or model_config)
@@ -67,14 +67,14 @@ class Tokenizer:
     def encode(
         self, texts: Sequence[str], src_lang: str | None = None, tgt_lang: str | None = None
     ) -> list[list[int]]:
-        """The encoder's input for each text."""
+        """Return the encoder's input ids for each text."""
         frame = self._languages.source_frame(src_lang)
         self._languages.check_target(tgt_lang)
         tagged = [self._languages.tagged(text, tgt_lang) for text in _checked(texts)]
         return _framed(self.codec.split(tagged, target=False), frame)
 
     def source_frame(self, src_lang: str | None = None) -> Frame:
-        """The ids that `encode` puts before and after a text."""
+        """Return the ids that `encode` puts before and after a text."""
         return self._languages.source_frame(src_lang)
 
     @property
@@ -82,11 +82,11 @@ class Tokenizer:
         return bool(self._saved_template)
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        """The ids of `apply_chat_template(messages, add_generation_prompt=True)` in Transformers."""
+        """Return a chat's ids, as `apply_chat_template(messages, add_generation_prompt=True)` gives them."""
         return self.codec.split(_checked([self._chat_template.render(messages)]), target=False)[0]
 
     def chat_frame(self, messages: Sequence[Message]) -> Frame:
-        """The ids around the text of the last user message."""
+        """Return the ids that the chat template puts before and after the last user message's text."""
         return self._lone_chat_frame if messages is LONE_MESSAGE else self._render_frame(messages)
 
     @cached_property
@@ -111,32 +111,33 @@ class Tokenizer:
         return ChatTemplate(self._saved_template, self._tokens_by_role)
 
     def encode_samples(self, texts: Sequence[str]) -> list[list[int]]:
-        """Like `encode`, but adds no language tag: for texts whose translation nobody reads."""
+        """Encode sample texts without a language tag, for checks that never read the translation."""
         frame = self._languages.source_frame(None)
         return _framed(self.codec.split(_checked(texts), target=False), frame)
 
     def encode_targets(self, texts: Sequence[str], tgt_lang: str | None = None) -> list[list[int]]:
-        """The labels for each text, as `tokenizer(text_target=texts)` gives them in Transformers."""
+        """Return the labels for each text, as `tokenizer(text_target=texts)` gives them in Transformers."""
         frame = self._languages.target_frame(tgt_lang)
         return _framed(self.codec.split(_checked(texts), target=True), frame)
 
     def encode_prefix(self, text: str) -> list[int]:
-        """The start of an output, without special tokens."""
+        """Return the ids of the start of an output, without special tokens."""
         return self.encode_parts([text])[0]
 
     def encode_parts(self, texts: Sequence[str]) -> list[list[int]]:
+        """Return the ids of each of several parts of an output, without special tokens."""
         return self.codec.split(_checked(texts), target=True)
 
     def target_opening(self, tgt_lang: str | None = None) -> list[int]:
-        """The special tokens that the model learnt to begin an output with."""
+        """Return the special ids that the model learnt to begin an output with."""
         return self._languages.target_frame(tgt_lang)[0]
 
     def split(self, text: str, target: bool) -> list[int]:
-        """The text's own ids, without special tokens."""
+        """Return one text's ids, without special tokens."""
         return self.codec.split(_checked([text]), target)[0]
 
     def truncate(self, ids: Sequence[int], limit: int, frame: Frame | None = None) -> list[int]:
-        """At most `limit` of the ids. The special tokens around a source, or those of `frame`, are kept."""
+        """Cut ids to at most `limit`, keeping the special tokens around a source, or those of `frame`."""
         ids = list(ids)
         if len(ids) <= limit:
             return ids
@@ -152,34 +153,38 @@ class Tokenizer:
         return ids[:before] + ids[start : start + room] + ids[end:]
 
     def with_end_token(self, ids: list[int], src_lang: str | None = None) -> list[int]:
-        """A source's ids, followed by the special tokens that `encode` ends with unless they are there."""
+        """Append to a source's ids the special tokens that `encode` ends with, unless they are there."""
         ending, end = self._languages.source_frame(src_lang)[1], len(ids)
         while end and ids[end - 1] == self.pad_id:
             end -= 1
         # A language code may follow the end token.
-        return ids if not end or not ending or ending[0] in ids[max(end - 2, 0) :] else ids[:end] + ending
+        if not end or not ending or ending[0] in ids[max(end - 2, 0) :]:
+            return ids
+        return ids[:end] + ending
 
     def truncate_target(self, ids: Sequence[int], limit: int, tgt_lang: str | None = None) -> list[int]:
+        """Cut a target's ids to at most `limit`, keeping its special tokens."""
         return self.truncate(ids, limit, self._languages.target_frame(tgt_lang))
 
     def unknown_id(self, target: bool = False) -> int | None:
+        """Return the id of the unknown token, if the vocabulary has one."""
         return self.codec.unknown_id(target)
 
     def unknown_characters(self, text: str, target: bool = False) -> list[str]:
-        """The characters that the vocabulary lacks, each once and in the text's order."""
+        """List a text's characters that the vocabulary lacks, each once and in order."""
         return list(dict.fromkeys("".join(self.codec.unknown_text(text, target).split())))
 
     def missing_ids(self, ids: Iterable[int]) -> list[int]:
-        """The output ids that have no token, and that `decode` therefore leaves out."""
+        """List the output ids that have no token, and that `decode` therefore leaves out."""
         return [index for index in ids if not self.codec.has_token(index)]
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
-        """The text, without ids that have no token."""
+        """Return the text of an output's ids. Ids that have no token are left out."""
         text = self.codec.join([int(index) for index in ids], skip_special_tokens)
         return clean_up(text) if self.cleans_up else text
 
     def settings(self) -> Json:
-        """The settings that `with_settings` can change, under Transformers' names."""
+        """Return the settings that `with_settings` can change, under Transformers' names."""
         return {
             "src_lang": self.config.values.get("src_lang"),
             "tgt_lang": self.config.values.get("tgt_lang"),
@@ -195,20 +200,20 @@ class Tokenizer:
         other.model_max_length = settings["model_max_length"]
         other.truncates_left = settings["truncation_side"] == "left"
         other.cleans_up = bool(settings["clean_up_tokenization_spaces"])
-        if languages := {
-            name: settings[name] for name in ("src_lang", "tgt_lang") if settings[name] != own[name]
-        }:
+        languages = {name: settings[name] for name in ("src_lang", "tgt_lang") if settings[name] != own[name]}
+        if languages:
             other.config = replace(self.config, values=self.config.values | languages)
             other._languages = read_languages(self.codec, other.config, self.generation_config)
             other._languages.check_defaults(languages)
         return other
 
     def decode_ending(self, ids: Sequence[int]) -> str:
-        """What these ids add to a text that they follow: with special tokens, and with a leading space."""
+        """Return the text that these ids add after other text, with special tokens and any leading space."""
         before, text = self._opening
         return self.codec.join([*before, *ids], skip_special=False).removeprefix(text)
 
     def streamer(self, skip_special_tokens: bool = True) -> Streamer:
+        """Make a `Streamer`, which decodes one output as its ids arrive."""
         return Streamer(self.codec, self.cleans_up, skip_special_tokens)
 
     @cached_property
@@ -217,7 +222,7 @@ class Tokenizer:
         return ids, self.codec.join(ids, skip_special=False)
 
     def target_languages(self) -> list[str]:
-        """The codes that `tgt_lang` chooses between."""
+        """List the codes that `tgt_lang` chooses between."""
         return self._languages.targets()
 
     def source_language(self, options: GenerationOptions) -> str | None:
@@ -235,23 +240,29 @@ class Tokenizer:
         return tuple(sorted(found, key=len, reverse=True))
 
     def tagged(self, text: str, tgt_lang: str | None = None) -> str:
-        """The text after its target language's tag, for a model that reads one."""
+        """Put the target language's tag before a text, if the model reads one."""
         return self._languages.tagged(text, tgt_lang)
 
     def lacks_target_language(self, options: GenerationOptions, text: str | None = "") -> bool:
-        """Whether a multilingual model is left to pick its own. The options have their language applied."""
+        """Tell whether a multilingual model is left to pick its own target language.
+
+        The options must have been through `apply_target_language`.
+        """
         start, forced = options.decoder_start_token_id, options.forced_bos_token_id
         return self._languages.lacks_target(text, options.tgt_lang, start, forced)
 
     def apply_target_language(
         self, options: GenerationOptions, given: Collection[str] = ()
     ) -> GenerationOptions:
-        """The options with the decoder's start token and forced first token set for their `tgt_lang`.
+        """Return the options with the decoder's start token and forced first token set for `tgt_lang`.
 
         `given` names the options that the caller chose. Those are never replaced, as defaults are.
         """
         start, forced = options.decoder_start_token_id, options.forced_bos_token_id
-        if start is None or (chosen := self.target_start(options.tgt_lang, start, forced)) == (start, forced):
+        if start is None:
+            return options
+        chosen = self.target_start(options.tgt_lang, start, forced)
+        if chosen == (start, forced):
             return options
         for name, old, new in zip(START_OPTIONS, (start, forced), chosen, strict=True):
             if name in given and old not in (None, new):
@@ -266,7 +277,7 @@ class Tokenizer:
     def target_start(
         self, tgt_lang: str | None, decoder_start_token_id: int, forced_bos_token_id: int | None
     ) -> tuple[int, int | None]:
-        """The decoder's start id and the id forced after it, once the target language is applied."""
+        """Return the decoder's start id and the id forced after it, with the target language applied."""
         return self._languages.target_start(tgt_lang, decoder_start_token_id, forced_bos_token_id)
 
 
@@ -276,7 +287,7 @@ def last_user_index(messages: Sequence[Message]) -> int:
 
 
 def with_user_text(messages: Sequence[Message], text: str) -> list[Message]:
-    """The chat with this text as its last user message."""
+    """Return a copy of a chat with this text as its last user message."""
     last = last_user_index(messages)
     return [*messages[:last], {"role": "user", "content": text}, *messages[last + 1 :]]
 
@@ -286,6 +297,7 @@ def _framed(rows: list[list[int]], frame: Frame) -> list[list[int]]:
 
 
 def _checked(texts: Sequence[str]) -> list[str]:
+    """Return the texts as a list, refusing any that is not a string of valid Unicode."""
     if isinstance(texts, str):
         raise InputError("Expected a list of texts, not one string. Put it in a list.")
     for text in texts:

@@ -1,4 +1,4 @@
-"""Which token has which id, for tokenizers that ship without a tokenizer.json."""
+"""Works out each token's id, for tokenizers that come without a tokenizer.json."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ BYTE_CHARACTERS = "".join(
 
 
 def required(files: Files, config: TokenizerConfig, *names: str) -> Path:
-    """The first of these files that exists."""
+    """Return the first of the named files that the tokenizer has, or refuse it if it has none."""
     for name in names:
         if name in files:
             return files[name]
@@ -29,7 +29,7 @@ def required(files: Files, config: TokenizerConfig, *names: str) -> Path:
 
 
 def from_file(path: Path, config: TokenizerConfig) -> dict[str, int]:
-    """The ids of a vocab.json, and of the tokens added to it."""
+    """Read the ids in a vocab.json, and number the tokens added to it."""
     ids = read_object(path, damaged)
     if not ids or not all(isinstance(index, int) and index >= 0 for index in ids.values()):
         raise damaged(path, "it does not map tokens to ids")
@@ -37,7 +37,7 @@ def from_file(path: Path, config: TokenizerConfig) -> dict[str, int]:
 
 
 def from_lines(path: Path, config: TokenizerConfig) -> dict[str, int]:
-    """BERT's vocab.txt, where a token's id is the number of its line."""
+    """Read the ids in BERT's vocab.txt, where a token's id is the number of its line."""
     ids = _numbered(read_lines(path))
     if config.unknown_token not in ids:
         raise damaged(path, f"it does not list the unknown token, {config.unknown_token}")
@@ -45,7 +45,7 @@ def from_lines(path: Path, config: TokenizerConfig) -> dict[str, int]:
 
 
 def _from_dictionary(path: Path, config: TokenizerConfig) -> dict[str, int]:
-    """BARTpho's dict.txt: those of its SentencePiece model's pieces that it kept, each with a count."""
+    """Read the ids in BARTpho's dict.txt, which lists the pieces that it kept, each with a count."""
     roles = ("bos_token", "pad_token", "eos_token", "unk_token", "sep_token", "cls_token")
     ids = _numbered(list(dict.fromkeys(content(config.values[role]) for role in roles)))
     for fields in filter(None, map(str.split, read_lines(path))):
@@ -62,6 +62,7 @@ def read_lines(path: Path) -> list[str]:
 
 
 def from_bytes(config: TokenizerConfig) -> dict[str, int]:
+    """Number ByT5's tokens: three special ones, the 256 bytes, and then the added ones."""
     special = [content(config.values[role]) for role in ("pad_token", "eos_token", "unk_token")]
     return _extend(_numbered([*special, *(f"<0x{byte:02X}>" for byte in range(256))]), (), config)
 
