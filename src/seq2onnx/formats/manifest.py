@@ -86,6 +86,7 @@ class Manifest:
 
     @property
     def default_precision(self) -> str:
+        """The precision that is used when none is named."""
         return next(iter(self.precisions))
 
     def single_files(self) -> dict[str, str]:

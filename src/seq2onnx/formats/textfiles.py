@@ -1,4 +1,4 @@
-"""Text that fits in memory, as people save it: in any usual encoding, with any line ending."""
+"""Reads text files that fit in memory, in any usual encoding and with any line ending."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ _LINE_BREAK = re.compile(r"\r\n|\n|\r")
 
 
 def read_lines(path: Path) -> list[str]:
+    """Read a user's text file as lines, guessing its encoding."""
     try:
         data = path.read_bytes()
     except OSError as error:
@@ -50,11 +51,11 @@ def _decode_lines(data: bytes, path: Path) -> list[str]:
 
 
 def split_lines(text: str) -> list[str]:
-    """Unlike `str.splitlines`, this leaves form feeds and Unicode separators inside their line."""
+    """Split a text at its line endings. Form feeds and Unicode separators stay inside their line."""
     lines = _LINE_BREAK.split(text)
     return lines if lines[-1] else lines[:-1]
 
 
 def _next_line(before: str) -> int:
-    """The number of the line that the character after `before` is on."""
+    """Return the number of the line that the character after `before` is on."""
     return len(split_lines(before + " "))

@@ -77,6 +77,7 @@ class TokenizerConfig:
 
     @property
     def unknown_token(self) -> str:
+        """The token that stands for text which the vocabulary lacks."""
         return content(self.values.get("unk_token") or "<unk>")
 
     @property

@@ -79,6 +79,7 @@ class Tokenizer:
 
     @property
     def has_chat_template(self) -> bool:
+        """Whether the checkpoint comes with a chat template."""
         return bool(self._saved_template)
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
