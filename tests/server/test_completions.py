@@ -1,11 +1,15 @@
 """The official client against the real server process."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+from fastapi.openapi.models import OpenAPI
 
+from seq2onnx.options.generation import OPTIONS
+from seq2onnx.runtime.pairs import SCORE_OPTIONS
 from tests.support.workloads import sentences
 
 # The client marks the completions endpoint itself as deprecated.
@@ -275,6 +279,24 @@ def test_the_key_is_required(server):
     with pytest.raises(openai.AuthenticationError):
         server.client.with_options(api_key="wrong").completions.create(model="tiny", prompt=TEXT)
     assert [server.call(None, path, key="é")[0] for path in ("/metrics", "/v1/models")] == [401, 401]
+
+
+def test_openapi_describes_every_route_and_option_and_needs_the_key(server):
+    assert server.call(None, "/openapi.json", key="wrong")[0] == 401
+    text = server.call(None, "/openapi.json")[1]
+    OpenAPI.model_validate_json(text)
+    paths, schemas = json.loads(text)["paths"], json.loads(text)["components"]["schemas"]
+    assert set(re.findall(r'"#/components/schemas/(\w+)"', text)) <= schemas.keys()
+    assert {"/v1/models", "/health", "/metrics"} <= paths.keys()
+    for path, required, options in [
+        ("/v1/completions", ["prompt"], {*OPTIONS, "n", "max_tokens", "stop"}),
+        ("/v1/chat/completions", ["messages"], {*OPTIONS, "n", "top_logprobs"}),
+        ("/v1/score", ["sources", "targets"], set(SCORE_OPTIONS)),
+    ]:
+        reference = paths[path]["post"]["requestBody"]["content"]["application/json"]["schema"]["$ref"]
+        schema = schemas[reference.rpartition("/")[2]]
+        assert schema["required"] == required and options <= schema["properties"].keys()
+    assert schemas["ChatBody"]["properties"]["logprobs"]["type"] == "boolean"
 
 
 def test_a_blank_prompt_gives_an_empty_choice(server):

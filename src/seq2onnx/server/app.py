@@ -19,22 +19,30 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from seq2onnx.runtime.runner import Runner
 from seq2onnx.server.batcher import Batcher
-from seq2onnx.server.chat import parse_chat
+from seq2onnx.server.chat import ChatBody, parse_chat
 from seq2onnx.server.completions import Completions
 from seq2onnx.server.config import ApiError, Config
-from seq2onnx.server.endpoint import Endpoint, Handler, Queue
-from seq2onnx.server.fields import check_model, parse_completion
+from seq2onnx.server.endpoint import Endpoint, Handler
+from seq2onnx.server.fields import CompletionBody, parse_completion
 from seq2onnx.server.metrics import Metrics
+from seq2onnx.server.openapi import describe
 from seq2onnx.server.planning import Planner
 from seq2onnx.server.replies import ChatReply, TextReply
 from seq2onnx.server.responses import error_response, json_response
-from seq2onnx.server.scores import Scores
+from seq2onnx.server.scores import ScoreBody, Scores
+from seq2onnx.server.validation import Body, check_model
+from seq2onnx.version import __version__
 
-_ROUTES = "POST /v1/completions, /v1/chat/completions and /v1/score, and GET /v1/models, /health and /metrics"
+_ROUTES = "POST /v1/completions, /v1/chat/completions and /v1/score, and others that GET /openapi.json lists"
+_BODIES: dict[str, type[Body]] = {
+    "/v1/completions": CompletionBody,
+    "/v1/chat/completions": ChatBody,
+    "/v1/score": ScoreBody,
+}
 
 
 def create_app(runner: Runner, config: Config) -> FastAPI:
-    metrics, queue, planner = Metrics(), Queue(), Planner(runner, config)
+    metrics, planner = Metrics(), Planner(runner, config)
     batcher = Batcher(runner.engine, metrics.batch_inputs.observe)
     completions, scores = Completions(planner, config, batcher, metrics), Scores(planner, config, metrics)
     handlers: dict[str, Handler] = {
@@ -42,7 +50,6 @@ def create_app(runner: Runner, config: Config) -> FastAPI:
         "/v1/chat/completions": partial(completions.answer, parse_chat, ChatReply),
         "/v1/score": scores.answer,
     }
-    metrics.in_progress.set_function(lambda: queue.size)
     metrics.running.set_function(lambda: batcher.load()[0])
     metrics.waiting.set_function(lambda: batcher.load()[1])
     card = {"id": config.name, "object": "model", "created": int(time.time()), "owned_by": "seq2onnx"}
@@ -54,9 +61,9 @@ def create_app(runner: Runner, config: Config) -> FastAPI:
         await asyncio.to_thread(batcher.close)
         await asyncio.to_thread(scores.close)
 
-    app = FastAPI(lifespan=lifespan, openapi_url=None)
-    for path, handler in handlers.items():
-        app.router.routes.append(Route(path, Endpoint(handler, queue, config, metrics), methods=["POST"]))
+    app = FastAPI(title="seq2onnx", version=__version__, lifespan=lifespan, openapi_url=None)
+    endpoint = Endpoint(handlers, config, metrics)
+    app.router.routes += [Route(path, endpoint, methods=["POST"]) for path in handlers]
     app.add_exception_handler(HTTPException, _explain)
     app.add_exception_handler(ApiError, _explain)
     if config.api_key:
@@ -79,13 +86,18 @@ def create_app(runner: Runner, config: Config) -> FastAPI:
         check_model(name, config)
         return json_response(card)
 
-    @app.api_route("/health", methods=["GET", "HEAD"])
+    @app.get("/health")
+    @app.head("/health", include_in_schema=False)
     async def health() -> Response:
         return json_response({"status": "ok"})
 
     @app.get("/metrics")
     async def report_metrics() -> Response:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/openapi.json", include_in_schema=False)
+    def describe_routes() -> Response:
+        return json_response(describe(app, _BODIES))
 
     return app
 
@@ -107,14 +119,12 @@ class _RequireKey:
         self._app, self._key = app, key.encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and scope["path"] != "/health":
-            scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(
-                key.strip().encode("latin-1"), self._key
-            ):
-                message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
-                await error_response(ApiError(message, status=401, code="invalid_api_key"))(
-                    scope, receive, send
-                )
-                return
-        await self._app(scope, receive, send)
+        app = self._app
+        if scope["type"] == "http" and scope["path"] != "/health" and not self._has_key(scope):
+            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+            app = error_response(ApiError(message, status=401, code="invalid_api_key"))
+        await app(scope, receive, send)
+
+    def _has_key(self, scope: Scope) -> bool:
+        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+        return scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode("latin-1"), self._key)

@@ -8,22 +8,24 @@ from __future__ import annotations
 
 import difflib
 import reprlib
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any, ClassVar
 
-from seq2onnx.options.generation import OPTIONS
+from pydantic import Field
+
 from seq2onnx.runtime.notices import Notice
 from seq2onnx.server.config import ApiError, Config
 from seq2onnx.server.fields import (
-    COMMON_FIELDS,
     Chat,
     Completion,
+    GenerationBody,
+    Length,
+    TopCount,
     Unsupported,
-    completion_of,
-    parse_fields,
-    refuse_many_marks,
-    typed,
+    refuse_unsupported,
 )
+from seq2onnx.server.validation import Flag, must_be, read_fields, refuse_many_marks
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 _TOOL_ROLES = ("tool", "function")
@@ -43,7 +45,6 @@ _UNSUPPORTED: Unsupported = {
     **dict.fromkeys(("structured_outputs", "grammar", "json_schema"), ([{}, ""], _USE_CHOICES)),
     **dict.fromkeys(("guided_choice", "guided_grammar", "guided_json", "guided_regex"), ([], _USE_CHOICES)),
 }
-_KNOWN = {*OPTIONS, *COMMON_FIELDS, *_ALIASES, *_UNSUPPORTED}
 # They describe the caller, the billing or the tools, and never affect the output.
 _LABELS = ("metadata", "prompt_cache_key", "safety_identifier", "service_tier", "parallel_tool_calls")
 _TURNED_OFF: tuple[object, ...] = (False, "none", "", [])  # False also equals 0
@@ -53,22 +54,43 @@ _LEFT_OUT = Notice(
 )
 
 
+class ChatBody(GenerationBody):
+    """Asks for the model's reply to a conversation."""
+
+    # Here logprobs is a switch, and top_logprobs stands for the option.
+    option_of: ClassVar[Mapping[str, str]] = _ALIASES | {
+        name: option for name, option in GenerationBody.option_of.items() if name != "logprobs"
+    }
+
+    # What a message may hold depends on its place in the chat, so `_chat` checks each.
+    messages: Annotated[list[Any], Field(min_length=1), must_be("a list of objects with a role and content")]
+    max_completion_tokens: Length = None
+    logprobs: Flag = False
+    top_logprobs: TopCount = None
+
+
+_KNOWN = {*ChatBody.option_of, *ChatBody.model_fields, *_UNSUPPORTED} - {"model", "messages"}
+
+
 def parse_chat(body: bytes, config: Config) -> Completion:
     """Turn the body of a chat request into a completion, with a notice of what it does not use."""
-    fields = parse_fields(body, config)
-    chat, notices = _chat(fields.pop("messages", None))
-    if unused := _take_unused(fields):
-        notices.append(Notice(f"This server does not use these fields: {', '.join(unused)}."))
+    fields = read_fields(body, config)
+    unused = _take_unused(fields)
     match fields.get("tool_choice"):
         case {"allowed_tools": {"mode": "auto"}}:
             del fields["tool_choice"]
     if "max_tokens" in fields and fields["max_tokens"] == fields.get("max_completion_tokens"):
         del fields["max_tokens"]
-    if typed(fields, "logprobs", bool, "true or false"):
-        fields.setdefault("top_logprobs", 0)
-    elif fields.pop("top_logprobs", 0):
+    refuse_unsupported(fields, _UNSUPPORTED)
+    if not fields.get("logprobs") and fields.pop("top_logprobs", 0):
         raise ApiError("top_logprobs needs logprobs. Set that to true, or leave this out.", "top_logprobs")
-    return replace(completion_of(chat, fields, _UNSUPPORTED, _ALIASES), notices=notices)
+    request, given = ChatBody.check(fields, config)
+    if request.logprobs:
+        given.setdefault("top_logprobs", 0)
+    chat, notices = _chat(request.messages)
+    if unused:
+        notices.append(Notice(f"This server does not use these fields: {', '.join(unused)}."))
+    return replace(request.completion(chat, given), notices=notices)
 
 
 def _take_unused(fields: dict[str, Any]) -> list[str]:
@@ -76,12 +98,10 @@ def _take_unused(fields: dict[str, Any]) -> list[str]:
 
     A field that looks like a misspelling stays, so that it is refused.
     """
-    taken = {
-        name: fields.pop(name)
-        for name in list(fields)
-        if name not in _KNOWN
-        and not difflib.get_close_matches(name[:100], _KNOWN, 1, _MISSPELLING_SIMILARITY)
-    }
+    taken = {}
+    for name in [name for name in fields if name not in _KNOWN and name != "messages"]:
+        if not difflib.get_close_matches(name[:100], _KNOWN, 1, _MISSPELLING_SIMILARITY):
+            taken[name] = fields.pop(name)
     if isinstance(stream_options := fields.get("stream_options"), dict):
         for name in list(stream_options):
             if name != "include_usage" or not fields.get("stream"):
@@ -89,10 +109,8 @@ def _take_unused(fields: dict[str, Any]) -> list[str]:
     return [name[:100] for name, value in taken.items() if name not in _LABELS and value not in _TURNED_OFF]
 
 
-def _chat(messages: object) -> tuple[Chat, list[Notice]]:
+def _chat(messages: list[Any]) -> tuple[Chat, list[Notice]]:
     """Check the messages. Tools and attachments are left out of earlier turns, and refused in the last."""
-    if not isinstance(messages, list) or not messages:
-        raise ApiError('Give messages, such as [{"role": "user", "content": "..."}].', "messages")
     roles = [message.get("role") if isinstance(message, dict) else None for message in messages]
     last_turn = max((index for index, role in enumerate(roles) if role == "user"), default=0)
     readable = dict(enumerate(messages))
@@ -105,7 +123,8 @@ def _chat(messages: object) -> tuple[Chat, list[Notice]]:
     if "user" not in roles:
         raise ApiError("None of the messages has the role user. Send the input in one.", "messages")
     refuse_many_marks((message["content"] for message in checked), "messages")
-    return Chat(checked), [] if list(readable.values()) == messages else [_LEFT_OUT]
+    is_whole = list(readable.values()) == messages
+    return Chat(checked), [] if is_whole else [_LEFT_OUT]
 
 
 def _is_about_tools(message: object) -> bool:
@@ -146,12 +165,11 @@ def _text(content: Any, param: str) -> str:
     if not isinstance(content, list):
         raise ApiError(f"{param} must be a string or a list of text parts.", param)
     for index, part in enumerate(content):
+        place = f"{param}[{index}]"
         if kind := _attachment_type(part):
-            raise _only_text(f"{param}[{index}].{kind[:100]}")
+            raise _only_text(f"{place}.{kind[:100]}")
         if not isinstance(part, dict) or part.get("type") != "text" or not isinstance(part.get("text"), str):
-            raise ApiError(
-                f'{param}[{index}] must be {{"type": "text", "text": "..."}}.', f"{param}[{index}]"
-            )
+            raise ApiError(f'{place} must be {{"type": "text", "text": "..."}}.', place)
     return "\n".join(part["text"] for part in content)
 
 

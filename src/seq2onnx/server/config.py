@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from seq2onnx.errors import options_in, respell
+
 _ERROR_TYPES = {
     401: "authentication_error",
     429: "rate_limit_error",
@@ -33,6 +35,13 @@ class ApiError(Exception):
     def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None):
         super().__init__(message)
         self.param, self.status, self.code = param, status, code
+
+    @classmethod
+    def from_error(cls, error: Exception, names: Mapping[str, str]) -> ApiError:
+        """Restate an error in the client's words. `names` gives the client's field for each option."""
+        named = (name for name in options_in(error) if name in names)
+        at_fault = getattr(error, "param", None) or next(named, None)
+        return cls(respell(error, names), at_fault and names.get(at_fault, at_fault))
 
     def body(self) -> dict[str, Any]:
         kind = _ERROR_TYPES.get(self.status, "invalid_request_error")

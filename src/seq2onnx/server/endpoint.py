@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
@@ -25,20 +25,17 @@ _DISCONNECTED = 499
 _log = logging.getLogger("seq2onnx.server")
 
 
-class Queue:
-    """The requests that are running or waiting, on any route."""
-
-    def __init__(self) -> None:
-        self.size = 0
-
-
 class Endpoint:
-    def __init__(self, handler: Handler, queue: Queue, config: Config, metrics: Metrics) -> None:
-        self._handler, self._queue, self._config, self._metrics = handler, queue, config, metrics
+    """The ASGI application behind the POST routes. It admits a request, and passes it to its handler."""
+
+    def __init__(self, handlers: Mapping[str, Handler], config: Config, metrics: Metrics) -> None:
+        self._handlers, self._config, self._metrics = handlers, config, metrics
+        self._queued = 0  # requests that are running or waiting, on any route
+        metrics.in_progress.set_function(lambda: self._queued)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = time.perf_counter()
-        self._queue.size += 1
+        self._queued += 1
         try:
             status = await self._serve(Request(scope, receive), send)
         except ClientDisconnect:
@@ -48,20 +45,20 @@ class Endpoint:
             status = refusal.status
             await error_response(refusal)(scope, receive, send)
         finally:
-            self._queue.size -= 1
+            self._queued -= 1
         self._metrics.requests.labels(status).inc()
         if status == 200:
             self._metrics.seconds.observe(time.perf_counter() - started)
 
     async def _serve(self, request: Request, send: Send) -> int:
-        if self._queue.size > self._config.max_queue:
+        if self._queued > self._config.max_queue:
             message = f"The queue is full: it holds {self._config.max_queue:,}. Try again in a moment."
             raise ApiError(message, status=429, code="queue_full")
         try:
             body = await asyncio.wait_for(self._read_body(request), self._config.client_timeout)
         except asyncio.TimeoutError:
             raise ApiError("The body took too long to arrive. Send it again.", status=408) from None
-        return await self._handler(body, request, send)
+        return await self._handlers[request.scope["path"]](body, request, send)
 
     async def _read_body(self, request: Request) -> bytes:
         most, body = self._config.max_body_bytes, bytearray()

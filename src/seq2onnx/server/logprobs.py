@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from itertools import compress, count
-from operator import ne
 from typing import TYPE_CHECKING, NamedTuple
 
 from seq2onnx.results import Hypothesis
+from seq2onnx.runtime.decoding.beams import common_prefix_length
 
 if TYPE_CHECKING:
     from seq2onnx.tokenizer import Tokenizer
@@ -35,7 +34,7 @@ def token_logprobs(
 
     def added(token: int) -> str:
         after = tokenizer.decode([*context, token], skip_special_tokens).rstrip("\ufffd")
-        return after[next(compress(count(), map(ne, before, after)), len(before)) :]  # from the first change
+        return after[common_prefix_length(before, after) :]
 
     def special_name(token: int) -> str:
         return tokenizer.decode([token], skip_special_tokens=False).strip("\ufffd")

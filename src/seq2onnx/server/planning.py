@@ -56,7 +56,7 @@ class Planner:
             else:
                 groups = self._tokenize(completion.prompts, settings, "prompt")
         except (ApiError, Seq2OnnxError) as error:
-            raise completion.refusal(str(error), getattr(error, "param", None)) from None
+            raise ApiError.from_error(error, completion.names) from None
         groups[0].notices += completion.notices
         if settings.options.do_sample and _is_greedy(completion.options):
             groups[0].notices.append(_SAME_CHOICES)
@@ -132,9 +132,8 @@ class Planner:
 
     def _check_limits(self, options: GenerationOptions, max_length: int) -> None:
         config, counted = self._config, " with `target_prefix`" if options.target_prefix else ""
-        _check_limit(
-            "max_new_tokens", max_length - 1, config.max_output_tokens, "--max-output-tokens", counted
-        )
+        new_tokens = max_length - 1
+        _check_limit("max_new_tokens", new_tokens, config.max_output_tokens, "--max-output-tokens", counted)
         _check_limit("num_beams", options.num_beams, config.max_width, "--max-width")
         _check_limit("num_return_sequences", options.num_return_sequences, config.max_width, "--max-width")
         self.check_input_limit(options)
@@ -157,9 +156,7 @@ class Planner:
         chat: Sequence[Mapping[str, str]] = LONE_MESSAGE,
     ) -> list[RequestGroup]:
         if settings.options.split_sentences:
-            self._refuse_many_sentences(
-                prompts, self.runner.tokenizer.source_language(settings.options), param
-            )
+            self._refuse_many_sentences(prompts, settings.options, param)
         groups: list[RequestGroup] = []
         inputs, notices = zip(*(self.with_end_token(each, settings.options) for each in prompts), strict=True)
         for group, found in zip(self.runner.groups(inputs, settings, chat), notices, strict=True):
@@ -170,16 +167,15 @@ class Planner:
             groups.append(group)
         return groups
 
-    def _refuse_many_sentences(self, prompts: list[object], language: str | None, param: str) -> None:
+    def _refuse_many_sentences(self, prompts: list[object], options: GenerationOptions, param: str) -> None:
         """Splitting twice costs far less than tokenizing a body's worth of sentences."""
         from seq2onnx.tokenizer.sentences import split_document
 
+        language, most = self.runner.tokenizer.source_language(options), self._config.max_inputs
         texts = (prompt for prompt in prompts if isinstance(prompt, str))
         count = sum(len(split_document(text, language).sentences) for text in texts)
-        if count > self._config.max_inputs:
-            message = (
-                f"There are {count:,} sentences, and this server takes {self._config.max_inputs:,} at once."
-            )
+        if count > most:
+            message = f"There are {count:,} sentences, and this server takes {most:,} at once."
             raise ApiError(f"{message} Send them in several requests.", param)
 
 

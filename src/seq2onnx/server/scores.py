@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
+from typing import ClassVar
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
@@ -18,13 +19,22 @@ from seq2onnx.runtime.pairs import SCORE_OPTIONS, Pair, score_pairs, tokenize_pa
 from seq2onnx.server.batcher import is_bulk
 from seq2onnx.server.config import ApiError, Config
 from seq2onnx.server.endpoint import disconnect
-from seq2onnx.server.fields import convert_options, inputs_of, parse_fields, refusal, refuse_large, typed
 from seq2onnx.server.metrics import Metrics
 from seq2onnx.server.planning import Planner
 from seq2onnx.server.replies import Json, finite, usage
 from seq2onnx.server.responses import long_json_response
+from seq2onnx.server.validation import Body, Inputs, read_fields
 
 _TOKENS_IN_A_TURN = 2048
+
+
+class ScoreBody(Body):
+    """Asks for the log-probability of each target, given its source."""
+
+    option_of: ClassVar[Mapping[str, str]] = {name: name for name in SCORE_OPTIONS}
+
+    sources: Inputs
+    targets: Inputs
 
 
 class Scores:
@@ -62,17 +72,15 @@ class Scores:
             thread.shutdown(cancel_futures=True)
 
     def _plan(self, body: bytes) -> list[Pair]:
-        fields, planner = parse_fields(body, self._config), self._planner
-        sources, targets = (inputs_of(fields, name, self._config) for name in ("sources", "targets"))
+        request, fields = ScoreBody.check(read_fields(body, self._config), self._config)
+        sources, targets, planner = request.sources, request.targets, self._planner
         if len(sources) != len(targets) and 1 not in (len(sources), len(targets)):
             counts = f"There are {len(sources)} sources and {len(targets)} targets."
             raise ApiError(f"{counts} Send them in pairs, or send only one of either.", "targets")
-        refuse_large(fields)
-        typed(fields, "user", str, "a string")
         if unused := sorted(fields.keys() - set(SCORE_OPTIONS)):
             message = f"/v1/score does not use {unused[0][:100]}. It takes {', '.join(SCORE_OPTIONS)}."
             raise ApiError(message, unused[0][:100])
-        given = convert_options(fields, {})
+        given = request.convert(fields)
         count = max(len(sources), len(targets))
         try:
             options = planner.defaults.merge(given)
@@ -81,7 +89,7 @@ class Scores:
             sources = [source for source, _ in ended]
             pairs = tokenize_pairs(planner.runner, sources, targets, options, given, single=count == 1)
         except Seq2OnnxError as error:
-            raise refusal(str(error), {name: name for name in SCORE_OPTIONS}) from None
+            raise ApiError.from_error(error, request.option_of) from None
         for pair, (_, notices) in zip(pairs, cycle(ended)):
             pair.notices.extend(notices)
         return pairs

@@ -12,6 +12,7 @@ from seq2onnx.results import Hypothesis
 from seq2onnx.runtime.groups import RequestGroup
 from seq2onnx.runtime.notices import Notice
 from seq2onnx.runtime.runner import Runner, TextStream
+from seq2onnx.server.config import ApiError
 from seq2onnx.server.fields import Completion
 from seq2onnx.server.logprobs import TokenLogprob, token_logprobs
 
@@ -76,11 +77,7 @@ class Task:
                 tokens = len(self.requests[0].settled())
                 self._end([Choice(draft.index, draft.text[draft.sent : end], "stop", tokens)])
             elif self._completion.stream:
-                safe = (
-                    draft.sent + _before_possible_stop(draft.text[draft.sent :], stops)
-                    if end is None
-                    else end
-                )
+                safe = _before_possible_stop(draft.text, draft.sent, stops) if end is None else end
                 if safe > draft.sent:
                     pieces.append(Choice(draft.index, draft.text[draft.sent : safe]))
                     draft.sent = safe
@@ -101,7 +98,9 @@ class Task:
 
     def fail(self, error: Exception) -> None:
         # Only decoding can show that a request's options leave no token.
-        self._end([], self._completion.refusal(str(error)) if isinstance(error, OptionError) else error)
+        if isinstance(error, OptionError):
+            error = ApiError.from_error(error, self._completion.names)
+        self._end([], error)
 
     def _choice(self, draft: _Draft, output: Hypothesis) -> Choice:
         end = _first_stop(output.text, self._completion.stops)
@@ -136,8 +135,10 @@ def _first_stop(text: str, stops: Sequence[str]) -> int | None:
     return min(found)[1] if found else None
 
 
-def _before_possible_stop(text: str, stops: Sequence[str]) -> int:
-    """How much of the text cannot turn out to be the start of a stop string."""
-    first = max(0, len(text) - max(map(len, stops), default=0))
-    starts = (start for start in range(first, len(text)) if any(s.startswith(text[start:]) for s in stops))
-    return next(starts, len(text))
+def _before_possible_stop(text: str, sent: int, stops: Sequence[str]) -> int:
+    """Return the length of the text that is safe to send, because no stop string can begin in it."""
+    longest = max(map(len, stops), default=0)
+    for start in range(max(sent, len(text) - longest), len(text)):
+        if any(stop.startswith(text[start:]) for stop in stops):
+            return start
+    return len(text)

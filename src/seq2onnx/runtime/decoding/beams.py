@@ -166,7 +166,7 @@ class BeamSampling(BeamSearch):
         return map(Candidate, totals[drawn].tolist(), parents[drawn].tolist(), ids[drawn].tolist())
 
 
-def common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
+def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:
     """Count the tokens that two sequences share at their start."""
     for length, (one, other) in enumerate(zip(first, second, strict=False)):
         if one != other:
