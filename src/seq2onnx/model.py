@@ -34,7 +34,8 @@ class Model:
     """
 
     def __init__(self, engine: Engine, tokenizer: Tokenizer, defaults: GenerationOptions) -> None:
-        self.runner = Runner(engine, tokenizer, defaults)  # for this package's own programs, and not public
+        # File jobs, the server, the command line and `compat` work through it. It may change in any release.
+        self.runner = Runner(engine, tokenizer, defaults)
         self.reload: Callable[[], Model] | None = None  # internal: set by `load`
 
     def __reduce__(self) -> tuple[Callable[[], Model], tuple[()]]:

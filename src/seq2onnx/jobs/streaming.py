@@ -65,6 +65,7 @@ class LineStream:
     def __init__(self, lines: Iterator[Line]) -> None:
         self._changed = threading.Condition()  # guards the fields below, and those of each task
         self._arrived, self._running = _Window(), _Window()
+        self._task_of: dict[Request, _Task] = {}  # for the requests that are being decoded
         self._has_ended = False
         self._read_error: Exception | None = None
         # A daemon, because nothing can interrupt a read.
@@ -80,8 +81,9 @@ class LineStream:
                     break
                 if finished:
                     yield [_answer(task, runner) for task in finished]
-                if requests := _prepare(new, runner, settings):
-                    pool.submit(requests)
+                if task_of := _prepare(new, runner, settings):
+                    self._task_of.update(task_of)
+                    pool.submit(list(task_of))
         finally:
             pool.close()
         if self._read_error:
@@ -89,9 +91,12 @@ class LineStream:
 
     def batch_answers(self, generate: GenerateBatch) -> Generator[list[Answer], None, None]:
         """The same for a single file, whose graph cannot take on lines while it runs."""
-        while any(tasks := self._wait()):
-            if lines := [task.line for task in tasks[1]]:
-                yield _answer_batch(lines, generate)
+        while True:
+            finished, new = self._wait()
+            if not finished and not new:
+                break
+            if new:
+                yield _answer_batch([task.line for task in new], generate)
         if self._read_error:
             raise self._read_error
 
@@ -127,17 +132,19 @@ class LineStream:
     def _count(self, _: Scheduler | None, left: list[Request]) -> None:
         with self._changed:
             for request in left:
-                request.owner.unfinished -= 1
+                self._task_of.pop(request).unfinished -= 1
             if left and self._running.tasks and not self._running.tasks[0].unfinished:
                 self._changed.notify_all()
 
     def _fail(self, request: Request, error: Exception) -> None:
-        request.owner.error = error
+        self._task_of[request].error = error
         self._count(None, [request])
 
 
-def _prepare(tasks: list[_Task], runner: Runner, settings: DecodingSettings) -> list[Request]:
-    requests, texts = [], ["" if task.line.problem else task.line.text for task in tasks]
+def _prepare(tasks: list[_Task], runner: Runner, settings: DecodingSettings) -> dict[Request, _Task]:
+    """Tokenize the tasks' lines, and return each decoding request with its task."""
+    task_of: dict[Request, _Task] = {}
+    texts = ["" if task.line.problem else task.line.text for task in tasks]
     for task, group in zip(tasks, runner.groups(texts, settings), strict=True):
         if task.line.problem:
             task.error = InputError(task.line.problem)
@@ -145,10 +152,8 @@ def _prepare(tasks: list[_Task], runner: Runner, settings: DecodingSettings) -> 
             task.error = group
         else:
             task.group, task.unfinished = group, len(group.requests)
-            for request in group.requests:
-                request.owner = task
-            requests += group.requests
-    return requests
+            task_of |= dict.fromkeys(group.requests, task)
+    return task_of
 
 
 def _answer(task: _Task, runner: Runner) -> Answer:

@@ -27,32 +27,37 @@ class Batcher:
     def __init__(self, engine: Engine, observe_batch_size: Callable[[int], None]) -> None:
         self._engine, self._observe_batch_size = engine, observe_batch_size
         self._pools: dict[tuple[int, bool], Pool] = {}
+        self._task_of: dict[Request, Task] = {}  # a request leaves it once its HTTP request has ended
 
     def load(self) -> tuple[int, int]:
         """How many sources are running, and how many are waiting."""
         loads = [pool.load() for pool in self._pools.values()]
         return sum(running for running, _ in loads), sum(waiting for _, waiting in loads)
 
-    def submit(self, tasks: Sequence[Task]) -> Callable[[], None] | None:
-        """The tasks are one request's. Returns what cancels the unfinished, if any had work to do."""
+    def submit(self, tasks: Sequence[Task]) -> Callable[[], None]:
+        """Start the tasks of one HTTP request. Return a function to call when that request ends.
+
+        The function cancels the tasks that are still unfinished.
+        """
         for task in tasks:
             if not task.requests:
                 task.finish_one()
-            for request in task.requests:
-                request.owner = task
-        if not (requests := [request for task in tasks for request in task.requests]):
-            return None
+        task_of = {request: task for task in tasks for request in task.requests}
+        if not (requests := list(task_of)):
+            return lambda: None
         key = requests[0].settings.beam_size, is_bulk([len(request.source) for request in requests])
         if key not in self._pools:
-            self._pools[key] = Pool(self._engine, key[0], self._report, _fail)
-        pool = self._pools[key]
-        pool.submit(requests)
+            self._pools[key] = Pool(self._engine, key[0], self._report, self._fail)
+        self._task_of.update(task_of)
+        self._pools[key].submit(requests)
 
-        def cancel() -> None:
-            if unfinished := [request for task in tasks if not task.is_over for request in task.requests]:
-                pool.cancel(unfinished)
+        def end() -> None:
+            if unfinished := [request for request in requests if not task_of[request].is_over]:
+                self._pools[key].cancel(unfinished)
+            for request in requests:
+                del self._task_of[request]
 
-        return cancel
+        return end
 
     def close(self) -> None:
         for pool in self._pools.values():
@@ -61,11 +66,12 @@ class Batcher:
     def _report(self, batch: Scheduler, left: list[Request]) -> None:
         self._observe_batch_size(len(batch) + len(left))
         for request in batch.requests():
-            request.owner.advance()
+            if task := self._task_of.get(request):
+                task.advance()
         for request in left:
-            if not request.cancelled:
-                request.owner.finish_one()
+            if not request.cancelled and (task := self._task_of.get(request)):
+                task.finish_one()
 
-
-def _fail(request: Request, error: Exception) -> None:
-    request.owner.fail(error)
+    def _fail(self, request: Request, error: Exception) -> None:
+        if task := self._task_of.get(request):
+            task.fail(error)

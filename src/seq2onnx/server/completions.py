@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
@@ -47,14 +47,12 @@ class Completions:
             return completion, self._planner.groups(completion)
 
         completion, groups = await run_in_threadpool(plan)
-        inbox = _Inbox(len(groups), request.receive)
-        tasks = [
-            Task(self._planner.runner, group, at, completion, inbox.post) for at, group in enumerate(groups)
-        ]
         reply = reply_type(self._config.name, sum(group.input_tokens for group in groups))
-        cancel = None
-        try:
-            cancel = self._batcher.submit(tasks)
+        runner, inbox = self._planner.runner, _Inbox(len(groups), request.receive)
+        with ExitStack() as cleanup:
+            cleanup.callback(inbox.close)
+            tasks = [Task(runner, group, index, completion, inbox.post) for index, group in enumerate(groups)]
+            cleanup.callback(self._batcher.submit(tasks))
             if completion.stream:
                 choices = sum(group.options.num_return_sequences for group in groups)
                 if (status := await _stream(inbox, reply, choices, completion.stream_usage, send)) != 200:
@@ -63,10 +61,6 @@ class Completions:
                 updates = [update async for ready in inbox.read(reply) for update in ready]
                 response = await long_json_response(reply.whole(updates))
                 await response(request.scope, request.receive, send)
-        finally:
-            inbox.close()
-            if cancel:
-                cancel()
         self._metrics.input_tokens.inc(reply.input_tokens)
         self._metrics.output_tokens.inc(reply.output_tokens)
         return 200

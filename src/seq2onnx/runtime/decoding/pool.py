@@ -198,8 +198,6 @@ class Pool:
         with self._changed:
             for request in requests:
                 self._unfinished.pop(request, None)
-        for request in requests:
-            request.owner = None  # breaks a cycle, so that memory is freed at once
 
 
 class _Worker:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from seq2onnx.runtime.decoding.phrases import Phrase
 from seq2onnx.runtime.decoding.settings import DecodingSettings, FinishReason
@@ -33,7 +33,6 @@ class Request:
 
     source: Sequence[int]
     settings: DecodingSettings
-    owner: Any = None  # the caller's own reference; decoding never reads it
     index: int = 0  # of its input, for the caller's callbacks
     phrases: Sequence[Phrase] = ()  # that the output must hold
     cancelled: bool = False
