@@ -74,6 +74,8 @@ def test_an_edited_output_is_left_alone(stopped, edited):
     [
         (lambda text: text[:40], "damaged"),
         (lambda text: text.replace('"rows": 2', '"rows": "2"'), "damaged"),
+        (lambda text: text.replace('"rows": 2', '"rows": -2'), "damaged"),
+        (lambda text: text.replace('"rows": 2,', ""), "damaged"),
         (lambda text: json.dumps({"format_version": 3}), "format version 3.*Upgrade"),
     ],
 )

@@ -12,17 +12,17 @@ import numpy as np
 
 from seq2onnx.compat.call import Call
 from seq2onnx.compat.model_config import GENERATION_KEYS, Configs
-from seq2onnx.compat.opening import loaded_with, open_model, parse_device
+from seq2onnx.compat.opening import DEVICE_ARGUMENTS, loaded_with, open_model, parse_device
 from seq2onnx.compat.outputs import GenerateOutput, ScoreHistory, by_step, padded, transition_scores
 from seq2onnx.compat.settings import read_settings, with_generation_config
-from seq2onnx.compat.tensors import Array, Convert, Device, converter_like, dtype_name, dtype_named, to_numpy
+from seq2onnx.compat.tensors import Array, Device, converter_like, dtype_name, dtype_named, to_numpy
 from seq2onnx.errors import InputError, OptionError, notify
 from seq2onnx.exporting.in_memory import is_name
 from seq2onnx.formats.json_files import Json
 from seq2onnx.model import Model
 from seq2onnx.runtime.decoding.request import Output
 
-_NO_OUTPUT_SCORE = -1e9  # Transformers' score for a beam that never finished
+_UNFINISHED_BEAM = Output([], -1e9, "length")  # with Transformers' score for a beam that never finished
 _IGNORE_LEFT_PADDING = ("t5", "mt5", "umt5", "t5gemma", "t5gemma2")  # their positions are only relative
 
 
@@ -51,11 +51,7 @@ class AutoModelForSeq2SeqLM:
     ) -> AutoModelForSeq2SeqLM:
         """Load a model with the arguments of `load`, and Transformers' `dtype`, `device_map` and configs."""
         source = pretrained_model_name_or_path
-        named = [
-            arguments[name]
-            for name in ("device", "device_map", "provider")
-            if arguments.get(name) is not None
-        ]
+        devices = [arguments[name] for name in DEVICE_ARGUMENTS if arguments.get(name) is not None]
         config, generation_config = arguments.pop("config", None), arguments.pop("generation_config", None)
         if not all(each is None or hasattr(each, "to_dict") for each in (config, generation_config)):
             raise OptionError(
@@ -63,7 +59,7 @@ class AutoModelForSeq2SeqLM:
             )
         changes = {key: arguments.pop(key) for key in GENERATION_KEYS & arguments.keys()}
         name = str(source) if is_name(source) else getattr(source, "name_or_path", None)
-        opened = cls(open_model(source, arguments), parse_device(named[-1]) if named else "cpu", name)
+        opened = cls(open_model(source, arguments), parse_device(devices[-1]) if devices else "cpu", name)
         opened.config = copy.deepcopy(config) or opened.config
         opened.config.update(changes)
         opened.generation_config = copy.deepcopy(generation_config) or opened.generation_config
@@ -142,7 +138,8 @@ class AutoModelForSeq2SeqLM:
         call = Call(self.model.runner, settings | {"prefix": None, "chat_template": None}, arguments, convert)
         sources = _sources(input_ids, attention_mask, call, self.config.model_type)
         prompts = _prompts(decoder_input_ids, decoder_attention_mask, len(sources), call)
-        as_dict, has_beams = "return_dict_in_generate" in call.wants, call.options.num_beams > 1
+        beams = call.options.num_beams
+        as_dict, has_beams = "return_dict_in_generate" in call.wants, beams > 1
         records = as_dict and (has_beams or bool(call.wants & {"output_scores", "output_logits"}))
         groups = call.decode(sources, prompts, records=records)
         requests, histories = [request for group in groups for request in group.requests], call.histories
@@ -150,7 +147,8 @@ class AutoModelForSeq2SeqLM:
         outputs, sequences = [], []
         for request in requests:
             wanted = request.settings.options.num_return_sequences
-            found = [*(request.outputs or ()), *[Output([], _NO_OUTPUT_SCORE, "length")] * wanted][:wanted]
+            found = (request.outputs or [])[:wanted]
+            found += [_UNFINISHED_BEAM] * (wanted - len(found))
             outputs += found
             sequences += [request.settings.prompt[:1] + output.token_ids for output in found]
         result = GenerateOutput(sequences=convert(padded(sequences, call.fill)))
@@ -162,10 +160,8 @@ class AutoModelForSeq2SeqLM:
             if f"output_{name}" in call.wants:
                 result[name] = tuple(map(convert, by_step([getattr(each, name) for each in histories])))
         if has_beams:
-            start = len(requests[0].settings.prompt)
-            result["beam_indices"] = _beam_indices(
-                histories, sequences, start, call.options.num_beams, convert
-            )
+            indices = _beam_indices(histories, sequences, len(requests[0].settings.prompt), beams)
+            result["beam_indices"] = convert(indices)
         return result
 
     def _settings(self, given: Any, use_model_defaults: bool | None) -> Json:
@@ -244,11 +240,10 @@ def _prompts(decoder_input_ids: Any, mask: Any, inputs: int, call: Call) -> list
     return [opening + row for row in ids.tolist()]
 
 
-def _beam_indices(
-    histories: list[ScoreHistory], sequences: list[list[int]], start: int, beams: int, convert: Convert
-) -> Any:
+def _beam_indices(histories: list[ScoreHistory], sequences: list[list[int]], start: int, beams: int) -> Array:
+    """Return, for each sequence, the row of the whole batch that each of its tokens was chosen from."""
     rows = []
     for number, sequence in enumerate(sequences):
         index = number * len(histories) // len(sequences)
         rows.append([index * beams + row for row in histories[index].beam_indices(sequence, start)])
-    return convert(padded(rows, -1).astype(np.int32))
+    return padded(rows, -1).astype(np.int32)

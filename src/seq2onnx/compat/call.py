@@ -19,6 +19,7 @@ from seq2onnx.errors import InputError, OptionError, notify, respell
 from seq2onnx.formats.json_files import Json
 from seq2onnx.options import GenerationOptions
 from seq2onnx.options.defaults import OUTPUT_SETTINGS
+from seq2onnx.options.generation import LENGTH_LIMITS
 from seq2onnx.runtime import notices
 from seq2onnx.runtime.decoding.callbacks import Callbacks
 from seq2onnx.runtime.decoding.settings import DecodingSettings
@@ -46,9 +47,7 @@ class Call:
         self.pad_id = (standing | given).get("pad_token_id")
         self.fill = padding_id(self.options, self.pad_id)
         self.histories: list[ScoreHistory] = []
-        self._has_own_length = config is not None or not given.keys().isdisjoint(
-            ("max_new_tokens", "max_length")
-        )
+        self._has_own_length = config is not None or any(name in given for name in LENGTH_LIMITS[0])
         hooks = *self._processors, *self._criteria, self._allowed_tokens, self._streamer
         self.has_callbacks = any(hook is not None for hook in hooks)
         if self.has_callbacks and self.options.split_sentences:
@@ -62,19 +61,16 @@ class Call:
         `records` fills `histories`, with one for each input, or for each of its samples.
         """
         runner, options = self._runner, self.options
-        if (
-            self._streamer is not None
-            and max(len(items), options.num_beams, options.num_return_sequences) > 1
-        ):
+        rows = len(items) * max(options.num_beams, options.num_return_sequences)
+        if self._streamer is not None and rows > 1:
             raise OptionError("streamer takes one input, with num_beams and num_return_sequences of 1.")
         if options.num_beam_groups > 1 and (records or (self._processors and len(items) > 1)):
             raise OptionError(
                 "num_beam_groups cannot be used with return_dict_in_generate, or with a logits_processor on "
                 "several inputs. Call Model.generate, whose results have scores."
             )
-        draws_seeds = (
-            options.do_sample and options.seed is None and has_torch() and not options.split_sentences
-        )
+        is_unseeded = options.do_sample and options.seed is None
+        draws_seeds = is_unseeded and has_torch() and not options.split_sentences
         if self.has_callbacks or records or draws_seeds or any(prompt != prompts[0] for prompt in prompts):
             groups = self._decode_rows(items, prompts, records)
         else:
@@ -183,7 +179,9 @@ class Call:
 
 
 def _callables(value: Any, name: str) -> list[Any]:
-    found = [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+    if value is None:
+        return []
+    found = list(value) if isinstance(value, list | tuple) else [value]
     if not all(map(callable, found)):
         raise OptionError(f"{name} must be a list of callables that take input_ids and scores.")
     return found

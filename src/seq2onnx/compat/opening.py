@@ -22,7 +22,8 @@ from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.tokenizer.config import FILE_NAMES
 
 _OURS = {*inspect.signature(load).parameters} - {"model"}
-_TRANSLATED = ("dtype", "torch_dtype", "device_map", "provider")
+DEVICE_ARGUMENTS = ("device", "device_map", "provider")
+_DTYPE_ARGUMENTS = ("dtype", "torch_dtype")
 # These choose how PyTorch or Optimum does the work, and leave the output as it is.
 _WITHOUT_EFFECT = (
     *("attn_implementation", "export", "framework", "low_cpu_mem_usage", "trust_remote_code"),
@@ -47,7 +48,7 @@ _REMEDIES = {
         ("load_in_8bit", "load_in_4bit", "quantization_config"), 'Pass precision="int8" or "int4".'
     ),
 }
-LOADING_ARGUMENTS = frozenset((*_OURS, *_TRANSLATED, *_WITHOUT_EFFECT, *_REMEDIES))
+LOADING_ARGUMENTS = frozenset((*_OURS, *DEVICE_ARGUMENTS, *_DTYPE_ARGUMENTS, *_WITHOUT_EFFECT, *_REMEDIES))
 _PRECISIONS = {"auto": None, "float32": "fp32", "float16": "fp16"}
 _DEVICES = {
     **dict.fromkeys(("-1", "cpu", "auto", "CPUExecutionProvider"), "cpu"),
@@ -98,18 +99,17 @@ def _load_arguments(given: Json) -> Json:
     for name, value in given.items():
         if value is None or name in _WITHOUT_EFFECT or (name in _REMEDIES and not value):
             continue
-        if name in ("device", "device_map", "provider"):
+        if name in DEVICE_ARGUMENTS:
             arguments["device"] = parse_device(value, name)
-        elif name in ("dtype", "torch_dtype"):
+        elif name in _DTYPE_ARGUMENTS:
             if (dtype := dtype_name(value)) not in _PRECISIONS:
                 raise OptionError(f'{name} is {value}. Use float32 or float16, or pass precision="int8".')
             arguments.setdefault("precision", _PRECISIONS[dtype])
         elif name in _OURS:
             arguments[name] = value
         else:
-            raise OptionError(
-                f"The argument {name!r} is not supported. {_REMEDIES.get(name, 'Leave it out.')}"
-            )
+            remedy = _REMEDIES.get(name, "Leave it out.")
+            raise OptionError(f"The argument {name!r} is not supported. {remedy}")
     return {name: value for name, value in arguments.items() if value is not None}
 
 
@@ -118,11 +118,9 @@ def _export_and_load(model: Any, tokenizer: Any, arguments: Json) -> Model:
 
     scratch = TemporaryDirectory(prefix="seq2onnx-", ignore_cleanup_errors=True)
     precision, revision = arguments.get("precision", "fp32"), arguments.pop("revision", None)
+    target = Path(scratch.name, "export")
     try:
-        folder = export(
-            model, Path(scratch.name, "export"), precision, revision=revision, tokenizer=tokenizer
-        )
-        loaded = load(folder, **arguments)
+        loaded = load(export(model, target, precision, revision=revision, tokenizer=tokenizer), **arguments)
     except BaseException:
         scratch.cleanup()
         raise

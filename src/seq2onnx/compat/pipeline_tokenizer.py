@@ -52,10 +52,8 @@ class PipelineTokenizer:
     def _catch_up(self, added_tokens: str, probe_ids: list[int]) -> None:
         def agrees(model: Model) -> bool:
             ours = _with_settings_of(model, self.held)
-            return probe_ids in (
-                *ours.encode([_PROBE]),
-                *ours.encode_samples([_PROBE]),
-            )  # with a tag, or none
+            with_tag, without_tag = ours.encode([_PROBE])[0], ours.encode_samples([_PROBE])[0]
+            return probe_ids in (with_tag, without_tag)
 
         if self._behaviour and added_tokens == self._behaviour[0] and agrees(self._model):
             return

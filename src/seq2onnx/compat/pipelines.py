@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
@@ -66,13 +67,12 @@ def pipeline(task: str | None = None, model: Any = None, **arguments: Any) -> Pi
     else:
         model.to(loading.pop("device", None), loading.pop("dtype", None) or loading.pop("torch_dtype", None))
         loading.pop("config", None)  # as in Transformers, a loaded model keeps its own
-        if loading.get("tokenizer") is None and callable(held := loaded_with(model.model).get("tokenizer")):
-            loading["tokenizer"] = held
+        if loading.get("tokenizer") is None and callable(own := loaded_with(model.model).get("tokenizer")):
+            loading["tokenizer"] = own
         loaded = open_model(model.model, loading)
     tokenizer = loading.get("tokenizer") or loaded_with(loaded).get("tokenizer")
-    return Pipeline(
-        task, model, PipelineTokenizer(loaded, tokenizer if callable(tokenizer) else None), arguments
-    )
+    held = PipelineTokenizer(loaded, tokenizer if callable(tokenizer) else None)
+    return Pipeline(task, model, held, arguments)
 
 
 class Pipeline:
@@ -116,11 +116,8 @@ class Pipeline:
         inputs = arguments.pop("text_inputs", inputs)  # the name that LangChain uses
         if isinstance(inputs, str):
             return self._run([inputs], arguments)[0]
-        if (
-            isinstance(inputs, bytes | Mapping)
-            or hasattr(inputs, "columns")
-            or not (isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__"))
-        ):
+        is_collection = isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__")
+        if not is_collection or isinstance(inputs, bytes | Mapping) or hasattr(inputs, "columns"):
             raise InputError(f"Cannot read a {type(inputs).__name__}. Pass a string or a list of strings.")
         if not (isinstance(inputs, list | tuple) or hasattr(inputs, "tolist")):
             return self._iterate(iter(inputs), arguments)
@@ -129,7 +126,8 @@ class Pipeline:
 
     def _iterate(self, texts: Iterator[object], arguments: Json) -> Iterator[Records]:
         size = _batch_size(self._arguments | arguments)
-        while part := list(islice(texts, size * -(-_READ_AHEAD // size))):
+        whole_batches = size * math.ceil(_READ_AHEAD / size)
+        while part := list(islice(texts, whole_batches)):
             yield from self._run(part, arguments)
 
     def _run(self, items: list[object], arguments: Json) -> list[Records]:
@@ -158,15 +156,11 @@ class Pipeline:
             config = self.generation_config if config is None else config
             return with_generation_config(of_model, config, given.get("use_model_defaults"))
         settings = self.generation_config.to_dict()
-        changes = {
-            name: value
-            for name, value in of_model.items()
-            if value != self._model_settings.get(name, UNSET.get(name))
-        }
-        # They fill only the gaps in the pipeline's own settings.
-        settings |= {
-            name: value for name, value in changes.items() if settings.get(name) in (None, UNSET.get(name))
-        }
+        earlier = UNSET | self._model_settings
+        changes = {name: value for name, value in of_model.items() if value != earlier.get(name)}
+        for name, value in changes.items():
+            if settings.get(name) in (None, UNSET.get(name)):  # they fill only the pipeline's gaps
+                settings[name] = value
         remedy = "Set them on the pipeline's generation_config."
         if unused := sorted(name for name, value in changes.items() if settings[name] != value):
             notify(
@@ -199,11 +193,11 @@ class Pipeline:
                 if unused := [name for name in names if given.pop(name, None) is not None]:
                     notify(f"This model has no language codes, so these have no effect: {', '.join(unused)}.")
         truncation = getattr(given.get("truncation"), "value", given.get("truncation"))
-        given["truncation"] = (
-            _TRUNCATION.get(truncation, truncation) if isinstance(truncation, str) else truncation
-        )
+        if isinstance(truncation, str):
+            truncation = _TRUNCATION.get(truncation, truncation)
+        given["truncation"] = truncation
         most = tokenizer.model_max_length
-        if given["truncation"] is True and most and most < _NO_LIMIT:
+        if truncation is True and most and most < _NO_LIMIT:
             given.setdefault("max_input_tokens", int(most))
         if (stop := given.pop("stop_sequence", None)) is not None:
             if not (ids := tokenizer.split(stop, target=False)):

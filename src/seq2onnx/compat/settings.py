@@ -87,7 +87,8 @@ def as_settings(saved: Json, config: Json) -> Json:
                 settings[name] = convert(name, value) if name in OPTIONS else value
     for name, value in settings.items():
         if isinstance(value, tuple):
-            settings[name] = value[0] if len(value) == 1 and name.endswith("_token_id") else value or None
+            is_lone_id = len(value) == 1 and name.endswith("_token_id")
+            settings[name] = value[0] if is_lone_id else value or None
     return settings
 
 
@@ -135,11 +136,8 @@ def as_options(standing: Json, given: Json) -> GenerationOptions:
     if isinstance(longest, float) and not longest.is_integer():  # no step is then exactly the last
         settings["forced_eos_token_id"] = given["forced_eos_token_id"] = None
     warn_of_overruled_lengths(settings, given)
-    if (
-        settings.get("max_new_tokens") is None
-        and given.get("max_length") is None
-        and not has_length(settings)
-    ):
+    has_max_length = given.get("max_length") is not None or has_length(settings)
+    if settings.get("max_new_tokens") is None and not has_max_length:
         settings["max_new_tokens"] = TRANSFORMERS_MAX_LENGTH
     lengths = set(chain.from_iterable(LENGTH_LIMITS))
     return GenerationOptions(**settings).merge({name: given[name] for name in given.keys() - lengths})

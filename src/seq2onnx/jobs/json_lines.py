@@ -60,7 +60,10 @@ def cells_of(typed: str) -> dict[str, str]:
         name, position = _DECODER.raw_decode(typed, position)
         start = _skip(typed, position)
         value, end = _DECODER.raw_decode(typed, start)
-        cells[name] = value if isinstance(value, str) else "" if value is None else typed[start:end]
+        if isinstance(value, str | None):
+            cells[name] = value or ""
+        else:
+            cells[name] = typed[start:end]
         position = _skip(typed, end)
     return cells
 

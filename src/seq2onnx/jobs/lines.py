@@ -6,6 +6,7 @@ import codecs
 import hashlib
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TextIO
@@ -29,6 +30,11 @@ class Line(NamedTuple):
     number: int
     text: str  # with its line ending
     problem: str | None
+
+    @property
+    def content(self) -> str:
+        """The text without its line ending, or the byte order mark that joining files leaves at its start."""
+        return self.text.rstrip("\r\n").lstrip(BYTE_ORDER_MARK)
 
 
 @dataclass(frozen=True)
@@ -86,9 +92,10 @@ def open_input(path: Path, encoding: str | None, is_text: bool = True) -> InputF
             state = "is not a regular file" if path.exists() else "does not exist"
             raise InputError(f"{path} {state}. Name a file, or pipe lines to the command without --input.")
         with path.open("rb") as file:
-            chosen = (
-                canonical_encoding(encoding) if encoding else guess_encoding(file) if is_text else "utf-8"
-            )
+            if encoding:
+                chosen = canonical_encoding(encoding)
+            else:
+                chosen = guess_encoding(file) if is_text else "utf-8"
             file.seek(0)
             head = block = file.read(_BLOCK)
             while block:
@@ -97,7 +104,7 @@ def open_input(path: Path, encoding: str | None, is_text: bool = True) -> InputF
                 block = file.read(_BLOCK)
     except OSError as error:
         raise InputError(f"{path} cannot be read ({error.strerror}). Check that you may read it.") from error
-    if not is_text:  # a workbook's owner will open a CSV in Excel too
+    if not is_text:  # a workbook counts as not plain, because its owner will open a CSV in Excel too
         return InputFile(path, chosen, digest.hexdigest(), 0, False, not head.startswith(_OTHER_FORMATS))
     start = _decode_start(head, chosen, path)
     if not encoding:
@@ -118,13 +125,10 @@ def _explain_folder(path: Path) -> str:
 
 
 def _decode_start(head: bytes, encoding: str, path: Path) -> str:
-    refusal = InputError(
+    """Decode a file's first bytes, and refuse a file that is not text in this encoding."""
+    if not head.startswith(_OTHER_FORMATS):
+        with suppress(UnicodeError):  # "utf-16" and "utf-32" need a byte order mark
+            return codecs.getincrementaldecoder(encoding)("replace").decode(head)
+    raise InputError(
         f"{path} is not {encoding} text. Save it as CSV or text in UTF-8, or pass the right --encoding."
     )
-    try:
-        start = codecs.getincrementaldecoder(encoding)("replace").decode(head)
-    except UnicodeError as error:  # "utf-16" and "utf-32" need a byte order mark
-        raise refusal from error
-    if start.count("\0") > 2 + len(start) // 1000 or head.startswith(_OTHER_FORMATS):
-        raise refusal
-    return start

@@ -39,7 +39,10 @@ def first_step(names: Iterable[str], path: str) -> tuple[str, str] | None:
 def follow(row: object, path: str, unwrap: Unwrap) -> Found:
     """Go down a path from a row for as long as the row has its names."""
     value = unwrap(row)
-    while isinstance(value, dict) and (step := (path, "") if path in value else first_step(value, path)):
+    while isinstance(value, dict):
+        step = (path, "") if path in value else first_step(value, path)
+        if step is None:
+            break
         value, path = unwrap(value[step[0]]), step[1]
         if not path:
             break

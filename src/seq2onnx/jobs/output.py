@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 from seq2onnx.errors import InputError, OptionError, Seq2OnnxError
 from seq2onnx.formats.manifest import FileRecord
-from seq2onnx.jobs.record import START_AGAIN, Identity, Record, Tally
+from seq2onnx.jobs.record import FORMAT_VERSION, START_AGAIN, Identity, Record, Tally
 from seq2onnx.sources.disks import explain_write_failure
 from seq2onnx.sources.locks import locked
 
@@ -55,13 +55,12 @@ class OutputFile:
         found = next((each for each in (path, self._growing) if each.exists()), None)
         if overwrite or not found:
             return
+        record_name = self._record_path.name
         if resume and (record := record_of(path)):
             with _explained(path):
                 self._take_up(record)
         elif resume:
-            raise InputError(
-                f"{found} exists, but its record {self._record_path.name} does not. {START_AGAIN}"
-            )
+            raise InputError(f"{found} exists, but its record {record_name} does not. {START_AGAIN}")
         else:
             other = ", or --resume to go on with its job" if self._record_path.exists() else ""
             raise InputError(f"{found} exists. Pass --overwrite to replace it{other}.")
@@ -101,13 +100,11 @@ class OutputFile:
 
     def _write_record(self) -> None:
         with _explained(self._path, self.done.rows):
-            Record(self._job, self.done).write(self._record_path)
+            Record(self._job, self.done, FORMAT_VERSION).write(self._record_path)
 
     def _take_up(self, record: Record) -> None:
-        if changed := self._job.differences(record.job):
-            raise InputError(
-                f"{self._path} cannot be resumed after a change in {' and '.join(changed)}. {START_AGAIN}"
-            )
+        if changed := " and ".join(self._job.differences(record.job)):
+            raise InputError(f"{self._path} cannot be resumed after a change in {changed}. {START_AGAIN}")
         self._check_written(record.done)
         self.done, self.resumed_version = record.done, record.format_version
 
@@ -142,9 +139,8 @@ class AssembledFile(OutputFile):
         return _beside(self._path, _RESULTS)
 
     def begin(self, header: str) -> None:
-        with _explained(
-            self._path
-        ):  # only --overwrite gets here with an output, which must not pass for ours
+        # Only --overwrite gets here with an output, which must not pass for ours.
+        with _explained(self._path):
             self._path.resolve().unlink(missing_ok=True)
         super().begin(header)
 

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 from seq2onnx.errors import InputError
 from seq2onnx.formats.encodings import canonical_encoding, guess_encoding, is_plain_ascii
-from seq2onnx.jobs.lines import BYTE_ORDER_MARK, MARK_DAMAGE, Line, numbered_lines, tell_guess
+from seq2onnx.jobs.lines import MARK_DAMAGE, Line, numbered_lines, tell_guess
 
 _BLOCK = 1 << 16
 _POLL_SECONDS = 0.01
@@ -22,11 +22,8 @@ def piped_lines(stream: BinaryIO, encoding: str | None) -> Iterator[Line]:
     """`stream` is unbuffered, so that a read gives what there is."""
     recoded = _Recoded(stream, canonical_encoding(encoding) if encoding else _guess_if_file(stream))
     text = io.TextIOWrapper(io.BufferedReader(recoded), "utf-8", "surrogatepass", newline="")
-    return (
-        # Joining files leaves byte order marks at the start of later lines too.
-        line._replace(text=line.text.rstrip("\r\n").lstrip(BYTE_ORDER_MARK))
-        for line in numbered_lines(text, lambda: recoded.encoding or "utf-8")
-    )
+    lines = numbered_lines(text, lambda: recoded.encoding or "utf-8")
+    return (line._replace(text=line.content) for line in lines)
 
 
 def _guess_if_file(stream: BinaryIO) -> str | None:
@@ -62,19 +59,15 @@ class _Recoded(io.RawIOBase):
         return count
 
     def _recode(self) -> Iterator[bytes]:
-        block, has_begun = self._read(), False
-        while (
-            block and not self.encoding and is_plain_ascii(block.replace(b"\0", b"") if has_begun else block)
-        ):
-            yield block
-            has_begun, block = has_begun or b"\n" in block, self._read()
-        if block and not self.encoding:
-            # The guess needs at least the rest of the line that calls for it.
-            while (
-                len(block) < _BLOCK and is_plain_ascii(block.rpartition(b"\n")[0]) and (more := self._read())
-            ):
-                block += more
-            self.encoding = _guess(io.BytesIO(block))
+        block, has_line = self._read(), False
+        while block and not self.encoding:
+            # After a whole line of ASCII, a NUL is damage and no sign of UTF-16.
+            if is_plain_ascii(block.replace(b"\0", b"") if has_line else block):
+                yield block
+                has_line, block = has_line or b"\n" in block, self._read()
+            else:
+                block = self._to_end_of_line(block)
+                self.encoding = _guess(io.BytesIO(block))
         decoder = codecs.getincrementaldecoder(self.encoding or "utf-8")(MARK_DAMAGE)
         try:
             while block:
@@ -82,9 +75,14 @@ class _Recoded(io.RawIOBase):
                 block = self._read()
             yield decoder.decode(b"", True).encode(errors="surrogatepass")
         except UnicodeError as error:  # "utf-16" and "utf-32" need a byte order mark
-            raise InputError(
-                f"Standard input is not {self.encoding} text. Pass the right --encoding."
-            ) from error
+            message = f"Standard input is not {self.encoding} text. Pass the right --encoding."
+            raise InputError(message) from error
+
+    def _to_end_of_line(self, block: bytes) -> bytes:
+        """Read on to the end of the first line that is not ASCII, since a guess needs at least that much."""
+        while len(block) < _BLOCK and is_plain_ascii(block.rpartition(b"\n")[0]) and (more := self._read()):
+            block += more
+        return block
 
     def _read(self) -> bytes:
         while True:

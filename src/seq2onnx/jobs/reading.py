@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from seq2onnx.errors import OptionError
 from seq2onnx.jobs.json_lines import read_json_lines
-from seq2onnx.jobs.lines import BYTE_ORDER_MARK, InputFile, Line
+from seq2onnx.jobs.lines import InputFile, Line
 from seq2onnx.jobs.rows import Format, Row, Sheet, format_of
 from seq2onnx.jobs.tables.reader import read_table
 
@@ -40,6 +40,4 @@ def read_sheet(
 
 
 def _text_row(line: Line) -> Row:
-    # Joining files leaves byte order marks at the start of later lines too.
-    text = line.text.rstrip("\r\n").lstrip(BYTE_ORDER_MARK)
-    return Row(line.number, [text], text, line.problem)
+    return Row(line.number, [line.content], line.content, line.problem)

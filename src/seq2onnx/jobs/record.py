@@ -7,7 +7,9 @@ import json
 import os
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from seq2onnx.errors import InputError
 from seq2onnx.formats.json_files import read_object
@@ -15,6 +17,8 @@ from seq2onnx.loading.fingerprint import is_same_model
 
 FORMAT_VERSION = 2
 START_AGAIN = "Pass --overwrite instead of --resume to start again."
+
+_Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
 @dataclass(frozen=True)
@@ -38,11 +42,11 @@ class Identity:
 
 @dataclass
 class Tally:
-    rows: int = 0
-    cut_rows: int = 0
-    failed_rows: int = 0
+    rows: _Count = 0
+    cut_rows: _Count = 0
+    failed_rows: _Count = 0
     first_failed_lines: list[int] = field(default_factory=list)
-    output_bytes: int = 0
+    output_bytes: _Count = 0
     output_sha256: str = hashlib.sha256().hexdigest()
     finished: bool = False
 
@@ -51,7 +55,7 @@ class Tally:
 class Record:
     job: Identity
     done: Tally
-    format_version: int = FORMAT_VERSION
+    format_version: int
 
     def write(self, path: Path) -> None:
         """A kill leaves the earlier record or this one, never a part."""
@@ -68,23 +72,16 @@ class Record:
             return InputError(f"The resume record {path} is damaged ({cause}). {START_AGAIN}")
 
         saved = read_object(path, damaged)
+        if isinstance(version := saved.get("format_version"), int) and version > FORMAT_VERSION:
+            raise InputError(
+                f"{path} has format version {version}, and this seq2onnx reads up to {FORMAT_VERSION}. "
+                "Upgrade seq2onnx to resume this job."
+            )
         try:
-            version = saved["format_version"]
-            if version <= FORMAT_VERSION:
-                return cls._parse(saved)
-        except (ValueError, KeyError, TypeError) as error:
-            raise damaged(path, repr(error)) from error
-        raise InputError(
-            f"{path} has format version {version}, and this seq2onnx reads up to {FORMAT_VERSION}. "
-            "Upgrade seq2onnx to resume this job."
-        )
-
-    @classmethod
-    def _parse(cls, saved: dict[str, Any]) -> Record:
-        job, blank = saved["job"], Tally()
-        done = {each.name: saved["done"][each.name] for each in fields(Tally)}
-        for name, value in done.items():
-            if type(value) is not type(getattr(blank, name)) or (isinstance(value, int) and value < 0):
-                raise ValueError(f"{name} is {value!r}")
-        identity = Identity(job["input_sha256"], job["model"], dict(job["options"]))
-        return cls(identity, Tally(**done), saved["format_version"])
+            record = msgspec.convert(saved, cls)
+        except msgspec.ValidationError as error:
+            raise damaged(path, error) from error
+        # The defaults are for a new job. In a record they would make rows be written twice.
+        if missing := [each.name for each in fields(Tally) if each.name not in saved["done"]]:
+            raise damaged(path, f"it lacks {missing[0]}")
+        return record

@@ -45,8 +45,9 @@ class FileJob:
     sheet: str | None = None
 
     def check(self) -> None:
-        format_of(self.input), format_of(self.output)
-        if self.encoding and format_of(self.input) in BINARY_FORMATS:
+        kind = format_of(self.input)
+        format_of(self.output)  # refuses a format that cannot be written
+        if self.encoding and kind in BINARY_FORMATS:
             raise OptionError(f"--encoding applies to text, and {self.input} is not text. Leave it out.")
         if self.resume and self.overwrite:
             raise OptionError("--resume continues a job and --overwrite starts it again. Pass only one.")
@@ -102,11 +103,10 @@ def run_job(
 
 
 def _open_output(job: FileJob, identity: Identity, writer: Writer) -> OutputFile:
+    mode = {"resume": job.resume, "overwrite": job.overwrite}
     if isinstance(writer, ResultList):
-        return AssembledFile(
-            job.output, identity, writer.assemble, resume=job.resume, overwrite=job.overwrite
-        )
-    return OutputFile(job.output, identity, resume=job.resume, overwrite=job.overwrite)
+        return AssembledFile(job.output, identity, writer.assemble, **mode)
+    return OutputFile(job.output, identity, **mode)
 
 
 def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:

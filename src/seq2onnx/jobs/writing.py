@@ -38,9 +38,9 @@ def choose_writer(kind: Format, file: InputFile, sheet: Sheet, result_name: str)
         )
     if kind in BINARY_FORMATS:
         return ResultList(kind, file.path, sheet, result_name)
-    return (
-        _JsonWriter(sheet, result_name) if kind == "jsonl" else _TableWriter(kind, file, sheet, result_name)
-    )
+    if kind == "jsonl":
+        return _JsonWriter(sheet, result_name)
+    return _TableWriter(kind, file, sheet, result_name)
 
 
 class _TextWriter:
@@ -59,8 +59,10 @@ class _JsonWriter:
     def row(self, row: Row, result: str | None) -> str:
         cells = row.cells if row.values is None else list(map(as_json, row.values))
         typed = row.json or _to_json(dict(zip(self._keys, cells, strict=True)))
-        start = typed[:-1].rstrip()
-        return start + ("" if start == "{" else ", ") + _to_json({self._result_key: result})[1:] + "\n"
+        # The result is spliced in before the closing brace, so that the other fields stay as typed.
+        opening, result_field = typed[:-1].rstrip(), _to_json({self._result_key: result})[1:-1]
+        separator = "" if opening == "{" else ", "
+        return f"{opening}{separator}{result_field}}}\n"
 
 
 class _TableWriter:
@@ -73,9 +75,8 @@ class _TableWriter:
         self._delimiter = "\t" if self._is_tsv else ";" if sheet.delimiter == ";" else ","
         self._ending = "\r\n" if file.has_crlf else "\n"
         # Such an input probably came from Excel, which reads UTF-8 only after a byte order mark.
-        self.header = ("" if file.is_plain_utf8 else BYTE_ORDER_MARK) + self._line(
-            [*sheet.names, result_name]
-        )
+        mark = "" if file.is_plain_utf8 else BYTE_ORDER_MARK
+        self.header = mark + self._line([*sheet.names, result_name])
 
     def row(self, row: Row, result: str | None) -> str:
         cells, text = texts_of(row, self._names), result or ""
@@ -92,13 +93,14 @@ class _TableWriter:
             last, *surplus = cells[-2].split("\t")
             return "\t".join([*cells[:-2], last, cells[-1], *surplus]) + self._ending
         # csv.writer would leave a semicolon unquoted, and half the world's spreadsheets split there.
-        quoted = (
-            '"' + cell.replace('"', '""') + '"' if self._needs_quotes.search(cell) else cell for cell in cells
-        )
+        quoted = (_in_quotes(cell) if self._needs_quotes.search(cell) else cell for cell in cells)
         return self._delimiter.join(quoted) + self._ending
 
 
+def _in_quotes(cell: str) -> str:
+    return '"' + cell.replace('"', '""') + '"'
+
+
 def _to_json(fields: object) -> str:
-    return _BREAKS_IN_JSON.sub(
-        lambda found: f"\\u{ord(found[0]):04x}", json.dumps(fields, ensure_ascii=False)
-    )
+    text = json.dumps(fields, ensure_ascii=False)
+    return _BREAKS_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", text)

@@ -60,12 +60,9 @@ class Header:
 
 def find_header(file: InputFile, column: str | None, usual_delimiter: str) -> Header:
     sample = list(_sample(file))
-    delimiters = dict.fromkeys(usual_delimiter + DELIMITERS)
-    rows = [
-        row
-        for delimiter in delimiters
-        for row in header_candidates(csv_records(sample, delimiter), delimiter)
-    ]
+    rows: list[Header] = []
+    for delimiter in dict.fromkeys(usual_delimiter + DELIMITERS):
+        rows += header_candidates(csv_records(sample, delimiter), delimiter)
     if not rows:
         raise InputError(f"{file.path} is empty. A table needs a header row that names its columns.")
     return choose_header(sorted(rows, key=lambda row: row.record.line), column)

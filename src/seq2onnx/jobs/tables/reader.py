@@ -110,10 +110,8 @@ class _Shaper:
         cells = record.cells
         is_hidden = any(cell.startswith(" ") and cell.lstrip(" ").startswith('"') for cell in cells[1:])
         if is_hidden and (self._is_spaced or (len(cells) > self._width and cells[1].startswith(" "))):
+            reader = csv.reader([record.typed], delimiter=self._delimiter, skipinitialspace=True, strict=True)
             with suppress(csv.Error):
-                reader = csv.reader(
-                    [record.typed], delimiter=self._delimiter, skipinitialspace=True, strict=True
-                )
                 return Record(record.lines, next(reader))
         return record
 

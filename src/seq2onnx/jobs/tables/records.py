@@ -33,7 +33,10 @@ class Record:
     @property
     def filled(self) -> int:
         """How many cells there are without the blank ones at the end."""
-        return next((count for count in range(len(self.cells), 0, -1) if self.cells[count - 1].strip()), 0)
+        count = len(self.cells)
+        while count and not self.cells[count - 1].strip():
+            count -= 1
+        return count
 
 
 def without_break(text: str) -> str:

@@ -6,6 +6,7 @@ Saving through openpyxl would drop charts, shapes and the stored value of every 
 from __future__ import annotations
 
 import re
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -62,9 +63,8 @@ def measure(xml: IO[bytes], header_row: int, placeholders: bool) -> Extent:
     """Find a sheet's extent. With `placeholders`, a formula's stored 0 or empty string is no value."""
     extent = Extent()
     is_string, is_formula, value = False, False, None
-    array_ends: dict[
-        int, int
-    ] = {}  # by column, the last row of an array formula, which only its first cell holds
+    # By column, the last row of an array formula, which only its first cell holds.
+    array_ends: dict[int, int] = {}
     for tag in _tags(xml):
         if tag.name in ("f", "v", "is"):
             extent.rows, extent.columns = max(extent.rows, tag.row), max(extent.columns, tag.column)
@@ -118,8 +118,7 @@ def copy_spliced(xml: IO[bytes], splices: Iterator[Splice], target: IO[bytes]) -
             position += target.write(block)
         position += len(xml.read(end - start))
         target.write(text.encode("ascii", "xmlcharrefreplace"))
-    while block := xml.read(_BLOCK):
-        target.write(block)
+    shutil.copyfileobj(xml, target)
 
 
 def escape_controls(text: str) -> str:
@@ -138,9 +137,8 @@ def _edit_head(tags: Iterator[_Tag], column: int, dimension: str) -> Iterator[Sp
         head.append(tag)
         if tag.name == "sheetData":
             break
-    default_width = next((tag.attributes for tag in head if tag.name == "sheetFormatPr"), {}).get(
-        "defaultColWidth"
-    )
+    sheet_format = next((tag.attributes for tag in head if tag.name == "sheetFormatPr"), {})
+    default_width = sheet_format.get("defaultColWidth")
     needs_width = _is_too_narrow(default_width)
     shown = {"min": str(column), "max": str(column), "width": _SHOWN_WIDTH, "customWidth": "1"}
     # An element without children ends where the next one after its closing tag begins.
@@ -152,10 +150,9 @@ def _edit_head(tags: Iterator[_Tag], column: int, dimension: str) -> Iterator[Sp
             needs_width = False
             if given.get("hidden") in _TRUE or _is_too_narrow(given.get("width", default_width)):
                 ranges = [given | {"max": str(column - 1)}, shown, given | {"min": str(column + 1)}]
-                kept = (
-                    _element(prefix, "col", each) for each in ranges if int(each["min"]) <= int(each["max"])
-                )
-                yield Splice(tag.offset, following.offset, "".join(kept))
+                kept = (each for each in ranges if int(each["min"]) <= int(each["max"]))
+                elements = "".join(_element(prefix, "col", each) for each in kept)
+                yield Splice(tag.offset, following.offset, elements)
         elif needs_width and (tag.name == "/cols" or (tag.name == "col" and int(given["min"]) > column)):
             needs_width = False
             yield Splice(tag.offset, tag.offset, _element(prefix, "col", shown))
