@@ -1,1 +1,1 @@
-"""Stand-ins for Transformers 4.57's `pipeline` and `AutoModelForSeq2SeqLM`, as thin layers over `Model`."""
+"""Provides stand-ins for Transformers 4.57's `pipeline` and `AutoModelForSeq2SeqLM`, on top of `Model`."""

@@ -1,4 +1,4 @@
-"""`seq2onnx.AutoModelForSeq2SeqLM`."""
+"""Defines `seq2onnx.AutoModelForSeq2SeqLM`, which generates token ids as Transformers' models do."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ _IGNORE_LEFT_PADDING = ("t5", "mt5", "umt5", "t5gemma", "t5gemma2")  # their pos
 
 
 class AutoModelForSeq2SeqLM:
-    """Stands in for Transformers' class of this name, and for Optimum's `ORTModelForSeq2SeqLM`."""
+    """A model with the `generate` of Transformers' class of this name, which it stands in for.
+
+    It also stands in for Optimum's `ORTModelForSeq2SeqLM`. It cannot be trained, and has no forward pass.
+    """
 
     main_input_name = "input_ids"
     training = False
@@ -71,12 +74,15 @@ class AutoModelForSeq2SeqLM:
         return dtype_named("float16" if loaded_with(self.model).get("precision") == "fp16" else "float32")
 
     def can_generate(self) -> bool:
+        """Return True. Libraries ask this before they call `generate`."""
         return True
 
     def eval(self) -> AutoModelForSeq2SeqLM:
+        """Return the model unchanged, since it is always in evaluation mode."""
         return self
 
     def train(self, mode: bool = True) -> AutoModelForSeq2SeqLM:
+        """Refuse to turn training on. With `mode=False`, return the model unchanged."""
         if mode:
             raise OptionError("This model only generates. Train its checkpoint in Transformers.")
         return self
@@ -86,7 +92,7 @@ class AutoModelForSeq2SeqLM:
     def to(
         self, device: object = None, dtype: object = None, non_blocking: bool = False
     ) -> AutoModelForSeq2SeqLM:
-        """Accept the device and the type that the model has. A loaded model can change neither."""
+        """Return the model if it already has this device and type, and otherwise refuse to change them."""
         if "float" in str(device):
             device, dtype = None, device
         if device is not None and parse_device(device) != self.device:
@@ -122,7 +128,11 @@ class AutoModelForSeq2SeqLM:
         decoder_attention_mask: Any = None,
         **arguments: Any,
     ) -> Any:
-        """Padded sequences [inputs x num_return_sequences, length], in NumPy or PyTorch as the input is."""
+        """Generate token ids for a batch of tokenized inputs, with the arguments of Transformers' method.
+
+        It returns padded sequences [inputs x num_return_sequences, length], in NumPy or PyTorch as the input
+        is. With `return_dict_in_generate`, they come in a `GenerateOutput`.
+        """
         if (inputs is None) == (input_ids is None):
             raise InputError("Pass the tokenizer's input_ids once: model.generate(**tokenizer(...)).")
         input_ids = inputs if input_ids is None else input_ids
@@ -165,7 +175,7 @@ class AutoModelForSeq2SeqLM:
         return result
 
     def _settings(self, given: Any, use_model_defaults: bool | None) -> Json:
-        """The settings that stand for a call, which may bring a generation config of its own."""
+        """Return the settings that a call's arguments override: the model's, or the call's own config."""
         if given is not None:
             return with_generation_config(read_settings(self.generation_config), given, use_model_defaults)
         self.generation_config = self.configs.follow(self.config, self.generation_config)
@@ -176,14 +186,14 @@ class AutoModelForSeq2SeqLM:
     def compute_transition_scores(
         self, sequences: Any, scores: Sequence[Any], beam_indices: Any = None, normalize_logits: bool = False
     ) -> Any:
-        """The score of each generated token, from the fields of `generate`'s output."""
+        """Return the score of each generated token, from the fields of `generate`'s output."""
         parents = None if beam_indices is None else to_numpy(beam_indices)
         found = transition_scores(to_numpy(sequences), [*map(to_numpy, scores)], parents, normalize_logits)
         return converter_like(sequences)(found)
 
 
 def _matrix(value: Any, name: str, shape: tuple[int, ...] | None = None) -> Array:
-    """Token ids, or with their `shape` a mask."""
+    """Convert a batch of token ids to a checked array. With `shape`, the value is a mask of that shape."""
     remedy = 'Call the tokenizer with padding=True and return_tensors="pt" or "np".'
     try:
         array = to_numpy(value)
@@ -199,6 +209,7 @@ def _matrix(value: Any, name: str, shape: tuple[int, ...] | None = None) -> Arra
 
 
 def _sources(input_ids: Any, attention_mask: Any, call: Call, model_type: str) -> list[list[int]]:
+    """Return each input's token ids without its padding."""
     ids = _matrix(input_ids, "input_ids")
     if attention_mask is not None:
         visible = _matrix(attention_mask, "attention_mask", ids.shape) != 0
@@ -222,6 +233,7 @@ def _sources(input_ids: Any, attention_mask: Any, call: Call, model_type: str) -
 
 
 def _prompts(decoder_input_ids: Any, mask: Any, inputs: int, call: Call) -> list[list[int]]:
+    """Return the tokens that each input's decoder starts with, or none without `decoder_input_ids`."""
     if decoder_input_ids is None:
         return []
     ids, start = _matrix(decoder_input_ids, "decoder_input_ids"), call.options.decoder_start_token_id

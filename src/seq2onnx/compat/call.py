@@ -1,4 +1,4 @@
-"""One call to `generate`, with Transformers' callbacks adapted to the runner's."""
+"""Runs one call in Transformers' style, and adapts its callbacks to the runner's."""
 
 from __future__ import annotations
 
@@ -29,9 +29,10 @@ from seq2onnx.runtime.runner import Runner
 
 
 class Call:
-    """`standing` holds the settings of every call, and `arguments` those of this one.
+    """One call to `generate` or to a pipeline, with its resolved options and its callbacks.
 
-    The caller has already put any `generation_config` among the arguments into `standing`.
+    `standing` holds the settings that apply to every call, and `arguments` override them. The caller has
+    already put any `generation_config` among the arguments into `standing`.
     """
 
     def __init__(self, runner: Runner, standing: Json, arguments: Json, convert: Convert) -> None:
@@ -56,9 +57,10 @@ class Call:
     def decode(
         self, items: Sequence[object], prompts: Sequence[list[int]] = (), *, records: bool = False
     ) -> list[RequestGroup]:
-        """A finished group for each input. `prompts` are their decoders' first tokens.
+        """Decode the inputs, and return a finished group for each.
 
-        `records` fills `histories`, with one for each input, or for each of its samples.
+        `prompts` are the first tokens of their decoders. `records` fills `histories`, with one for each
+        input, or for each of its samples.
         """
         runner, options = self._runner, self.options
         rows = len(items) * max(options.num_beams, options.num_return_sequences)
@@ -84,7 +86,7 @@ class Call:
     def _decode_rows(
         self, items: Sequence[object], prompts: Sequence[list[int]], records: bool
     ) -> list[RequestGroup]:
-        """Each input has settings of its own. So has each sample, which is a row of Transformers' batch."""
+        """Decode with separate settings for each row of Transformers' batch: an input or a sample."""
         runner, options = self._runner, self.options
         samples = options.num_return_sequences if options.num_beams == 1 else 1
         rows = len(items) * samples
@@ -131,6 +133,7 @@ class Call:
             raise OptionError(respell(error, names)) from None
 
     def _process(self, input_ids: Array, scores: Array) -> Array:
+        """Apply the caller's logits processors in turn."""
         for processor in self._processors:
             convert = converter_for(processor, self._convert)
             processed = to_numpy(processor(convert(input_ids), convert(scores)))
@@ -147,7 +150,10 @@ class Call:
         return allowed.tolist() if hasattr(allowed, "tolist") else allowed
 
     def _stops(self, index: int, inputs: int, input_ids: Array, _: None) -> bool:
-        """A criterion may treat each input of a batch differently, so the sequence is put in every row."""
+        """Ask the caller's stopping criteria whether one sequence has ended.
+
+        A criterion may treat each input of a batch differently, so the sequence is put in every row.
+        """
         rows = np.repeat(input_ids, inputs, axis=0)
         for criterion in self._criteria:
             verdicts = to_numpy(criterion(converter_for(criterion, self._convert)(rows), None)).ravel()
@@ -161,6 +167,7 @@ class Call:
         return False
 
     def _stream(self, group: RequestGroup) -> None:
+        """Decode one input, and give its tokens to the caller's streamer as they come."""
         for request in group.requests:
             sent = request.settings.prompt
             self._streamer.put(self._convert(np.array([sent])))
@@ -171,7 +178,7 @@ class Call:
         self._streamer.end()
 
     def _warn_if_cut(self, groups: Sequence[RequestGroup]) -> None:
-        """A caller who sets the limit expects the cut."""
+        """Warn of outputs that reached the length limit, unless the caller set that limit."""
         outputs = [request.outputs[0] for group in groups for request in group.requests if request.outputs]
         cut = sum(output.finish_reason == "length" for output in outputs)
         if cut and not self._has_own_length:

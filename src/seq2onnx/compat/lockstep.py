@@ -1,4 +1,4 @@
-"""Transformers calls a logits processor once a step with the whole batch, and many rely on that.
+"""Calls a logits processor once a step with the whole batch, as Transformers does and many rely on.
 
 The scheduler calls one for a single input, and lets inputs come and go. So here each input is decoded alone
 in a thread, which pauses at every step. Only one thread runs at a time.
@@ -19,20 +19,22 @@ Processor = Callable[[Array, Array], Array]
 
 
 class Lockstep:
+    """Decodes several inputs step by step together, so that one processor sees all their rows at once."""
+
     def __init__(self, processor: Processor, inputs: int, pad_id: int) -> None:
         self._processor, self._pad_id = processor, pad_id
         self._paused: SimpleQueue[Rows | None] = SimpleQueue()  # None: the running input has ended
         self._answers: list[SimpleQueue[Array | None]] = [SimpleQueue() for _ in range(inputs)]
 
     def process(self, index: int, input_ids: Array, scores: Array) -> Array:
-        """One input's logits processor."""
+        """Serve as one input's logits processor: pause until the whole batch has been processed."""
         self._paused.put((input_ids, scores))
         if (processed := self._answers[index].get()) is None:
             raise CancelledError
         return processed
 
     def run(self, decodes: Sequence[Callable[[], None]]) -> None:
-        """Each of `decodes` runs one input to its end."""
+        """Decode all the inputs to their ends. Each of `decodes` is a function that decodes one."""
         with ThreadPoolExecutor(len(decodes), "seq2onnx-lockstep") as threads:
             futures: list[Future[None]] = []
             running: dict[int, Rows] = {}
@@ -61,7 +63,10 @@ class Lockstep:
                     answers.put(None)
 
     def _whole_batch(self, running: dict[int, Rows], earlier_ids: Array | None) -> Rows:
-        """Both as [inputs, rows, ...]. An input that has ended is padded, and its scores are zeros."""
+        """Stack the ids and the scores of all inputs, each as [inputs, rows, ...].
+
+        An input that has ended is padded, and its scores are zeros.
+        """
         any_ids, any_scores = next(iter(running.values()))
         input_ids = np.full((len(self._answers), *any_ids.shape), self._pad_id, np.int64)
         scores = np.zeros((len(self._answers), *any_scores.shape), np.float32)

@@ -1,4 +1,4 @@
-"""`model.config`, and how it decides a call's settings together with `model.generation_config`."""
+"""Provides `model.config`, and decides a call's settings from it and `model.generation_config`."""
 
 from __future__ import annotations
 
@@ -31,15 +31,18 @@ _ALIASES = {
 
 
 class ModelConfig(SimpleNamespace):
-    """The checkpoint's config.json as attributes, which a caller may change between calls."""
+    """Holds the checkpoint's config.json as attributes, which a caller may change between calls."""
 
     def to_dict(self) -> Json:
+        """Return the values as a new dict."""
         return dict(vars(self))
 
     def update(self, values: Json) -> None:
+        """Set these values."""
         vars(self).update(values)
 
     def get_text_config(self, *_: object, **__: object) -> ModelConfig:
+        """Return this config, which is already that of a text model."""
         return self
 
 
@@ -60,9 +63,11 @@ class Configs:
         self._generation["_from_model_config"] = saved is None or bool(saved.get("_from_model_config"))
 
     def model_config(self) -> ModelConfig:
+        """Make a new copy of the model's config."""
         return ModelConfig(**copy.deepcopy(self._config))
 
     def generation_config(self) -> GenerationConfig:
+        """Make a new copy of the model's generation config."""
         return GenerationConfig(**copy.deepcopy(self._generation))
 
     def follow(self, config: Any, generation_config: Any) -> Any:
@@ -82,7 +87,7 @@ class Configs:
         return self.generation_config()
 
     def report_unused(self, config: Any, settings: Json, remedy: str) -> None:
-        """Name the caller's changes to the model's config that the `settings` of a call do not reflect."""
+        """Warn of the caller's changes to the model's config that a call's `settings` do not reflect."""
         changes, family = self._changes(config.to_dict()), family_of(self._config)
         if "tie_word_embeddings" in changes and is_t5(self._config):  # it also decides the output's scale
             raise OptionError("tie_word_embeddings cannot change in a loaded model. Edit its config.json.")
@@ -97,13 +102,13 @@ class Configs:
             )
 
     def _changes(self, values: Json) -> Json:
-        """The values that a caller has changed. None unsets a setting, but a model keeps its token ids."""
+        """Return the values that a caller has changed. None unsets a setting, but never a token id."""
         stated = {key: value for key, value in values.items() if value is not None or key not in TOKEN_KEYS}
         changed = {key: value for key, value in stated.items() if value != self._config.get(key)}
         return {key: UNSET.get(key) if value is None else value for key, value in changed.items()}
 
     def _is_unchanged(self, generation_config: Any) -> bool:
-        """Whether it is still as it was made from a model's config."""
+        """Tell whether a generation config was made from a model's config, and not changed since."""
         if not getattr(generation_config, "_from_model_config", False):
             return False
         if isinstance(generation_config, GenerationConfig):
@@ -112,7 +117,7 @@ class Configs:
 
 
 def _settings_in(config: Json) -> Json:
-    """The values of the generation config that Transformers makes from a model's config."""
+    """Return the values of the generation config that Transformers makes from a model's config."""
     outputs = {key: bool(config.get(key)) for key in OUTPUT_SETTINGS}
     outputs["return_dict_in_generate"] = any(outputs.values())
     return as_settings(defaults.config_settings(config) | outputs, config)

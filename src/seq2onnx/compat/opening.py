@@ -1,4 +1,4 @@
-"""The arguments with which Transformers and Optimum load a model, as a call to `load`."""
+"""Turns the arguments with which Transformers and Optimum load a model into a call to `load`."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ _DEVICES = {
 
 
 def open_model(model: Any, arguments: Json) -> Model:
-    """`model` is a name, a `Model`, or a Transformers or PEFT model in memory."""
+    """Return a loaded `Model` for a name, a `Model`, or a Transformers or PEFT model in memory."""
     arguments = _load_arguments(arguments)
     tokenizer = arguments.pop("tokenizer", None)
     if isinstance(model, Model):
@@ -80,13 +80,14 @@ def open_model(model: Any, arguments: Json) -> Model:
 
 
 def loaded_with(model: Model) -> Json:
-    """The arguments that a model was loaded with, as its pickle holds them."""
+    """Return the arguments that a model was loaded with, as its pickle holds them."""
     if not isinstance(reload := model.reload, partial):
         return {}
     return (loaded_with(reload.args[0]) if reload.func is with_tokenizer else {}) | reload.keywords
 
 
 def parse_device(value: object, name: str = "device") -> str:
+    """Turn a device as PyTorch, Transformers or Optimum names it into "cpu" or "cuda"."""
     if str(value) not in _DEVICES:
         raise OptionError(
             f'{name} must be "cpu" or "cuda", not {value!r}. Choose among GPUs with CUDA_VISIBLE_DEVICES.'
@@ -95,6 +96,7 @@ def parse_device(value: object, name: str = "device") -> str:
 
 
 def _load_arguments(given: Json) -> Json:
+    """Translate the caller's arguments into those of `load`, and refuse any that is not supported."""
     arguments: Json = {}
     for name, value in given.items():
         if value is None or name in _WITHOUT_EFFECT or (name in _REMEDIES and not value):
@@ -114,6 +116,7 @@ def _load_arguments(given: Json) -> Json:
 
 
 def _export_and_load(model: Any, tokenizer: Any, arguments: Json) -> Model:
+    """Export a model to a temporary folder that lives as long as its engine, and load it."""
     from seq2onnx.exporting.api import export
 
     scratch = TemporaryDirectory(prefix="seq2onnx-", ignore_cleanup_errors=True)

@@ -1,4 +1,4 @@
-"""Results laid out as Transformers' `generate` gives them."""
+"""Lays out results as Transformers' `generate` gives them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ _FIELDS = (
 
 
 class GenerateOutput(dict[str, Any]):
-    """Read by attribute, key or position. A field that was not asked for is None, and has no key."""
+    """The result of `generate` with `return_dict_in_generate`, read by attribute, key or position.
+
+    A field that was not asked for is None, and has no key.
+    """
 
     def __getattr__(self, name: str) -> Any:
         if name not in _FIELDS:
@@ -30,16 +33,18 @@ class GenerateOutput(dict[str, Any]):
         return super().__getitem__(key) if isinstance(key, str) else self.to_tuple()[key]
 
     def to_tuple(self) -> tuple[Any, ...]:
+        """Return the fields that are present, in order."""
         return tuple(self.values())
 
 
 def padding_id(options: GenerationOptions, pad_id: int | None) -> int:
-    """What follows a sequence's end. Transformers' beam search takes a pad id of 0 for none at all."""
+    """Return the id that fills a row after its end. Transformers' beams take a pad id of 0 for none."""
     is_unset = pad_id is None or (pad_id == 0 and options.num_beams > 1)
     return options.eos_token_id[0] if is_unset and options.eos_token_id else pad_id or 0
 
 
 def padded(rows: Sequence[Sequence[int]], fill: int) -> Array:
+    """Stack rows of ids into one array, and pad the shorter ones on the right with `fill`."""
     array = np.full((len(rows), max(map(len, rows), default=0)), fill, np.int64)
     for index, row in enumerate(rows):
         array[index, : len(row)] = row
@@ -47,7 +52,7 @@ def padded(rows: Sequence[Sequence[int]], fill: int) -> Array:
 
 
 class ScoreHistory:
-    """One input's scores and logits at each step. Beams are put best first, as Transformers holds them."""
+    """Records one input's scores and logits at each step, with beams best first as in Transformers."""
 
     def __init__(self, options: GenerationOptions, wanted: Collection[str]) -> None:
         self.scores: list[Array] = []
@@ -57,6 +62,7 @@ class ScoreHistory:
         self._totals: Array | None = None  # [beams, vocabulary]: each continuation's score at the last step
 
     def record(self, _: int, input_ids: Array, logits: Array, scores: Array) -> None:
+        """Keep one step's scores and logits. This is the search's `on_scores` callback."""
         scores = self._as_searched(scores)
         order = self._best_first(input_ids, scores) if self._options.num_beams > 1 else np.arange(len(scores))
         if "output_scores" in self._wanted:
@@ -65,12 +71,12 @@ class ScoreHistory:
             self.logits.append(logits[order])
 
     def beam_indices(self, sequence: list[int], prompt_length: int) -> list[int]:
-        """The row from which each generated token was chosen."""
+        """Return the beam from which each of a sequence's generated tokens was chosen."""
         steps = zip(range(prompt_length, len(sequence)), self._rows, strict=False)
         return [rows[tuple(sequence[:length])] for length, rows in steps]
 
     def _as_searched(self, scores: Array) -> Array:
-        """The searches apply these after the logits processors, and Transformers among them."""
+        """Apply the sampling filters and renormalization, which Transformers' reported scores include."""
         options = self._options
         if options.do_sample:
             at_least = 1 if options.num_beams == 1 else max(2, 1 + len(options.eos_token_id))
@@ -82,6 +88,7 @@ class ScoreHistory:
         return _log_softmax(scores) if options.renormalize_logits else scores
 
     def _best_first(self, input_ids: Array, scores: Array) -> Array:
+        """Return the order of the beams from best to worst, and remember it for the next step."""
         beams = [tuple(tokens) for tokens in input_ids.tolist()]
         totals = np.zeros(len(beams), np.float32)
         if self._totals is not None:
@@ -95,7 +102,7 @@ class ScoreHistory:
 
 
 def by_step(inputs: Sequence[list[Array]]) -> list[Array]:
-    """[all the inputs' rows, vocabulary] for each step. The rows of an input that has ended are zeros."""
+    """Join the inputs' scores into one [rows, vocabulary] array for each step. Ended inputs give zeros."""
     longest = max(inputs, key=len)
     return [
         np.concatenate([each[step] if step < len(each) else np.zeros_like(rows) for each in inputs])
@@ -106,7 +113,7 @@ def by_step(inputs: Sequence[list[Array]]) -> list[Array]:
 def transition_scores(
     sequences: Array, scores: Sequence[Array], beam_indices: Array | None, normalize_logits: bool
 ) -> Array:
-    """[sequences, generated tokens]: each token's score. With beams, it is 0 after a sequence's end."""
+    """Return each generated token's score, as [sequences, tokens]. With beams it is 0 after an end."""
     if beam_indices is None:
         beam_indices = np.repeat(np.arange(len(sequences))[:, None], len(scores), axis=1)
     steps = int((beam_indices >= 0).sum(axis=1).max())

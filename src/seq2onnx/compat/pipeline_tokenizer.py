@@ -1,4 +1,4 @@
-"""`pipe.tokenizer`: the object that a caller sees, and how a caller's changes to it reach the model."""
+"""Provides `pipe.tokenizer`, and passes a caller's changes to it on to the model."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class PipelineTokenizer:
     """
 
     def __init__(self, model: Model, given: Any) -> None:
-        """`given` is a tokenizer of Transformers that `model` already follows, or None."""
+        """Start from `given`, a tokenizer of Transformers that `model` already follows, or from None."""
         self._original = self._model = model
         self.held = given
         self._behaviour = None if given is None else _behaviour(given)
@@ -90,14 +90,17 @@ class BasicTokenizer:
         return {name: values[0] for name, values in batch.items()} if isinstance(text, str) else batch
 
     def encode(self, text: str, **arguments: Any) -> list[int]:
+        """Turn a text into token ids."""
         return self._current().encode(text, **arguments)
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
+        """Turn token ids into text."""
         return self._current().decode(ids, skip_special_tokens=skip_special_tokens)
 
     def batch_decode(
         self, sequences: Iterable[Iterable[int]], skip_special_tokens: bool = False
     ) -> list[str]:
+        """Turn each sequence of token ids into text."""
         return [self.decode(ids, skip_special_tokens) for ids in sequences]
 
     def _current(self) -> ModelTokenizer:
@@ -105,6 +108,7 @@ class BasicTokenizer:
 
 
 def _with_settings_of(model: Model, held: Any) -> Tokenizer:
+    """Return the model's tokenizer with the settings that the caller's tokenizer now has."""
     ours = model.runner.tokenizer
     return ours.with_settings(**{name: getattr(held, name, own) for name, own in ours.settings().items()})
 
@@ -135,7 +139,7 @@ def _transformers_tokenizer(model: Model) -> Any:
 
 
 def _encode(model: Model, theirs: Any, *texts: Any, **arguments: Any) -> Any:
-    """Transformers' `encode`, which also takes the arguments of `Model.tokenizer.encode`."""
+    """Encode as Transformers does, or with our tokenizer if the call has one of our own arguments."""
     if arguments.keys().isdisjoint(_OUR_ARGUMENTS):
         return type(theirs).encode(theirs, *texts, **arguments)
     return ModelTokenizer(_with_settings_of(model, theirs)).encode(*texts, **arguments)

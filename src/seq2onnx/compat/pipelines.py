@@ -1,4 +1,4 @@
-"""`seq2onnx.pipeline`."""
+"""Defines `seq2onnx.pipeline`, which translates, summarizes or generates as Transformers' pipelines do."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ _READ_AHEAD = 64  # texts of an iterator that are decoded together
 
 
 def pipeline(task: str | None = None, model: Any = None, **arguments: Any) -> Pipeline:
-    """Stands in for Transformers 4.57's function, for the tasks that generate text from text.
+    """Make a pipeline that generates text from text, as Transformers 4.57's function of this name does.
 
     Args:
         task: "translation", "translation_XX_to_YY", "summarization" or "text2text-generation".
@@ -109,9 +109,10 @@ class Pipeline:
         self._tokenizer.held = tokenizer
 
     def __call__(self, inputs: Any = None, **arguments: Any) -> Any:
-        """A text gives a list of dicts. A list gives a dict for each text, or a list where it has several.
+        """Generate for a text or for many, and return the results in Transformers' shapes.
 
-        A generator or a data set gives an iterator, with a list for each text.
+        A text gives a list of dicts. A list gives a dict for each text, or a list where it has several
+        outputs. A generator or a data set gives an iterator, with a list for each text.
         """
         inputs = arguments.pop("text_inputs", inputs)  # the name that LangChain uses
         if isinstance(inputs, str):
@@ -150,7 +151,7 @@ class Pipeline:
         return [self._records(runner, group, call.fill if as_ids else None) for group in groups]
 
     def _settings(self, given: Json) -> Json:
-        """The settings that stand for a call, with the caller's later changes to the model's."""
+        """Return the settings that a call's arguments override, with later changes to the model's."""
         of_model, config = read_settings(self.model.generation_config), given.get("generation_config")
         if config is not None or not isinstance(self.generation_config, GenerationConfig):
             config = self.generation_config if config is None else config
@@ -172,7 +173,7 @@ class Pipeline:
         return settings
 
     def _records(self, runner: Runner, group: RequestGroup, fill: int | None) -> Records:
-        """Texts, or ids padded with `fill`."""
+        """Return a dict for each of an input's outputs, with its text, or with its ids padded by `fill`."""
         name, hypotheses = _RESULT_NAMES.get(self.task, "translation"), runner.result(group).hypotheses
         if fill is None:
             return [{f"{name}_text": each.text} for each in hypotheses]
@@ -210,7 +211,7 @@ class Pipeline:
 
 
 def _wants_ids(given: Json) -> bool:
-    """Takes out the arguments that choose between text and token ids."""
+    """Remove the arguments that choose between text and token ids, and tell whether they ask for ids."""
     kind, tensors = given.pop("return_type", None), given.pop("return_tensors", None)
     given.pop("return_text", None)  # text comes unless ids do
     if kind is not None and getattr(kind, "name", None) not in ("TEXT", "TENSORS"):

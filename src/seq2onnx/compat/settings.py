@@ -1,4 +1,4 @@
-"""Generation settings under Transformers' names, which override one another as they do in 4.57."""
+"""Resolves generation settings under Transformers' names, which override one another as in 4.57."""
 
 from __future__ import annotations
 
@@ -47,25 +47,26 @@ UNSET: Json = {
 
 
 class GenerationConfig(SimpleNamespace):
-    """Settings as attributes, which a caller may change between calls."""
+    """Holds generation settings as attributes, which a caller may change between calls."""
 
     def __getattr__(self, name: str) -> Any:
-        """Transformers' other settings can be read, and are not set."""
+        """Give the unset value of a setting that Transformers has and we lack."""
         if not explain_transformers_name(name):
             raise AttributeError(f"A generation config has no {name}.")
         return True if name == "use_cache" else None
 
     def to_dict(self) -> Json:
+        """Return the settings as a new dict."""
         return dict(vars(self))
 
     def update(self, **settings: Any) -> Json:
-        """Set these values. Returns those that were not used, as in Transformers, and so none."""
+        """Set these values. Transformers' method returns those that it did not use, so this returns none."""
         vars(self).update(settings)
         return {}
 
 
 def settings_of(model: Model) -> Json:
-    """A loaded model's defaults, as the values of a generation config."""
+    """Return a loaded model's defaults as the values of a generation config."""
     tokenizer = model.runner.tokenizer
     saved = tokenizer.model_config | tokenizer.generation_config
     settings = {name: getattr(model.defaults, name) for name in OPTIONS}
@@ -93,12 +94,15 @@ def as_settings(saved: Json, config: Json) -> Json:
 
 
 def read_settings(config: Any) -> Json:
-    """The values of a generation config, which a caller may have replaced with one of Transformers'."""
+    """Return the values of a generation config, which may be ours or one of Transformers'."""
     return dict(config.to_diff_dict() if hasattr(config, "to_diff_dict") else config.to_dict())
 
 
 def with_generation_config(own: Json, config: Any, use_model_defaults: bool | None) -> Json:
-    """A caller's config in place of the model's, which fills its gaps if it was saved by 4.50 or later."""
+    """Return the settings for a call that brings its own generation config.
+
+    The model's settings, `own`, fill its gaps if Transformers 4.50 or later saved them.
+    """
     if isinstance(config, GenerationConfig):
         return config.to_dict()
     if not isinstance(config, Mapping) and not hasattr(config, "to_diff_dict"):
@@ -114,11 +118,12 @@ def with_generation_config(own: Json, config: Any, use_model_defaults: bool | No
 
 
 def has_length(settings: Json) -> bool:
-    """Whether `max_length` is anything but Transformers' placeholder."""
+    """Tell whether `max_length` is set to anything but Transformers' placeholder."""
     return settings.get("max_length") not in (None, TRANSFORMERS_MAX_LENGTH)
 
 
 def warn_of_overruled_lengths(settings: Json, given: Json) -> None:
+    """Warn where a given `max_length` or `min_length` loses to a count of new tokens."""
     for wins, loses in LENGTH_LIMITS:
         if given.get(loses) is not None and settings.get(wins) is not None:
             notify(
@@ -128,7 +133,7 @@ def warn_of_overruled_lengths(settings: Json, given: Json) -> None:
 
 
 def as_options(standing: Json, given: Json) -> GenerationOptions:
-    """A call's arguments over the settings that stand for every call."""
+    """Turn the settings of every call, overridden by one call's arguments, into generation options."""
     merged = standing | given
     samples = bool(merged.get("do_sample"))
     settings, given = _options_among(merged, samples), _options_among(given, samples)

@@ -1,4 +1,4 @@
-"""To and from PyTorch, which is never imported here: a caller who has tensors has imported it."""
+"""Converts arrays to and from PyTorch without importing it, since a caller with tensors already has."""
 
 from __future__ import annotations
 
@@ -26,51 +26,61 @@ class Device(str):
 
     @property
     def type(self) -> str:
+        """The kind of device: "cpu" or "cuda"."""
         return str(self)
 
 
 def dtype_named(name: str) -> Any:
-    """PyTorch's type of this name for a program that uses PyTorch, and otherwise NumPy's."""
+    """Return PyTorch's type of this name in a program that uses PyTorch, and otherwise NumPy's."""
     return getattr(sys.modules["torch"], name) if has_torch() else np.dtype(name)
 
 
 def dtype_name(dtype: object) -> str:
+    """Return the plain name of a type, such as "float16" for `torch.float16`."""
     return str(dtype).removeprefix("torch.")
 
 
 def has_torch() -> bool:
+    """Tell whether the program has imported PyTorch."""
     return sys.modules.get("torch") is not None
 
 
 def is_tensor(value: object) -> bool:
+    """Tell whether a value is a PyTorch tensor."""
     return has_torch() and isinstance(value, sys.modules["torch"].Tensor)
 
 
 def to_numpy(value: Any) -> Array:
+    """Convert a tensor, an array or nested lists to a NumPy array."""
     return np.asarray(value.detach().cpu() if is_tensor(value) else value)
 
 
 def converter_like(example: Any) -> Convert:
+    """Return a function that converts an array to the kind, and the device, of `example`."""
     return (lambda array: to_torch(array).to(example.device)) if is_tensor(example) else np.array
 
 
 def to_torch(array: Array) -> Any:
+    """Copy an array into a PyTorch tensor."""
     return sys.modules["torch"].tensor(array)
 
 
 def default_converter() -> Convert:
-    """Where no array came in: tensors for a program that uses PyTorch."""
+    """Return the converter for a call that brought no array: to tensors if the program uses PyTorch."""
     return to_torch if has_torch() else np.array
 
 
 def converter_for(callback: object, callers: Convert) -> Convert:
-    """Transformers' own classes, and those derived from them, work on tensors alone."""
+    """Return the converter for a callback's arguments: the caller's, unless the callback needs tensors.
+
+    Transformers' own classes, and those derived from them, work only on tensors.
+    """
     is_theirs = any(kind.__module__.startswith("transformers.") for kind in type(callback).__mro__)
     return default_converter() if is_theirs and callers is np.array else callers
 
 
 def sample_seeds(count: int, seed: int | None) -> list[int]:
-    """Without a seed they come from PyTorch, so that Transformers' `set_seed` repeats a sample."""
+    """Derive a seed for each sample. Without `seed`, PyTorch gives one, so that `set_seed` repeats them."""
     if seed is None and has_torch():
         seed = int(sys.modules["torch"].randint(1 << 62, ()))
     return [int(each) for each in np.random.default_rng(seed).integers(1 << 62, size=count)]

@@ -1,4 +1,4 @@
-"""Which encoding a user's text is in. chardet decides."""
+"""Guesses the encoding of a user's text, with chardet."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _CANDIDATES = (
 
 
 def guess_encoding(file: BinaryIO) -> str:
-    """Python's name for it. ASCII, and bytes that chardet has no name for, are read as UTF-8."""
+    """Return Python's name for a file's encoding. ASCII, and bytes that chardet cannot name, give UTF-8."""
     import chardet
 
     sample = _sample(file)
@@ -33,16 +33,17 @@ def guess_encoding(file: BinaryIO) -> str:
 
 
 def is_plain_ascii(data: bytes) -> bool:
-    """Whether these bytes read the same in every encoding that they could be in."""
+    """Tell whether these bytes read the same in every encoding that they could be in."""
     return not _BEYOND_ASCII.search(data)
 
 
 def is_certain(encoding: str) -> bool:
-    """Whether a guess rests on UTF-8's strict form or on a byte order mark, and not on statistics."""
+    """Tell whether a guess rests on UTF-8's strict form or on a byte order mark, and not on statistics."""
     return encoding in ("utf-8", "utf-16", "utf-32")
 
 
 def canonical_encoding(name: str) -> str:
+    """Return Python's standard name for a text encoding, and refuse a name that is none."""
     try:
         "a".encode(name)  # unlike a lookup, this refuses codecs such as base64
     except (LookupError, ValueError):
@@ -51,7 +52,11 @@ def canonical_encoding(name: str) -> str:
 
 
 def _sample(file: BinaryIO) -> bytes:
-    """A file may be larger than memory, and the ASCII that it starts with says nothing about the rest."""
+    """Read a block of a file, from where its text stops being ASCII.
+
+    A file may be larger than memory. And given all of it, chardet takes Russian after a hundred lines of
+    English for cp1252.
+    """
     while block := file.read(_SAMPLE_BYTES):
         if found := _BEYOND_ASCII.search(block):
             start = found.start() - found.start() % _ALIGNMENT

@@ -1,1 +1,1 @@
-"""File jobs: a file of inputs becomes a file of results, in bounded memory and resumably."""
+"""Runs file jobs, which turn a file of inputs into a file of results, resumably and in bounded memory."""

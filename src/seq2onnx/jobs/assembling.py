@@ -1,4 +1,4 @@
-"""Parquet files and workbooks cannot grow row by row. Their results are collected, then put in at the end."""
+"""Writes Parquet files and workbooks, which cannot grow row by row, from results collected on the way."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from seq2onnx.jobs.rows import Format, Results, Row, Sheet, format_of
 
 
 class ResultList:
-    """A writer of the results alone, a JSON value on each line."""
+    """A writer that saves only the results, one JSON value on each line, and builds the output at the end."""
 
     header = ""
 
@@ -32,6 +32,7 @@ class ResultList:
             self._write = functools.partial(write_workbook, sheet)
 
     def refusal(self, result: str) -> str | None:
+        """Say why the output's format cannot hold a result, or return None if it can."""
         if self._kind == "xlsx":
             from seq2onnx.jobs.workbooks.writing import MAX_CELL_CHARACTERS, is_too_long
 
@@ -40,7 +41,9 @@ class ResultList:
         return None
 
     def row(self, row: Row, result: str | None) -> str:
+        """Return the line that saves one row's result."""
         return json.dumps(result) + "\n"
 
     def assemble(self, lines: Iterable[bytes], file: BinaryIO) -> None:
+        """Write the whole output to `file`, from the input's rows and the saved lines of results."""
         self._write(self._result_name, map(json.loads, lines), file)

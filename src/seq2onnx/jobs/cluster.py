@@ -1,4 +1,4 @@
-"""The backend behind `--ray`: chunks go to actors on a running cluster, and come back in order."""
+"""Runs a job on a Ray cluster for `--ray`. Chunks of texts go to actors, and come back in order."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ _CONNECT_SECONDS, _PATIENCE_SECONDS = 10, 60
 def open_cluster(
     address: str, workers: int | None, model: ModelChoice, options: Mapping[str, Any]
 ) -> Iterator[Backend]:
-    """Entered once a worker has loaded the model and accepted the options."""
+    """Join a cluster, start workers on it, and yield the backend that uses them.
+
+    It yields once one worker has loaded the model and accepted the options.
+    """
     _connect(address)
     try:
         uses_gpu = is_cuda(model.device)
@@ -51,7 +54,10 @@ def open_cluster(
 def plan_workers(
     nodes: list[dict[str, float]], workers: int | None, threads: int | None, uses_gpu: bool
 ) -> tuple[int, int]:
-    """How many workers, with how many CPUs each. By default one fills the smallest node, or takes a GPU."""
+    """Choose the number of workers and the CPUs of each.
+
+    By default a worker fills the smallest node, or takes one GPU.
+    """
     sizes = [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1]
     if threads is not None and (threads < 1 or (sizes and threads > max(sizes))):
         raise OptionError(f"--threads is {threads}. Choose from 1 to the CPUs of the largest node.")
@@ -64,7 +70,7 @@ def plan_workers(
 
 
 def device_on_worker(device: str) -> str:
-    """Ray chooses a worker's one GPU, and shows it to the worker as device 0."""
+    """Return the device that a worker should open, since Ray shows a worker's one GPU as device 0."""
     kind, _, index = device.partition(":")
     if not (is_cuda(device) and index.isdecimal() and int(index)):
         return device
@@ -90,7 +96,10 @@ def _connect(address: str) -> None:
 
 
 class ChunkWorker:
-    """The model is loaded in a method, because Ray buries a constructor's error in its own."""
+    """A Ray actor that holds a model and generates for chunks of texts.
+
+    It loads the model in a method, because Ray buries a constructor's error in its own.
+    """
 
     def __init__(self, model: ModelChoice, options: dict[str, Any]) -> None:
         self._model = replace(model, threads=min(model.threads or 1, usable_cores()))
@@ -98,19 +107,24 @@ class ChunkWorker:
         self._generator: Generator | None = None
 
     def get_ready(self) -> list[str]:
-        """Returns the notices that loading gave."""
+        """Load the model, and return the warnings that loading gave."""
         with warnings.catch_warnings(record=True) as caught:
             self.generate([])
         return [str(notice.message) for notice in caught if notice.category is Seq2OnnxWarning]
 
     def generate(self, texts: list[str]) -> list[Outcome]:
+        """Return an outcome for each text."""
         if self._generator is None:
             self._generator = Generator(self._model.load(), self._options)
         return self._generator.generate(texts)
 
 
 class _Pool:
-    """A chunk goes only to a worker that has answered, so none waits on a machine that never comes back."""
+    """A backend that spreads chunks over Ray actors, and replaces the actors that die.
+
+    A chunk goes only to an actor that has answered. Ray's own `ActorPool` retries a call on the same actor,
+    so a job would fail or wait for ever when that actor's node does not come back.
+    """
 
     def __init__(self, start_actor: Callable[[], Any], size: int) -> None:
         self._start_actor = start_actor
@@ -126,6 +140,7 @@ class _Pool:
             self._add_worker()
 
     def wait_for_a_worker(self) -> None:
+        """Wait until one worker has loaded the model."""
         while not self._idle:
             self._collect()
 
@@ -151,7 +166,7 @@ class _Pool:
         self._calls[actor.get_ready.remote()] = (actor, None)
 
     def _collect(self) -> None:
-        """Wait for one call to end."""
+        """Wait for one call to end, and take its answer or recover from its failure."""
         ended, _ = ray.wait(list(self._calls), timeout=_PATIENCE_SECONDS)
         if not ended:
             if all(number is None for _, number in self._calls.values()):
@@ -175,6 +190,7 @@ class _Pool:
         self._idle.append(actor)
 
     def _recover(self, actor: Any, number: int | None, error: RayError) -> None:
+        """Replace a lost actor and queue its chunk again, unless too many have been lost."""
         self._losses[number] += 1
         if self._losses[number] >= (self._most_losses_loading if number is None else _MAX_ATTEMPTS):
             raise Seq2OnnxError(

@@ -1,4 +1,4 @@
-"""Texts in and outcomes out: the part of a job that runs here, or on another machine."""
+"""Turns texts into outcomes. This part of a job runs either in this process or on a Ray worker."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from seq2onnx.runtime.runner import OnDone
 
 
 class Outcome(NamedTuple):
+    """The generated text for one row of a job, or the reason that there is none."""
+
     text: str | None  # None when there is an error
     tokens: int = 0
     finish_reason: str | None = None
@@ -25,7 +27,7 @@ Backend = Callable[[Iterator[list[str]], OnDone], Iterator[list[Outcome]]]
 
 
 class Generator:
-    """A model with fixed options. It is also the backend that works in this process."""
+    """Generates from lists of texts with one model and fixed options. It is the local `Backend`."""
 
     def __init__(self, model: Model, options: Mapping[str, Any]) -> None:
         if (options.get("num_return_sequences") or 1) > 1:
@@ -39,7 +41,7 @@ class Generator:
         return (self.generate(texts, progress) for texts in chunks)
 
     def generate(self, texts: Sequence[object], progress: OnDone | None = None) -> list[Outcome]:
-        """A blank text gives an empty result, and an unusable one gives an error."""
+        """Return an outcome for each text. A blank text gives an empty result, and a bad one an error."""
         groups = list(self._runner.groups(texts, self._settings))
         self._runner.decode([group for group in groups if isinstance(group, RequestGroup)], progress)
         return list(map(self._outcome, groups))

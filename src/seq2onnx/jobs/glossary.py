@@ -1,4 +1,4 @@
-"""Reading a glossary from a table of source terms and target terms."""
+"""Reads a glossary from a table of source terms and target terms."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ _DELIMITERS = "\t;|,"  # where several fit, the one that terms are least likely 
 
 
 class _Row(NamedTuple):
+    """One row of a glossary file."""
+
     line: int
     cells: list[str]
     problems: Mapping[int, str]  # by column index

@@ -1,4 +1,4 @@
-"""Telling a glossary's header from a term, and choosing its source and target columns."""
+"""Tells a glossary's header from a term, and chooses its source and target columns."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _ROW_NUMBERS = ("id", "no", "nr")  # in the first of several columns, these are 
 
 @dataclass(frozen=True)
 class Heading:
-    """What a cell says about its column, if its row is the header."""
+    """The role and the language that a cell gives its column, if the cell's row is the header."""
 
     text: str
     role: str | None = None
@@ -42,7 +42,7 @@ class Heading:
 
 
 class Header:
-    """A row that may be a glossary's header."""
+    """Judges whether one row is a glossary's header, and which columns it names."""
 
     def __init__(self, cells: Sequence[str], src_lang: str | None, tgt_lang: str | None) -> None:
         self._codes = {"source": src_lang or "", "target": tgt_lang or ""}

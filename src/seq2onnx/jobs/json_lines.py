@@ -1,4 +1,4 @@
-"""JSON Lines. Values are never converted, so 1.10 and a 30-digit id come out as they were typed."""
+"""Reads JSON Lines files. Values are never converted, so 1.10 and a 30-digit id come out as typed."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _BETWEEN = re.compile(r"[\s,:]*")
 
 
 def read_json_lines(file: InputFile, column: str | None) -> Sheet:
-    """Reads the whole file for its field names, since any row may bring a new one."""
+    """Open a JSON Lines file as a sheet. It is read once for its field names, as any row may add one."""
     found: dict[str, None] = {}
     first_problem = None
     for line in _filled_lines(file):
@@ -54,7 +54,7 @@ def _choose_field(file: InputFile, names: list[str], wanted: str | None) -> str:
 
 
 def cells_of(typed: str) -> dict[str, str]:
-    """A valid object's fields as table cells: a string's text, nothing for null, and the rest as typed."""
+    """Turn a valid JSON object into table cells: a string's text, nothing for null, and the rest as typed."""
     cells, position = {}, _skip(typed, 1)
     while typed[position] != "}":
         name, position = _DECODER.raw_decode(typed, position)
@@ -79,7 +79,7 @@ def _filled_lines(file: InputFile) -> Iterator[Line]:
 
 
 def _parse(line: Line) -> dict[str, object] | str:
-    """The line's fields, or what is wrong with it."""
+    """Return a line's fields, or a message that says what is wrong with the line."""
     try:
         fields = _DECODER.decode(line.text.strip())
     except json.JSONDecodeError as error:

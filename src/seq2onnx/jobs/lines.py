@@ -1,4 +1,4 @@
-"""An input file of any size and any usual encoding, read a line at a time."""
+"""Reads an input file of any size and any usual encoding, a line at a time."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ _DOS_END_OF_FILE = "\x1a"
 
 
 class Line(NamedTuple):
+    """One line of input, with what is wrong with it, if anything."""
+
     number: int
     text: str  # with its line ending
     problem: str | None
@@ -39,6 +41,8 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True)
 class InputFile:
+    """A job's input file, with its encoding and the facts that one pass over its bytes gave."""
+
     path: Path
     encoding: str
     sha256: str
@@ -47,12 +51,16 @@ class InputFile:
     is_plain_utf8: bool
 
     def lines(self) -> Iterator[Line]:
+        """Read the file's lines from the start."""
         with self.path.open(encoding=self.encoding, errors=MARK_DAMAGE, newline="") as file:
             yield from numbered_lines(file, lambda: self.encoding)
 
 
 def numbered_lines(file: TextIO, encoding: Callable[[], str]) -> Iterator[Line]:
-    """`encoding` is for messages. A pipe's is not known at its start."""
+    """Yield a text file's lines, and mark those that are damaged or too long with their problem.
+
+    `encoding` gives the name for messages. It is a function because a pipe's is not known at the start.
+    """
     for number, text in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS), ""), 1):
         if text == _DOS_END_OF_FILE:
             return
@@ -76,6 +84,7 @@ def _explain_damage(text: str, encoding: str) -> str:
 
 
 def tell_guess(name: object, encoding: str) -> None:
+    """Warn that an input's encoding was guessed, unless the guess is certain."""
     if not is_certain(encoding):
         notify(
             f"{name} is not UTF-8, so it is read as {encoding}. If that is wrong, pass --encoding. "
@@ -84,6 +93,7 @@ def tell_guess(name: object, encoding: str) -> None:
 
 
 def open_input(path: Path, encoding: str | None, is_text: bool = True) -> InputFile:
+    """Check and hash a job's input file, and guess its encoding unless one is given."""
     digest, feeds, returns = hashlib.sha256(), 0, 0
     try:
         if path.is_dir():

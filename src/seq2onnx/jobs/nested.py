@@ -1,4 +1,4 @@
-"""Text inside nested values, named by a path with dots such as translation.en or messages.0.content."""
+"""Finds text inside nested values, by a path with dots such as translation.en or messages.0.content."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ _SAMPLE_ROWS, _SAMPLE_VALUES = 100, 1000
 
 
 class Found(NamedTuple):
+    """The value at which a walk down a path ended."""
+
     value: object  # unwrapped
     rest: str = ""  # the part of the path that could not be followed
 

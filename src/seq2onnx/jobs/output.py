@@ -1,4 +1,4 @@
-"""The output file and its record. Rows reach the disk before the record that counts them."""
+"""Writes a job's output file and its resume record. Rows reach the disk before the record counts them."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _RESULTS = ".resume.results"
 
 @contextmanager
 def exclusive(path: Path) -> Iterator[None]:
-    """Keep other jobs off this output."""
+    """Lock an output, so that no other job writes it meanwhile."""
 
     def refuse() -> None:
         raise InputError(f"Another job is writing {path}. Wait for it, or choose another --output.")
@@ -38,7 +38,7 @@ def exclusive(path: Path) -> Iterator[None]:
 
 
 def record_of(path: Path) -> Record | None:
-    """None unless both the record and some rows of its job exist."""
+    """Read the resume record of an output. Return None unless both it and some rows of its job exist."""
     with _explained(path):
         record_path = _beside(path, ".resume")
         has_rows = path.exists() or _beside(path, _RESULTS).exists()
@@ -46,7 +46,10 @@ def record_of(path: Path) -> Record | None:
 
 
 class OutputFile:
-    """Use it inside `exclusive`. Nothing is written before `begin`."""
+    """A job's output, which grows chunk by chunk and can be resumed after any of them.
+
+    Use it inside `exclusive`. Nothing is written before `begin`.
+    """
 
     def __init__(self, path: Path, job: Identity, *, resume: bool, overwrite: bool) -> None:
         self._path, self._record_path, self._job = path, _beside(path, ".resume"), job
@@ -71,9 +74,11 @@ class OutputFile:
         return self._path
 
     def start_again(self) -> None:
+        """Forget the rows that are done, so that `begin` empties the file."""
         self.done, self._digest = Tally(), hashlib.sha256()
 
     def begin(self, header: str) -> None:
+        """Prepare the file for rows: drop what the record does not count, and add a new file's header."""
         # The record comes first, so that there is never an output without one.
         self._write_record()
         with _explained(self._path, self.done.rows), self._growing.open("ab") as file:
@@ -82,7 +87,7 @@ class OutputFile:
             self.commit(header)
 
     def commit(self, text: str) -> None:
-        """Append rows that `done` already counts."""
+        """Append rows to the file and save the record. The caller has already counted them in `done`."""
         data = text.encode(errors="backslashreplace")  # JSON can spell a lone surrogate
         with _explained(self._path, self.done.rows), self._growing.open("r+b") as file:
             file.seek(self.done.output_bytes)
@@ -95,6 +100,7 @@ class OutputFile:
         self._write_record()
 
     def finish(self) -> None:
+        """Record that the job is complete."""
         self.done.finished = True
         self._write_record()
 
@@ -103,6 +109,7 @@ class OutputFile:
             Record(self._job, self.done, FORMAT_VERSION).write(self._record_path)
 
     def _take_up(self, record: Record) -> None:
+        """Go on from a stopped job's record, unless the job or its output has changed."""
         if changed := " and ".join(self._job.differences(record.job)):
             raise InputError(f"{self._path} cannot be resumed after a change in {changed}. {START_AGAIN}")
         self._check_written(record.done)
@@ -170,6 +177,7 @@ class AssembledFile(OutputFile):
 
 @contextmanager
 def _explained(path: Path, rows: int = 0) -> Iterator[None]:
+    """Turn a failed write into an error that names the output and the remedy."""
     try:
         yield
     except OSError as error:
@@ -178,6 +186,6 @@ def _explained(path: Path, rows: int = 0) -> Iterator[None]:
 
 
 def _beside(path: Path, suffix: str) -> Path:
-    """Resolved, so that a link to the output shares its lock and its record."""
+    """Name a file next to the output. Links are resolved, so that they share its lock and its record."""
     real = path.resolve()
     return real.with_name(real.name + suffix)

@@ -1,4 +1,4 @@
-"""The lines of a pipe, each as soon as it has arrived."""
+"""Reads the lines of standard input, each as soon as it has arrived."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ _POLL_SECONDS = 0.01
 
 
 def piped_lines(stream: BinaryIO, encoding: str | None) -> Iterator[Line]:
-    """`stream` is unbuffered, so that a read gives what there is."""
+    """Yield a stream's lines without their endings. The encoding is guessed unless it is given.
+
+    The stream must be unbuffered, so that a read returns whatever has arrived.
+    """
     recoded = _Recoded(stream, canonical_encoding(encoding) if encoding else _guess_if_file(stream))
     text = io.TextIOWrapper(io.BufferedReader(recoded), "utf-8", "surrogatepass", newline="")
     lines = numbered_lines(text, lambda: recoded.encoding or "utf-8")
@@ -27,7 +30,10 @@ def piped_lines(stream: BinaryIO, encoding: str | None) -> Iterator[Line]:
 
 
 def _guess_if_file(stream: BinaryIO) -> str | None:
-    """A redirected file is judged as --input would be. On Windows, a pipe too claims to be seekable."""
+    """Guess the encoding of a redirected file as for --input, or return None for a real pipe.
+
+    It asks for the kind of file, because on Windows a pipe too claims to be seekable.
+    """
     try:
         is_file = stat.S_ISREG(os.fstat(stream.fileno()).st_mode)
     except io.UnsupportedOperation:
@@ -43,7 +49,11 @@ def _guess(file: BinaryIO) -> str:
 
 
 class _Recoded(io.RawIOBase):
-    """The stream in UTF-8. ASCII says nothing of an encoding, so the guess waits for other bytes."""
+    """A stream that gives another stream's text in UTF-8.
+
+    ASCII says nothing about an encoding, so it passes through and the guess waits for other bytes. chardet's
+    incremental detector cannot do this, because it gives no answer until its buffer is full or closed.
+    """
 
     def __init__(self, stream: BinaryIO, encoding: str | None) -> None:
         self._stream, self.encoding = stream, encoding

@@ -1,4 +1,4 @@
-"""The resume record: which job an output belongs to, and how far it has come. See docs/files.md."""
+"""Defines the resume record, which says what job an output belongs to and how far it has come."""
 
 from __future__ import annotations
 
@@ -23,13 +23,17 @@ _Count = Annotated[int, msgspec.Meta(ge=0)]
 
 @dataclass(frozen=True)
 class Identity:
-    """Everything that decides the output. Options hold only what was given, so new ones break no record."""
+    """The input, model and options that decide a job's output.
+
+    It holds only the options that were given, so that a release with new ones can resume older jobs.
+    """
 
     input_sha256: str
     model: str
     options: dict[str, Any]
 
     def differences(self, earlier: Identity) -> list[str]:
+        """Name each thing that has changed since an earlier run, for a message."""
         changed = ["the input"] if self.input_sha256 != earlier.input_sha256 else []
         changed += [] if is_same_model(earlier.model, self.model) else ["the model or its precision"]
         ours, theirs = json.loads(json.dumps(self.options)), earlier.options
@@ -42,6 +46,8 @@ class Identity:
 
 @dataclass
 class Tally:
+    """Counts what a job has done so far."""
+
     rows: _Count = 0
     cut_rows: _Count = 0
     failed_rows: _Count = 0
@@ -53,12 +59,14 @@ class Tally:
 
 @dataclass(frozen=True)
 class Record:
+    """The contents of a resume record, whose format docs/files.md describes."""
+
     job: Identity
     done: Tally
     format_version: int
 
     def write(self, path: Path) -> None:
-        """A kill leaves the earlier record or this one, never a part."""
+        """Save the record atomically, so that a kill leaves either the earlier record or this one."""
         temporary = path.with_name(path.name + ".new")
         with temporary.open("w", encoding="utf-8") as file:
             file.write(json.dumps(asdict(self), indent=2) + "\n")
@@ -68,6 +76,8 @@ class Record:
 
     @classmethod
     def read(cls, path: Path) -> Record:
+        """Read a saved record, and refuse one that is damaged or from a newer release."""
+
         def damaged(_: Path, cause: object) -> InputError:
             return InputError(f"The resume record {path} is damaged ({cause}). {START_AGAIN}")
 

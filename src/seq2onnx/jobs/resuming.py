@@ -1,4 +1,4 @@
-"""Reading an input as its stopped job read it, so that no row is done twice or left out."""
+"""Makes a resumed job read its input as the stopped job did, so that no row is repeated or left out."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from seq2onnx.jobs.tables.header import HEADER_WITHIN
 
 
 def recorded_encoding(output: Path) -> str | None:
-    """Another release may guess another encoding, so the job's own is kept."""
+    """Return the encoding that a stopped job read its input in, since another release may guess otherwise."""
     record = record_of(output)
     if record is None or not isinstance(encoding := record.job.options.get("encoding"), str):
         return None
@@ -26,7 +26,7 @@ def recorded_encoding(output: Path) -> str | None:
 
 
 def version_1_misread(sheet: Sheet, rows_done: int) -> bool:
-    """Whether the releases that wrote format version 1 may have split or counted these rows wrongly.
+    """Tell whether a release that wrote format version 1 may have split or counted these rows wrongly.
 
     They took any quote for CSV's, any CR for a line's end, and a short row with the column's name for the
     header.

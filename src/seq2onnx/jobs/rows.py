@@ -1,4 +1,4 @@
-"""What every input format is read into."""
+"""Defines the rows and sheets that every input format is read into, and finds a column by name."""
 
 from __future__ import annotations
 
@@ -36,6 +36,8 @@ _NAMES_LISTED = 20
 
 @dataclass(slots=True)
 class Row:
+    """One row of a job's input, with the text to generate from or the reason that it has none."""
+
     line: int  # where it starts in the file, from 1
     cells: list[str]  # as typed, one for each of the sheet's names
     text: str = ""
@@ -46,6 +48,8 @@ class Row:
 
 @dataclass(frozen=True)
 class Sheet:
+    """An opened input of any format: its column names, the column to read, and a source of its rows."""
+
     names: list[str]
     column: str
     rows: Callable[[], Iterator[Row]]
@@ -59,6 +63,7 @@ class Sheet:
 
 
 def format_of(path: Path) -> Format:
+    """Return the format that a file's extension names, and refuse one that jobs cannot use."""
     suffix = path.suffix.lower()
     if suffix in _NOT_TEXT:
         raise OptionError(
@@ -72,7 +77,7 @@ def format_of(path: Path) -> Format:
 
 
 def distinct(names: list[str]) -> list[str]:
-    """A table may repeat a name, and an object cannot."""
+    """Add a number to each repeated name, since a table may repeat a name and a JSON object cannot."""
     keys: dict[str, None] = {}
     copies: dict[str, int] = {}
     for name in names:
@@ -85,7 +90,7 @@ def distinct(names: list[str]) -> list[str]:
 
 
 def fold(name: str) -> str:
-    """A column's name without its letter case and stray spaces."""
+    """Normalize a column's name for comparison, by removing its letter case and stray spaces."""
     visible = unicodedata.normalize("NFKC", name).replace("\u200b", "").replace("\ufeff", "")
     return " ".join(visible.split()).casefold()
 
@@ -97,6 +102,7 @@ def listing(names: Sequence[str]) -> str:
 
 
 def find_column(names: Sequence[str], wanted: str | None, path: Path) -> int:
+    """Return the index of the wanted column, or of the only named column if none is wanted."""
     if wanted is None:
         named = [index for index, name in enumerate(names) if name.strip()]
         if len(named) != 1:

@@ -1,4 +1,4 @@
-"""A job from start to finish: read a chunk of rows, generate, commit, and again."""
+"""Runs a file job: it reads a chunk of rows, generates, commits the results, and repeats."""
 
 from __future__ import annotations
 
@@ -33,6 +33,8 @@ _FAILED_LINES_KEPT = 20
 
 @dataclass(frozen=True)
 class FileJob:
+    """The files, columns and options that a user chose for a job."""
+
     input: Path
     output: Path
     column: str | None = None
@@ -45,6 +47,7 @@ class FileJob:
     sheet: str | None = None
 
     def check(self) -> None:
+        """Refuse file formats and combinations of flags that cannot work."""
         kind = format_of(self.input)
         format_of(self.output)  # refuses a format that cannot be written
         if self.encoding and kind in BINARY_FORMATS:
@@ -58,6 +61,8 @@ class FileJob:
 
 @dataclass(frozen=True)
 class Summary:
+    """The counts and the time that are reported at the end of a job."""
+
     done: Tally  # the whole job; the rest describe this run
     resumed_rows: int
     tokens: int = 0
@@ -71,7 +76,10 @@ def run_job(
     progress: OnDone,
     report: Callable[[int, str], None],
 ) -> Summary:
-    """`report` gets each failed row's line and cause. Every refusal comes before the output is touched."""
+    """Run or resume a file job, and return its summary.
+
+    `report` is given each failed row's line and cause. Every refusal comes before the output is touched.
+    """
     job.check()
     encoding = job.encoding or (recorded_encoding(job.output) if job.resume else None)
     file = open_input(job.input, encoding, format_of(job.input) not in BINARY_FORMATS)
@@ -110,7 +118,7 @@ def _open_output(job: FileJob, identity: Identity, writer: Writer) -> OutputFile
 
 
 def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    """The cuts depend on the rows alone, so a resumed or distributed job forms the same batches."""
+    """Group rows into chunks. The cuts depend on the rows alone, so a resumed job forms the same batches."""
     chunk: list[Row] = []
     text = size = 0
     for row in rows:
@@ -127,6 +135,7 @@ def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
 def _generate(
     backend: Backend, chunks: Iterator[list[Row]], reach_line: Callable[[int], None]
 ) -> Iterator[tuple[list[Row], list[Outcome]]]:
+    """Send the chunks' texts through the backend, and yield each chunk with its outcomes."""
     sent: deque[list[Row]] = deque()
 
     def texts() -> Iterator[list[str]]:
@@ -145,6 +154,7 @@ def _generate(
 def _write(
     rows: list[Row], outcomes: list[Outcome], writer: Writer, done: Tally, report: Callable[[int, str], None]
 ) -> str:
+    """Return a chunk's rows and results as text for the output, and count them in `done`."""
     lines = []
     for row, outcome in zip(rows, outcomes, strict=True):
         refusal = writer.refusal(outcome.text or "") if isinstance(writer, ResultList) else None

@@ -1,4 +1,4 @@
-"""Results for an endless run of lines: in order, each as soon as it can be, and in bounded memory."""
+"""Generates for an endless run of lines: in order, each as soon as possible, and in bounded memory."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ GenerateBatch = Callable[[list[str]], list[Result]]
 
 @dataclass(frozen=True)
 class Answer:
+    """The result for one input line, or the reason that it has none."""
+
     line: int
     result: Result | None
     problem: str | None = None  # why there is no result
@@ -35,6 +37,8 @@ class Answer:
 
 @dataclass(eq=False)
 class _Task:
+    """One line that has been read and not yet answered."""
+
     line: Line
     group: RequestGroup | None = None
     error: Exception | None = None
@@ -43,6 +47,8 @@ class _Task:
 
 @dataclass
 class _Window:
+    """A queue of tasks that is full at a number of lines or of characters."""
+
     tasks: deque[_Task] = field(default_factory=deque)
     characters: int = 0
 
@@ -60,7 +66,10 @@ class _Window:
 
 
 class LineStream:
-    """It starts to read at once, so that lines gather while the model loads."""
+    """Reads lines on a thread of its own, and answers them in order.
+
+    It starts to read at once, so that lines gather while the model loads.
+    """
 
     def __init__(self, lines: Iterator[Line]) -> None:
         self._changed = threading.Condition()  # guards the fields below, and those of each task
@@ -72,7 +81,7 @@ class LineStream:
         threading.Thread(None, self._read, "seq2onnx-reader", [lines], daemon=True).start()
 
     def answers(self, runner: Runner, settings: DecodingSettings) -> Generator[list[Answer], None, None]:
-        """Each list holds the lines that have been answered since the last one."""
+        """Decode the lines with continuous batching, and yield lists of answers as they become ready."""
         pool = Pool(runner.engine, settings.beam_size, self._count, self._fail)
         try:
             while True:
@@ -90,7 +99,7 @@ class LineStream:
             raise self._read_error
 
     def batch_answers(self, generate: GenerateBatch) -> Generator[list[Answer], None, None]:
-        """The same for a single file, whose graph cannot take on lines while it runs."""
+        """Answer the lines one batch at a time, for a single file, whose graph cannot add rows as it runs."""
         while True:
             finished, new = self._wait()
             if not finished and not new:
@@ -101,7 +110,7 @@ class LineStream:
             raise self._read_error
 
     def _wait(self) -> tuple[list[_Task], list[_Task]]:
-        """The tasks to answer and those to start. There are neither once the input has ended."""
+        """Wait for work, and return the finished tasks and the new ones. At the end both are empty."""
         finished, new, running = list[_Task](), list[_Task](), self._running
         with self._changed:
             while True:
@@ -168,7 +177,7 @@ def _answer(task: _Task, runner: Runner) -> Answer:
 
 
 def _answer_batch(lines: list[Line], generate: GenerateBatch) -> list[Answer]:
-    """One bad line fails a whole batch, so such a batch is halved until that line is alone."""
+    """Answer a batch of lines. One bad line fails a whole batch, so it is halved until that line is alone."""
     try:
         results = generate(["" if line.problem else line.text for line in lines])
     except InputError as error:

@@ -1,4 +1,4 @@
-"""Cells that have types, as in Parquet, workbooks and JSON, on their way from one format to another."""
+"""Converts typed cells, as in Parquet, workbooks and JSON, for an output in another format."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from seq2onnx.jobs.rows import Row
 
 
 def as_text(value: object) -> str:
+    """Write a typed value as the text of a table's cell."""
     if value is None:
         return ""
     if isinstance(value, bool | dict | list | tuple):
@@ -27,7 +28,7 @@ def as_text(value: object) -> str:
 
 
 def as_json(value: object) -> object:
-    """What JSON has no type for becomes text."""
+    """Convert a value for JSON. Whatever JSON has no type for becomes text."""
     if isinstance(value, dict):
         return {key: as_json(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
@@ -37,6 +38,7 @@ def as_json(value: object) -> object:
 
 
 def texts_of(row: Row, names: Sequence[str]) -> list[str]:
+    """Return a row's cells as text, one for each of the column names."""
     if row.json is None:
         return row.cells
     fields = cells_of(row.json)
@@ -44,7 +46,7 @@ def texts_of(row: Row, names: Sequence[str]) -> list[str]:
 
 
 def values_of(row: Row, names: Sequence[str]) -> Sequence[object]:
-    """A text table's cells stay text."""
+    """Return a row's cells with their types. The cells of a CSV or TSV stay text."""
     if row.json is None:
         return row.cells if row.values is None else row.values
     fields = json.loads(row.json, parse_int=_integer, parse_float=_real)
@@ -56,7 +58,7 @@ def _integer(typed: str) -> int | str:
 
 
 def _real(typed: str) -> float | str:
-    """Text, if a float would lose digits."""
+    """Parse a JSON number as a float, or leave it as text if a float would lose digits."""
     with suppress(ArithmeticError):  # an exponent too large even for a Decimal
         if Decimal(repr(float(typed))) == Decimal(typed):
             return float(typed)

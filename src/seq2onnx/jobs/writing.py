@@ -1,4 +1,4 @@
-"""Rows and their results as text in the output's format."""
+"""Writes rows and their results as text in the output's format."""
 
 from __future__ import annotations
 
@@ -21,13 +21,16 @@ _NEEDS_QUOTES = {"csv": re.compile('[",;\t\r\n]'), "tsv": re.compile('^"|[\t\r\n
 
 
 class Writer(Protocol):
+    """Turns each input row and its result into the text that is appended to a job's output."""
+
     header: str
 
     def row(self, row: Row, result: str | None) -> str:
-        """`result` is None for a row that failed."""
+        """Return the output's text for one row. `result` is None for a row that failed."""
 
 
 def choose_writer(kind: Format, file: InputFile, sheet: Sheet, result_name: str) -> Writer:
+    """Make the writer for an output format, and refuse a result column whose name is taken."""
     if kind == "text":
         return _TextWriter()
     if not result_name.strip():
@@ -44,6 +47,8 @@ def choose_writer(kind: Format, file: InputFile, sheet: Sheet, result_name: str)
 
 
 class _TextWriter:
+    """Writes each result alone on one line."""
+
     header = ""
 
     def row(self, row: Row, result: str | None) -> str:
@@ -51,6 +56,8 @@ class _TextWriter:
 
 
 class _JsonWriter:
+    """Writes each row as a JSON object on one line, with the result as its last field."""
+
     header = ""
 
     def __init__(self, sheet: Sheet, result_name: str) -> None:
@@ -66,6 +73,8 @@ class _JsonWriter:
 
 
 class _TableWriter:
+    """Writes each row as CSV or TSV in the input's style, with the result as its last cell."""
+
     def __init__(self, kind: Format, file: InputFile, sheet: Sheet, result_name: str) -> None:
         self._names, self._is_tsv = sheet.names, kind == "tsv"
         # A TSV goes back quoted as it came, so that its rows stay the same byte for byte.

@@ -1,1 +1,1 @@
-"""An HTTP server with OpenAI's completions interface. It needs the `serve` extra."""
+"""Serves a model over HTTP with OpenAI's completions and chat API. It needs the `serve` extra."""

@@ -1,4 +1,4 @@
-"""The routes, and the API key and origins that guard them."""
+"""Defines the server's routes, and guards them with the API key and the allowed origins."""
 
 from __future__ import annotations
 
@@ -42,6 +42,7 @@ _BODIES: dict[str, type[Body]] = {
 
 
 def create_app(runner: Runner, config: Config) -> FastAPI:
+    """Build the ASGI application that serves one model."""
     metrics, planner = Metrics(), Planner(runner, config)
     batcher = Batcher(runner.engine, metrics.batch_inputs.observe)
     completions, scores = Completions(planner, config, batcher, metrics), Scores(planner, config, metrics)
@@ -103,6 +104,7 @@ def create_app(runner: Runner, config: Config) -> FastAPI:
 
 
 async def _explain(request: Request, error: Exception) -> Response:
+    """Turn an error, such as an unknown route, into a response in OpenAI's shape."""
     if isinstance(error, ApiError):
         return error_response(error)
     assert isinstance(error, HTTPException)
@@ -113,7 +115,10 @@ async def _explain(request: Request, error: Exception) -> Response:
 
 
 class _RequireKey:
-    """`/health` stays open, because a load balancer's probe has no key."""
+    """A middleware that refuses requests without the API key.
+
+    `/health` stays open, because a load balancer's probe has no key.
+    """
 
     def __init__(self, app: ASGIApp, key: str) -> None:
         self._app, self._key = app, key.encode()

@@ -1,4 +1,4 @@
-"""Continuous batching across HTTP requests: pools of decoding threads, which report to the tasks."""
+"""Batches the inputs of all HTTP requests together, on pools of decoding threads."""
 
 from __future__ import annotations
 
@@ -14,14 +14,15 @@ _MOST_LIGHT_SOURCES, _MOST_LIGHT_TOKENS = 8, 512
 
 
 def is_bulk(lengths: Sequence[int]) -> bool:
-    """Whether a request's sources would hold up others, with a long prefill or by filling a batch."""
+    """Tell whether inputs of these lengths would hold up others, by a long prefill or by filling a batch."""
     return len(lengths) > _MOST_LIGHT_SOURCES or sum(lengths) > _MOST_LIGHT_TOKENS
 
 
 class Batcher:
-    """Each beam size has a pool for bulk requests, and one beside it for the others.
+    """Runs tasks on shared decoding pools, and tells each task of its progress.
 
-    Call it from one thread. Tasks report from the workers' threads, as does each step's batch size.
+    Each beam size has one pool for bulk requests and one for the others. Call the batcher from one thread.
+    The tasks and `observe_batch_size` are called from the workers' threads.
     """
 
     def __init__(self, engine: Engine, observe_batch_size: Callable[[int], None]) -> None:
@@ -30,7 +31,7 @@ class Batcher:
         self._task_of: dict[Request, Task] = {}  # a request leaves it once its HTTP request has ended
 
     def load(self) -> tuple[int, int]:
-        """How many sources are running, and how many are waiting."""
+        """Count the inputs that are running, and those that are waiting."""
         loads = [pool.load() for pool in self._pools.values()]
         return sum(running for running, _ in loads), sum(waiting for _, waiting in loads)
 
@@ -60,6 +61,7 @@ class Batcher:
         return end
 
     def close(self) -> None:
+        """Cancel all remaining work, and wait for the workers to end."""
         for pool in self._pools.values():
             pool.close()
 

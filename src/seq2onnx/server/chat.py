@@ -128,7 +128,7 @@ def _chat(messages: list[Any]) -> tuple[Chat, list[Notice]]:
 
 
 def _is_about_tools(message: object) -> bool:
-    """Whether the message calls a tool or gives a tool's result."""
+    """Tell whether a message calls a tool or gives a tool's result."""
     return isinstance(message, dict) and bool(
         message.get("role") in _TOOL_ROLES or message.get("tool_calls") or message.get("function_call")
     )
@@ -147,6 +147,7 @@ def _attachment_type(part: object) -> str | None:
 
 
 def _message(message: Any, param: str) -> dict[str, str]:
+    """Check one message, and return its role and text. `param` names it in errors."""
     if not isinstance(message, dict):
         raise ApiError(f"{param} must be an object with a role and content.", param)
     role = message.get("role")
@@ -160,6 +161,7 @@ def _message(message: Any, param: str) -> dict[str, str]:
 
 
 def _text(content: Any, param: str) -> str:
+    """Return the text of a message's content, which is a string or a list of parts."""
     if isinstance(content, str):
         return content
     if not isinstance(content, list):

@@ -1,4 +1,4 @@
-"""`POST /v1/completions` and `POST /v1/chat/completions`, which differ only in their fields and replies."""
+"""Answers the completions route and the chat route, which differ only in their fields and replies."""
 
 from __future__ import annotations
 
@@ -31,6 +31,8 @@ _MOST_UPDATES_AT_ONCE = 256  # a client that reads slowly can leave a backlog of
 
 
 class Completions:
+    """Generates the text for a completion or a chat, and sends it whole or as a stream."""
+
     def __init__(self, planner: Planner, config: Config, batcher: Batcher, metrics: Metrics) -> None:
         self._planner, self._config, self._batcher, self._metrics = planner, config, batcher, metrics
 
@@ -42,6 +44,8 @@ class Completions:
         request: Request,
         send: Send,
     ) -> int:
+        """Answer one request, and return the status to count it under."""
+
         def plan() -> tuple[Completion, list[RequestGroup]]:
             completion = parse(body, self._config)
             return completion, self._planner.groups(completion)
@@ -105,11 +109,15 @@ class _Inbox:
         self._watcher = asyncio.create_task(self._watch(receive))
 
     def post(self, update: Update) -> None:
+        """Hand an update to the event loop. Any thread may call this."""
         with suppress(RuntimeError):  # a forced exit has closed the loop
             self._loop.call_soon_threadsafe(self._queue.put_nowait, update)
 
     async def read(self, reply: Reply) -> AsyncIterator[list[Update]]:
-        """Whatever has arrived, until every prompt has ended. Tokens and warnings go into `reply`."""
+        """Yield the updates as they arrive, until every prompt has ended.
+
+        It also counts their tokens in `reply`, and gives it their warnings at the end.
+        """
         notices = Notices()
         while self._left:
             ready = [self._checked(await self._queue.get())]
@@ -122,6 +130,7 @@ class _Inbox:
             yield ready
 
     def close(self) -> None:
+        """Stop watching for a disconnect."""
         self._watcher.cancel()
 
     async def _watch(self, receive: Receive) -> None:

@@ -1,4 +1,4 @@
-"""What the operator decides, and how a request is refused."""
+"""Holds the server's settings, and the error that refuses a request."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ _ERROR_TYPES = {
 
 @dataclass(frozen=True)
 class Config:
+    """The settings and limits that the server was started with."""
+
     name: str
     checks_name: bool = False
     api_key: str | None = None
@@ -32,6 +34,8 @@ class Config:
 
 
 class ApiError(Exception):
+    """An error that is sent to the client, with its HTTP status and the field (`param`) at fault."""
+
     def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None):
         super().__init__(message)
         self.param, self.status, self.code = param, status, code
@@ -44,5 +48,6 @@ class ApiError(Exception):
         return cls(respell(error, names), at_fault and names.get(at_fault, at_fault))
 
     def body(self) -> dict[str, Any]:
+        """Return the error as a JSON object in OpenAI's shape."""
         kind = _ERROR_TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}

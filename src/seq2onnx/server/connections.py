@@ -14,7 +14,7 @@ _BLANKS = rb"[ \t]*"
 
 
 class GuardedProtocol(H11Protocol, asyncio.BufferedProtocol):
-    """Adds deadlines for a request's headers and for a client's reading, and reads in small pieces.
+    """An HTTP connection that reads in small pieces, and limits the time to send headers or take a reply.
 
     It aborts a late connection rather than closing it, since closing waits until the client has read all.
     """
@@ -59,19 +59,21 @@ class GuardedProtocol(H11Protocol, asyncio.BufferedProtocol):
         super().connection_lost(exc)
 
     def _await_headers(self) -> None:
-        """The time runs from the first byte, so that a trickle does not renew it."""
+        """Start the deadline for a request's headers. A client that trickles bytes does not renew it."""
         if self._headers_timer is None:
             self._headers_timer = self.loop.call_later(self.client_timeout, self.transport.abort)
 
 
 def guarded_protocol(client_timeout: float) -> type[GuardedProtocol]:
+    """Make a `GuardedProtocol` class with this timeout, since uvicorn takes a class and no arguments."""
     return type(GuardedProtocol.__name__, (GuardedProtocol,), {"client_timeout": client_timeout})
 
 
 def make_h11_linear() -> None:
-    """Rewrite h11's patterns so that optional blanks are matched only from the start of their run.
+    """Make h11 parse a long run of blanks in linear time, by rewriting two of its private patterns.
 
-    They accept the same lines. Unchanged, they take many seconds to refuse a header of 60,000 spaces.
+    They accept the same lines. Unchanged, they take many seconds to refuse a header of 60,000 spaces. h11's
+    public size limit cannot prevent that without also refusing sound headers of that size.
     """
     for name, value in list(vars(h11._readers).items()):
         if isinstance(value, re.Pattern):

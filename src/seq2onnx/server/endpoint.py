@@ -1,7 +1,7 @@
-"""What the POST routes share: the queue, the body, refusals and metrics.
+"""Does what the POST routes share: it limits the queue, reads the body, sends errors and counts requests.
 
-They speak ASGI themselves, to see a disconnect at any point of a request. Each parses and tokenizes its body
-on a thread, however small the body is, since a short prefix on many prompts can take seconds.
+The routes speak ASGI themselves, to see a disconnect at any point of a request. Each parses and tokenizes its
+body on a thread, however small the body is, since a short prefix on many prompts can take seconds.
 """
 
 from __future__ import annotations
@@ -74,13 +74,16 @@ class Endpoint:
 
 
 async def disconnect(receive: Receive) -> None:
-    """Returns when the client has gone. Call it once the body is read."""
+    """Wait until the client has disconnected. Call it only after the body has been read."""
     while (await receive())["type"] != "http.disconnect":
         pass
 
 
 def as_refusal(error: BaseException) -> ApiError:
-    """What the client is told. uvicorn cancels a request only when it stops."""
+    """Turn any failure into the error that the client is sent, and log one that was not expected.
+
+    uvicorn cancels a request only when the server stops.
+    """
     if isinstance(error, ApiError):
         return error
     if isinstance(error, asyncio.CancelledError):

@@ -1,4 +1,4 @@
-"""Token log-probabilities as OpenAI reports them: by each token's text, where `generate` gives ids."""
+"""Reports log-probabilities by each token's text, as OpenAI does, where `generate` gives ids."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ _LONGEST_CONTEXT = 16  # ids; a longer run of tokens without text is no unfinish
 
 
 class TokenLogprob(NamedTuple):
+    """One output token with its log-probability, and the likeliest tokens at its position."""
+
     text: str
     logprob: float
     top: list[tuple[str, float]]  # best first
@@ -23,10 +25,10 @@ class TokenLogprob(NamedTuple):
 def token_logprobs(
     tokenizer: Tokenizer, output: Hypothesis, end: int | None, skip_special_tokens: bool = True
 ) -> list[TokenLogprob]:
-    """For the tokens that start before the character `end`.
+    """List the text and log-probability of each of an output's tokens that starts before the offset `end`.
 
-    A token's text is what it adds to the tokens before it, so that the texts join to the output's. That of
-    a skipped special token is its name.
+    A token's text is what it adds to the tokens before it, so that the texts join to the output's. That of a
+    skipped special token is its name.
     """
     found: list[TokenLogprob] = []
     context: list[int] = []  # from the last token that had text

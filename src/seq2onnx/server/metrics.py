@@ -1,4 +1,4 @@
-"""What `/metrics` reports."""
+"""Defines the Prometheus metrics that `/metrics` reports."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ _SOURCES = (1, 2, 4, 8, 16, 32, 64)
 
 
 class Metrics:
+    """Holds one server's counters, gauges and histograms, in a registry of their own."""
+
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)

@@ -1,4 +1,4 @@
-"""From a request's fields to work for the batcher, within the server's limits."""
+"""Turns a checked request into work for the batcher, within the server's limits."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _LOWEST_TEMPERATURE = 1e-6
 
 
 class Planner:
-    """It may be called from any thread."""
+    """Resolves a completion's options and tokenizes its inputs into decoding requests. Thread-safe."""
 
     def __init__(self, runner: Runner, config: Config) -> None:
         self.runner, self._config = runner, config
@@ -49,6 +49,7 @@ class Planner:
             raise OptionError.naming("The default options break the server's own limits. {}", error) from None
 
     def groups(self, completion: Completion) -> list[RequestGroup]:
+        """Build a group of decoding requests for each prompt, or raise an `ApiError`."""
         try:
             settings = self._settings(tuple(self._options_of(completion).items()))
             if isinstance(completion.prompts, Chat):
@@ -65,7 +66,10 @@ class Planner:
         return groups
 
     def with_end_token(self, item: object, options: GenerationOptions) -> tuple[object, list[Notice]]:
-        """Evaluation harnesses send token ids without the end token, as a decoder-only model takes them."""
+        """Add the end token to an input of token ids that lacks it, or give a notice if it does not fit.
+
+        Evaluation harnesses send ids without it, as a decoder-only model takes them.
+        """
         if not isinstance(item, list):
             return item, []
         ended = self.runner.tokenizer.with_end_token(item, options.src_lang)
@@ -74,12 +78,13 @@ class Planner:
         return ended, []
 
     def check_input_limit(self, options: GenerationOptions) -> None:
+        """Refuse a request that raises `max_input_tokens` above the server's own."""
         if options.max_input_tokens != self.defaults.max_input_tokens:
             asked = options.max_input_tokens or 0
             _check_limit("max_input_tokens", asked, self._input_limit, "--max-input-tokens")
 
     def _options_of(self, completion: Completion) -> dict[str, Any]:
-        """A chat goes through the checkpoint's template, unless the request or a flag turns that off."""
+        """Return a request's options. A chat uses the checkpoint's template unless that is turned off."""
         if isinstance(completion.prompts, Chat) and self.runner.tokenizer.has_chat_template:
             return {"chat_template": self._config.options.get("chat_template", True)} | completion.options
         return completion.options
@@ -93,23 +98,24 @@ class Planner:
         return settings
 
     def _defaults_for(self, task: str | None) -> GenerationOptions:
-        """A request's task replaces the server's, and its preset wins over the server's flags."""
+        """Return the default options for a request's task, whose preset wins over the server's flags."""
         if task in (None, self.defaults.task):
             return self.defaults
         flags = self.runner.merge({**self._config.options, "task": None})
         return self._within_limit(self.runner.merge({"task": task}, flags), {})
 
     def _within_limit(self, defaults: GenerationOptions, flags: Collection[str]) -> GenerationOptions:
-        """A length from the checkpoint gives way to the server's limit."""
+        """Lower a default length that came from the checkpoint to the server's limit."""
         most = self._config.max_output_tokens
         if "max_new_tokens" in flags or "max_length" in flags or defaults.length_limits()[1] - 1 <= most:
             return defaults
         return defaults.merge({"max_new_tokens": most})
 
     def _choose_search(self, given: dict[str, Any], defaults: GenerationOptions) -> dict[str, Any]:
-        """As with OpenAI, a temperature means one path: greedy at 0, and sampled above it.
+        """Choose greedy search, sampling or beams for a request, and return its options with that choice.
 
-        OpenAI samples by default, so its clients also send top_p, or ask for several choices, without one.
+        As with OpenAI, a temperature turns beams off: 0 is greedy, and a higher one samples. OpenAI samples
+        by default, so its clients also send top_p, or ask for several choices, without a temperature.
         """
         is_greedy = _is_greedy(given)
         is_constrained = any(given.get(name, getattr(defaults, name)) for name in CONSTRAINTS)
@@ -168,7 +174,10 @@ class Planner:
         return groups
 
     def _refuse_many_sentences(self, prompts: list[object], options: GenerationOptions, param: str) -> None:
-        """Splitting twice costs far less than tokenizing a body's worth of sentences."""
+        """Refuse prompts that split into more sentences than the server takes at once.
+
+        Splitting them twice costs far less than tokenizing a whole body of sentences.
+        """
         from seq2onnx.tokenizer.sentences import split_document
 
         language, most = self.runner.tokenizer.source_language(options), self._config.max_inputs
@@ -180,7 +189,7 @@ class Planner:
 
 
 def _is_greedy(given: Mapping[str, Any]) -> bool:
-    """Whether a request's temperature is 0, or a stand-in such as the 1e-8 that some clients send for it."""
+    """Tell whether a request's temperature is 0, or a stand-in such as the 1e-8 that some clients send."""
     return bool(given.get("temperature", 1) < _LOWEST_TEMPERATURE)
 
 
@@ -194,7 +203,7 @@ def _check_limit(name: str, asked: int, most: int, flag: str, counted: str = "")
 
 
 def _fix_seeds(groups: list[RequestGroup]) -> None:
-    """A request that is run again after a neighbour's failure must repeat what it has streamed."""
+    """Give each sampled input a random seed, so that a rerun after a failed batch repeats its stream."""
     for group in groups:
         if group.sentences is None and group.requests:
             settings = copy.copy(group.requests[0].settings)

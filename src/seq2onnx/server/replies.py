@@ -1,4 +1,4 @@
-"""Replies in OpenAI's shapes, whole or in chunks. A list that can be long is given as an iterator."""
+"""Builds replies in OpenAI's shapes, whole or in chunks. A list that can be long is an iterator."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for the infinity that JSON lacks
 
 
 class Reply(ABC):
+    """Builds the JSON of one request's reply. A subclass gives the shape of one route."""
+
     id_prefix: str
     whole_object: str
     chunk_object: str
@@ -27,6 +29,7 @@ class Reply(ABC):
         self._id, self._created, self._model = self.id_prefix + uuid.uuid4().hex, int(time.time()), model
 
     def whole(self, updates: Iterable[Update]) -> Json:
+        """Build the reply that is not streamed, from the updates of all its prompts."""
         choices = sorted((each for update in updates for each in update.choices), key=lambda c: c.index)
         written = (self._choice(choice, is_chunk=False) for choice in choices)
         return self._body(self.whole_object, written, usage(self.input_tokens, self.output_tokens))
@@ -36,16 +39,18 @@ class Reply(ABC):
         return []
 
     def chunk(self, choice: Choice) -> Json:
+        """Build the chunk of a stream that carries a piece of one choice."""
         written = [self._choice(choice, is_chunk=True)]
         # Only log-probabilities make a chunk long, and one without an iterator is quicker to encode.
         return self._body(self.chunk_object, written if choice.logprobs is None else iter(written), None)
 
     def usage_chunk(self) -> Json:
+        """Build the last chunk of a stream, which counts its tokens."""
         return self._body(self.chunk_object, [], usage(self.input_tokens, self.output_tokens))
 
     @abstractmethod
     def _content(self, choice: Choice, is_chunk: bool) -> Json:
-        """A choice's text and log-probabilities."""
+        """Return the fields that hold a choice's text and log-probabilities."""
 
     def _choice(self, choice: Choice, is_chunk: bool) -> Json:
         fields = self._content(choice, is_chunk)
@@ -62,6 +67,8 @@ class Reply(ABC):
 
 
 class TextReply(Reply):
+    """Builds a reply of `/v1/completions`."""
+
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
     def _content(self, choice: Choice, is_chunk: bool) -> Json:
@@ -77,6 +84,8 @@ class TextReply(Reply):
 
 
 class ChatReply(Reply):
+    """Builds a reply of `/v1/chat/completions`."""
+
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
     def opening_chunks(self, choices: int) -> list[Json]:
@@ -101,6 +110,7 @@ class ChatReply(Reply):
 
 
 def usage(input_tokens: int, output_tokens: int) -> Json:
+    """Build the `usage` object, which counts a request's tokens."""
     return {
         "prompt_tokens": input_tokens,
         "completion_tokens": output_tokens,
@@ -109,11 +119,12 @@ def usage(input_tokens: int, output_tokens: int) -> Json:
 
 
 def finite(logprob: float) -> float:
+    """Return a log-probability that JSON can hold, with OpenAI's stand-in for minus infinity."""
     return logprob if math.isfinite(logprob) else _IMPOSSIBLE
 
 
 def _by_text(tokens: list[tuple[str, float]]) -> dict[str, float]:
-    """Of two tokens with one spelling, the first is kept."""
+    """Map each token's text to its log-probability. Of two tokens with one spelling, the first is kept."""
     found: dict[str, float] = {}
     for text, logprob in tokens:
         found.setdefault(text, finite(logprob))

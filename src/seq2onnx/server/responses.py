@@ -25,11 +25,13 @@ _ERROR_HEADERS = {
 
 
 def json_response(body: Mapping[str, Any], status: int = 200) -> Response:
+    """Build the response for a short JSON body."""
     # ASCII escapes keep a lone surrogate, quoted from a bad request, from failing the reply.
     return Response(json.dumps(body), status, _ERROR_HEADERS.get(status), "application/json")
 
 
 def error_response(error: ApiError) -> Response:
+    """Build the response that tells the client of an error."""
     return json_response(error.body(), error.status)
 
 
@@ -51,6 +53,7 @@ async def encoded_events(bodies: Iterable[Mapping[str, Any]]) -> AsyncIterator[b
 
 
 def error_event(error: ApiError) -> bytes:
+    """Encode an error as a server-sent event, for a stream whose status has already been sent."""
     return "".join(_event_pieces([error.body()])).encode()
 
 

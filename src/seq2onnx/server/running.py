@@ -1,4 +1,4 @@
-"""The listening socket, and uvicorn on top of it."""
+"""Opens the listening socket, and runs the application on it with uvicorn."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _DRAIN_SHARE, _EXIT_SHARE = 0.8, 0.95
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Bound but not listening, so that a taken port is reported before the model is loaded."""
+    """Bind a socket without listening yet, so that a taken port is reported before the model is loaded."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         # asyncio turns off Nagle's delay only when the protocol is named.
@@ -42,13 +42,17 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 def is_loopback(listener: socket.socket) -> bool:
+    """Tell whether only this machine can reach a socket."""
     return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
 def run_server(
     runner: Runner, config: Config, listener: socket.socket, on_ready: Callable[[str], None]
 ) -> None:
-    """Returns after SIGTERM, once every request in the queue has been answered or has run out of time."""
+    """Serve a model until a signal stops it. `on_ready` is given the URL once the socket listens.
+
+    After SIGTERM it returns when every queued request has been answered or has run out of time.
+    """
     make_h11_linear()
     settings = uvicorn.Config(
         create_app(runner, config),
@@ -72,7 +76,7 @@ def run_server(
 
 
 class _Server(uvicorn.Server):
-    """Ends the process in time after SIGTERM or Ctrl+C, even if a thread's work cannot be cancelled."""
+    """A uvicorn server that exits in time after SIGTERM or Ctrl+C, even if a thread cannot be cancelled."""
 
     def __init__(self, settings: uvicorn.Config, seconds_to_exit: float) -> None:
         super().__init__(settings)

@@ -1,4 +1,4 @@
-"""`POST /v1/score`: `Model.score` over HTTP."""
+"""Answers `POST /v1/score`, which is `Model.score` over HTTP."""
 
 from __future__ import annotations
 
@@ -38,13 +38,17 @@ class ScoreBody(Body):
 
 
 class Scores:
-    """Requests take turns on a thread, a few pairs at a time. Bulk requests have a thread of their own."""
+    """Scores the pairs of each request.
+
+    Requests take turns on a thread, a few pairs at a time. Bulk requests have a thread of their own.
+    """
 
     def __init__(self, planner: Planner, config: Config, metrics: Metrics) -> None:
         self._planner, self._config, self._metrics = planner, config, metrics
         self._threads = {bulk: ThreadPoolExecutor(1, "seq2onnx-score") for bulk in (False, True)}
 
     async def answer(self, body: bytes, request: Request, send: Send) -> int:
+        """Answer one request, and return the status to count it under."""
         pairs = await run_in_threadpool(self._plan, body)
         thread = self._threads[is_bulk([pair.tokens for pair in pairs])]
         scores: dict[int, TargetScore] = {}
@@ -68,6 +72,7 @@ class Scores:
         return 200
 
     def close(self) -> None:
+        """Drop the work that is waiting, and wait for the scoring threads to end."""
         for thread in self._threads.values():
             thread.shutdown(cancel_futures=True)
 
@@ -96,7 +101,7 @@ class Scores:
 
 
 def _turns(pairs: list[Pair]) -> Iterator[list[int]]:
-    """Indices, longest first so that a turn's pairs pad little."""
+    """Split the pairs into small batches of indices, longest first so that a batch needs little padding."""
     turn: list[int] = []
     tokens = 0
     for index in sorted(range(len(pairs)), key=lambda index: -len(pairs[index].source)):

@@ -1,4 +1,4 @@
-"""One prompt on its way through the batcher, and what it tells the request that is waiting for it."""
+"""Follows each prompt while it is decoded, and reports its text to the HTTP request that waits for it."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from seq2onnx.server.logprobs import TokenLogprob, token_logprobs
 
 
 class Choice(NamedTuple):
+    """One output of a prompt, or in a stream a piece of one."""
+
     index: int  # type: ignore[assignment]  # among those of all the request's prompts
     text: str  # in a stream, only what has not been sent yet
     finish_reason: str | None = None
@@ -28,7 +30,7 @@ class Choice(NamedTuple):
 
 @dataclass(frozen=True)
 class Update:
-    """Pieces of a stream, a prompt's final choices, or its failure."""
+    """A task's report to its HTTP request: pieces of a stream, the final choices, or a failure."""
 
     choices: list[Choice] = field(default_factory=list)
     is_last: bool = False
@@ -37,7 +39,10 @@ class Update:
 
 
 class Task:
-    """Worker threads call `advance`, `finish_one` and `fail`."""
+    """Turns the decoding of one prompt into updates, and applies the client's stop strings.
+
+    The workers' threads call `advance`, `finish_one` and `fail`.
+    """
 
     def __init__(
         self,
@@ -64,7 +69,7 @@ class Task:
         self._streams = [TextStream(runner, group, at) for at in range(len(self._drafts)) if is_followed]
 
     def advance(self) -> None:
-        """After each step: pass on new text, and end at a stop string."""
+        """Pass on the text that the last step added, and end the task if it holds a stop string."""
         if not self._streams:
             return
         stops, pieces = self._completion.stops, []
@@ -85,7 +90,10 @@ class Task:
             self._notify(Update(pieces))
 
     def finish_one(self) -> None:
-        """One of the requests has finished, or there is none."""
+        """Count one decoding request as finished, and send the final choices after the last.
+
+        A task without any request is finished by one call.
+        """
         with self._lock:
             self._left -= 1
             if self._left > 0:
@@ -97,6 +105,7 @@ class Task:
         self._end(list(map(self._choice, self._drafts, outputs)))
 
     def fail(self, error: Exception) -> None:
+        """End the task with an error."""
         # Only decoding can show that a request's options leave no token.
         if isinstance(error, OptionError):
             error = ApiError.from_error(error, self._completion.names)
@@ -122,7 +131,7 @@ class Task:
 
 @dataclass(slots=True)
 class _Draft:
-    """A choice while it is generated."""
+    """The text of a choice that is still being generated, and how much of it has been sent."""
 
     index: int
     text: str = ""
@@ -130,7 +139,10 @@ class _Draft:
 
 
 def _first_stop(text: str, stops: Sequence[str]) -> int | None:
-    """Where the stop string that is complete first begins, however the text was cut into pieces."""
+    """Return where the first stop string begins, or None if the text has none.
+
+    The first is the one that ends earliest, so the answer does not depend on how the text arrived.
+    """
     found = [(start + len(stop), start) for stop in stops if (start := text.find(stop)) >= 0]
     return min(found)[1] if found else None
 

@@ -1,1 +1,1 @@
-"""Parquet files, read and written a batch at a time. They need the `tables` extra."""
+"""Reads and writes Parquet files a batch at a time. It needs the `tables` extra."""

@@ -1,4 +1,4 @@
-"""Arrow's arrays and scalars as Python values, with nothing lost on the way."""
+"""Converts Arrow's arrays and scalars to Python values, and loses nothing on the way."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ _OUT_OF_RANGE = "<value out of range"  # what Arrow makes of a date that it cann
 
 
 def is_text(kind: Any) -> bool:
+    """Tell whether an Arrow type holds strings. A column of nulls alone counts too."""
     if pa.types.is_dictionary(kind):
         return is_text(kind.value_type)
     return kind in (pa.string(), pa.large_string(), pa.string_view(), pa.null())

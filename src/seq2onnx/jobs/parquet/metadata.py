@@ -1,4 +1,4 @@
-"""The schemas that pandas, Spark and other programs keep in a Parquet file's metadata.
+"""Reads and updates the schemas that pandas, Spark and others keep in a Parquet file's metadata.
 
 Each program trusts its own schema over the file's, so a new column must be listed there too.
 """

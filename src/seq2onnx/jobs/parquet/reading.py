@@ -1,4 +1,4 @@
-"""A Parquet file as rows, and its copy with a column of results."""
+"""Reads a Parquet file as rows, and copies it with a column of results."""
 
 from __future__ import annotations
 
@@ -93,6 +93,8 @@ def _tell_of_periods(schema: Any, path: Path) -> None:
 
 
 class _Table:
+    """A Parquet file that is read in batches, with the settings that keep its types intact."""
+
     def __init__(self, path: Path) -> None:
         self._path, self._int96_unit = path, "us"
         self._categoricals: list[str] = []
@@ -114,9 +116,11 @@ class _Table:
         self.metadata.pop(b"ARROW:schema", None)
 
     def batches(self) -> Iterator[Any]:
+        """Read the file's record batches from the start."""
         return chain.from_iterable(self._groups())
 
     def copy_with(self, result_name: str, results: Results, file: BinaryIO) -> None:
+        """Write a copy of the table to `file`, with the results as a new last column."""
         for column in self._unwritable:
             notify(
                 f"The column {column.path!r} keeps its bytes but loses its type, {column.converted_type}, "

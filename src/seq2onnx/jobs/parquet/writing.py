@@ -1,4 +1,4 @@
-"""Writing Parquet in bounded memory, and a new table from the rows of another format."""
+"""Writes Parquet in bounded memory, and makes a new table from the rows of another format."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _TYPES = {
 
 
 def write_parquet(sheet: Sheet, result_name: str, results: Results, file: BinaryIO) -> None:
-    """A new table from another format. A column whose values are of several types becomes text."""
+    """Write another format's rows and their results as Parquet. A column of mixed types becomes text."""
     seen: list[set[type]] = [set() for _ in sheet.names]
     for row in sheet.rows():
         for types, value in zip(seen, values_of(row, sheet.names), strict=True):
@@ -66,7 +66,7 @@ def write_groups(writer: Any, batches: Iterable[Any]) -> None:
 
 
 def _python_types(value: object) -> list[type]:
-    """`object` marks an integer that a float would round."""
+    """List the types that a value asks of its column. `object` marks an integer that a float would round."""
     if type(value) is int and abs(value) > 2**53:
         return [int, object] if -(2**63) <= value < 2**63 else [str]
     return [] if value is None else [type(value)]

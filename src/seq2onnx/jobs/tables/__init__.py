@@ -1,1 +1,1 @@
-"""CSV and TSV, as spreadsheets, programs and people write them."""
+"""Reads CSV and TSV as spreadsheets, programs and people write them."""

@@ -1,4 +1,4 @@
-"""Finding a table's delimiter and its header, which may stand below a title."""
+"""Finds a table's delimiter and its header, which may stand below a title."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _NOT_A_NAME = re.compile(r"\A[-+]?[\d.,]+\Z|\A \S|\w\w[.!?]\Z")
 
 @dataclass(frozen=True)
 class Header:
-    """A row that may be the header."""
+    """A row that may be a table's header, as one delimiter splits it, with the rows below it."""
 
     record: Record
     delimiter: str
@@ -33,20 +33,22 @@ class Header:
 
     @property
     def width(self) -> int:
+        """The number of columns."""
         return len(self.record.cells)
 
     @property
     def holds_rows(self) -> bool:
-        """It has several columns, and most rows have no more. Some programs leave off empty last cells."""
+        """Whether it has several columns, and most rows have no more. Some programs omit empty last cells."""
         return self._is_backed(sum(row.filled <= self.width for row in self.below))
 
     @property
     def matches_rows(self) -> bool:
-        """It has several columns, and most rows have just as many."""
+        """Whether it has several columns, and most rows have just as many."""
         return self._is_backed(sum(self.width in (len(row.cells), row.filled) for row in self.below))
 
     @property
     def reads_as_names(self) -> bool:
+        """Whether its cells look like names of columns, and not like numbers, prose or repeated values."""
         cells = self.record.cells
         # Joining files repeats the whole header. Otherwise, what recurs in a column is a value.
         others = (row.cells for row in self.below if row.cells != cells)
@@ -59,6 +61,7 @@ class Header:
 
 
 def find_header(file: InputFile, column: str | None, usual_delimiter: str) -> Header:
+    """Find a text table's header and delimiter, by trying each delimiter on the first lines."""
     sample = list(_sample(file))
     rows: list[Header] = []
     for delimiter in dict.fromkeys(usual_delimiter + DELIMITERS):
@@ -69,7 +72,7 @@ def find_header(file: InputFile, column: str | None, usual_delimiter: str) -> He
 
 
 def choose_header(rows: list[Header], column: str | None) -> Header:
-    """The first row that names `column`. If none does, the row whose names the user should be shown."""
+    """Choose the first row that names `column`, or else the row whose names the user should be shown."""
     named = [row for row in rows if column is not None and fold(column) in map(fold, row.record.cells)]
     if not named:
         return _likeliest(rows)
@@ -85,7 +88,7 @@ def choose_header(rows: list[Header], column: str | None) -> Header:
 
 
 def _likeliest(rows: list[Header]) -> Header:
-    """Commas in a column of sentences do not make a table: the parts of a sentence are not names."""
+    """Choose the row that looks most like a header. Sentences that commas split do not count as names."""
     top = [row for row in rows if row.record.line == rows[0].record.line]
     tables = [row for row in top if row.holds_rows and row.reads_as_names]
     tables += [row for row in rows if row.matches_rows and row.reads_as_names]
@@ -104,6 +107,7 @@ def _sample(file: InputFile) -> Iterator[Line]:
 
 
 def header_candidates(sample: Iterable[Record], delimiter: str) -> Iterator[Header]:
+    """Yield each of the first filled rows as a possible header."""
     records = [record for record in sample if record.filled]
     for position, record in enumerate(records[:HEADER_WITHIN]):
         yield Header(record, delimiter, position, records[position + 1 :])

@@ -1,4 +1,4 @@
-"""Deciding, once for a file, whether its quotes are CSV's or part of the text.
+"""Decides, once for a file, whether its quotes are CSV's or part of the text.
 
 A corpus is joined with tabs and never quotes, while a spreadsheet quotes by rule. So the question is whether
 any such rule explains every quote in the file.
@@ -30,13 +30,15 @@ _RULES = {
 
 
 class Quoting(NamedTuple):
+    """The verdict on whether a table's quotes are CSV's or part of its text."""
+
     is_csv: bool
     needs_quotes: re.Pattern[str] | None = None  # the rule that the file follows, if it shows one
     doubtful_line: int | None = None  # a row that reads well the other way too
 
 
 def decide_quoting(header: Record, rows: Iterable[Record], delimiter: str) -> Quoting:
-    """The records were read by CSV's rules."""
+    """Decide how a table uses quotes, from its records as CSV's rules read them."""
     width = len(header.cells)
     if width > 1 and delimiter in _CSV_DELIMITERS:
         return Quoting(True)
@@ -51,6 +53,8 @@ def decide_quoting(header: Record, rows: Iterable[Record], delimiter: str) -> Qu
 
 @dataclass
 class _Evidence:
+    """Counts the signs for and against CSV quoting in a table's rows."""
+
     delimiter: str
     width: int
     rules: list[re.Pattern[str]]  # those that explain every row so far
@@ -64,6 +68,7 @@ class _Evidence:
     bare: int = 0  # cells that hold a quote and are not in quotes
 
     def add(self, row: Record) -> None:
+        """Count the signs in one row, and drop the quoting rules that it contradicts."""
         if row.breaks_quoting:
             self.broken += 1
             self.rules = []
@@ -98,6 +103,7 @@ class _Evidence:
             self.rules = []
 
     def verdict(self) -> Quoting:
+        """Weigh the signs that were counted."""
         against, support = self.broken + self.bare, self.needed + self.doubled
         if not self.quoted:
             return Quoting(is_csv=not against)
@@ -120,7 +126,7 @@ class _Evidence:
 
 
 def _quoted(record: Record) -> Iterator[bool]:
-    """Whether each cell was in quotes, which `csv.reader` does not tell."""
+    """Yield whether each of a record's cells was in quotes, which `csv.reader` does not tell."""
     typed, position = record.typed, 0
     for cell in record.cells:
         is_quoted = typed.startswith('"', position)

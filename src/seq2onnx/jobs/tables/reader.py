@@ -1,4 +1,4 @@
-"""A table as rows of the header's width. A row that does not fit fails alone."""
+"""Reads a CSV or TSV file as rows of the header's width. A row that does not fit fails alone."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ _NO_HEADER = "If there is no header, rename the file to end in .txt."
 def read_table(
     file: InputFile, column: str | None, usual_delimiter: str, is_csv: bool | None = None
 ) -> Sheet:
-    """`is_csv` says whether quotes are CSV's. By default the file's own quotes decide."""
+    """Open a CSV or TSV file as a sheet.
+
+    `is_csv` says whether its quotes are CSV's. By default the file's own use of quotes decides.
+    """
     header = find_header(file, column, usual_delimiter)
     names, line = header.record.cells, header.record.line
     if column is None and header.record.filled > 1 and not header.reads_as_names:
@@ -66,6 +69,8 @@ def _choose_quoting(file: InputFile, header: Header) -> Quoting:
 
 
 class _Shaper:
+    """Fits each record to the header's width, and finds what is wrong with one that does not fit."""
+
     def __init__(self, header: Header, column: int, is_csv: bool) -> None:
         self._width, self._column, self._delimiter = header.width, column, header.delimiter
         self._is_csv = is_csv
@@ -74,6 +79,7 @@ class _Shaper:
         self._usual_cells = min((len(row.cells) for row in header.below), default=0)
 
     def row(self, record: Record) -> Row:
+        """Turn a record into a row."""
         width, problem = self._width, record.problem
         if width == 1 and self._delimiter != "\t" and (len(record.cells) > 1 or record.breaks_quoting):
             record = Record(record.lines, [record.typed])  # one column has nothing to delimit
@@ -97,7 +103,7 @@ class _Shaper:
         return Row(record.line, cells, cells[self._column].lstrip(BYTE_ORDER_MARK), problem)
 
     def _is_padded(self, record: Record) -> bool:
-        """Whether the cells beyond the header are spare delimiters, and not cells that a comma pushed out."""
+        """Tell whether the cells beyond the header come from spare delimiters, not from commas in text."""
         if record.filled > self._width:
             return False
         splits_prose = self._delimiter != "\t" and not self._is_spaced
@@ -106,7 +112,7 @@ class _Shaper:
         return len(record.cells) <= self._usual_cells or record.filled <= self._column + 1
 
     def _without_spaces(self, record: Record) -> Record:
-        """Where a space follows each delimiter, it hides the quotes from `csv.reader`."""
+        """Split a record again if a space after each delimiter hid its quotes from `csv.reader`."""
         cells = record.cells
         is_hidden = any(cell.startswith(" ") and cell.lstrip(" ").startswith('"') for cell in cells[1:])
         if is_hidden and (self._is_spaced or (len(cells) > self._width and cells[1].startswith(" "))):
@@ -117,5 +123,5 @@ class _Shaper:
 
 
 def _holds_quotes_as_text(cell: str) -> bool:
-    """As in `"No" he said`: its quotes are in pairs, and no pair is around the whole."""
+    """Tell whether a cell's quotes read as prose, as in `"No" he said`: in pairs, and not around it all."""
     return cell.count('"') % 2 == 0 and not (cell.startswith('"') and cell.endswith('"'))

@@ -1,4 +1,4 @@
-"""Lines split into cells, with quotes read as CSV's or as text."""
+"""Splits lines into cells, with quotes read either as CSV's or as text."""
 
 from __future__ import annotations
 
@@ -20,19 +20,22 @@ class Record:
 
     @property
     def line(self) -> int:
+        """The number of the record's first line."""
         return self.lines[0].number
 
     @property
     def typed(self) -> str:
+        """The record's text as it stands in the file, without the last line ending."""
         return without_break("".join(line.text for line in self.lines))
 
     @property
     def problem(self) -> str | None:
+        """What is wrong with the first of its lines that is damaged, if any is."""
         return next((line.problem for line in self.lines if line.problem), None)
 
     @property
     def filled(self) -> int:
-        """How many cells there are without the blank ones at the end."""
+        """The number of cells, without the blank ones at the end."""
         count = len(self.cells)
         while count and not self.cells[count - 1].strip():
             count -= 1
@@ -40,15 +43,17 @@ class Record:
 
 
 def without_break(text: str) -> str:
+    """Remove one line ending from the end of a text."""
     return text.removesuffix("\n").removesuffix("\r")
 
 
 def plain_records(lines: Iterable[Line], delimiter: str) -> Iterator[Record]:
+    """Split each line at every delimiter, and treat quotes as text."""
     return (Record([line], without_break(line.text).split(delimiter)) for line in lines)
 
 
 def csv_records(lines: Iterable[Line], delimiter: str) -> Iterator[Record]:
-    """Unlike `csv.reader` alone, this does not let a stray quote swallow the rows after it."""
+    """Split lines by CSV's rules. Unlike `csv.reader` alone, a stray quote does not swallow later rows."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     source, again = iter(lines), deque[Line]()
 
@@ -76,7 +81,7 @@ def csv_records(lines: Iterable[Line], delimiter: str) -> Iterator[Record]:
 
 
 def join_stray_returns(lines: Iterable[Line], delimiter: str, width: int) -> Iterator[Line]:
-    """A lone CR inside a row is text, where the parts on both sides of it make just one row."""
+    """Rejoin the lines that a lone CR split, where the parts together have the width of one row."""
     parts: list[Line] = []
     delimiters = size = 0
     for line in lines:

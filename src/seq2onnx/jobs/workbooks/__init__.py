@@ -1,1 +1,1 @@
-"""Excel workbooks. They need the `tables` extra."""
+"""Reads and writes Excel workbooks. It needs the `tables` extra."""

@@ -1,4 +1,4 @@
-"""A cell's value and text, as far as its number format decides them.
+"""Reads a workbook cell's value and text, as far as its number format decides them.
 
 A format is applied where it gives a number its meaning: dates, and codes such as 00123. Formats that only
 round or decorate, such as 0.0% or a currency, are not, so that no digit is lost.

@@ -1,4 +1,4 @@
-"""The sheet of a workbook that holds the column, read as its CSV would be."""
+"""Finds the sheet of a workbook that holds the column, and reads it as its CSV would be read."""
 
 from __future__ import annotations
 

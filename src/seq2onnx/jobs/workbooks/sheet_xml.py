@@ -1,4 +1,4 @@
-"""A worksheet's XML, into which a column is spliced with every other byte kept.
+"""Measures a worksheet's XML, and splices a column into it while keeping every other byte.
 
 Saving through openpyxl would drop charts, shapes and the stored value of every formula.
 """
@@ -26,6 +26,8 @@ _ESCAPED = re.compile("_x(00[01][0-9A-Fa-f]|005[Ff])_")
 
 
 class _Tag(NamedTuple):
+    """An opening or closing XML tag, with its place in the file and in the sheet."""
+
     name: str  # a closing tag's starts with a slash
     prefix: str
     attributes: dict[str, str]
@@ -36,6 +38,8 @@ class _Tag(NamedTuple):
 
 
 class Splice(NamedTuple):
+    """An edit that replaces a range of a file's bytes with new text."""
+
     start: int
     end: int
     text: str
@@ -43,7 +47,10 @@ class Splice(NamedTuple):
 
 @dataclass
 class Extent:
-    """The cells that hold something. Those that only have a format do not count."""
+    """The size of the part of a sheet that holds values, with its hidden rows and uncalculated formulas.
+
+    Cells that only have a format do not count.
+    """
 
     rows: int = 0
     columns: int = 0
@@ -53,7 +60,7 @@ class Extent:
 
 
 def has_placeholders(workbook_xml: IO[bytes]) -> bool:
-    """Whether the workbook's writer calculated nothing, and stored a placeholder as each formula's value."""
+    """Tell whether a workbook's writer calculated nothing, and stored a placeholder for each formula."""
     found = next((tag.attributes for tag in _tags(workbook_xml) if tag.name == "calcPr"), {})
     is_manual = found.get("calcId") == _XLSXWRITER and found.get("calcOnSave") == "0"
     return found.get("fullCalcOnLoad") in _TRUE or is_manual
@@ -112,6 +119,7 @@ def new_column(
 
 
 def copy_spliced(xml: IO[bytes], splices: Iterator[Splice], target: IO[bytes]) -> None:
+    """Copy XML to `target`, and apply the edits, which come in order, on the way."""
     position = 0
     for start, end, text in splices:
         while position < start and (block := xml.read(min(_BLOCK, start - position))):
@@ -122,11 +130,15 @@ def copy_spliced(xml: IO[bytes], splices: Iterator[Splice], target: IO[bytes]) -
 
 
 def escape_controls(text: str) -> str:
+    """Write the characters that XML cannot hold in Excel's escapes, such as _x0001_."""
     return _NEEDS_ESCAPE.sub(lambda found: f"_x{ord(found[0]):04X}_", text)
 
 
 def unescape_controls(text: str) -> str:
-    """Only controls, because openpyxl makes a shared string's literal _x0041_ look like an escape."""
+    """Turn Excel's escapes of control characters back into those characters.
+
+    Other escapes stay, because openpyxl makes a shared string's literal _x0041_ look like one.
+    """
     return _ESCAPED.sub(lambda found: chr(int(found[1], 16)), text)
 
 
@@ -171,14 +183,14 @@ def _element(prefix: str, name: str, attributes: dict[str, str]) -> str:
 
 
 def _cell(prefix: str, reference: str, style: str, text: str) -> str:
-    """An inline string is never a formula."""
+    """Write the XML of a cell that holds an inline string, which is never taken for a formula."""
     content = escape(escape_controls(text))
     string = f'<{prefix}is><{prefix}t xml:space="preserve">{content}</{prefix}t></{prefix}is>'
     return f'<{prefix}c r="{reference}" s="{style}" t="inlineStr">{string}</{prefix}c>'
 
 
 def _tags(xml: IO[bytes]) -> Iterator[_Tag]:
-    """The sheet's own elements, without the extensions that may reuse their names."""
+    """Yield the tags of a sheet's own elements, without those of extensions that may reuse their names."""
     parser, found, pieces = expat.ParserCreate(), list[_Tag](), list[str]()
     row = column = extensions = 0
 

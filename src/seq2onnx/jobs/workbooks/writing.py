@@ -1,4 +1,4 @@
-"""A workbook with results: a copy of the input's, or a new one from another format."""
+"""Writes a workbook with results: a copy of the input's, or a new one from another format."""
 
 from __future__ import annotations
 
@@ -35,7 +35,10 @@ def copy_workbook(
     results: Results,
     file: BinaryIO,
 ) -> None:
-    """`part` names the sheet inside the archive."""
+    """Copy a workbook to `file`, with a column of results added to one sheet.
+
+    `part` names that sheet's file inside the archive.
+    """
     texts = ((row, text) for row, text in enumerate(chain([result_name], results), header_row) if text)
     with zipfile.ZipFile(path) as source, zipfile.ZipFile(file, "w") as target:
         for entry in source.infolist():
@@ -50,6 +53,7 @@ def copy_workbook(
 
 
 def check_fits(sheet: Sheet, path: Path) -> None:
+    """Refuse an input that has more rows or columns, or longer cells, than a workbook can hold."""
     remedy = "Give --output a name that ends in .csv or .parquet."
     if len(sheet.names) >= MAX_COLUMNS:
         raise InputError(f"{path} has more columns than a sheet's {MAX_COLUMNS:,} leave room for. {remedy}")
@@ -64,11 +68,12 @@ def check_fits(sheet: Sheet, path: Path) -> None:
 
 
 def is_too_long(text: str) -> bool:
-    """Excel counts in UTF-16, and openpyxl cuts the escaped text."""
+    """Tell whether a text is too long for a cell. Excel counts in UTF-16, and openpyxl counts escapes too."""
     return len(escape_controls(text).encode("utf-16-le")) > 2 * MAX_CELL_CHARACTERS
 
 
 def write_workbook(sheet: Sheet, result_name: str, results: Results, file: BinaryIO) -> None:
+    """Write another format's rows and their results as a new workbook."""
     book = Workbook(write_only=True)
     page = book.create_sheet()
 
@@ -96,7 +101,7 @@ def write_workbook(sheet: Sheet, result_name: str, results: Results, file: Binar
 
 
 def _is_kept(value: object) -> bool:
-    """Whether a cell can hold this value as it is. Any other goes in as text."""
+    """Tell whether a cell can hold this value with its type. Any other goes in as text."""
     if isinstance(value, datetime.date | datetime.time):
         # A spreadsheet's times have no zone, and nothing finer than a millisecond.
         is_finer = getattr(value, "microsecond", 0) % 1000 or getattr(value, "nanosecond", 0)
