@@ -18,9 +18,10 @@ PLAIN = Completion([], {}, {}, [], stream=False, stream_usage=False, generates=T
 class Bench:
     def __init__(self, engine):
         self.engine, self.sizes = engine, []
-        self.runner = Runner(
-            engine, SimpleNamespace(missing_ids=lambda ids: [], decode=lambda ids, _: str(ids)), None
+        tokenizer = SimpleNamespace(
+            missing_ids=lambda ids: [], unknown_id=lambda target: None, decode=lambda ids, _: str(ids)
         )
+        self.runner = Runner(engine, tokenizer, None)
         self.batcher = Batcher(engine, self.sizes.append)
 
     def submit(self, sources):
