@@ -15,7 +15,7 @@ import pytest
 import seq2onnx
 from seq2onnx.errors import OptionError, Seq2OnnxWarning
 from seq2onnx.jobs.cluster import device_on_worker, plan_workers
-from seq2onnx.loading.choice import ModelChoice
+from seq2onnx.loading.api import ModelChoice
 from seq2onnx.ray import Generate
 from tests.support.processes import started, wait_until
 from tests.support.ray_cluster import ENVIRONMENT, local_cluster

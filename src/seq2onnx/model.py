@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any, overload
 
 from seq2onnx.errors import InputError, OptionError, notify
 from seq2onnx.options import GenerationOptions
@@ -17,10 +17,8 @@ from seq2onnx.runtime.notices import cut_outputs, warn
 from seq2onnx.runtime.pairs import SCORE_OPTIONS, score_pairs, tokenize_pairs
 from seq2onnx.runtime.protocol import Engine
 from seq2onnx.runtime.runner import Runner, TextStream
+from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.tokenizer.public import ModelTokenizer
-
-if TYPE_CHECKING:
-    from seq2onnx.tokenizer import Tokenizer
 
 _CALLBACKS = ("logits_processor", "prefix_allowed_tokens_fn")
 _RAISE_THE_LIMIT = "Raise max_new_tokens to get the rest."

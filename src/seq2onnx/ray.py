@@ -15,7 +15,7 @@ from seq2onnx.errors import OptionError
 from seq2onnx.jobs.cluster import device_on_worker
 from seq2onnx.jobs.generating import Generator
 from seq2onnx.jobs.rows import fold
-from seq2onnx.loading.choice import ModelChoice
+from seq2onnx.loading.api import ModelChoice
 from seq2onnx.runtime.cores import usable_cores
 from seq2onnx.runtime.notices import warn
 

@@ -15,7 +15,7 @@ import pytest
 import seq2onnx
 from seq2onnx.cli.app import run
 from seq2onnx.errors import FolderError
-from seq2onnx.loading.choice import ModelChoice
+from seq2onnx.loading.api import ModelChoice
 from seq2onnx.loading.fingerprint import is_same_model, model_fingerprint
 from seq2onnx.sources.hub import Source
 from seq2onnx.sources.location import Location

@@ -7,7 +7,7 @@ import pytest
 
 import seq2onnx
 from seq2onnx.errors import FolderError
-from seq2onnx.loading.choice import ModelChoice
+from seq2onnx.loading.api import ModelChoice
 from tests.support import tiny
 
 CHAT = [{"role": "user", "content": "a cat"}]

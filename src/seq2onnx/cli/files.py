@@ -14,7 +14,7 @@ from seq2onnx.errors import InputError, OptionError
 if TYPE_CHECKING:
     from seq2onnx.jobs.generating import Backend
     from seq2onnx.jobs.run import FileJob, Summary
-    from seq2onnx.loading.choice import ModelChoice
+    from seq2onnx.loading.api import ModelChoice
 
 
 _file = partial(flag, panel="Files")

@@ -18,7 +18,7 @@ from seq2onnx.options.generation import EVERYDAY, OPTIONS, convert
 from seq2onnx.options.tasks import language_pair
 
 if TYPE_CHECKING:
-    from seq2onnx.loading.choice import ModelChoice
+    from seq2onnx.loading.api import ModelChoice
 
 
 def flag(metavar: str | None, text: str, *names: str, panel: str | None = None, **more: Any) -> Any:
@@ -56,7 +56,7 @@ class ModelFlags:
 
     def choice(self) -> "ModelChoice":
         """Return the flags as arguments for `load`. This imports the runtime, which --help never needs."""
-        from seq2onnx.loading.choice import ModelChoice
+        from seq2onnx.loading.api import ModelChoice
 
         return ModelChoice(**vars(self))
 

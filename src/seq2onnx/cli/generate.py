@@ -113,14 +113,13 @@ def _warn_of_cuts(cut: int, total: int) -> None:
 def _generate(
     model: "Model", inputs: list[str], options: dict[str, Any], progress: ProgressBars
 ) -> list[Result]:
+    from seq2onnx.runtime.inputs import all_usable
+
     on_done = partial(progress, "Generating")
     if single_file := getattr(model, "single_file", None):
         return list(single_file.generate(inputs, options, on_done))
-    runner, groups = model.runner, []
-    for number, group in enumerate(runner.groups(inputs, runner.settings(options)), 1):
-        if isinstance(group, InputError):
-            raise group if len(inputs) == 1 else InputError.naming("Input {}: {}", number, group)
-        groups.append(group)
+    runner = model.runner
+    groups = all_usable(runner.groups(inputs, runner.settings(options)), len(inputs) == 1, "Input")
     return runner.run(groups, on_done)
 
 

@@ -7,7 +7,7 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING
 
 from seq2onnx.errors import Seq2OnnxWarning, options_in, respell
@@ -49,16 +49,13 @@ def use_plain_output() -> Iterator[None]:
         yield
 
 
-class ProgressBars:
+class ProgressBars(AbstractContextManager["ProgressBars"]):
     """A progress callback with a bar for each label. It draws only on a terminal, and only for slow work."""
 
     def __init__(self) -> None:
         self._started = time.monotonic()
         self._display: Progress | None = None
         self._tasks: dict[str, TaskID] = {}
-
-    def __enter__(self) -> ProgressBars:
-        return self
 
     def __exit__(self, *_: object) -> None:
         if self._display:

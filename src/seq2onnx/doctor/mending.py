@@ -62,9 +62,8 @@ def copy_files(subject: Subject, targets: dict[str, str]) -> str:
 def _checkpoint(subject: Subject) -> str:
     if subject.checkpoint:
         return subject.checkpoint
-    if (
-        subject.origin and subject.origin.revision
-    ):  # otherwise the source is a folder's name, without its path
+    # Without a revision, the source is only a folder's name, without its path.
+    if subject.origin and subject.origin.revision:
         return subject.origin.source
     config = None if subject.single_file else subject.config
     return str((config or {}).get("_name_or_path") or UNKNOWN_CHECKPOINT)

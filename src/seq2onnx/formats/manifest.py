@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,27 @@ class FileRecord:
             while block := file.read(1 << 20):
                 digest.update(block)
         return cls(path.stat().st_size, digest.hexdigest())
+
+    def fault(self, path: Path) -> str | None:
+        """Say how a file differs from this record, or return None if it matches."""
+        if not path.is_file():
+            return "is missing"
+        found = FileRecord.of(path)
+        if found == self:
+            return None
+        if path.suffix in (".json", ".txt"):  # Git changes their line endings on Windows.
+            content = path.read_bytes().replace(b"\r\n", b"\n")
+            if hashlib.sha256(content).hexdigest() == self.sha256:
+                return None
+        return "has changed" if found.size == self.size else f"has {found.size:,} bytes, not {self.size:,}"
+
+
+def faulty_files(folder: Path, records: Mapping[str, FileRecord]) -> dict[str, str]:
+    """Say what is wrong with each file that does not match its record in the manifest."""
+    names = [name for name in records if name != CARD_NAME]
+    with ThreadPoolExecutor(4) as pool:
+        faults = list(pool.map(lambda name: records[name].fault(folder / name), names))
+    return {name: f"{name} {fault}" for name, fault in zip(names, faults, strict=True) if fault}
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,7 @@ VARINT, SIZED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
 
 
-class WireError(ValueError):
-    """Raised when bytes are not a protobuf message."""
-
-
-class CutShortError(WireError):
+class CutShortError(ValueError):
     """Raised when a message ends inside a field. `needed` is the length that the field asks for."""
 
     def __init__(self, needed: int) -> None:
@@ -39,7 +35,7 @@ def fields(data: Buffer, message: Field | None = None) -> Iterator[Field]:
     """Yield the fields of a nested message, or of the outermost one."""
     position, end = (message.start, message.end) if message else (0, len(data))
     if message and message.kind != SIZED:
-        raise WireError(f"field {message.number} is not a message")
+        raise ValueError(f"field {message.number} is not a message")
     while position < end:
         tag = position
         key, start = _varint(data, position, end)
@@ -52,7 +48,7 @@ def fields(data: Buffer, message: Field | None = None) -> Iterator[Field]:
         elif kind in _FIXED_SIZES:
             position = start + _FIXED_SIZES[kind]
         if number == 0 or position == tag:
-            raise WireError(f"byte {tag} starts no field")
+            raise ValueError(f"byte {tag} starts no field")
         if position > end:
             raise CutShortError(position)
         yield Field(number, kind, value, start, position, tag)
@@ -102,7 +98,7 @@ def _varint(data: Buffer, position: int, end: int) -> tuple[int, int]:
             return value, position
         shift += 7
         if shift > 63:
-            raise WireError(f"the number at byte {position} is too long")
+            raise ValueError(f"the number at byte {position} is too long")
     raise CutShortError(position + 1)
 
 

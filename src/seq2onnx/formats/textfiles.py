@@ -19,18 +19,6 @@ def read_lines(path: Path) -> list[str]:
         data = path.read_bytes()
     except OSError as error:
         raise InputError(f"{path} cannot be read ({error.strerror}). Name a text file.") from error
-    return _decode_lines(data, path)
-
-
-def read_texts(path: Path, purpose: str) -> list[str]:
-    """Read a file's lines that are not blank. It must have some, and `purpose` tells the user what for."""
-    texts = [line for line in read_lines(path.expanduser()) if line.strip()]
-    if not texts:
-        raise InputError(f"{path} has no text {purpose}. Give it typical inputs, one per line.")
-    return texts
-
-
-def _decode_lines(data: bytes, path: Path) -> list[str]:
     encoding = guess_encoding(io.BytesIO(data))
     try:
         text = data.decode(encoding)
@@ -48,6 +36,14 @@ def _decode_lines(data: bytes, path: Path) -> list[str]:
     return [
         line.lstrip("\ufeff") for line in split_lines(text.lstrip("\ufeff").removesuffix(_DOS_END_OF_FILE))
     ]
+
+
+def read_texts(path: Path, purpose: str) -> list[str]:
+    """Read a file's lines that are not blank. It must have some, and `purpose` tells the user what for."""
+    texts = [line for line in read_lines(path.expanduser()) if line.strip()]
+    if not texts:
+        raise InputError(f"{path} has no text {purpose}. Give it typical inputs, one per line.")
+    return texts
 
 
 def split_lines(text: str) -> list[str]:

@@ -13,7 +13,7 @@ from typing import Any
 
 from seq2onnx.errors import OptionError, Seq2OnnxError, Seq2OnnxWarning, notify
 from seq2onnx.jobs.generating import Backend, Generator, Outcome
-from seq2onnx.loading.choice import ModelChoice
+from seq2onnx.loading.api import ModelChoice
 from seq2onnx.runtime.cores import usable_cores
 from seq2onnx.runtime.devices import is_cuda
 from seq2onnx.runtime.runner import OnDone

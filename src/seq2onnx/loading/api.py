@@ -1,8 +1,9 @@
-"""Defines `seq2onnx.load`."""
+"""Defines `seq2onnx.load`, and `ModelChoice`, which holds its arguments as one value."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -82,18 +83,39 @@ def load(
         folder = cached_export(source, revision, vocabulary, chosen, progress)
         loaded = open_export(folder, precision, device, threads, engine)
 
-    loaded.reload = partial(
-        _load_again,
-        model_fingerprint(location, precision, tokenizer),
-        model=absolute_name(model),
-        precision=precision,
-        device=device,
-        engine=engine,
-        threads=threads,
-        revision=revision,
-        tokenizer=tokenizer and absolute_name(tokenizer),
-    )
+    choice = ModelChoice(model, precision, device, threads, revision, tokenizer, engine).with_absolute_paths()
+    loaded.reload = partial(_load_again, model_fingerprint(location, precision, tokenizer), **vars(choice))
     return loaded
+
+
+@dataclass(frozen=True)
+class ModelChoice:
+    """The arguments of `load` as one value, which can be fingerprinted or sent to another machine."""
+
+    model: str | Path
+    precision: str | None = None
+    device: str = "cpu"
+    threads: int | None = None
+    revision: str | None = None
+    tokenizer: str | Path | None = None
+    engine: str | None = None
+
+    def load(self, progress: Callable[[str, int, int], None] | None = None) -> Model:
+        """Load the chosen model."""
+        return load(**vars(self), progress=progress)
+
+    def with_absolute_paths(self) -> ModelChoice:
+        """Return a choice that means the same in any working directory."""
+        tokenizer = self.tokenizer and absolute_name(self.tokenizer)
+        return replace(self, model=absolute_name(self.model), tokenizer=tokenizer)
+
+    def fingerprint(self) -> str:
+        """Return the chosen model's fingerprint, without loading the model."""
+        precision = self.precision and parse_precision(self.precision)
+        location = find_location(self.model, self.revision)
+        if location.kind == "export":
+            precision = precision_on(self.device, precision, location.source.manifest().precisions)
+        return model_fingerprint(location, precision, self.tokenizer)
 
 
 def absolute_name(name: str | Path) -> str:

@@ -36,10 +36,21 @@ def cached_export(
     state = _digest(identity, release, files_fingerprint(source, tokenizer))
     entry = cache_folder() / "exports" / f"{readable}-{identity}@{release}" / f"{state}-{precision}"
     hold(entry)
-    if not _is_sound(entry, source):
-        _export(source, tokenizer, precision, entry, progress)
-        prune(other for other in entry.parent.iterdir() if state not in other.name)
-        prune(other for other in long_unused(f"exports/*-{identity}@*/*") if other.parent != entry.parent)
+    if _is_sound(entry, source):
+        return entry
+
+    # The build side takes over a second to import, which a cached start must not pay.
+    from seq2onnx.exporting.api import export_source
+    from seq2onnx.exporting.build import Recipe
+
+    try:
+        export_source(source, entry.resolve(), Recipe([precision], tokenizer), progress, reuse=True)
+    except ExportError as error:
+        if isinstance(error.__cause__, OSError):
+            raise ExportError(f"{error} Set SEQ2ONNX_CACHE to move the cache.") from error
+        raise
+    prune(other for other in entry.parent.iterdir() if state not in other.name)
+    prune(other for other in long_unused(f"exports/*-{identity}@*/*") if other.parent != entry.parent)
     return entry
 
 
@@ -54,25 +65,6 @@ def _is_sound(entry: Path, source: Source) -> bool:
         shutil.rmtree(entry, ignore_errors=True)
         return False
     return True
-
-
-def _export(
-    source: Source,
-    tokenizer: Source | None,
-    precision: str,
-    entry: Path,
-    progress: Callable[[str, int, int], None] | None,
-) -> None:
-    # The build side takes over a second to import, which a cached start must not pay.
-    from seq2onnx.exporting.api import export_source
-    from seq2onnx.exporting.build import Recipe
-
-    try:
-        export_source(source, entry.resolve(), Recipe([precision], tokenizer), progress, reuse=True)
-    except ExportError as error:
-        if isinstance(error.__cause__, OSError):
-            raise ExportError(f"{error} Set SEQ2ONNX_CACHE to move the cache.") from error
-        raise
 
 
 def _digest(*parts: object) -> str:

@@ -6,13 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from seq2onnx.errors import FolderError
-from seq2onnx.formats.manifest import CARD_NAME, MANIFEST_NAME, Manifest
+from seq2onnx.formats.manifest import CARD_NAME, MANIFEST_NAME, Manifest, faulty_files
 from seq2onnx.model import Model
 from seq2onnx.options import read_defaults
 from seq2onnx.runtime.engines import open_engine
 from seq2onnx.sources.hub import Source
 from seq2onnx.tokenizer import Tokenizer
-from seq2onnx.verify.files import faulty_files
 
 
 def fetch_export(source: Source, precision: str | None) -> Path:

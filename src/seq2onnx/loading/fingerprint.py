@@ -11,11 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from seq2onnx.errors import CheckpointError
-from seq2onnx.formats.manifest import CARD_NAME, Manifest
+from seq2onnx.formats.manifest import CARD_NAME, FileRecord, Manifest, faulty_files
 from seq2onnx.sources.hub import Source, locate, read_json
 from seq2onnx.sources.location import Location
 from seq2onnx.tokenizer.config import FILE_NAMES
-from seq2onnx.verify.files import faulty_files
 
 
 def model_fingerprint(location: Location, precision: str | None, tokenizer: str | Path | None) -> str:
@@ -48,11 +47,11 @@ def _export_fingerprint(source: Source, precision: str | None) -> str:
     first = [precision or manifest.default_precision]
     for name, record in sorted(manifest.files.items()):
         if name.endswith(".json") and not name.startswith("onnx/"):  # settings may be edited after the export
-            first.append(_hash_of(source.fetch(name)))
+            first.append(FileRecord.of(source.fetch(name)).sha256)
         elif name != CARD_NAME:
             first.append(record.sha256)
     edited = _edited_tokenizer_files(Path(source.name), manifest) if source.is_local else []
-    return _joined(first, [f"{path.name} {_hash_of(path)}" for path in edited])
+    return _joined(first, [f"{path.name} {FileRecord.of(path).sha256}" for path in edited])
 
 
 def _edited_tokenizer_files(folder: Path, manifest: Manifest) -> list[Path]:
@@ -74,10 +73,6 @@ def _other_files(source: Source) -> list[str]:
     read = [name for name in files if name in wanted or ".onnx" in name.lower()]
     statuses = {name: Path(source.name, name).stat() for name in read}
     return [repr((name, status.st_size, status.st_mtime_ns)) for name, status in statuses.items()]
-
-
-def _hash_of(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def _joined(first: list[str], second: list[str]) -> str:

@@ -69,8 +69,7 @@ def _tokens(value: Any) -> tuple[int, ...]:
 
 
 def _phrases(value: Any) -> tuple[tuple[int, ...], ...]:
-    _require(isinstance(value, list | tuple))
-    _require(all(isinstance(phrase, list | tuple) and phrase for phrase in value))
+    _require(all(map(_list, _list(value))))
     return tuple(map(_tokens, value))
 
 

@@ -14,11 +14,11 @@ from seq2onnx.runtime.decoding.request import Request
 from seq2onnx.runtime.decoding.settings import DecodingSettings
 from seq2onnx.runtime.inputs import InputTokenizer, is_blank
 from seq2onnx.runtime.notices import Notice
+from seq2onnx.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from seq2onnx.runtime.steering.constraints import Constraints
     from seq2onnx.runtime.steering.protect import Masked
-    from seq2onnx.tokenizer import Tokenizer
     from seq2onnx.tokenizer.sentences import Document
 
 _TOKENIZED_AT_ONCE = 512

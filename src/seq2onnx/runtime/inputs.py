@@ -234,12 +234,16 @@ class InputTokenizer:
         )
 
 
-def all_usable(items: Iterable[T | InputError], single: bool) -> list[T]:
-    """Return the items as a list, or raise the first error among them with its index."""
+def all_usable(items: Iterable[T | InputError], single: bool, noun: str | None = None) -> list[T]:
+    """Return the items as a list, or raise the first error among them.
+
+    Unless the item is `single`, the error gives its index, or with a `noun` its number from 1: "Text 2".
+    """
     usable: list[T] = []
     for index, item in enumerate(items):
         if isinstance(item, InputError):
-            raise item if single else InputError.naming("At index {}: {}", index, item)
+            place = f"{noun} {index + 1}" if noun else f"At index {index}"
+            raise item if single else InputError.naming("{}: {}", place, item)
         usable.append(item)
     return usable
 

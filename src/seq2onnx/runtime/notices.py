@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, NamedTuple
 
 from seq2onnx.errors import OptionMessage, notify
@@ -64,7 +65,7 @@ def missing_target_language(advice: str) -> Notice:
     return Notice(OptionMessage(text, advice))
 
 
-class Notices:
+class Notices(AbstractContextManager["Notices"]):
     """Gathers the notices of many inputs into one message of each kind."""
 
     def __init__(self, each_input: Iterable[Sequence[Notice]] = ()) -> None:
@@ -73,9 +74,6 @@ class Notices:
         self._examples: dict[tuple[str, str], dict[object, None]] = {}
         self._told: set[tuple[str, str]] = set()
         self.add(each_input)
-
-    def __enter__(self) -> Notices:
-        return self
 
     def __exit__(self, *_: object) -> None:
         """Give the warnings even if the job failed, since a resumed run will not see these inputs."""

@@ -21,14 +21,14 @@ from seq2onnx.runtime.decoding.scheduler import Scheduler
 from seq2onnx.runtime.decoding.settings import DecodingSettings
 from seq2onnx.runtime.decoding.stopping import StopStrings
 from seq2onnx.runtime.groups import GroupBuilder, RequestGroup, constraints_for
-from seq2onnx.runtime.inputs import InputTokenizer
+from seq2onnx.runtime.inputs import InputTokenizer, all_usable
 from seq2onnx.runtime.notices import Notice
 from seq2onnx.runtime.protocol import Engine
 from seq2onnx.runtime.steering.choices import Choices
+from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.tokenizer.tokenizer import LONE_MESSAGE
 
 if TYPE_CHECKING:
-    from seq2onnx.tokenizer import Tokenizer
     from seq2onnx.tokenizer.chat import Message
 
 OnDone = Callable[[int, int], None]  # done, total
@@ -106,10 +106,7 @@ class Runner:
 
     def group(self, item: object, settings: DecodingSettings) -> RequestGroup:
         """Build the requests for one input, or raise what is wrong with it."""
-        group = next(self.groups([item], settings))
-        if isinstance(group, InputError):
-            raise group
-        return group
+        return all_usable(self.groups([item], settings), single=True)[0]
 
     def groups(
         self, inputs: Sequence[object], settings: DecodingSettings, chat: Sequence[Message] = LONE_MESSAGE

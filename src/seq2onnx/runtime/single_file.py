@@ -18,7 +18,7 @@ from seq2onnx.runtime import notices
 from seq2onnx.runtime.decoding.settings import DecodingSettings
 from seq2onnx.runtime.foreign.data_files import fetch_whole
 from seq2onnx.runtime.foreign.graphs import Graph
-from seq2onnx.runtime.foreign.plans import Scan
+from seq2onnx.runtime.foreign.reader import read_outline
 from seq2onnx.runtime.foreign.sidecars import Sidecars
 from seq2onnx.runtime.inputs import InputTokenizer, all_usable, is_blank, is_missing
 from seq2onnx.runtime.ort.sessions import SessionSettings
@@ -66,10 +66,7 @@ class SingleFileLocation:
     @cached_property
     def graph(self) -> Graph:
         """Read the outline of the single file's graph."""
-        found = Scan.of(self.location, [self.name])
-        if found.unreadable:
-            raise found.unreadable[self.name]
-        return found.graphs[0]
+        return Graph(self.name, read_outline(self.location.source.fetch(self.name)))
 
     def fetch(self) -> Path:
         """Return the single file's local path, after fetching it and its data file, if it has one."""

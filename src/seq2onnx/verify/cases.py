@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 from itertools import chain, cycle, islice
 
 from seq2onnx.convert import samples
-from seq2onnx.errors import InputError
 from seq2onnx.formats.json_files import Json
 from seq2onnx.options import GenerationOptions
-from seq2onnx.runtime.inputs import InputTokenizer
+from seq2onnx.runtime.inputs import InputTokenizer, all_usable
+from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.verify.subjects import Settings
 
+SAMPLE_TEXTS = [source for source, _ in samples.CHECK]
 _T5_MAX_DISTANCE = 128
 _PAST_THE_EDGE = 12
 _MOST_SEARCHED = 4
@@ -23,6 +24,7 @@ _LONGEST_SOURCE = 1024
 class Cases:
     """The token ids that a verification feeds to each graph, and how far it decodes them."""
 
+    tokenizer: Tokenizer  # which made these ids
     texts: list[list[int]]  # sources, which each graph answers greedily
     prompt: list[int]  # the start token, and a forced first token
     stops: frozenset[int]
@@ -41,11 +43,10 @@ def make_cases(settings: Settings, texts: list[str] | None, new_tokens: int) -> 
     prompt = [start] if forced is None else [start, forced]
     stops = stop_tokens(options, settings.config)
     most = len(prompt) + new_tokens - 1
-    own = [source for source, _ in samples.CHECK]
-    sources = _encode(settings, own if texts is None else texts, cut=texts is None)
+    sources = _encode(settings, SAMPLE_TEXTS if texts is None else texts, cut=texts is None)
     max_length = min(most, settings.limits.target_length or most)
     lengths = _lengths(settings, prompt, stops)
-    return Cases(sources, prompt, stops, max_length, lengths, sources[:_MOST_SEARCHED])
+    return Cases(settings.tokenizer, sources, prompt, stops, max_length, lengths, sources[:_MOST_SEARCHED])
 
 
 def stop_tokens(options: GenerationOptions, config: Json) -> frozenset[int]:
@@ -58,12 +59,7 @@ def stop_tokens(options: GenerationOptions, config: Json) -> frozenset[int]:
 def _encode(settings: Settings, texts: list[str], cut: bool) -> list[list[int]]:
     options = replace(settings.defaults, truncation=cut or settings.defaults.truncation)
     reader = InputTokenizer(settings.tokenizer, settings.limits, options)
-    sources = []
-    for number, ids in enumerate(reader.tokenize(texts), 1):
-        if isinstance(ids, InputError):
-            raise InputError.naming("Text {}: {}", number, ids)
-        sources.append(ids)
-    return sources
+    return all_usable(reader.tokenize(texts), single=False, noun="Text")
 
 
 def _lengths(

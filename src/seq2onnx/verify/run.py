@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from seq2onnx.convert import samples
 from seq2onnx.errors import FolderError, OptionError
-from seq2onnx.formats.manifest import CARD_NAME, PRECISIONS, FileRecord
+from seq2onnx.formats.manifest import CARD_NAME, PRECISIONS, FileRecord, faulty_files
 from seq2onnx.formats.trimming import TRIMMING_NAME, Trimming
 from seq2onnx.runtime.cores import usable_cores
 from seq2onnx.runtime.engines import native_obstacle
@@ -19,8 +18,7 @@ from seq2onnx.runtime.single_file import SingleFileLocation
 from seq2onnx.sources.hub import Source, locate
 from seq2onnx.sources.location import find_location
 from seq2onnx.verify import subjects
-from seq2onnx.verify.cases import Cases, make_cases
-from seq2onnx.verify.files import faulty_files
+from seq2onnx.verify.cases import SAMPLE_TEXTS, Cases, make_cases
 from seq2onnx.verify.measures import Reference
 from seq2onnx.verify.references import open_reference, trim_reference
 from seq2onnx.verify.report import Finding, Report
@@ -33,7 +31,6 @@ from seq2onnx.verify.text_model import check_text_model
 
 _NO_SOURCE = "Not compared with the source: add --against CHECKPOINT to prove the weights too."
 _NO_TOKENIZER = "Its tokenizer was compared with no other: add --against CHECKPOINT or --tokenizer."
-_SAMPLE_TEXTS = [source for source, _ in samples.CHECK]
 
 
 def verify(
@@ -93,7 +90,7 @@ class _Verification:
         reference = self._open_source(record.shapes.target_vocabulary, trimming)
         fallback = self.source if reference and not file.manifest else None
         tokenizer = file.tokenizer(self.subject.supplier or fallback)
-        texts, new_tokens = self.texts or _SAMPLE_TEXTS, self.new_tokens
+        texts, new_tokens = self.texts or SAMPLE_TEXTS, self.new_tokens
         with report.section(f"{record.precision} {file.name}", "runs"):
             folder = file.fetch().parent
             if file.manifest:
@@ -194,7 +191,7 @@ class _Verification:
         report, precision = self.report, graphs.precision
         with report.section(graphs.name, "runs"):
             engine = graphs.open()
-            report.findings += StepChecks(graphs, engine, cases, reference, settings.tokenizer).run()
+            report.findings += StepChecks(graphs, engine, cases, reference).run()
             with report.section(graphs.name, "searches"):
                 report.findings += check_searches(graphs, engine, cases)
             if reference is None:
@@ -207,6 +204,6 @@ class _Verification:
             if graphs.text_model:
                 with report.section(f"{precision} {graphs.text_model.name}", "runs"):
                     report.findings += check_text_model(
-                        graphs, engine, settings.tokenizer, self.texts or _SAMPLE_TEXTS
+                        graphs, engine, settings.tokenizer, self.texts or SAMPLE_TEXTS
                     )
         return reference

@@ -17,7 +17,7 @@ from seq2onnx.options import GenerationOptions
 from seq2onnx.runtime.cores import usable_cores
 from seq2onnx.runtime.ort.sessions import SessionSettings
 from seq2onnx.tokenizer import Tokenizer
-from seq2onnx.verify.cases import Cases, stop_tokens
+from seq2onnx.verify.cases import SAMPLE_TEXTS, Cases, stop_tokens
 from seq2onnx.verify.limits import is_poor
 from seq2onnx.verify.measures import Reference
 from seq2onnx.verify.replay import judge_outputs
@@ -54,7 +54,7 @@ def check_export(
     pairs = list(zip(sources, decoder_ids, strict=True))
     prompt, stops = decoder_ids[0][: 1 + unscored], stop_tokens(defaults, read_object(folder / "config.json"))
     searched = [min(sources, key=len)]
-    cases = Cases([], prompt, stops, 0, pairs, searched, _SEARCHED_TOKENS, _CACHED_STEPS, unscored)
+    cases = Cases(tokenizer, [], prompt, stops, 0, pairs, searched, _SEARCHED_TOKENS, _CACHED_STEPS, unscored)
     expected = Forward(spec).logits(sources, decoder_ids)
     if not all(np.isfinite(logits[unscored:]).all() for logits in expected):
         raise CheckError("The checkpoint itself gives NaN or infinite scores. Its weights are damaged.")
@@ -70,7 +70,7 @@ def check_export(
         size = sum((folder / name).stat().st_size for name in manifest.precisions[precision].data_files)
         scratch = folder if size > _MOST_BYTES_IN_MEMORY else None
         engines = [
-            _check_graphs(graphs, cases, reference, tokenizer, defaults)
+            _check_graphs(graphs, cases, reference, defaults)
             for graphs in our_graphs(folder, manifest, precision, settings, scratch)
         ]
         kl, top1 = max(each["kl"] for each in engines), min(each["top1_agreement"] for each in engines)
@@ -82,12 +82,12 @@ def check_export(
 
 
 def _check_graphs(
-    graphs: StepGraphs, cases: Cases, reference: Reference, tokenizer: Tokenizer, defaults: GenerationOptions
+    graphs: StepGraphs, cases: Cases, reference: Reference, defaults: GenerationOptions
 ) -> dict[str, float]:
     """Run the self-check on one engine's graphs, and return how well they match the checkpoint."""
     engine, name, precision = graphs.open(), graphs.name, graphs.precision
     remedy = _OUR_FAULT if precision == "fp32" else _LOSSY_REMEDY
-    cached, padded, forked, compared = StepChecks(graphs, engine, cases, reference, tokenizer).run()
+    cached, padded, forked, compared = StepChecks(graphs, engine, cases, reference).run()
     _require(cached, f"{name} change their output with a cache", remedy)
     _require(padded, f"{name} change their output with padding", remedy)
     _require(forked, f"{name} change their output when a beam forks", remedy)
@@ -95,15 +95,14 @@ def _check_graphs(
     for finding in check_searches(graphs, engine, cases):
         _require(finding, f"{name} fail the check of {finding.check}", remedy)
     if graphs.single_file:
-        model, outputs = TokenModel(graphs, engine, tokenizer, defaults), []
+        model, outputs = TokenModel(graphs, engine, cases.tokenizer, defaults), []
         sources = [source for source, _ in cases.lengths]
         for batch, beams in ((sources[-1:], 1), (sources, 1), (sources, 2)):
             outputs += model.generate(batch, beams, _SINGLE_FILE_STEPS)
         finding = judge_outputs("", outputs, engine, precision)
         _require(finding, f"{precision} single file differs from the other graphs")
     if graphs.text_model:
-        texts = [source for source, _ in samples.CHECK[::2]]
-        for finding in check_text_model(graphs, engine, tokenizer, texts):
+        for finding in check_text_model(graphs, engine, cases.tokenizer, SAMPLE_TEXTS[::2]):
             _require(finding, f"{precision} {graphs.text_model.name} fails the check of its {finding.check}")
     return compared.figures
 

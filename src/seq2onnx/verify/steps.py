@@ -9,7 +9,6 @@ import numpy as np
 
 from seq2onnx.convert.tensor import Floats
 from seq2onnx.runtime.protocol import ALL_LOGITS, Batch, Engine
-from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.verify.cases import Cases
 from seq2onnx.verify.limits import KL_LIMITS, OWN_KL_LIMITS
 from seq2onnx.verify.measures import Matches, Reference, Tally
@@ -26,14 +25,7 @@ _FORKED_STEPS = 4
 class StepChecks:
     """Compares one engine's logits with a reference's, and with its own when it is run in other ways."""
 
-    def __init__(
-        self,
-        graphs: StepGraphs,
-        engine: Engine,
-        cases: Cases,
-        reference: Reference | None,
-        tokenizer: Tokenizer,
-    ) -> None:
+    def __init__(self, graphs: StepGraphs, engine: Engine, cases: Cases, reference: Reference | None) -> None:
         self._engine, self._cases, self._reference = engine, cases, reference
         limit = None if graphs.precision == "fp32" else KL_LIMITS[graphs.precision][1]
         # Other tools give a whole batch one scale, so a row depends on its neighbours as much as on rounding.
@@ -44,7 +36,7 @@ class StepChecks:
         name = reference.name if reference else ""
         self._texts = Tally(f"texts against {name}", limit)
         self._lengths = Tally(f"lengths against {name}", limit)
-        self._matches = Matches(tokenizer, graphs.precision)
+        self._matches = Matches(cases.tokenizer, graphs.precision)
 
     def run(self) -> list[Finding]:
         """Return the findings on the cache, on padding and on forks, and then those against the reference."""

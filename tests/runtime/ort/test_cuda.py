@@ -5,7 +5,7 @@ import pytest
 
 import seq2onnx
 from seq2onnx.errors import DeviceError
-from seq2onnx.loading.choice import ModelChoice
+from seq2onnx.loading.api import ModelChoice
 from seq2onnx.runtime.ort import cuda
 from seq2onnx.runtime.ort.failures import machine_failures
 from tests.support import tiny

@@ -63,9 +63,8 @@ class ForeignEngine:
     def _check_dynamic_axes(self) -> None:
         """Usually only the declaration is frozen, but tracing can also bake a length into the nodes."""
         short, long = self._probe(1, 1), self._probe(2, 4)
-        if len(long) != 8 or np.abs(long[0] - short[0]).max() > _DYNAMIC_AXES_TOLERANCE[
-            self.plan.precision
-        ] * np.ptp(short):
+        tolerance = _DYNAMIC_AXES_TOLERANCE[self.plan.precision] * np.ptp(short)
+        if len(long) != 8 or np.abs(long[0] - short[0]).max() > tolerance:
             raise FolderError(
                 f"{self._path} was traced at one length and gives wrong results at others. {EXPORT_AGAIN}."
             )

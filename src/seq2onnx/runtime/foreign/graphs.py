@@ -92,9 +92,8 @@ class Graph:
     def result(self) -> GraphValue:
         """The logits, or else the last hidden states."""
         outputs = self.outline.outputs
-        return next((outputs[name] for name in ("logits", *_STATES) if name in outputs), None) or next(
-            iter(outputs.values())
-        )
+        named = [outputs[name] for name in ("logits", *_STATES) if name in outputs]
+        return next(iter(named or outputs.values()))
 
     @cached_property
     def is_headless(self) -> bool:

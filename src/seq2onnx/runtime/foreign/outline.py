@@ -52,7 +52,6 @@ class Weight(NamedTuple):
     shape: tuple[int, ...]
     location: str | None  # the external file, or None for the ONNX file itself
     offset: int | None  # None when the values are not stored as plain bytes
-    length: int
 
 
 @dataclass

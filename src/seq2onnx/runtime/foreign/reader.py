@@ -134,19 +134,18 @@ def _read_weight(data: Buffer, message: Field, outline: Outline, name: str = "")
             entry = by_number(data, field)
             external[text(data, entry.get(1))] = text(data, entry.get(2))
     element = single[_TENSOR_TYPE].value if _TENSOR_TYPE in single else 0
-    weight = Weight(element, tuple(shape), None, None, 0)
+    location, offset = None, None
     if _TENSOR_IS_EXTERNAL in single and single[_TENSOR_IS_EXTERNAL].value:
         implied = math.prod(shape) * np.dtype(DTYPES[element]).itemsize if element in DTYPES else 0
         location, offset = external.get("location", ""), int(external.get("offset", 0))
-        weight = weight._replace(
-            location=location, offset=offset, length=int(external.get("length", implied))
-        )
-        if min(offset, weight.length) < 0:
+        length = int(external.get("length", implied))
+        if min(offset, length) < 0:
             raise ValueError("a weight has a negative offset or length")
-        outline.data_files[location] = max(outline.data_files.get(location, 0), offset + weight.length)
+        outline.data_files[location] = max(outline.data_files.get(location, 0), offset + length)
     elif values := single.get(_TENSOR_BYTES) or single.get(_TENSOR_FLOATS):
-        weight = weight._replace(offset=values.start, length=values.end - values.start)
-    outline.weights[name or text(data, single.get(_TENSOR_NAME))] = weight
+        offset = values.start
+    name = name or text(data, single.get(_TENSOR_NAME))
+    outline.weights[name] = Weight(element, tuple(shape), location, offset)
 
 
 def _not_onnx(path: Path, start: bytes) -> FolderError:

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from seq2onnx.errors import OptionError
 from seq2onnx.runtime.decoding.choices import Trie
-
-if TYPE_CHECKING:
-    from seq2onnx.tokenizer import Tokenizer
+from seq2onnx.tokenizer import Tokenizer
 
 
 class Choices:

@@ -5,16 +5,13 @@ from __future__ import annotations
 import unicodedata
 from collections.abc import Iterable
 from functools import cache
-from typing import TYPE_CHECKING
 
 from seq2onnx.errors import InputError, OptionError
 from seq2onnx.runtime.decoding.phrases import Phrase, Tokens
 from seq2onnx.runtime.decoding.settings import DecodingSettings
 from seq2onnx.runtime.steering.glossary import indexed
 from seq2onnx.runtime.steering.protect import Masked
-
-if TYPE_CHECKING:
-    from seq2onnx.tokenizer import Tokenizer
+from seq2onnx.tokenizer import Tokenizer
 
 # A term is tokenized differently after a space, after a bracket and at the start.
 _CONTEXTS = ("a ", "(", "")
