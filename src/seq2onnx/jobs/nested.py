@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from seq2onnx.errors import OptionError
 from seq2onnx.jobs.rows import fold, listing
@@ -16,13 +16,6 @@ Unwrap = Callable[[Any], object]
 
 # The texts that a message offers are looked for among this many rows, and this many values of each.
 _SAMPLE_ROWS, _SAMPLE_VALUES = 100, 1000
-
-
-class Found(NamedTuple):
-    """The value at which a walk down a path ended."""
-
-    value: object  # unwrapped
-    rest: str = ""  # the part of the path that could not be followed
 
 
 def first_step(names: Iterable[str], path: str) -> tuple[str, str] | None:
@@ -38,8 +31,8 @@ def first_step(names: Iterable[str], path: str) -> tuple[str, str] | None:
     return name, ".".join(path.split(".")[name.count(".") + 1 :])
 
 
-def follow(row: object, path: str, unwrap: Unwrap) -> Found:
-    """Go down a path from a row for as long as the row has its names."""
+def follow(row: object, path: str, unwrap: Unwrap) -> tuple[object, str]:
+    """Go down a path for as long as a row has its names. Return the unwrapped value and the path's rest."""
     value = unwrap(row)
     while isinstance(value, dict):
         step = (path, "") if path in value else first_step(value, path)
@@ -48,7 +41,7 @@ def follow(row: object, path: str, unwrap: Unwrap) -> Found:
         value, path = unwrap(value[step[0]]), step[1]
         if not path:
             break
-    return Found(value, path)
+    return value, path
 
 
 def text_at(row: object, path: str, unwrap: Unwrap) -> tuple[str, str | None]:

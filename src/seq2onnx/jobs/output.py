@@ -16,6 +16,8 @@ from seq2onnx.jobs.record import FORMAT_VERSION, START_AGAIN, Identity, Record, 
 from seq2onnx.sources.disks import explain_write_failure
 from seq2onnx.sources.locks import locked
 
+Assemble = Callable[[Iterable[bytes], BinaryIO], None]  # writes an output from its saved lines of results
+
 _BLOCK = 1 << 16
 _RESULTS = ".resume.results"
 
@@ -51,27 +53,27 @@ class OutputFile:
     Use it inside `exclusive`. Nothing is written before `begin`.
     """
 
-    def __init__(self, path: Path, job: Identity, *, resume: bool, overwrite: bool) -> None:
+    def __init__(self, path: Path, job: Identity) -> None:
         self._path, self._record_path, self._job = path, _beside(path, ".resume"), job
+        self._growing = path  # the file that rows are appended to
         self.resumed_version: int | None = None
         self.start_again()
-        found = next((each for each in (path, self._growing) if each.exists()), None)
-        if overwrite or not found:
+
+    def check_existing(self, resume: bool) -> None:
+        """Refuse an output that already exists, or with `resume` go on from where its job stopped."""
+        if not (found := next((each for each in (self._path, self._growing) if each.exists()), None)):
             return
-        record_name = self._record_path.name
-        if resume and (record := record_of(path)):
-            with _explained(path):
-                self._take_up(record)
-        elif resume:
-            raise InputError(f"{found} exists, but its record {record_name} does not. {START_AGAIN}")
-        else:
+        if not resume:
             other = ", or --resume to go on with its job" if self._record_path.exists() else ""
             raise InputError(f"{found} exists. Pass --overwrite to replace it{other}.")
-
-    @property
-    def _growing(self) -> Path:
-        """The file that rows are appended to."""
-        return self._path
+        if not (record := record_of(self._path)):
+            record_name = self._record_path.name
+            raise InputError(f"{found} exists, but its record {record_name} does not. {START_AGAIN}")
+        if changed := " and ".join(self._job.differences(record.job)):
+            raise InputError(f"{self._path} cannot be resumed after a change in {changed}. {START_AGAIN}")
+        with _explained(self._path):
+            self._check_written(record.done)
+        self.done, self.resumed_version = record.done, record.format_version
 
     def start_again(self) -> None:
         """Forget the rows that are done, so that `begin` empties the file."""
@@ -108,13 +110,6 @@ class OutputFile:
         with _explained(self._path, self.done.rows):
             Record(self._job, self.done, FORMAT_VERSION).write(self._record_path)
 
-    def _take_up(self, record: Record) -> None:
-        """Go on from a stopped job's record, unless the job or its output has changed."""
-        if changed := " and ".join(self._job.differences(record.job)):
-            raise InputError(f"{self._path} cannot be resumed after a change in {changed}. {START_AGAIN}")
-        self._check_written(record.done)
-        self.done, self.resumed_version = record.done, record.format_version
-
     def _check_written(self, done: Tally) -> None:
         left, path = done.output_bytes, self._path if done.finished else self._growing
         with path.open("rb") as file:
@@ -129,21 +124,10 @@ class OutputFile:
 class AssembledFile(OutputFile):
     """An output that appears whole, at the end. Until then its results grow in a file beside it."""
 
-    def __init__(
-        self,
-        path: Path,
-        job: Identity,
-        assemble: Callable[[Iterable[bytes], BinaryIO], None],
-        *,
-        resume: bool,
-        overwrite: bool,
-    ) -> None:
-        self._assemble, self._whole = assemble, _beside(path, ".resume.whole")
-        super().__init__(path, job, resume=resume, overwrite=overwrite)
-
-    @property
-    def _growing(self) -> Path:
-        return _beside(self._path, _RESULTS)
+    def __init__(self, path: Path, job: Identity, assemble: Assemble) -> None:
+        super().__init__(path, job)
+        self._growing, self._whole = _beside(path, _RESULTS), _beside(path, ".resume.whole")
+        self._assemble = assemble
 
     def begin(self, header: str) -> None:
         # Only --overwrite gets here with an output, which must not pass for ours.

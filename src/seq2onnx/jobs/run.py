@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from seq2onnx.errors import OptionError, notify
-from seq2onnx.jobs.assembling import ResultList
 from seq2onnx.jobs.generating import Backend, Outcome
 from seq2onnx.jobs.lines import open_input
 from seq2onnx.jobs.output import AssembledFile, OutputFile, exclusive
@@ -20,7 +19,7 @@ from seq2onnx.jobs.reading import read_sheet
 from seq2onnx.jobs.record import Identity, Tally
 from seq2onnx.jobs.resuming import recorded_encoding, version_1_misread
 from seq2onnx.jobs.rows import BINARY_FORMATS, Row, format_of
-from seq2onnx.jobs.writing import Writer, choose_writer
+from seq2onnx.jobs.writing import ResultList, Writer, choose_writer
 from seq2onnx.runtime.notices import Notices
 from seq2onnx.runtime.runner import OnDone
 
@@ -91,7 +90,12 @@ def run_job(
     last_line = sheet.last_row or file.line_count
     with exclusive(job.output):
         identity = Identity(file.sha256, model_fingerprint(), {**reading, **job.options})
-        output = _open_output(job, identity, writer)
+        if isinstance(writer, ResultList):
+            output: OutputFile = AssembledFile(job.output, identity, writer.assemble)
+        else:
+            output = OutputFile(job.output, identity)
+        if not job.overwrite:
+            output.check_existing(job.resume)
         if output.done.finished:
             return Summary(output.done, output.done.rows)
         if output.resumed_version == 1 and version_1_misread(sheet, output.done.rows):
@@ -108,13 +112,6 @@ def run_job(
                 notices.warn(finished=False)
             output.finish()
             return Summary(output.done, resumed_rows, tokens, time.perf_counter() - started)
-
-
-def _open_output(job: FileJob, identity: Identity, writer: Writer) -> OutputFile:
-    mode = {"resume": job.resume, "overwrite": job.overwrite}
-    if isinstance(writer, ResultList):
-        return AssembledFile(job.output, identity, writer.assemble, **mode)
-    return OutputFile(job.output, identity, **mode)
 
 
 def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
@@ -157,8 +154,7 @@ def _write(
     """Return a chunk's rows and results as text for the output, and count them in `done`."""
     lines = []
     for row, outcome in zip(rows, outcomes, strict=True):
-        refusal = writer.refusal(outcome.text or "") if isinstance(writer, ResultList) else None
-        if problem := row.problem or outcome.error or refusal:
+        if problem := row.problem or outcome.error or writer.refusal(outcome.text or ""):
             report(row.line, problem)
             done.failed_rows += 1
             if len(done.first_failed_lines) < _FAILED_LINES_KEPT:

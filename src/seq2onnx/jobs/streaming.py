@@ -84,10 +84,7 @@ class LineStream:
         """Decode the lines with continuous batching, and yield lists of answers as they become ready."""
         pool = Pool(runner.engine, settings.beam_size, self._count, self._fail)
         try:
-            while True:
-                finished, new = self._wait()
-                if not finished and not new:
-                    break
+            for finished, new in self._rounds():
                 if finished:
                     yield [_answer(task, runner) for task in finished]
                 if task_of := _prepare(new, runner, settings):
@@ -95,17 +92,16 @@ class LineStream:
                     pool.submit(list(task_of))
         finally:
             pool.close()
-        if self._read_error:
-            raise self._read_error
 
     def batch_answers(self, generate: GenerateBatch) -> Generator[list[Answer], None, None]:
         """Answer the lines one batch at a time, for a single file, whose graph cannot add rows as it runs."""
-        while True:
-            finished, new = self._wait()
-            if not finished and not new:
-                break
+        for _, new in self._rounds():
             if new:
                 yield _answer_batch([task.line for task in new], generate)
+
+    def _rounds(self) -> Iterator[tuple[list[_Task], list[_Task]]]:
+        """Yield the finished tasks and the new ones until the input ends, and then raise any read error."""
+        yield from iter(self._wait, ([], []))
         if self._read_error:
             raise self._read_error
 

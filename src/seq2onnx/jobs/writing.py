@@ -1,15 +1,17 @@
-"""Writes rows and their results as text in the output's format."""
+"""Writes rows and their results in the output's format."""
 
 from __future__ import annotations
 
 import json
 import re
-from typing import Protocol
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
 
 from seq2onnx.errors import OptionError
-from seq2onnx.jobs.assembling import ResultList
 from seq2onnx.jobs.lines import BYTE_ORDER_MARK, InputFile
-from seq2onnx.jobs.rows import BINARY_FORMATS, Format, Row, Sheet, distinct, fold
+from seq2onnx.jobs.rows import BINARY_FORMATS, Format, Row, Sheet, distinct, fold, format_of
 from seq2onnx.jobs.values import as_json, texts_of
 
 # Everything that some reader takes for the end of a line.
@@ -20,19 +22,27 @@ _NUMBER = re.compile(r"[-+]\d+([.,]\d+)*")
 _NEEDS_QUOTES = {"csv": re.compile('[",;\t\r\n]'), "tsv": re.compile('^"|[\t\r\n]')}
 
 
-class Writer(Protocol):
-    """Turns each input row and its result into the text that is appended to a job's output."""
+class Writer:
+    """Turns each input row and its result into the text that is appended to a job's output.
 
-    header: str
+    This class writes plain text, with each result alone on one line. Its subclasses write the other formats.
+    """
+
+    header = ""
 
     def row(self, row: Row, result: str | None) -> str:
         """Return the output's text for one row. `result` is None for a row that failed."""
+        return _BREAKS.sub(" ", result or "") + "\n"
+
+    def refusal(self, result: str) -> str | None:
+        """Say why the output's format cannot hold a result, or return None if it can."""
+        return None
 
 
 def choose_writer(kind: Format, file: InputFile, sheet: Sheet, result_name: str) -> Writer:
     """Make the writer for an output format, and refuse a result column whose name is taken."""
     if kind == "text":
-        return _TextWriter()
+        return Writer()
     if not result_name.strip():
         raise OptionError("--output-column is empty. Give the new column a name.")
     if fold(result_name) in map(fold, [*sheet.names, *sheet.group_names]):
@@ -46,19 +56,44 @@ def choose_writer(kind: Format, file: InputFile, sheet: Sheet, result_name: str)
     return _TableWriter(kind, file, sheet, result_name)
 
 
-class _TextWriter:
-    """Writes each result alone on one line."""
+class ResultList(Writer):
+    """Saves only the results, one JSON value on each line, and builds the output from them at the end.
 
-    header = ""
+    It is for Parquet files and workbooks, which cannot grow row by row.
+    """
+
+    def __init__(self, kind: Format, source: Path, sheet: Sheet, result_name: str) -> None:
+        self._kind, self._result_name = kind, result_name
+        if sheet.copy_with and format_of(source) == kind:
+            self._write = sheet.copy_with
+        elif kind == "parquet":
+            from seq2onnx.jobs.parquet.writing import write_parquet
+
+            self._write = partial(write_parquet, sheet)
+        else:
+            from seq2onnx.jobs.workbooks.writing import check_fits, write_workbook
+
+            check_fits(sheet, source)
+            self._write = partial(write_workbook, sheet)
+
+    def refusal(self, result: str) -> str | None:
+        if self._kind == "xlsx":
+            from seq2onnx.jobs.workbooks.writing import MAX_CELL_CHARACTERS, is_too_long
+
+            if is_too_long(result):
+                return f"Its result is over a cell's {MAX_CELL_CHARACTERS:,} characters. Split the text."
+        return None
 
     def row(self, row: Row, result: str | None) -> str:
-        return _BREAKS.sub(" ", result or "") + "\n"
+        return json.dumps(result) + "\n"
+
+    def assemble(self, lines: Iterable[bytes], file: BinaryIO) -> None:
+        """Write the whole output to `file`, from the input's rows and the saved lines of results."""
+        self._write(self._result_name, map(json.loads, lines), file)
 
 
-class _JsonWriter:
+class _JsonWriter(Writer):
     """Writes each row as a JSON object on one line, with the result as its last field."""
-
-    header = ""
 
     def __init__(self, sheet: Sheet, result_name: str) -> None:
         self._result_key, *self._keys = distinct([result_name, *sheet.names])
@@ -72,7 +107,7 @@ class _JsonWriter:
         return f"{opening}{separator}{result_field}}}\n"
 
 
-class _TableWriter:
+class _TableWriter(Writer):
     """Writes each row as CSV or TSV in the input's style, with the result as its last cell."""
 
     def __init__(self, kind: Format, file: InputFile, sheet: Sheet, result_name: str) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import datetime
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, BinaryIO
@@ -17,23 +16,14 @@ BATCH_ROWS = 256
 
 # A row group is held in memory until it is written.
 _GROUP_ROWS, _GROUP_BYTES = 8192, 1 << 25
-_TYPES = {
-    bool: pa.bool_(),
-    int: pa.int64(),
-    float: pa.float64(),
-    datetime.datetime: pa.timestamp("us"),
-    datetime.date: pa.date32(),
-    datetime.time: pa.time64("us"),
-    datetime.timedelta: pa.duration("us"),
-}
 
 
 def write_parquet(sheet: Sheet, result_name: str, results: Results, file: BinaryIO) -> None:
     """Write another format's rows and their results as Parquet. A column of mixed types becomes text."""
-    seen: list[set[type]] = [set() for _ in sheet.names]
+    seen: list[dict[type, object]] = [{} for _ in sheet.names]
     for row in sheet.rows():
-        for types, value in zip(seen, values_of(row, sheet.names), strict=True):
-            types.update(_python_types(value))
+        for examples, value in zip(seen, values_of(row, sheet.names), strict=True):
+            examples.update(dict.fromkeys(_python_types(value), value))
     kinds = [*map(_arrow_type, seen), pa.string()]
     result_key, *keys = distinct([result_name, *sheet.names])
     schema = pa.schema(zip([*keys, result_key], kinds, strict=True))
@@ -72,12 +62,13 @@ def _python_types(value: object) -> list[type]:
     return [] if value is None else [type(value)]
 
 
-def _arrow_type(types: set[type]) -> Any:
-    if types == {int, object}:
-        return pa.int64()
-    if types == {int, float}:
-        return pa.float64()
-    return _TYPES.get(next(iter(types)), pa.string()) if len(types) == 1 else pa.string()
+def _arrow_type(examples: dict[type, object]) -> Any:
+    """Choose a column's type, given one example for each of the types that its values ask for."""
+    types = set(examples)
+    is_uniform = len(types) == 1 or types in ({int, object}, {int, float})
+    if is_uniform and types.isdisjoint((str, list, dict)):
+        return pa.infer_type(list(examples.values()))
+    return pa.string()
 
 
 def _storable(value: object) -> object:
