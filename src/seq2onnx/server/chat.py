@@ -17,7 +17,6 @@ from pydantic import Field
 from seq2onnx.runtime.notices import Notice
 from seq2onnx.server.config import ApiError, Config
 from seq2onnx.server.fields import (
-    Chat,
     Completion,
     GenerationBody,
     Length,
@@ -26,6 +25,7 @@ from seq2onnx.server.fields import (
     refuse_unsupported,
 )
 from seq2onnx.server.validation import Flag, must_be, read_fields, refuse_many_marks
+from seq2onnx.tokenizer.tokenizer import last_user_index
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 _TOOL_ROLES = ("tool", "function")
@@ -90,7 +90,8 @@ def parse_chat(body: bytes, config: Config) -> Completion:
     chat, notices = _chat(request.messages)
     if unused:
         notices.append(Notice(f"This server does not use these fields: {', '.join(unused)}."))
-    return replace(request.completion(chat, given), notices=notices)
+    text = chat[last_user_index(chat)]["content"]
+    return replace(request.completion([text], given), notices=notices, chat=chat)
 
 
 def _take_unused(fields: dict[str, Any]) -> list[str]:
@@ -109,7 +110,7 @@ def _take_unused(fields: dict[str, Any]) -> list[str]:
     return [name[:100] for name, value in taken.items() if name not in _LABELS and value not in _TURNED_OFF]
 
 
-def _chat(messages: list[Any]) -> tuple[Chat, list[Notice]]:
+def _chat(messages: list[Any]) -> tuple[list[dict[str, str]], list[Notice]]:
     """Check the messages. Tools and attachments are left out of earlier turns, and refused in the last."""
     roles = [message.get("role") if isinstance(message, dict) else None for message in messages]
     last_turn = max((index for index, role in enumerate(roles) if role == "user"), default=0)
@@ -124,7 +125,7 @@ def _chat(messages: list[Any]) -> tuple[Chat, list[Notice]]:
         raise ApiError("None of the messages has the role user. Send the input in one.", "messages")
     refuse_many_marks((message["content"] for message in checked), "messages")
     is_whole = list(readable.values()) == messages
-    return Chat(checked), [] if is_whole else [_LEFT_OUT]
+    return checked, [] if is_whole else [_LEFT_OUT]
 
 
 def _is_about_tools(message: object) -> bool:

@@ -14,7 +14,7 @@ from seq2onnx.runtime.groups import RequestGroup
 from seq2onnx.runtime.notices import Notices
 from seq2onnx.server.batcher import Batcher
 from seq2onnx.server.config import Config
-from seq2onnx.server.endpoint import as_refusal, disconnect
+from seq2onnx.server.endpoint import as_refusal
 from seq2onnx.server.fields import Completion
 from seq2onnx.server.metrics import Metrics
 from seq2onnx.server.planning import Planner
@@ -105,7 +105,7 @@ class _Inbox:
     def __init__(self, prompts: int, receive: Receive) -> None:
         self._left = prompts
         self._loop = asyncio.get_running_loop()
-        self._queue: asyncio.Queue[Update | None] = asyncio.Queue()
+        self._queue: asyncio.Queue[Update] = asyncio.Queue()
         self._watcher = asyncio.create_task(self._watch(receive))
 
     def post(self, update: Update) -> None:
@@ -120,9 +120,12 @@ class _Inbox:
         """
         notices = Notices()
         while self._left:
-            ready = [self._checked(await self._queue.get())]
+            ready = [await self._queue.get()]
             while not self._queue.empty() and len(ready) < _MOST_UPDATES_AT_ONCE:
-                ready.append(self._checked(self._queue.get_nowait()))
+                ready.append(self._queue.get_nowait())
+            for update in ready:
+                if update.error:
+                    raise update.error
             self._left -= sum(update.is_last for update in ready)
             reply.output_tokens += sum(choice.tokens for update in ready for choice in update.choices)
             notices.add(update.notices for update in ready if update.is_last)
@@ -134,13 +137,6 @@ class _Inbox:
         self._watcher.cancel()
 
     async def _watch(self, receive: Receive) -> None:
-        await disconnect(receive)
-        self._queue.put_nowait(None)
-
-    @staticmethod
-    def _checked(update: Update | None) -> Update:
-        if update is None:
-            raise ClientDisconnect
-        if update.error:
-            raise update.error
-        return update
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._queue.put_nowait(Update(error=ClientDisconnect()))

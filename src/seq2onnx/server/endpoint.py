@@ -73,12 +73,6 @@ class Endpoint:
         raise ApiError(message, status=413, code="request_too_large")
 
 
-async def disconnect(receive: Receive) -> None:
-    """Wait until the client has disconnected. Call it only after the body has been read."""
-    while (await receive())["type"] != "http.disconnect":
-        pass
-
-
 def as_refusal(error: BaseException) -> ApiError:
     """Turn any failure into the error that the client is sent, and log one that was not expected.
 

@@ -43,17 +43,10 @@ _Protected = Annotated[bool | _PlainText | list[bool | _PlainText], must_be("tru
 
 
 @dataclass(frozen=True)
-class Chat:
-    """A conversation that is the input of a completion."""
-
-    messages: list[dict[str, str]]  # each with a role and content
-
-
-@dataclass(frozen=True)
 class Completion:
     """A checked request for generated text, from either the completions route or the chat route."""
 
-    prompts: list[object] | Chat
+    prompts: list[object]  # for a chat, the text of its last user message
     options: dict[str, Any]
     names: Mapping[str, str]  # by option: the field that the client sent, or else OpenAI's
     stops: list[str]
@@ -61,6 +54,7 @@ class Completion:
     stream_usage: bool
     generates: bool  # not with max_tokens 0
     notices: Sequence[Notice] = ()  # about what was sent and is not used
+    chat: Sequence[Mapping[str, str]] = ()  # a chat's messages, each with a role and content
 
 
 class StreamOptions(BaseModel, strict=True, extra="forbid"):
@@ -85,7 +79,7 @@ class GenerationBody(Body):
     stream: Flag = False
     stream_options: Annotated[StreamOptions | None, must_be("an object with only include_usage")] = None
 
-    def completion(self, prompts: list[object] | Chat, given: dict[str, Any]) -> Completion:
+    def completion(self, prompts: list[object], given: dict[str, Any]) -> Completion:
         """Build the completion for these inputs. `given` holds the options, under the client's names."""
         if self.best_of not in (None, given.get("n", 1)):
             message = "best_of other than n is not supported. To search among candidates, use num_beams."

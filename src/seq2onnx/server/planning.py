@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import secrets
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -17,8 +17,8 @@ from seq2onnx.runtime.groups import RequestGroup
 from seq2onnx.runtime.notices import Notice
 from seq2onnx.runtime.runner import Runner
 from seq2onnx.server.config import ApiError, Config
-from seq2onnx.server.fields import Chat, Completion
-from seq2onnx.tokenizer.tokenizer import LONE_MESSAGE, last_user_index
+from seq2onnx.server.fields import Completion
+from seq2onnx.tokenizer.tokenizer import LONE_MESSAGE
 
 _SETTINGS_KEPT = 32
 _NO_ROOM_TO_END = Notice(
@@ -52,12 +52,11 @@ class Planner:
         """Build a group of decoding requests for each prompt, or raise an `ApiError`."""
         try:
             settings = self._settings(tuple(self._options_of(completion).items()))
-            if isinstance(completion.prompts, Chat):
-                groups = self._tokenize_chat(completion.prompts, settings)
-            else:
-                groups = self._tokenize(completion.prompts, settings, "prompt")
+            groups = self._tokenize(completion, settings)
         except (ApiError, Seq2OnnxError) as error:
             raise ApiError.from_error(error, completion.names) from None
+        if len(completion.chat) > 1 and not settings.options.chat_template:
+            groups[0].notices.append(_UNREAD_MESSAGES)
         groups[0].notices += completion.notices
         if settings.options.do_sample and _is_greedy(completion.options):
             groups[0].notices.append(_SAME_CHOICES)
@@ -85,7 +84,7 @@ class Planner:
 
     def _options_of(self, completion: Completion) -> dict[str, Any]:
         """Return a request's options. A chat uses the checkpoint's template unless that is turned off."""
-        if isinstance(completion.prompts, Chat) and self.runner.tokenizer.has_chat_template:
+        if completion.chat and self.runner.tokenizer.has_chat_template:
             return {"chat_template": self._config.options.get("chat_template", True)} | completion.options
         return completion.options
 
@@ -144,28 +143,17 @@ class Planner:
         _check_limit("num_return_sequences", options.num_return_sequences, config.max_width, "--max-width")
         self.check_input_limit(options)
 
-    def _tokenize_chat(self, chat: Chat, settings: DecodingSettings) -> list[RequestGroup]:
-        text = chat.messages[last_user_index(chat.messages)]["content"]
-        try:
-            groups = self._tokenize([text], settings, "messages", chat.messages)
-        except InputError as error:
-            raise ApiError(str(error), "messages") from None
-        if len(chat.messages) > 1 and not settings.options.chat_template:
-            groups[0].notices.append(_UNREAD_MESSAGES)
-        return groups
-
-    def _tokenize(
-        self,
-        prompts: list[object],
-        settings: DecodingSettings,
-        param: str,
-        chat: Sequence[Mapping[str, str]] = LONE_MESSAGE,
-    ) -> list[RequestGroup]:
+    def _tokenize(self, completion: Completion, settings: DecodingSettings) -> list[RequestGroup]:
+        prompts, param = completion.prompts, "messages" if completion.chat else "prompt"
         if settings.options.split_sentences:
             self._refuse_many_sentences(prompts, settings.options, param)
         groups: list[RequestGroup] = []
         inputs, notices = zip(*(self.with_end_token(each, settings.options) for each in prompts), strict=True)
-        for group, found in zip(self.runner.groups(inputs, settings, chat), notices, strict=True):
+        try:
+            built = self.runner.groups(inputs, settings, completion.chat or LONE_MESSAGE)
+        except InputError as error:  # about the chat as a whole
+            raise ApiError(str(error), param if completion.chat else None) from None
+        for group, found in zip(built, notices, strict=True):
             if isinstance(group, InputError):
                 place = "" if len(prompts) == 1 else f"At index {len(groups)}: "
                 raise ApiError(OptionMessage("{}{}", place, group), param)

@@ -18,7 +18,6 @@ from seq2onnx.runtime.notices import Notices
 from seq2onnx.runtime.pairs import SCORE_OPTIONS, Pair, score_pairs, tokenize_pairs
 from seq2onnx.server.batcher import is_bulk
 from seq2onnx.server.config import ApiError, Config
-from seq2onnx.server.endpoint import disconnect
 from seq2onnx.server.metrics import Metrics
 from seq2onnx.server.planning import Planner
 from seq2onnx.server.replies import Json, finite, usage
@@ -52,15 +51,11 @@ class Scores:
         pairs = await run_in_threadpool(self._plan, body)
         thread = self._threads[is_bulk([pair.tokens for pair in pairs])]
         scores: dict[int, TargetScore] = {}
-        gone = asyncio.create_task(disconnect(request.receive))
-        try:
-            for turn in _turns(pairs):
-                work = thread.submit(score_pairs, self._planner.runner, [pairs[index] for index in turn])
-                scores.update(zip(turn, await asyncio.wrap_future(work), strict=True))
-                if gone.done():
-                    raise ClientDisconnect
-        finally:
-            gone.cancel()
+        for turn in _turns(pairs):
+            work = thread.submit(score_pairs, self._planner.runner, [pairs[index] for index in turn])
+            scores.update(zip(turn, await asyncio.wrap_future(work), strict=True))
+            if await request.is_disconnected():
+                raise ClientDisconnect
         tokens = sum(pair.tokens for pair in pairs)
         data = (_written(index, scores[index]) for index in range(len(pairs)))
         reply = {"object": "list", "model": self._config.name, "data": data, "usage": usage(tokens, 0)}
