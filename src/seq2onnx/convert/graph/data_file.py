@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import onnx_ir as ir
@@ -24,19 +25,26 @@ class DataFile:
 
     def add(self, name: str, blocks: Iterable[NDArray[Any]]) -> ir.ExternalTensor:
         """Append a tensor that comes as blocks of rows, and return a reference to it for a graph."""
-        with self.path.open("ab") as file:
-            file.write(bytes(-file.tell() % _ALIGNMENT))
+        with self._aligned_end() as file:
             offset, rows = file.tell(), 0
             for block in blocks:
                 file.write(np.ascontiguousarray(block).data)
                 rows += len(block)
-            length = file.tell() - offset
-        return ir.ExternalTensor(
-            self.path.name,
-            offset,
-            length,
-            onnx_type(block.dtype),
-            shape=ir.Shape((rows, *block.shape[1:])),
-            name=name,
-            base_dir=self.path.parent,
-        )
+        return self._reference(name, offset, onnx_type(block.dtype), ir.Shape((rows, *block.shape[1:])))
+
+    def copy(self, tensor: ir.ExternalTensor) -> ir.ExternalTensor:
+        """Append a tensor of another data file, and return a reference to the copy."""
+        with self._aligned_end() as file:
+            offset = file.tell()
+            tensor.tofile(file)
+        return self._reference(str(tensor.name), offset, tensor.dtype, tensor.shape)
+
+    def _aligned_end(self) -> BinaryIO:
+        file = self.path.open("r+b")
+        file.write(bytes(-file.seek(0, os.SEEK_END) % _ALIGNMENT))
+        return file
+
+    def _reference(self, name: str, offset: int, dtype: ir.DataType, shape: ir.Shape) -> ir.ExternalTensor:
+        """Refer to the tensor that runs from `offset` to the end of the file."""
+        path, size = self.path, self.path.stat().st_size - offset
+        return ir.ExternalTensor(path.name, offset, size, dtype, shape=shape, name=name, base_dir=path.parent)

@@ -24,7 +24,6 @@ def test_a_small_model_is_one_file_and_a_large_one_has_one_data_file(tiny, expor
     expected = outputs_when_copied(small, tmp_path / "alone", "model.onnx")
 
     monkeypatch.setattr(saving, "SELF_CONTAINED_BYTES", 50_000)
-    monkeypatch.setattr(saving, "_BLOCK_BYTES", 1000)
     large, names = tmp_path / "large", ["model.onnx", "model.onnx_data"]
     seq2onnx.export(tiny("t5"), large, single_file=True)
     assert sorted(path.name for path in large.glob("model*")) == names
