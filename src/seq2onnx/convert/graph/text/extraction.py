@@ -10,11 +10,10 @@ import onnx
 from seq2onnx.formats import protobuf
 from seq2onnx.formats.protobuf import Buffer, Field
 
-_GRAPH, _NODE, _INITIALIZER = (
-    onnx.ModelProto.GRAPH_FIELD_NUMBER,
-    onnx.GraphProto.NODE_FIELD_NUMBER,
-    onnx.GraphProto.INITIALIZER_FIELD_NUMBER,
-)
+_GRAPH = onnx.ModelProto.GRAPH_FIELD_NUMBER
+_NODE = onnx.GraphProto.NODE_FIELD_NUMBER
+_INITIALIZER = onnx.GraphProto.INITIALIZER_FIELD_NUMBER
+_NAME = onnx.TensorProto.NAME_FIELD_NUMBER
 
 
 def without_loop(path: Path) -> bytes:
@@ -23,18 +22,15 @@ def without_loop(path: Path) -> bytes:
         outer = list(protobuf.fields(data))
         inner = [field for graph in outer if graph.number == _GRAPH for field in protobuf.fields(data, graph)]
         nodes = [field for field in inner if field.number == _NODE]
-        first, last = (_producer(data, nodes, name) for name in ("input_ids", "scores"))
-        kept = [
-            *nodes[: first + 1],
-            *nodes[last + 1 :],
-            *(f for f in inner if f.number not in (_NODE, _INITIALIZER)),
-        ]
-        model = onnx.ModelProto.FromString(
-            _joined(data, [field for field in outer if field.number != _GRAPH])
-        )
+        results = [_last_text(data, node, onnx.NodeProto.OUTPUT_FIELD_NUMBER) for node in nodes]
+        kept = nodes[: results.index("input_ids") + 1] + nodes[results.index("scores") + 1 :]
+        kept += [field for field in inner if field.number not in (_NODE, _INITIALIZER)]
+        header = [field for field in outer if field.number != _GRAPH]
+        model = onnx.ModelProto.FromString(_joined(data, header))
         model.graph.MergeFromString(_joined(data, kept))
         used = _inputs(model.graph)
-        tensors = [field for field in inner if field.number == _INITIALIZER and _name(data, field) in used]
+        tensors = [field for field in inner if field.number == _INITIALIZER]
+        tensors = [each for each in tensors if _last_text(data, each, _NAME) in used]
         model.graph.MergeFromString(_joined(data, tensors))
     outputs = {value.name: value for value in list(model.graph.output)}
     model.graph.input.append(outputs["sequences"])
@@ -43,20 +39,9 @@ def without_loop(path: Path) -> bytes:
     return bytes(model.SerializeToString())
 
 
-def _producer(data: Buffer, nodes: list[Field], name: str) -> int:
-    def outputs(node: Field) -> list[str]:
-        fields = protobuf.fields(data, node)
-        return [
-            protobuf.text(data, field)
-            for field in fields
-            if field.number == onnx.NodeProto.OUTPUT_FIELD_NUMBER
-        ]
-
-    return [name in outputs(node) for node in nodes].index(True)
-
-
-def _name(data: Buffer, tensor: Field) -> str:
-    return protobuf.text(data, protobuf.by_number(data, tensor).get(onnx.TensorProto.NAME_FIELD_NUMBER))
+def _last_text(data: Buffer, message: Field, number: int) -> str:
+    """Return the last string that a message has in a field, such as a node's last output."""
+    return protobuf.text(data, protobuf.by_number(data, message).get(number))
 
 
 def _joined(data: Buffer, fields: list[Field]) -> bytes:
