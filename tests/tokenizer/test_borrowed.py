@@ -112,7 +112,7 @@ def test_small100_puts_the_targets_code_in_the_source(tmp_path, is_named):
         assert ours.encode(texts, tgt_lang="de") == german(texts).input_ids
         assert ours.encode(texts) == english(texts).input_ids
         assert ours.encode_targets(texts, "de") == [ids[1:] for ids in german(texts).input_ids]
-        assert ours.target_start("de", 2, None) == (2, None)
+        assert ours.languages.target_start("de", 2, None) == (2, None)
         with pytest.raises(OptionError, match="nearest codes are de"):
             ours.encode(texts, tgt_lang="deu")
     assert (

@@ -28,7 +28,7 @@ def test_language_codes_sit_where_transformers_puts_them(tmp_path, family, confi
     assert ours.encode([TEXT], source, target) == theirs([TEXT]).input_ids
     assert ours.encode_targets([TEXT], target) == theirs(text_target=[TEXT]).input_ids
     german = code_id(theirs, target)
-    assert ours.target_start(target, 2, None) == (
+    assert ours.languages.target_start(target, 2, None) == (
         (german, None) if family in ("mbart", "plbart") else (2, german)
     )
 
@@ -38,7 +38,9 @@ def test_languages_default_from_the_tokenizer_config(tmp_path, family):
     tokenizer = exported(tmp_path, family, src_lang=FRENCH[family], tgt_lang=TARGETS[family])
     assert tokenizer.encode([TEXT]) == tokenizer.encode([TEXT], FRENCH[family])
     assert tokenizer.encode_targets([TEXT]) == tokenizer.encode_targets([TEXT], TARGETS[family])
-    assert tokenizer.target_start(None, 2, None) == tokenizer.target_start(TARGETS[family], 2, None)
+    assert tokenizer.languages.target_start(None, 2, None) == tokenizer.languages.target_start(
+        TARGETS[family], 2, None
+    )
 
 
 @pytest.mark.parametrize(
@@ -54,8 +56,8 @@ def test_a_language_in_the_generation_settings_counts_as_the_target(tmp_path, fa
     def start(code):
         return (code, None) if family == "mbart" else (2, code)
 
-    assert ours.target_start(None, *start(german)) == start(german)
-    assert ours.target_start(FRENCH[family], *start(german)) == start(french)
+    assert ours.languages.target_start(None, *start(german)) == start(german)
+    assert ours.languages.target_start(FRENCH[family], *start(german)) == start(french)
     assert ours.encode_targets([TEXT]) == ours.encode_targets([TEXT], TARGETS[family])
 
 
@@ -86,7 +88,9 @@ def test_a_tag_names_the_target_language(tmp_path, family, code, tag):
     assert ours.encode_samples([TEXT]) == AutoTokenizer.from_pretrained(folder)([TEXT]).input_ids
     assert ours.encode([f"{tag} {TEXT}"]) == expected
     assert ours.encode([f"{tag} {TEXT}"], tgt_lang=code) == expected
-    assert ours.target_start(code, 0, None) == ours.target_start(None, 0, None) == (0, None)
+    assert (
+        ours.languages.target_start(code, 0, None) == ours.languages.target_start(None, 0, None) == (0, None)
+    )
     assert ours.encode([TEXT]) == ours.encode_samples([TEXT])
     with pytest.raises(InputError, match="Give only one"):
         ours.encode([f"{tag} {TEXT}"], tgt_lang="fr")
@@ -107,7 +111,7 @@ def test_a_language_for_a_model_without_any_is_refused(tmp_path, family):
     with pytest.raises(OptionError, match="Leave src_lang out"):
         tokenizer.encode([TEXT], src_lang="fr")
     with pytest.raises(OptionError, match="Leave tgt_lang out"):
-        tokenizer.target_start("fr", 0, None)
+        tokenizer.languages.target_start("fr", 0, None)
 
 
 def test_marian_accepts_its_own_pair(tmp_path):

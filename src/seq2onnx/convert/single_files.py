@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from seq2onnx.convert.graph.single_file import LoopSettings, build_loop, save_with_weights
+from seq2onnx.convert.graph.single_file.model import build_loop
+from seq2onnx.convert.graph.single_file.saving import save_with_weights
+from seq2onnx.convert.graph.single_file.settings import LoopSettings, refuse_unhonoured
 from seq2onnx.convert.graph.text.model import build_text_model, check_expressible
 from seq2onnx.convert.graph.weights import StoredModel
 from seq2onnx.convert.spec import Spec, shapes_of
@@ -41,27 +43,28 @@ class SingleFileWriter:
         origin: tuple[str, str | None],
     ) -> None:
         self._folder, self._tokenizer, self._origin = folder, tokenizer, origin
-        self._settings: dict[bool, LoopSettings] = {}
+        self._settings: list[LoopSettings] = []
         for with_tokenizer, is_wanted in ((False, wanted.single_file), (True, wanted.with_tokenizer)):
             if not is_wanted:
                 continue
-            options = tokenizer.apply_target_language(defaults)
-            vocabulary = spec.head.weight.shape[0]
-            settings = LoopSettings.read(folder, options, vocabulary, wanted.required_inputs, with_tokenizer)
-            self._settings[with_tokenizer] = settings
+            options, saved = tokenizer.apply_target_language(defaults), tokenizer.generation_config
+            refuse_unhonoured(saved, with_tokenizer)
+            start, pad = options.decoder_start_token_id or 0, saved.get("pad_token_id") or 0
+            options.check_token_ids(spec.head.weight.shape[0], pad_token_id=[pad])
+            settings = LoopSettings(options, start, pad, wanted.required_inputs, with_tokenizer)
+            self._settings.append(settings)
             if with_tokenizer:
                 check_expressible(tokenizer, settings, spec)
-            _warn_of_what_is_missing(tokenizer, settings, with_tokenizer)
+            _warn_of_what_is_missing(tokenizer, settings)
 
     def write(self, model: StoredModel, graphs: Graphs, is_default: bool) -> Graphs:
         """Write one precision's single files, and return `graphs` with their names added."""
         precision = model.encoder.precision
-        for with_tokenizer, settings in self._settings.items():
-            b = (
-                build_text_model(model, self._tokenizer, settings)
-                if with_tokenizer
-                else build_loop(model, settings)
-            )
+        for settings in self._settings:
+            if with_tokenizer := settings.with_tokenizer:
+                b = build_text_model(model, self._tokenizer, settings)
+            else:
+                b = build_loop(model, settings)
             usual = asdict(GenerationOptions())
             chosen = {name: value for name, value in asdict(settings.options).items() if value != usual[name]}
             shapes, languages = shapes_of(model.spec), self._tokenizer.target_languages()
@@ -72,14 +75,12 @@ class SingleFileWriter:
         return graphs
 
 
-def _warn_of_what_is_missing(tokenizer: Tokenizer, settings: LoopSettings, with_tokenizer: bool) -> None:
-    options, name = settings.options, file_name("", True, with_tokenizer)
+def _warn_of_what_is_missing(tokenizer: Tokenizer, settings: LoopSettings) -> None:
+    options, with_tokenizer = settings.options, settings.with_tokenizer
+    name, text = file_name("", True, with_tokenizer), options.prefix if with_tokenizer else None
     is_told_later = with_tokenizer and settings.required_inputs
-    if not is_told_later and tokenizer.lacks_target_language(
-        options, options.prefix if with_tokenizer else None
-    ):
-        advice = tokenizer.target_language_advice
-        notify(OptionMessage("{} will pick its own target language. {}", name, advice))
+    if not is_told_later and tokenizer.lacks_target_language(options, text):
+        notify(OptionMessage("{} will pick its own target language. {}", name, tokenizer.languages.advice))
     if with_tokenizer and tokenizer.expected_prefix.strip() and not options.prefix:
         notify(
             f"The checkpoint's config.json has the prefix {tokenizer.expected_prefix!r}, and {name} will not "

@@ -6,10 +6,8 @@ import json
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from seq2onnx.convert.single_files import Wanted
-from seq2onnx.formats.json_files import read_object
 from seq2onnx.formats.manifest import CARD_NAME, Manifest
 from seq2onnx.options import GenerationOptions
 from seq2onnx.tokenizer import Tokenizer
@@ -34,10 +32,10 @@ def write_card(
     folder: Path, manifest: Manifest, tokenizer: Tokenizer, defaults: GenerationOptions, wanted: Wanted
 ) -> None:
     """Write the model card of an export. `manifest.files` is still empty, since it will list the card."""
-    example = _example(folder, tokenizer, defaults)
+    example = _example(tokenizer, defaults)
     sections = [_heading(manifest), _seq2onnx(example), _optimum(example, manifest)]
     # tokenizer.json can hold only the source's vocabulary.
-    if not read_object(folder / "tokenizer_config.json").get("separate_vocabs"):
+    if not tokenizer.config.values.get("separate_vocabs"):
         sections.append(_transformers_js(example, manifest))
     graphs = manifest.precisions[manifest.default_precision]
     if graphs.single_file and not example.start:
@@ -47,9 +45,10 @@ def write_card(
     (folder / CARD_NAME).write_text("\n".join(sections), encoding="utf-8", newline="\n")
 
 
-def _example(folder: Path, tokenizer: Tokenizer, defaults: GenerationOptions) -> _Example:
+def _example(tokenizer: Tokenizer, defaults: GenerationOptions) -> _Example:
     """Build an example input, with the task prefix and the target language that the model needs."""
-    text = _TEXT if defaults.prefix else _task_prefix(read_object(folder / "config.json")) + _TEXT
+    task = (tokenizer.model_config.get("task_specific_params") or {}).get("translation_en_to_de") or {}
+    text = _TEXT if defaults.prefix else f"{task.get('prefix') or ''}{_TEXT}"
     language = None
     tagged, options = tokenizer.tagged(text), tokenizer.apply_target_language(defaults)
     if tokenizer.lacks_target_language(options):
@@ -63,11 +62,6 @@ def _example(folder: Path, tokenizer: Tokenizer, defaults: GenerationOptions) ->
     prefixed = tokenizer.tagged(defaults.prefix + text, language)
     literals = json.dumps(tagged, ensure_ascii=False), json.dumps(prefixed, ensure_ascii=False)
     return _Example(*literals, language if tagged == text else None, changed)
-
-
-def _task_prefix(config: dict[str, Any]) -> str:
-    task = (config.get("task_specific_params") or {}).get("translation_en_to_de") or {}
-    return str(task.get("prefix") or "")
 
 
 def _heading(manifest: Manifest) -> str:

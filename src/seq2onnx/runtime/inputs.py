@@ -84,7 +84,7 @@ class InputTokenizer:
         if expected and text is not None and not text.lstrip().startswith(expected):
             found.append(notices.missing_prefix(tokenizer.expected_prefix))
         if tokenizer.lacks_target_language(self._options, text):
-            found.append(notices.missing_target_language(tokenizer.target_language_advice))
+            found.append(notices.missing_target_language(tokenizer.languages.advice))
         return found
 
     def within_reach(self, text: str) -> str:
@@ -216,7 +216,8 @@ class InputTokenizer:
 
     def _truncate(self, ids: list[int]) -> list[int]:
         if self._is_target:
-            return self._tokenizer.truncate_target(ids, self.limit, self._options.tgt_lang)
+            frame = self._tokenizer.languages.target_frame(self._options.tgt_lang)
+            return self._tokenizer.truncate(ids, self.limit, frame)
         return self._tokenizer.truncate(ids, self.limit, self._chat_frame)
 
     def _refuse_if_long(self, tokens: int) -> None:

@@ -97,7 +97,7 @@ class Runner:
 
     def _choices(self, options: GenerationOptions) -> Choices:
         is_open = options.forced_bos_token_id is None
-        opening = self.tokenizer.target_opening(options.tgt_lang) if is_open else []
+        opening = self.tokenizer.languages.target_frame(options.tgt_lang)[0] if is_open else []
         return self._spelled_choices(options.choices, tuple(opening), options.eos_token_id)
 
     def sources(self, options: GenerationOptions, chat: Sequence[Message] = LONE_MESSAGE) -> InputTokenizer:

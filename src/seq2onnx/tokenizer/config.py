@@ -92,11 +92,6 @@ class TokenizerConfig:
         return _usual_tokens(self.kind, self.values)
 
     @property
-    def role_tokens(self) -> set[str]:
-        """The special tokens that have a role, such as the end token and the pad token."""
-        return set(self.tokens_by_role.values())
-
-    @property
     def tokens_by_role(self) -> dict[str, str]:
         """The special tokens under the names of their roles, such as "eos_token"."""
         return {role: content(self.values[role]) for role in _ROLES if self.values.get(role)}
@@ -278,7 +273,7 @@ def _as_slow(config: TokenizerConfig, files: Files) -> TokenizerConfig:
 
     A slow tokenizer finds added tokens before it normalizes.
     """
-    usual = {*config.role_tokens, *config.usual_tokens}
+    usual = {*config.tokens_by_role.values(), *config.usual_tokens}
     is_extended = any(token.content not in usual for token in config.added)
     is_slow = is_extended or any(has_only_a_slow_class(files[name]) for name in PIECE_FILES if name in files)
     values = config.values | {_SLOW_KEY: True} if is_slow else config.values

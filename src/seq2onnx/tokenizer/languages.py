@@ -8,6 +8,7 @@ from collections.abc import Collection
 
 from seq2onnx.errors import InputError, OptionError, OptionMessage
 from seq2onnx.formats.json_files import Json
+from seq2onnx.options import GenerationOptions
 from seq2onnx.tokenizer.codec import Codec
 from seq2onnx.tokenizer.config import TokenizerConfig, content
 
@@ -50,9 +51,7 @@ class Languages:
         """Put the target language's tag before a text, if the model reads one."""
         return text
 
-    def lacks_target(
-        self, text: str | None, tgt_lang: str | None, start: int | None, forced: int | None
-    ) -> bool:
+    def lacks_target(self, options: GenerationOptions, text: str | None) -> bool:
         """Tell whether the model is left to choose among its languages, given its decoder's first tokens.
 
         `text` is None for an input of token ids.
@@ -124,10 +123,8 @@ class TagLanguages(Languages):
         code = tgt_lang or self._default
         return f"{self._tag(code)} {text}" if code else text
 
-    def lacks_target(
-        self, text: str | None, tgt_lang: str | None, start: int | None, forced: int | None
-    ) -> bool:
-        if not self._needs_tag or tgt_lang or self._default or text is None:
+    def lacks_target(self, options: GenerationOptions, text: str | None) -> bool:
+        if not self._needs_tag or options.tgt_lang or self._default or text is None:
             return False
         return not self._pattern.match(text.lstrip())
 
@@ -186,10 +183,9 @@ class CodeLanguages(Languages):
     def targets(self) -> list[str]:
         return list(self._ids)
 
-    def lacks_target(
-        self, text: str | None, tgt_lang: str | None, start: int | None, forced: int | None
-    ) -> bool:
-        if start in self._code_ids or forced not in (None, self._bos):
+    def lacks_target(self, options: GenerationOptions, text: str | None) -> bool:
+        start = options.decoder_start_token_id
+        if start in self._code_ids or options.forced_bos_token_id not in (None, self._bos):
             return False
         # An mBART with a start token of its own was trained for one language. <s> is only the fallback.
         return start == self._bos or not self._code_starts
@@ -238,7 +234,7 @@ def _code_ids(codec: Codec, config: TokenizerConfig) -> dict[str, int]:
     """Map each language code to its id. Every other added token counts too, as a fine-tune may use it."""
     pattern = re.compile(config.kind.code_pattern)
     usual = {found[1]: found[0] for found in map(pattern.fullmatch, sorted(codec.markers())) if found}
-    others = sorted(set(codec.added()) - set(usual.values()) - config.role_tokens)
+    others = sorted(set(codec.added()) - set(usual.values()) - set(config.tokens_by_role.values()))
     tokens = usual | {token: token for token in others if token not in usual}
     return {code: index for code, token in tokens.items() if (index := codec.token_id(token)) is not None}
 

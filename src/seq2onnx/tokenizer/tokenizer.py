@@ -41,19 +41,18 @@ class Tokenizer:
         self.model_config, self.generation_config = model_config, generation  # as they were saved
         self.model_max_length: float | None = config.values.get("model_max_length")
         self.codec = open_codec(files, config)
-        self._languages = read_languages(self.codec, config, generation)
-        self.has_language_codes = isinstance(self._languages, CodeLanguages)
+        self.languages = read_languages(self.codec, config, generation)
+        self.has_language_codes = isinstance(self.languages, CodeLanguages)
         self.cleans_up: bool = config.values["clean_up_tokenization_spaces"]
         last_side = self.codec.truncation_side if isinstance(self.codec, JsonCodec) else None
         self.truncates_left: bool = config.values.get("truncation_side", last_side) == "left"
         pad = self.codec.token_id(content(config.values.get("pad_token") or ""))
         self.pad_id: int | None = generation.get("pad_token_id") if pad is None else pad
-        self.target_language_advice = self._languages.advice
         # Transformers' pipelines and training scripts put this before each text, but `generate` does not.
         prefix = model_config.get("prefix") or generation.get("prefix")
         self.expected_prefix = prefix if isinstance(prefix, str) else ""
         self.image_ids = frozenset(image_token_ids(model_config))
-        self._saved_template, self._tokens_by_role = config.values.get("chat_template"), config.tokens_by_role
+        self.has_chat_template = bool(config.values.get("chat_template"))
 
     @classmethod
     def load(cls, folder: Path) -> Tokenizer:
@@ -68,19 +67,10 @@ class Tokenizer:
         self, texts: Sequence[str], src_lang: str | None = None, tgt_lang: str | None = None
     ) -> list[list[int]]:
         """Return the encoder's input ids for each text."""
-        frame = self._languages.source_frame(src_lang)
-        self._languages.check_target(tgt_lang)
-        tagged = [self._languages.tagged(text, tgt_lang) for text in _checked(texts)]
+        frame = self.languages.source_frame(src_lang)
+        self.languages.check_target(tgt_lang)
+        tagged = [self.languages.tagged(text, tgt_lang) for text in _checked(texts)]
         return _framed(self.codec.split(tagged, target=False), frame)
-
-    def source_frame(self, src_lang: str | None = None) -> Frame:
-        """Return the ids that `encode` puts before and after a text."""
-        return self._languages.source_frame(src_lang)
-
-    @property
-    def has_chat_template(self) -> bool:
-        """Whether the checkpoint comes with a chat template."""
-        return bool(self._saved_template)
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
         """Return a chat's ids, as `apply_chat_template(messages, add_generation_prompt=True)` gives them."""
@@ -109,29 +99,25 @@ class Tokenizer:
                 "This model has no chat template. Turn off `chat_template` and pass plain text, or export an "
                 "instruction-tuned checkpoint."
             )
-        return ChatTemplate(self._saved_template, self._tokens_by_role)
+        return ChatTemplate(self.config.values["chat_template"], self.config.tokens_by_role)
 
     def encode_samples(self, texts: Sequence[str]) -> list[list[int]]:
         """Encode sample texts without a language tag, for checks that never read the translation."""
-        frame = self._languages.source_frame(None)
+        frame = self.languages.source_frame(None)
         return _framed(self.codec.split(_checked(texts), target=False), frame)
 
     def encode_targets(self, texts: Sequence[str], tgt_lang: str | None = None) -> list[list[int]]:
         """Return the labels for each text, as `tokenizer(text_target=texts)` gives them in Transformers."""
-        frame = self._languages.target_frame(tgt_lang)
+        frame = self.languages.target_frame(tgt_lang)
         return _framed(self.codec.split(_checked(texts), target=True), frame)
 
     def encode_prefix(self, text: str) -> list[int]:
         """Return the ids of the start of an output, without special tokens."""
-        return self.encode_parts([text])[0]
+        return self.split(text, target=True)
 
     def encode_parts(self, texts: Sequence[str]) -> list[list[int]]:
         """Return the ids of each of several parts of an output, without special tokens."""
         return self.codec.split(_checked(texts), target=True)
-
-    def target_opening(self, tgt_lang: str | None = None) -> list[int]:
-        """Return the special ids that the model learnt to begin an output with."""
-        return self._languages.target_frame(tgt_lang)[0]
 
     def split(self, text: str, target: bool) -> list[int]:
         """Return one text's ids, without special tokens."""
@@ -142,7 +128,7 @@ class Tokenizer:
         ids = list(ids)
         if len(ids) <= limit:
             return ids
-        before, after = map(len, frame or self._languages.source_frame(None))
+        before, after = map(len, frame or self.languages.source_frame(None))
         room = limit - before - after
         if room < 0:
             raise OptionError.naming(
@@ -155,17 +141,13 @@ class Tokenizer:
 
     def with_end_token(self, ids: list[int], src_lang: str | None = None) -> list[int]:
         """Append to a source's ids the special tokens that `encode` ends with, unless they are there."""
-        ending, end = self._languages.source_frame(src_lang)[1], len(ids)
+        ending, end = self.languages.source_frame(src_lang)[1], len(ids)
         while end and ids[end - 1] == self.pad_id:
             end -= 1
         # A language code may follow the end token.
         if not end or not ending or ending[0] in ids[max(end - 2, 0) :]:
             return ids
         return ids[:end] + ending
-
-    def truncate_target(self, ids: Sequence[int], limit: int, tgt_lang: str | None = None) -> list[int]:
-        """Cut a target's ids to at most `limit`, keeping its special tokens."""
-        return self.truncate(ids, limit, self._languages.target_frame(tgt_lang))
 
     def unknown_id(self, target: bool = False) -> int | None:
         """Return the id of the unknown token, if the vocabulary has one."""
@@ -204,8 +186,8 @@ class Tokenizer:
         languages = {name: settings[name] for name in ("src_lang", "tgt_lang") if settings[name] != own[name]}
         if languages:
             other.config = replace(self.config, values=self.config.values | languages)
-            other._languages = read_languages(self.codec, other.config, self.generation_config)
-            other._languages.check_defaults(languages)
+            other.languages = read_languages(self.codec, other.config, self.generation_config)
+            other.languages.check_defaults(languages)
         return other
 
     def decode_ending(self, ids: Sequence[int]) -> str:
@@ -224,7 +206,7 @@ class Tokenizer:
 
     def target_languages(self) -> list[str]:
         """List the codes that `tgt_lang` chooses between."""
-        return self._languages.targets()
+        return self.languages.targets()
 
     def source_language(self, options: GenerationOptions) -> str | None:
         """Return the input's language code: the caller's, the task's, or else the checkpoint's."""
@@ -242,15 +224,14 @@ class Tokenizer:
 
     def tagged(self, text: str, tgt_lang: str | None = None) -> str:
         """Put the target language's tag before a text, if the model reads one."""
-        return self._languages.tagged(text, tgt_lang)
+        return self.languages.tagged(text, tgt_lang)
 
     def lacks_target_language(self, options: GenerationOptions, text: str | None = "") -> bool:
         """Tell whether a multilingual model is left to pick its own target language.
 
         The options must have been through `apply_target_language`.
         """
-        start, forced = options.decoder_start_token_id, options.forced_bos_token_id
-        return self._languages.lacks_target(text, options.tgt_lang, start, forced)
+        return self.languages.lacks_target(options, text)
 
     def apply_target_language(
         self, options: GenerationOptions, given: Collection[str] = ()
@@ -262,7 +243,7 @@ class Tokenizer:
         start, forced = options.decoder_start_token_id, options.forced_bos_token_id
         if start is None:
             return options
-        chosen = self.target_start(options.tgt_lang, start, forced)
+        chosen = self.languages.target_start(options.tgt_lang, start, forced)
         if chosen == (start, forced):
             return options
         for name, old, new in zip(START_OPTIONS, (start, forced), chosen, strict=True):
@@ -274,12 +255,6 @@ class Tokenizer:
                     options.tgt_lang,
                 )
         return replace(options, decoder_start_token_id=chosen[0], forced_bos_token_id=chosen[1])
-
-    def target_start(
-        self, tgt_lang: str | None, decoder_start_token_id: int, forced_bos_token_id: int | None
-    ) -> tuple[int, int | None]:
-        """Return the decoder's start id and the id forced after it, with the target language applied."""
-        return self._languages.target_start(tgt_lang, decoder_start_token_id, forced_bos_token_id)
 
 
 def last_user_index(messages: Sequence[Message]) -> int:

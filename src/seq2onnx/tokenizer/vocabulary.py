@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from seq2onnx.errors import TokenizerError
-from seq2onnx.formats.json_files import read_object
+from seq2onnx.formats.json_files import Json, read_object
 from seq2onnx.tokenizer.config import Files, TokenizerConfig, content, damaged, read_text
 
 BYTE_OFFSET = 3  # ByT5 puts <pad>, </s> and <unk> before the bytes
+BYTE_PIECES = tuple(f"<0x{byte:02X}>" for byte in range(256))
 # In a byte-level vocabulary a printable byte is its Latin-1 character, and the rest count up from U+0100.
 _UNPRINTABLE = [byte for byte in range(256) if not (0x21 <= byte <= 0x7E or (byte >= 0xA1 and byte != 0xAD))]
 BYTE_CHARACTERS = "".join(
@@ -64,7 +65,7 @@ def read_lines(path: Path) -> list[str]:
 def from_bytes(config: TokenizerConfig) -> dict[str, int]:
     """Number ByT5's tokens: three special ones, the 256 bytes, and then the added ones."""
     special = [content(config.values[role]) for role in ("pad_token", "eos_token", "unk_token")]
-    return _extend(_numbered([*special, *(f"<0x{byte:02X}>" for byte in range(256))]), (), config)
+    return _extend(_numbered([*special, *BYTE_PIECES]), (), config)
 
 
 def from_pieces(pieces: Sequence[str], files: Files, config: TokenizerConfig) -> dict[str, int]:
@@ -85,6 +86,12 @@ def from_pieces(pieces: Sequence[str], files: Files, config: TokenizerConfig) ->
     # fairseq has four special tokens where SentencePiece has three.
     ids = _numbered(["<s>", "<pad>", "</s>", "<unk>", *pieces[3:]])
     return _extend(ids, [*config.usual_tokens, "<mask>"], config)
+
+
+def ids_of(model: Json) -> dict[str, int]:
+    """Return the id of each piece in the `model` section of a tokenizer.json."""
+    entries = model["vocab"]  # a dict for BPE, and pairs with a score for Unigram
+    return entries if isinstance(entries, dict) else _numbered([piece for piece, _ in entries])
 
 
 def _numbered(tokens: Sequence[str]) -> dict[str, int]:

@@ -89,7 +89,7 @@ class CheckpointWeights:
         checkpoint = self._checkpoint
         for absent, kind in [("decoder.", "an encoder-only"), ("encoder.", "a decoder-only")]:
             other = "encoder." if absent == "decoder." else "decoder."
-            if self._has_prefix(other) and not self._has_prefix(absent):
+            if self.under(other) and not self.under(absent):
                 raise CheckpointError(
                     f"{checkpoint.source.label} is {kind} model: it has no {absent[:-1]} weights. "
                     "Pass a checkpoint of the whole encoder-decoder model."
@@ -103,6 +103,3 @@ class CheckpointWeights:
                 "Download or save the model again, unquantized, with the config.json that belongs to it. "
                 "Remove leftover tensors only if generation does not use them."
             )
-
-    def _has_prefix(self, prefix: str) -> bool:
-        return any(name.startswith(prefix) for name in self._saved_names)

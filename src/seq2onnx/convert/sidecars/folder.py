@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from seq2onnx.convert.checkpoint import Checkpoint
 from seq2onnx.convert.sidecars.model_config import model_config
-from seq2onnx.convert.sidecars.tokenizer_files import (
-    frame_source_language,
-    has_tokenizer,
-    write_tokenizer_files,
-)
+from seq2onnx.convert.sidecars.tokenizer_files import write_tokenizer_files
+from seq2onnx.convert.spec import Spec
 from seq2onnx.errors import TokenizerError
-from seq2onnx.formats.json_files import Json, read_object, write_json
+from seq2onnx.formats.json_files import Json, write_json
 from seq2onnx.options import GenerationOptions
 from seq2onnx.options.defaults import (
     CHECKPOINT_KEY,
@@ -23,11 +20,8 @@ from seq2onnx.options.defaults import (
 )
 from seq2onnx.sources.hub import Source, read_json
 from seq2onnx.tokenizer import Tokenizer
+from seq2onnx.tokenizer.config import FILE_NAMES, has_vocabulary
 from seq2onnx.tokenizer.languages import START_OPTIONS
-
-if TYPE_CHECKING:
-    from seq2onnx.convert.checkpoint import Checkpoint
-    from seq2onnx.convert.spec import Spec
 
 _LANGUAGE_OPTIONS = ("src_lang", "tgt_lang")
 
@@ -41,11 +35,12 @@ def write_sidecars(
     generation: Json,
 ) -> None:
     """Write config.json, generation_config.json and the tokenizer. `generation` overrides the checkpoint."""
-    write_tokenizer_files(folder, *_tokenizer_source(checkpoint, tokenizer))
+    languages = {key: generation[key] for key in _LANGUAGE_OPTIONS if generation.get(key) is not None}
+    write_tokenizer_files(folder, *_tokenizer_source(checkpoint, tokenizer), **languages)
     overrides = {key: value for key, value in generation.items() if key not in (*_LANGUAGE_OPTIONS, "prefix")}
     saved = _saved_generation(checkpoint)
     settings = generation_config(checkpoint.config, saved, overrides, spec.decoder.max_length)
-    if languages := {key: generation[key] for key in _LANGUAGE_OPTIONS if generation.get(key) is not None}:
+    if languages:
         _apply_languages(folder, languages, settings, overrides)
     write_json(folder / "generation_config.json", settings)
     config = model_config(checkpoint.config, spec, precisions, settings)
@@ -76,7 +71,7 @@ def _tokenizer_source(checkpoint: Checkpoint, named: Source | None) -> tuple[Sou
         own = read_json(named, "config.json") if "config.json" in named.files() else config
         return named, own | {"transformers_version": config.get("transformers_version")}
     for source in (checkpoint.source, checkpoint.base):
-        if has_tokenizer(source, config):
+        if has_vocabulary(source.fetch_present(FILE_NAMES), config):
             return source, config
     raise TokenizerError(
         f"{checkpoint.source.label} has no tokenizer files. Name the tokenizer's Hub id or folder with "
@@ -92,7 +87,7 @@ def _saved_generation(checkpoint: Checkpoint) -> Json | None:
 
 
 def _apply_languages(folder: Path, languages: Json, settings: Json, given: Json) -> None:
-    """Make the languages the folder's defaults, in the places where each consumer looks."""
+    """Check the folder's new default languages, and put the target's first tokens in `settings`."""
     tokenizer = Tokenizer.load(folder)
     if "src_lang" in languages:
         tokenizer.encode([], src_lang=languages["src_lang"])  # refuses an unknown code
@@ -101,7 +96,3 @@ def _apply_languages(folder: Path, languages: Json, settings: Json, given: Json)
         options = GenerationOptions().merge({"tgt_lang": languages["tgt_lang"], **start})
         options = tokenizer.apply_target_language(options, given)
         settings |= {name: token for name in START_OPTIONS if (token := getattr(options, name)) is not None}
-    write_json(
-        folder / "tokenizer_config.json", {**read_object(folder / "tokenizer_config.json"), **languages}
-    )
-    frame_source_language(folder)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import cache
 from itertools import chain
 from math import prod
@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from seq2onnx.convert.spec import Spec, Stack, named_tensors
 from seq2onnx.convert.tensor import Tensor
 from seq2onnx.convert.trim import renumbering
-from seq2onnx.convert.trim.selection import Selection, TrimTo, select
+from seq2onnx.convert.trim.selection import TrimTo, select
 from seq2onnx.convert.trim.vocabulary import Vocabulary
 from seq2onnx.errors import OptionError, notify
 from seq2onnx.formats.json_files import Json, read_object, write_json
@@ -26,7 +26,6 @@ from seq2onnx.tokenizer.tokenizer import LONE_MESSAGE
 
 _MOST_MISSED = 0.01
 _TEXT_OPTIONS = ("prefix", "target_prefix", "choices", "glossary")
-_SETTINGS_FILES = ("config.json", "generation_config.json")
 
 
 def trim_export(folder: Path, spec: Spec, wanted: TrimTo) -> Spec:
@@ -36,18 +35,13 @@ def trim_export(folder: Path, spec: Spec, wanted: TrimTo) -> Spec:
         raise OptionError(
             "This model reads bytes, so it has no vocabulary to trim. Export it without trimming."
         )
-    settings = [read_object(folder / name) for name in _SETTINGS_FILES]
-    is_separate = bool(read_object(folder / "tokenizer_config.json").get("separate_vocabs"))
-    sides = [Vocabulary(folder, description, is_target=False)]
-    if is_separate:
-        sides.append(Vocabulary(folder, description, is_target=True))
-    roles = (False, True) if (folder / "target.spm").exists() else (False,)
+    settings = [tokenizer.model_config, tokenizer.generation_config]
+    sides = [Vocabulary(folder, tokenizer, description, is_target=False)]
+    if tokenizer.config.values.get("separate_vocabs"):
+        sides.append(Vocabulary(folder, tokenizer, description, is_target=True))
     ids = [index for each in settings for index in renumbering.named_ids(each) if index >= 0]
     phrases = list(_phrases(tokenizer, settings))
-    selections = [
-        _select(side, tokenizer, roles[at : at + 1] if is_separate else roles, wanted, ids, phrases)
-        for at, side in enumerate(sides)
-    ]
+    selections = [select(side, wanted, _required(side, tokenizer, ids, phrases)) for side in sides]
     missed = max((each.missed for each in selections if each.missed is not None), default=None)
     _warn_of_too_little_text(missed)
 
@@ -63,8 +57,8 @@ def trim_export(folder: Path, spec: Spec, wanted: TrimTo) -> Spec:
         for side, kept_ids in zip(sides, kept, strict=True)
     ]
     _renumber_tokenizer(folder, description, source, target, dropped)
-    _renumber_settings(folder, settings, target, trimmed)
     rows = spec.head.weight.shape[0], trimmed.head.weight.shape[0]
+    _renumber_settings(folder, settings, target, rows[1])
     Trimming(source, target, *rows, _weight_count(spec), _weight_count(trimmed), missed).write(folder)
     return trimmed
 
@@ -77,30 +71,12 @@ def _phrases(tokenizer: Tokenizer, settings: list[Json]) -> Iterable[str]:
     yield from (tokenizer.tagged("", code) for code in tokenizer.target_languages())
 
 
-def _select(
-    vocabulary: Vocabulary,
-    tokenizer: Tokenizer,
-    roles: Sequence[bool],
-    wanted: TrimTo,
-    ids: list[int],
-    phrases: list[str],
-) -> Selection:
-    """Choose the tokens to keep in one vocabulary.
-
-    `roles` says whether to split each text as a source (False), as a target (True), or both.
-    """
-
-    def split(texts: Sequence[str]) -> list[list[int]]:
-        # After a prefix, a byte-level text starts with a space.
-        spaced = [f" {text}" for text in texts] if vocabulary.is_byte_level else []
-        return [row for role in roles for row in tokenizer.codec.split([*texts, *spaced], role)]
-
-    required = [*ids, *(index for row in split(phrases) for index in row), *chain(*tokenizer.source_frame())]
+def _required(vocabulary: Vocabulary, tokenizer: Tokenizer, ids: list[int], phrases: list[str]) -> list[str]:
+    """List the pieces of these ids and phrases, and those that the tokenizer puts around a text."""
+    frames = [*tokenizer.languages.source_frame(None)]
     if tokenizer.has_chat_template:
-        required += chain(*tokenizer.chat_frame(LONE_MESSAGE))
-    return select(
-        vocabulary, split, wanted, (vocabulary.pieces[at] for at in required if at in vocabulary.pieces)
-    )
+        frames += tokenizer.chat_frame(LONE_MESSAGE)
+    return [*vocabulary.pieces_of(chain(ids, *frames)), *chain(*vocabulary.split(phrases))]
 
 
 def _warn_of_too_little_text(missed: float | None) -> None:
@@ -154,13 +130,11 @@ def _renumber_tokenizer(
             renumbering.drop_pieces(folder / name, dropped[-1 if name == "target.spm" else 0])
 
 
-def _renumber_settings(folder: Path, settings: list[Json], target: list[int], spec: Spec) -> None:
+def _renumber_settings(folder: Path, settings: list[Json], target: list[int], rows: int) -> None:
     new = {old: index for index, old in enumerate(target)}
     config, generation = (renumbering.renumber_settings(each, new) for each in settings)
     # The logits' width, as in `model_config`.
-    config |= {
-        key: spec.head.weight.shape[0] for key in ("vocab_size", "decoder_vocab_size") if config.get(key)
-    }
+    config |= {key: rows for key in ("vocab_size", "decoder_vocab_size") if config.get(key)}
     write_json(folder / "config.json", config)
     write_json(folder / "generation_config.json", {k: v for k, v in generation.items() if v is not None})
 

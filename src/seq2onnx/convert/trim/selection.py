@@ -5,14 +5,12 @@ from __future__ import annotations
 import re
 import string
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from seq2onnx.convert.trim.scripts import characters_in, scripts_of
 from seq2onnx.convert.trim.vocabulary import Vocabulary
-
-Split = Callable[[Sequence[str]], Iterable[Sequence[int]]]  # texts to rows of ids
 
 _WORD = re.compile("[▁Ġ]?[^▁Ġ]+")
 _TEXTS_AT_ONCE = 2048
@@ -38,23 +36,22 @@ class Selection(NamedTuple):
 class _Usage:
     """Counts the tokens of some texts, and collects their words."""
 
-    def __init__(self, vocabulary: Vocabulary, split: Split, texts: Sequence[str]) -> None:
+    def __init__(self, vocabulary: Vocabulary, texts: Sequence[str]) -> None:
         self.tokens, self.words = Counter[str](), set[str]()
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
-            for ids in split(texts[start : start + _TEXTS_AT_ONCE]):
-                pieces = [vocabulary.pieces[index] for index in ids if index in vocabulary.pieces]
+            for pieces in vocabulary.split(texts[start : start + _TEXTS_AT_ONCE]):
                 self.tokens.update(pieces)
                 self.words.update(_WORD.findall("".join(pieces)))
 
 
-def select(vocabulary: Vocabulary, split: Split, wanted: TrimTo, required: Iterable[str]) -> Selection:
+def select(vocabulary: Vocabulary, wanted: TrimTo, required: Iterable[str]) -> Selection:
     """Choose the pieces to keep, and estimate their coverage by holding out a tenth of the texts."""
     always = {*vocabulary.essential, *required, *_of_scripts(vocabulary, wanted)}
     # In blocks, since neighbouring lines share their rare words.
     block = max(1, min(len(wanted.texts) // _HELD_OUT, _LONGEST_BLOCK))
     marked = [(text, at // block % _HELD_OUT == 0) for at, text in enumerate(wanted.texts)]
-    rest = _Usage(vocabulary, split, [text for text, held in marked if not held])
-    held_out = _Usage(vocabulary, split, [text for text, held in marked if held])
+    rest = _Usage(vocabulary, [text for text, held in marked if not held])
+    held_out = _Usage(vocabulary, [text for text, held in marked if held])
     without = {*always, *rest.tokens}
     without |= _other_spellings(vocabulary, rest.words, without)
     missed = sum(count for piece, count in held_out.tokens.items() if piece not in without)

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 
 from seq2onnx.convert.graph.text.byte_level import read_bytes
-from seq2onnx.convert.graph.text.unknown import BYTE_PIECES
 from seq2onnx.errors import OptionError
 from seq2onnx.formats.json_files import Json, read_object
+from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.tokenizer.config import SENTENCEPIECE_FILES
 from seq2onnx.tokenizer.pieces import BPE, NORMAL, UNUSED, parse_model
+from seq2onnx.tokenizer.vocabulary import BYTE_PIECES, ids_of
 
 Rank = Callable[[str, str], float]  # of a merge: the lowest goes first, and infinity never
 
@@ -20,7 +21,7 @@ Rank = Callable[[str, str], float]  # of a merge: the lowest goes first, and inf
 class Vocabulary:
     """Holds a tokenizer's pieces and ids, its essential pieces, and the order of its BPE merges."""
 
-    def __init__(self, folder: Path, description: Json, is_target: bool) -> None:
+    def __init__(self, folder: Path, tokenizer: Tokenizer, description: Json, is_target: bool) -> None:
         """Read an export's vocabulary or, with `is_target`, the target one of a model that has two."""
         model = description["model"]
         has_affixes = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
@@ -29,17 +30,18 @@ class Vocabulary:
                 "Only a unigram tokenizer or a BPE one without affixes can be trimmed. "
                 "Export this model without trimming."
             )
-        self.ids: dict[str, int] = ids_of(model) | {
-            t["content"]: t["id"] for t in description["added_tokens"]
-        }
-        if is_target:
-            self.ids = read_object(folder / "target_vocab.json")
+        added = {token["content"]: token["id"] for token in description["added_tokens"]}
+        self.ids = read_object(folder / "target_vocab.json") if is_target else ids_of(model) | added
         self.pieces = {index: piece for piece, index in self.ids.items()}
         self.is_byte_level = "ByteLevel" in str(description.get("decoder"))
-        self.essential = {*BYTE_PIECES, *(token["content"] for token in description["added_tokens"])}
+        self.essential = {*BYTE_PIECES, *added}
         # Some tokenizer classes count on the places of the ids up to the unknown token's.
         unknown = model["unk_id"] if "unk_id" in model else self.ids.get(model.get("unk_token"))
-        self.essential |= {self.pieces[index] for index in range((unknown or 0) + 1) if index in self.pieces}
+        self.essential |= set(self.pieces_of(range((unknown or 0) + 1)))
+        self._codec = tokenizer.codec
+        # One vocabulary may serve two SentencePiece models, so its texts are split as sources and as targets.
+        serves_both = (folder / "target.spm").exists() and not tokenizer.config.values.get("separate_vocabs")
+        self._sides = (False, True) if serves_both else (is_target,)
         self._ranks: list[Rank] = []
         if "merges" in model:
             merges = {tuple(pair_of(merge)): rank for rank, merge in enumerate(model["merges"])}
@@ -55,6 +57,17 @@ class Vocabulary:
             scores = {piece.piece: piece.score for piece in model.pieces if piece.type == NORMAL}
             self._ranks.append(lambda left, right: -scores.get(left + right, -math.inf))
 
+    def split(self, texts: Sequence[str]) -> list[list[str]]:
+        """Return the pieces of these texts, in each way that the tokenizer may split them."""
+        # After a prefix, a byte-level text starts with a space.
+        spaced = [f" {text}" for text in texts] if self.is_byte_level else []
+        rows = (row for side in self._sides for row in self._codec.split([*texts, *spaced], side))
+        return [self.pieces_of(row) for row in rows]
+
+    def pieces_of(self, ids: Iterable[int]) -> list[str]:
+        """Return the pieces that these ids stand for. An id without a piece is left out."""
+        return [self.pieces[index] for index in ids if index in self.pieces]
+
     def text(self, piece: str) -> str:
         """Return the text that a piece stands for, without any bytes that make no whole character."""
         return read_bytes(piece).decode(errors="ignore") if self.is_byte_level else piece
@@ -63,12 +76,6 @@ class Vocabulary:
         """Return these pieces and all the smaller ones that BPE must merge on its way to them."""
         kept = set(pieces)
         return kept.union(*(_steps(piece, rank) for piece in kept - self.essential for rank in self._ranks))
-
-
-def ids_of(model: Json) -> dict[str, int]:
-    """Return the id of each piece in the `model` section of a tokenizer.json."""
-    entries = model["vocab"]
-    return entries if isinstance(entries, dict) else {piece: at for at, (piece, _) in enumerate(entries)}
 
 
 def pair_of(merge: str | list[str]) -> list[str]:

@@ -1,13 +1,11 @@
-"""Reads the generation settings that are built into a single file."""
+"""Defines the generation settings that are built into a single file."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from seq2onnx.errors import OptionError
-from seq2onnx.formats.json_files import read_object
 from seq2onnx.options import GenerationOptions
 from seq2onnx.options.generation import BUILT_IN, OPTIONS, SAMPLING, TOKENIZING, options_with
 from seq2onnx.options.transformers_names import UNSUPPORTED
@@ -23,23 +21,8 @@ class LoopSettings:
     options: GenerationOptions  # with the target language applied
     start: int
     pad: int
-    required_inputs: bool = False
-
-    @classmethod
-    def read(
-        cls,
-        folder: Path,
-        options: GenerationOptions,
-        vocabulary: int,
-        required_inputs: bool,
-        with_tokenizer: bool,
-    ) -> LoopSettings:
-        """Read an exported folder's settings, and refuse any that the graph cannot honour."""
-        saved = read_object(folder / "generation_config.json")
-        _refuse_others(saved, with_tokenizer)
-        pad = saved.get("pad_token_id") or 0
-        options.check_token_ids(vocabulary, pad_token_id=[pad])
-        return cls(options, options.decoder_start_token_id or 0, pad, required_inputs)
+    required_inputs: bool
+    with_tokenizer: bool
 
     @property
     def beam_fill(self) -> int:
@@ -50,7 +33,8 @@ class LoopSettings:
         return self.pad or next(iter(self.options.eos_token_id), 0)
 
 
-def _refuse_others(saved: dict[str, Any], with_tokenizer: bool) -> None:
+def refuse_unhonoured(saved: dict[str, Any], with_tokenizer: bool) -> None:
+    """Refuse the settings in a generation_config.json that a single file's graph cannot honour."""
     honoured = {*options_with(BUILT_IN), *_IDLE, *(options_with(TOKENIZING) if with_tokenizer else ())}
     off = {**UNSUPPORTED, **{name: option.default for name, option in OPTIONS.items()}}
     refused = [

@@ -32,10 +32,11 @@ from seq2onnx.convert.graph.text.symbols import (
     trailing,
 )
 from seq2onnx.convert.graph.text.unigram import UNKNOWN_PENALTY, split_unigram
-from seq2onnx.convert.graph.text.unknown import BYTE_PIECES, as_bytes, as_unknown, match_whole_segments
+from seq2onnx.convert.graph.text.unknown import as_bytes, as_unknown, match_whole_segments
 from seq2onnx.formats.json_files import Json
 from seq2onnx.tokenizer.backend import JsonCodec
 from seq2onnx.tokenizer.config import AddedToken
+from seq2onnx.tokenizer.vocabulary import BYTE_PIECES
 
 # One character or a class of them, and how often. Anything else would need a regular expression engine.
 _CHARACTER = r"\\[nrts]|[^\\\[\](){}|.*+?^$&]"

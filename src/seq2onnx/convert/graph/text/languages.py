@@ -53,14 +53,13 @@ class TargetLanguage:
             return None
         options, tokenizer = self._options, self._tokenizer
         start, forced = options.decoder_start_token_id or 0, options.forced_bos_token_id
-        pairs = [tokenizer.target_start(code, start, forced) for code in (*self._codes, options.tgt_lang)]
+        codes = (*self._codes, options.tgt_lang)
+        pairs = [tokenizer.languages.target_start(code, start, forced) for code in codes]
         chosen = self._chosen
         if tokenizer.lacks_target_language(tokenizer.apply_target_language(options)):
             chosen = chosen.checked(chosen >= 0, "tgt_lang is needed, since none was given at export")
-        starts, seconds = zip(
-            *((start, MISSING if forced is None else forced) for start, forced in pairs), strict=True
-        )
-        return look_up(starts, chosen), look_up(seconds, chosen)
+        seconds = [MISSING if forced is None else forced for _, forced in pairs]
+        return look_up([start for start, _ in pairs], chosen), look_up(seconds, chosen)
 
     def tag(self, symbols: Array, is_blank: Array) -> Array:
         """Put the target language's tag, such as `>>fra<<`, before each text that does not start with one."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from seq2onnx.convert.graph.builder import Builder, Operand, Value
-from seq2onnx.convert.graph.single_file.inputs import BATCH, LoopInputs, complete_inputs
+from seq2onnx.convert.graph.single_file.inputs import BATCH, complete_inputs
 from seq2onnx.convert.graph.single_file.model import generate
 from seq2onnx.convert.graph.single_file.settings import LoopSettings
 from seq2onnx.convert.graph.text.arrays import Array, Like, Scope
@@ -36,7 +36,10 @@ def build_text_model(model: StoredModel, tokenizer: Tokenizer, settings: LoopSet
     source = _checked(graph.encode(text, language), spec)
     b.output(source.ids.value, np.int64, [BATCH, "source_length"], "input_ids")
 
-    inputs = _loop_inputs(source, language, spec, settings, new_tokens, beams)
+    prompt, first = _decoder_prompt(source, language, settings)
+    # The mask waits for the checks on the ids, so that nothing is encoded before them.
+    encoded = source.ids.value, source.ids.filled(source.mask.astype(np.int64)).value
+    inputs = complete_inputs(b, spec, settings, encoded, prompt, first, new_tokens, beams)
     sequences = Array(scope, generate(b, model, settings, inputs), np.int64)
 
     generated = scope("Slice", np.int64, sequences, [1], sequences.size(axis=1), [1])
@@ -65,20 +68,13 @@ def _checked(source: Encoded, spec: Spec) -> Encoded:
     )
 
 
-def _loop_inputs(
-    source: Encoded,
-    language: TargetLanguage,
-    spec: Spec,
-    settings: LoopSettings,
-    new_tokens: Value,
-    beams: Value,
-) -> LoopInputs:
+def _decoder_prompt(
+    source: Encoded, language: TargetLanguage, settings: LoopSettings
+) -> tuple[tuple[Value, Value], Operand]:
+    """Return each row's start token with its mask, and the token that is forced after it."""
     forced, rows = settings.options.forced_bos_token_id, source.is_blank.column()
     start: Like = settings.start
     first: Operand = None if forced is None else [forced]
     if chosen := language.first_tokens():
         start, first = chosen[0], chosen[1].value
-    prompt = rows.filled(start).value, rows.filled(1).value
-    # The mask waits for the checks on the ids, so that nothing is encoded before them.
-    encoded = source.ids.value, source.ids.filled(source.mask.astype(np.int64)).value
-    return complete_inputs(source.ids.scope.b, spec, settings, encoded, prompt, first, new_tokens, beams)
+    return (rows.filled(start).value, rows.filled(1).value), first

@@ -21,9 +21,10 @@ from seq2onnx.convert.graph.text.symbols import (
     trailing,
 )
 from seq2onnx.convert.graph.text.unigram import UNKNOWN_PENALTY, split_unigram
-from seq2onnx.convert.graph.text.unknown import BYTE_PIECES, as_bytes, as_unknown, match_whole_segments
+from seq2onnx.convert.graph.text.unknown import as_bytes, as_unknown, match_whole_segments
 from seq2onnx.tokenizer.config import AddedToken
 from seq2onnx.tokenizer.pieces import BPE, CONTROL, NORMAL, UNIGRAM, UNUSED, USER_DEFINED
+from seq2onnx.tokenizer.vocabulary import BYTE_PIECES
 
 
 def split_pieces(symbols: Array, model: Any, ids: Mapping[str, int], unknown_id: int) -> Array:

@@ -10,7 +10,7 @@ from seq2onnx.convert.graph.text import utf8
 from seq2onnx.convert.graph.text.arrays import Array, where
 from seq2onnx.convert.graph.text.symbols import FIRST_TOKEN, MARK, insert_before, rewrite, token
 from seq2onnx.convert.graph.text.tables import MISSING, look_up
-from seq2onnx.convert.graph.text.unknown import BYTE_PIECES
+from seq2onnx.tokenizer.vocabulary import BYTE_PIECES
 
 _BYTES = {piece: bytes([byte]) for byte, piece in enumerate(BYTE_PIECES)}
 

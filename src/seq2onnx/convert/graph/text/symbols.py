@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import reduce
 from operator import and_, or_
-from typing import overload
+from typing import TypeVar
 
 import numpy as np
 
@@ -20,13 +20,10 @@ from seq2onnx.convert.graph.text.tables import MISSING, look_up
 ROW, GAP, MARK = -1, -2, -3  # GAP parts two words. MARK is for one step to set and remove.
 FIRST_TOKEN = -4  # a finished token is this less its id
 SPACE, MARKER = ord(" "), ord("▁")
+Ids = TypeVar("Ids", int, Array)
 
 
-@overload
-def token(ids: int) -> int: ...
-@overload
-def token(ids: Array) -> Array: ...
-def token(ids: Array | int) -> Array | int:
+def token(ids: Ids) -> Ids:
     """Convert a token id to its symbol, or such a symbol back to the id."""
     return ids * -1 + FIRST_TOKEN
 

@@ -58,16 +58,13 @@ class GraphTokenizer:
         is_blank = visible[1:] == visible[:-1]
         symbols = insert_after(symbols, is_row_start(symbols), list(map(ord, self._options.prefix)))
         symbols = self._codec.split(language.tag(symbols, is_blank))
-        before, after = self._tokenizer.source_frame(self._options.src_lang)
+        before, after = self._tokenizer.languages.source_frame(self._options.src_lang)
         symbols = self._within_limit(symbols[symbols != GAP], self._limit - len(before) - len(after))
         symbols = insert_after(symbols, is_row_start(symbols), list(map(token, before)))
         is_last = (symbols.after() == ROW) & (symbols.indices() < symbols.size() - 1)
-        ids, mask = to_rows(insert_after(symbols, is_last, list(map(token, after))), token(self._pad))
+        symbols = insert_after(symbols, is_last, list(map(token, after)))
+        ids, mask = to_rows(symbols, token(self._tokenizer.pad_id or 0))
         return Encoded(token(ids), mask, is_blank)
-
-    @property
-    def _pad(self) -> int:
-        return self._tokenizer.pad_id or 0
 
     def _bytes(self, text: Array) -> Array:
         scope, most = text.scope, self._limit * CHARACTERS_PER_TOKEN

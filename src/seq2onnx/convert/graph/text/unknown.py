@@ -9,8 +9,6 @@ from seq2onnx.convert.graph.text.arrays import Array, where
 from seq2onnx.convert.graph.text.symbols import is_segment_start, token
 from seq2onnx.convert.graph.text.tables import Trie, look_up, of_length
 
-BYTE_PIECES = tuple(f"<0x{byte:02X}>" for byte in range(256))
-
 
 def match_whole_segments(symbols: Array, ids: Mapping[str, int]) -> Array:
     """Replace each segment that is exactly one of these strings by that string's token."""
