@@ -119,7 +119,7 @@ def test_other_generation_settings_fail_unless_the_export_was_given_them(edit, t
 @pytest.mark.parametrize("family", ["nllb", "mbart", "mbart50", "m2m100"])
 def test_languages_given_to_the_export_pass_with_or_without_a_record(family, tmp_path, no_graphs):
     source = tiny.checkpoint(family)
-    src_lang, tgt_lang = seq2onnx.tokenizer.Tokenizer.load(source).target_languages()[3:5]
+    src_lang, tgt_lang = seq2onnx.tokenizer.Tokenizer.load(source).languages.targets()[3:5]
     folder = export(source, tmp_path, src_lang=src_lang, tgt_lang=tgt_lang)
     assert failures(run(folder, source)) == {}
     config = json.loads((folder / "config.json").read_text())

@@ -190,7 +190,7 @@ class Pipeline:
         else:
             given.setdefault("prefix", self.prefix)
             if is_translation:  # only a model with language tags has a choice, and only of its target
-                names = ["src_lang"] if tokenizer.target_languages() else ["src_lang", "tgt_lang"]
+                names = ["src_lang"] if tokenizer.languages.targets() else ["src_lang", "tgt_lang"]
                 if unused := [name for name in names if given.pop(name, None) is not None]:
                     notify(f"This model has no language codes, so these have no effect: {', '.join(unused)}.")
         truncation = getattr(given.get("truncation"), "value", given.get("truncation"))

@@ -94,8 +94,9 @@ def encode_pairs(
 
     # Without its usual first tokens a decoder is erratic, and rounding changes its output far more.
     options = tokenizer.apply_target_language(replace(defaults, tgt_lang=None))
-    if tokenizer.lacks_target_language(options):
-        options = tokenizer.apply_target_language(replace(defaults, tgt_lang=tokenizer.target_languages()[0]))
+    if tokenizer.languages.lacks_target(options):
+        first = tokenizer.languages.targets()[0]
+        options = tokenizer.apply_target_language(replace(defaults, tgt_lang=first))
     sources = tokenizer.encode_samples([source for source, _ in pairs])
     labels = tokenizer.encode_targets([answer for _, answer in pairs], options.tgt_lang)
     return (

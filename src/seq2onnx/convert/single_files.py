@@ -67,7 +67,7 @@ class SingleFileWriter:
                 b = build_loop(model, settings)
             usual = asdict(GenerationOptions())
             chosen = {name: value for name, value in asdict(settings.options).items() if value != usual[name]}
-            shapes, languages = shapes_of(model.spec), self._tokenizer.target_languages()
+            shapes, languages = shapes_of(model.spec), self._tokenizer.languages.targets()
             record = SingleFile(*self._origin, precision, shapes, with_tokenizer, chosen, languages)
             name = file_name(precision, is_default, with_tokenizer)
             save_with_weights(b, self._folder / name, {METADATA_KEY: record.as_metadata()})
@@ -79,7 +79,7 @@ def _warn_of_what_is_missing(tokenizer: Tokenizer, settings: LoopSettings) -> No
     options, with_tokenizer = settings.options, settings.with_tokenizer
     name, text = file_name("", True, with_tokenizer), options.prefix if with_tokenizer else None
     is_told_later = with_tokenizer and settings.required_inputs
-    if not is_told_later and tokenizer.lacks_target_language(options, text):
+    if not is_told_later and tokenizer.languages.lacks_target(options, text):
         notify(OptionMessage("{} will pick its own target language. {}", name, tokenizer.languages.advice))
     if with_tokenizer and tokenizer.expected_prefix.strip() and not options.prefix:
         notify(

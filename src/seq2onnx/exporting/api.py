@@ -146,8 +146,7 @@ def _stored_defaults(generation: dict[str, Any]) -> dict[str, Any]:
             value = value[0]
         stored[name] = None if given is None or value == () else json.loads(json.dumps(value))
     if private := [name for name in options_with(OURS) if stored.get(name) is not None]:
-        message = f"Optimum and transformers.js will not apply these defaults: {', '.join(private)}."
-        notify(message)
+        notify(f"Optimum and transformers.js will not apply these defaults: {', '.join(private)}.")
     return stored
 
 

@@ -41,7 +41,8 @@ def write_card(
     if graphs.single_file and not example.start:
         sections.append(_onnx_runtime(example, graphs.single_file, wanted.required_inputs))
     if graphs.text_model and (wanted.required_inputs or not example.start):
-        sections.append(_text_model(example, graphs.text_model, wanted, bool(tokenizer.target_languages())))
+        has_languages = bool(tokenizer.languages.targets())
+        sections.append(_text_model(example, graphs.text_model, wanted, has_languages))
     (folder / CARD_NAME).write_text("\n".join(sections), encoding="utf-8", newline="\n")
 
 
@@ -49,17 +50,17 @@ def _example(tokenizer: Tokenizer, defaults: GenerationOptions) -> _Example:
     """Build an example input, with the task prefix and the target language that the model needs."""
     task = (tokenizer.model_config.get("task_specific_params") or {}).get("translation_en_to_de") or {}
     text = _TEXT if defaults.prefix else f"{task.get('prefix') or ''}{_TEXT}"
-    language = None
-    tagged, options = tokenizer.tagged(text), tokenizer.apply_target_language(defaults)
-    if tokenizer.lacks_target_language(options):
-        codes = tokenizer.target_languages()
+    languages, language = tokenizer.languages, None
+    tagged, options = languages.tagged(text), tokenizer.apply_target_language(defaults)
+    if languages.lacks_target(options):
+        codes = languages.targets()
         language = next((code for code in codes if re.match(r"deu?(_|$)", code)), codes[0])
-        tagged = tokenizer.tagged(text, language)
+        tagged = languages.tagged(text, language)
         options = tokenizer.apply_target_language(replace(defaults, tgt_lang=language))
     changed = {
         key: getattr(options, key) for key in START_OPTIONS if getattr(options, key) != getattr(defaults, key)
     }
-    prefixed = tokenizer.tagged(defaults.prefix + text, language)
+    prefixed = languages.tagged(defaults.prefix + text, language)
     literals = json.dumps(tagged, ensure_ascii=False), json.dumps(prefixed, ensure_ascii=False)
     return _Example(*literals, language if tagged == text else None, changed)
 

@@ -83,7 +83,7 @@ class InputTokenizer:
         expected = tokenizer.expected_prefix.strip()
         if expected and text is not None and not text.lstrip().startswith(expected):
             found.append(notices.missing_prefix(tokenizer.expected_prefix))
-        if tokenizer.lacks_target_language(self._options, text):
+        if tokenizer.languages.lacks_target(self._options, text):
             found.append(notices.missing_target_language(tokenizer.languages.advice))
         return found
 
@@ -118,7 +118,7 @@ class InputTokenizer:
         if self._is_target:
             return self._tokenizer.encode_targets(texts, self._options.tgt_lang)
         if self._chat_frame:
-            tagged = (self._tokenizer.tagged(text, self._options.tgt_lang) for text in texts)
+            tagged = (self._tokenizer.languages.tagged(text, self._options.tgt_lang) for text in texts)
             return [self._tokenizer.encode_chat(with_user_text(self._chat, text)) for text in tagged]
         return self._tokenizer.encode(texts, self._options.src_lang, self._options.tgt_lang)
 

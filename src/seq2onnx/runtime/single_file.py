@@ -107,7 +107,7 @@ class SingleFileRunner:
         self.settable.add("output_scores")
         if not file.record.with_tokenizer:
             self.settable |= {"prefix", "src_lang", "max_input_tokens", "truncation"}
-            if tokenizer and any(tokenizer.tagged("", code) for code in tokenizer.target_languages()[:1]):
+            if tokenizer and any(tokenizer.languages.tags()):
                 self.settable.add("tgt_lang")
         elif not self.defaults.prefix:
             self.settable.add("prefix")

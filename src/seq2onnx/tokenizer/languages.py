@@ -47,14 +47,18 @@ class Languages:
         """List the codes that `tgt_lang` chooses between."""
         return []
 
-    def tagged(self, text: str, tgt_lang: str | None) -> str:
+    def tags(self) -> list[str]:
+        """List what goes before a text for each of the `targets`, which is "" if the model reads no tags."""
+        return [self.tagged("", code) for code in self.targets()]
+
+    def tagged(self, text: str, tgt_lang: str | None = None) -> str:
         """Put the target language's tag before a text, if the model reads one."""
         return text
 
-    def lacks_target(self, options: GenerationOptions, text: str | None) -> bool:
-        """Tell whether the model is left to choose among its languages, given its decoder's first tokens.
+    def lacks_target(self, options: GenerationOptions, text: str | None = "") -> bool:
+        """Tell whether the model is left to pick its own target language.
 
-        `text` is None for an input of token ids.
+        The options must have been through `Tokenizer.apply_target_language`. `text` is None for token ids.
         """
         return False
 
@@ -112,7 +116,7 @@ class TagLanguages(Languages):
     def targets(self) -> list[str]:
         return sorted(self._tags)
 
-    def tagged(self, text: str, tgt_lang: str | None) -> str:
+    def tagged(self, text: str, tgt_lang: str | None = None) -> str:
         if found := self._pattern.match(text.lstrip()):
             tag = self._tag(found[1], "The text's language tag")
             if tgt_lang is not None and tag != self._tag(tgt_lang):
@@ -123,7 +127,7 @@ class TagLanguages(Languages):
         code = tgt_lang or self._default
         return f"{self._tag(code)} {text}" if code else text
 
-    def lacks_target(self, options: GenerationOptions, text: str | None) -> bool:
+    def lacks_target(self, options: GenerationOptions, text: str | None = "") -> bool:
         if not self._needs_tag or options.tgt_lang or self._default or text is None:
             return False
         return not self._pattern.match(text.lstrip())
@@ -183,7 +187,7 @@ class CodeLanguages(Languages):
     def targets(self) -> list[str]:
         return list(self._ids)
 
-    def lacks_target(self, options: GenerationOptions, text: str | None) -> bool:
+    def lacks_target(self, options: GenerationOptions, text: str | None = "") -> bool:
         start = options.decoder_start_token_id
         if start in self._code_ids or options.forced_bos_token_id not in (None, self._bos):
             return False

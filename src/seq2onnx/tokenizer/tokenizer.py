@@ -204,10 +204,6 @@ class Tokenizer:
         ids = self.encode_prefix("a")
         return ids, self.codec.join(ids, skip_special=False)
 
-    def target_languages(self) -> list[str]:
-        """List the codes that `tgt_lang` chooses between."""
-        return self.languages.targets()
-
     def source_language(self, options: GenerationOptions) -> str | None:
         """Return the input's language code: the caller's, the task's, or else the checkpoint's."""
         saved = self.config.values.get("src_lang") or self.config.values.get("source_lang")
@@ -218,20 +214,9 @@ class Tokenizer:
         """The language tags and task prefixes that a text may start with, longest first."""
         presets = [self.model_config, *(self.model_config.get("task_specific_params") or {}).values()]
         prefixes = [preset.get("prefix") for preset in presets if isinstance(preset, dict)]
-        tags = [self.tagged("", code) for code in self.target_languages()]
+        tags = self.languages.tags()
         found = {text.strip() for text in (*prefixes, *tags) if isinstance(text, str)} - {""}
         return tuple(sorted(found, key=len, reverse=True))
-
-    def tagged(self, text: str, tgt_lang: str | None = None) -> str:
-        """Put the target language's tag before a text, if the model reads one."""
-        return self.languages.tagged(text, tgt_lang)
-
-    def lacks_target_language(self, options: GenerationOptions, text: str | None = "") -> bool:
-        """Tell whether a multilingual model is left to pick its own target language.
-
-        The options must have been through `apply_target_language`.
-        """
-        return self.languages.lacks_target(options, text)
 
     def apply_target_language(
         self, options: GenerationOptions, given: Collection[str] = ()

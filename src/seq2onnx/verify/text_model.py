@@ -58,8 +58,8 @@ class TextModel:
         self._parts = session.open(without_loop(path))
         # With --required-inputs, a file that was given no language asks for one.
         takes_language = "tgt_lang" in single_file.input_names(self._parts)
-        if takes_language and tokenizer.lacks_target_language(options, options.prefix):
-            options = replace(options, tgt_lang=tokenizer.target_languages()[0])
+        if takes_language and tokenizer.languages.lacks_target(options, options.prefix):
+            options = replace(options, tgt_lang=tokenizer.languages.targets()[0])
         self._options = tokenizer.apply_target_language(options)
         self._sources = InputTokenizer(tokenizer, self._limits, self._options)
 

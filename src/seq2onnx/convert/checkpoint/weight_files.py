@@ -43,10 +43,12 @@ def read_weights(source: Source) -> Stored:
     if not name.endswith(".json"):
         return _read_file(source, name)
     stored = Stored()
-    for shard, owned in _shards(source, name).items():
+    places = _weight_map(source, name)
+    for shard in sorted(set(places.values())):
         part = _read_file(source, shard)
         # The index settles which copy counts when two shards hold one name.
-        stored.tensors |= {k: v for k, v in part.tensors.items() if k in owned or k not in stored.tensors}
+        kept = [key for key in part.tensors if places.get(key) == shard or key not in stored.tensors]
+        stored.tensors |= {key: part.tensors[key] for key in kept}
         stored.unusable |= part.unusable
     return stored
 
@@ -125,18 +127,16 @@ def refuse_other_formats(source: Source) -> None:
                 raise CheckpointError(f"{source.label} has no usable weights: {name} {advice}.")
 
 
-def _shards(source: Source, index: str) -> dict[str, set[str]]:
+def _weight_map(source: Source, index: str) -> dict[str, str]:
+    """Return the shard that an index names for each tensor, having checked that they are all there."""
     places = read_json(source, index).get("weight_map")
     if not isinstance(places, dict) or not all(isinstance(shard, str) for shard in places.values()):
         raise CheckpointError(f"{index} in {source.label} has no valid weight_map. Download it again.")
-    shards: dict[str, set[str]] = {}
-    for name, shard in places.items():
-        shards.setdefault(shard, set()).add(name)
-    if missing := sorted(shards.keys() - set(source.files())):
+    if missing := sorted(set(places.values()) - set(source.files())):
         raise CheckpointError(
             f"{source.label} lacks shards that {index} names: {', '.join(missing)}. Copy or download them."
         )
-    return dict(sorted(shards.items()))
+    return places
 
 
 def _read_file(source: Source, name: str) -> Stored:

@@ -36,7 +36,7 @@ class ModelConfig:
             if not isinstance(saved := saved.get(key, {}), dict):
                 self.refuse(key, "an object")
             self._prefix += f"{key}."
-        family = FAMILIES[checkpoint.config["model_type"]]
+        self.family = family = FAMILIES[checkpoint.config["model_type"]]
         self._nulls = {key for key, value in saved.items() if value is None}
         stated = {key: value for key, value in saved.items() if value is not None}
         self._values = family.defaults | family.token_ids | stated

@@ -51,8 +51,10 @@ class T5Gemma:
 
     def embeddings(self) -> tuple[Tensor, Tensor, Tensor]:
         """Return the encoder's embedding table, the decoder's, and the output head's matrix."""
-        source = self.table("encoder", ENCODER)
-        tied_names = [DECODER, _HEAD] if self.tied else []
+        source_name = f"{self.names['encoder']}.embed_tokens.weight"
+        tied = self.config.family.tied_names if self.tied else None
+        tied_names = [source_name if name == ENCODER else name for name in tied or ()]
+        source = self.table("encoder", *(tied_names if source_name in tied_names else [source_name]))
         target = self.weights.tie(self.table("decoder", DECODER, *tied_names), source)
         head = self.table("decoder", _HEAD, *tied_names)
         return source, target, self.weights.tie(head, target)
@@ -169,15 +171,6 @@ class T5Gemma2(T5Gemma):
                 f"The vision tower of {self.checkpoint.source.name} is left out: the export reads only text."
             )
         return spec
-
-    def embeddings(self) -> tuple[Tensor, Tensor, Tensor]:
-        encoder_name = f"{self.names['encoder']}.embed_tokens.weight"
-        tied_names = [encoder_name, DECODER, _HEAD] if self.tied else []
-        source = self.table("encoder", encoder_name, *tied_names)
-        target = self.table("decoder", DECODER, *tied_names)
-        head = self.table("decoder", _HEAD, *tied_names)
-        target = self.weights.tie(target, source)
-        return source, target, self.weights.tie(head, target)
 
     def stack(self, side: str, table: Tensor) -> Stack:
         if self.sides[side].flag("use_bidirectional_attention", False):

@@ -65,13 +65,14 @@ class LinearLayers:
         x = self.scale_input(x, linears[0])
         if self.weights.precision == "int8":
             quantized = self.quantize_positive(x) if relu_first else self.quantize(x)
-            matrix, scales = self.weights.int8_matrix(*matrices)
-            y = self.int8_matmul(quantized, matrix, scales)
+            y = self.int8_matmul(quantized, *self.weights.int8_matrix(*matrices))
             return self.add_bias(y, *linears)
         if relu_first:
             x = b("Relu", x)
         if self.weights.precision == "int4":
-            y = self._int4_matmul(x, matrices[0].shape[1], *self.weights.int4_matrix(*matrices))
+            values, scales = self.weights.int4_matrix(*matrices)
+            shape = {"K": matrices[0].shape[1], "N": values.shape[0], "bits": 4, "block_size": INT4_BLOCK}
+            y = b("MatMulNBits", x, values, scales, accuracy_level=4, **shape)
         else:
             y = b("MatMul", x, self.widen(self.weights.float_matrix(*matrices)))
         return self.add_bias(y, *linears)
@@ -130,9 +131,3 @@ class LinearLayers:
     def _round(self, x: Value, scale: Value, zero_points: Value | None) -> Value:
         # A block at least as long as a row means one scale per row.
         return self.b("QuantizeLinear", x, scale, zero_points, axis=-1, block_size=1 << 20)
-
-    def _int4_matmul(
-        self, x: Value, inputs: int, values: ir.ExternalTensor, scales: ir.ExternalTensor
-    ) -> Value:
-        shape = {"K": inputs, "N": values.shape[0], "bits": 4, "block_size": INT4_BLOCK}
-        return self.b("MatMulNBits", x, values, scales, accuracy_level=4, **shape)

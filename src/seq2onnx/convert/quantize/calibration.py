@@ -24,14 +24,6 @@ class Ranges:
     largest_output: float = 0.0
     rows: int = 0
 
-    @property
-    def mean(self) -> Floats:
-        return self.sums / np.float32(self.rows)
-
-    @property
-    def mean_square(self) -> Floats:
-        return self.square_sums / np.float32(self.rows)
-
 
 Statistics = dict[Linear, Ranges]
 

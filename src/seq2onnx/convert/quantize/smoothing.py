@@ -142,8 +142,9 @@ class _Smoother:
         if outputs is not None:
             result = scale_outputs(result, outputs)
         ranges = self.statistics[linear]
-        variance = (ranges.mean_square - np.square(ranges.mean)) / np.square(factors)
-        self.inputs[result.weight] = Moments(ranges.mean / factors, _floored(variance))
+        mean = ranges.sums / np.float32(ranges.rows)
+        variance = (ranges.square_sums / np.float32(ranges.rows) - np.square(mean)) / np.square(factors)
+        self.inputs[result.weight] = Moments(mean / factors, _floored(variance))
         return result
 
 

@@ -68,7 +68,7 @@ def _phrases(tokenizer: Tokenizer, settings: list[Json]) -> Iterable[str]:
     tasks = (task for each in settings for task in (each.get("task_specific_params") or {}).values())
     for each in (*settings, *(task for task in tasks if isinstance(task, dict))):
         yield from (text for key in _TEXT_OPTIONS for text in renumbering.leaves(each.get(key), str))
-    yield from (tokenizer.tagged("", code) for code in tokenizer.target_languages())
+    yield from tokenizer.languages.tags()
 
 
 def _required(vocabulary: Vocabulary, tokenizer: Tokenizer, ids: list[int], phrases: list[str]) -> list[str]:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache, reduce
-from operator import or_
+from functools import cache
 
 import numpy as np
 import regex
@@ -11,6 +10,7 @@ import tokenizers
 from numpy.typing import NDArray
 
 from seq2onnx.convert.graph.text.arrays import Array
+from seq2onnx.convert.graph.text.symbols import is_among
 from seq2onnx.convert.graph.text.tables import CODE_POINTS, classify
 
 WHITESPACE = r"\p{White_Space}"
@@ -65,7 +65,7 @@ def grapheme_starts(symbols: Array) -> Array:
     classes = classify(class_numbers(*(rf"\p{{GCB={name}}}" for name in names)), symbols)
 
     def among(*chosen: str) -> Array:
-        return reduce(or_, (classes == names.index(name) + 1 for name in chosen))
+        return is_among(classes, [names.index(name) + 1 for name in chosen])
 
     def continues(base: Array, between: Array) -> Array:
         """Mark the symbols that follow a `base` character and any number of `between` characters."""

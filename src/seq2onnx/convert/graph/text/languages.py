@@ -30,8 +30,8 @@ class TargetLanguage:
     """
 
     def __init__(self, tokenizer: Tokenizer, options: GenerationOptions, given: Array | None) -> None:
-        self._tokenizer, self._options, self._codes = tokenizer, options, tokenizer.target_languages()
-        self._tags = [tokenizer.tagged("", code).strip() for code in self._codes]
+        self._tokenizer, self._options, self._codes = tokenizer, options, tokenizer.languages.targets()
+        self._tags = [tag.strip() for tag in tokenizer.languages.tags()]
         self._chosen = None if given is None else self._find(given)
 
     def _find(self, given: Array) -> Array:
@@ -56,7 +56,7 @@ class TargetLanguage:
         codes = (*self._codes, options.tgt_lang)
         pairs = [tokenizer.languages.target_start(code, start, forced) for code in codes]
         chosen = self._chosen
-        if tokenizer.lacks_target_language(tokenizer.apply_target_language(options)):
+        if tokenizer.languages.lacks_target(tokenizer.apply_target_language(options)):
             chosen = chosen.checked(chosen >= 0, "tgt_lang is needed, since none was given at export")
         seconds = [MISSING if forced is None else forced for _, forced in pairs]
         return look_up([start for start, _ in pairs], chosen), look_up(seconds, chosen)
@@ -75,7 +75,7 @@ class TargetLanguage:
             problem = "a text starts with a language tag that the model does not have"
             own = own.checked(~is_unknown.any(), problem)
 
-        default = tokenizer.tagged("", self._options.tgt_lang).strip()
+        default = tokenizer.languages.tagged("", self._options.tgt_lang).strip()
         fallback = tags.index(default) if default else MISSING
         wanted = own.filled(MISSING if self._options.tgt_lang is None else fallback)
         if self._chosen is not None:
@@ -83,7 +83,7 @@ class TargetLanguage:
         disagrees = (own >= 0) & (wanted >= 0) & (own != wanted)
         own = own.checked(~disagrees.any(), "a text starts with the tag of another language than tgt_lang")
         added = where(own >= 0, MISSING, where(wanted >= 0, wanted, fallback))
-        if self._chosen is not None and tokenizer.lacks_target_language(self._options):
+        if self._chosen is not None and tokenizer.languages.lacks_target(self._options):
             problem = f"tgt_lang is needed, or a tag such as {tags[0]} at the start of each text"
             added = added.checked(~((own < 0) & (added < 0) & ~is_blank).any(), problem)
 

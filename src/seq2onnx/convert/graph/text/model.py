@@ -30,7 +30,7 @@ def build_text_model(model: StoredModel, tokenizer: Tokenizer, settings: LoopSet
         for name in ("max_new_tokens", "num_beams")
     )
     code = None
-    if settings.required_inputs and tokenizer.target_languages():
+    if settings.required_inputs and tokenizer.languages.targets():
         code = Array(scope, b.input("tgt_lang", np.uint8, ["tgt_lang_bytes"]), np.uint8)
     language = TargetLanguage(tokenizer, options, code)
     source = _checked(graph.encode(text, language), spec)
