@@ -99,10 +99,6 @@ def encode_pairs(
         options = tokenizer.apply_target_language(replace(defaults, tgt_lang=first))
     sources = tokenizer.encode_samples([source for source, _ in pairs])
     labels = tokenizer.encode_targets([answer for _, answer in pairs], options.tgt_lang)
-    return (
-        [usable(ids, shapes.source_vocabulary) for ids in sources],
-        [
-            usable([options.decoder_start_token_id or 0, *ids[:-1]], shapes.target_vocabulary)
-            for ids in labels
-        ],
-    )
+    start = options.decoder_start_token_id or 0
+    decoder_ids = [usable([start, *ids[:-1]], shapes.target_vocabulary) for ids in labels]
+    return [usable(ids, shapes.source_vocabulary) for ids in sources], decoder_ids

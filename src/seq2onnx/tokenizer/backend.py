@@ -66,10 +66,8 @@ class JsonCodec:
         wanted = {}
         if isinstance(backend.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel) and type(prefixed) is bool:
             wanted["pre_tokenizer"] = {"add_prefix_space": prefixed}
-        if (
-            isinstance(backend.normalizer, tokenizers.normalizers.BertNormalizer)
-            and algorithm == "word_piece"
-        ):
+        has_bert_normalizer = isinstance(backend.normalizer, tokenizers.normalizers.BertNormalizer)
+        if has_bert_normalizer and algorithm == "word_piece":
             wanted["normalizer"] = bert_rules(config)
         for stage, settings in wanted.items():
             for name, value in settings.items():

@@ -129,9 +129,8 @@ def read_tokenizer_config(files: Files, model_config: Json) -> TokenizerConfig:
         values = _complete(kind, saved)
         config = TokenizerConfig(kind, values, _added_tokens(kind, values, saved, files))
         # BERT's two classes agree around added tokens, as neither keeps whitespace.
-        return (
-            config if "tokenizer.json" in files or kind.algorithm == "word_piece" else _as_slow(config, files)
-        )
+        is_fast = "tokenizer.json" in files or kind.algorithm == "word_piece"
+        return config if is_fast else _as_slow(config, files)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise TokenizerError(
             f"The tokenizer's configuration has a value that cannot be used ({error!r}). Correct "
@@ -284,6 +283,5 @@ def _as_slow(config: TokenizerConfig, files: Files) -> TokenizerConfig:
 def _parse(saved: Json, index: int | None, special: bool) -> AddedToken:
     special = special or bool(saved.get("special"))
     flags = {name: bool(saved.get(name)) for name in ("lstrip", "rstrip", "single_word")}
-    return AddedToken(
-        saved["content"], index, special, normalized=saved.get("normalized", not special), **flags
-    )
+    normalized = saved.get("normalized", not special)
+    return AddedToken(saved["content"], index, special, normalized=normalized, **flags)

@@ -130,15 +130,10 @@ def _spacing(model: Any, config: TokenizerConfig, spans_words: bool) -> Json:
     if model.trainer_spec.byte_fallback:
         spaces = {"type": "Replace", "pattern": {"String": SPACE}, "content": " "}
         strip = {"type": "Strip", "content": " ", "start": int(prefixed), "stop": 0}
-        decoder = {
-            "type": "Sequence",
-            "decoders": [spaces, {"type": "ByteFallback"}, {"type": "Fuse"}, strip],
-        }
-    return {
-        "normalizer": {"type": "Sequence", "normalizers": steps},
-        "pre_tokenizer": marker,
-        "decoder": decoder,
-    }
+        decoders = [spaces, {"type": "ByteFallback"}, {"type": "Fuse"}, strip]
+        decoder = {"type": "Sequence", "decoders": decoders}
+    normalizer = {"type": "Sequence", "normalizers": steps}
+    return {"normalizer": normalizer, "pre_tokenizer": marker, "decoder": decoder}
 
 
 def is_number_and_comma(piece: str) -> bool:

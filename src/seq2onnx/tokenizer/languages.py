@@ -244,13 +244,10 @@ def _code_ids(codec: Codec, config: TokenizerConfig) -> dict[str, int]:
 
 
 def _unknown(subject: str, code: str, codes: Collection[str]) -> OptionError:
-    nearest = _nearest(code, codes)
-    advice = (
-        f"The nearest codes are {', '.join(nearest)}" if nearest else f"Codes look like {_examples(codes)}"
-    )
-    return OptionError.naming(
-        subject + " {!r} is not one of this model's {} languages. {}.", code, len(codes), advice
-    )
+    nearest = ", ".join(_nearest(code, codes))
+    advice = f"The nearest codes are {nearest}" if nearest else f"Codes look like {_examples(codes)}"
+    message = subject + " {!r} is not one of this model's {} languages. {}."
+    return OptionError.naming(message, code, len(codes), advice)
 
 
 def _examples(codes: Collection[str]) -> str:

@@ -145,11 +145,8 @@ def _after_closing_marks(paragraph: str, stop: int) -> int | None:
     """Return where the sentence with a full stop before `stop` ends, or None if it goes on."""
     needs_no_space = bool(_ENDS_UNSPACED.match(paragraph[stop - 1]))
     end: int = (_CLOSING_UNSPACED if needs_no_space else _CLOSING).match(paragraph, stop, stop + 16).end()
-    if (
-        needs_no_space
-        and paragraph.startswith(('"', "'"), end)
-        and not paragraph[end + 1 : end + 2].isalnum()
-    ):
+    has_quote = paragraph.startswith(('"', "'"), end) and not paragraph[end + 1 : end + 2].isalnum()
+    if needs_no_space and has_quote:
         end += 1
     if end > stop and _GOES_ON.match(paragraph, end):
         return None

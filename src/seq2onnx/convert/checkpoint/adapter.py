@@ -147,9 +147,8 @@ class Adapter:
 
         merged = {f"{name}.weight": Tensor(weight.shape, read_rows)}
         if "B.bias" in parts:
-            merged[f"{name}.bias"] = Tensor.of(
-                tensors[f"{name}.bias"].read() + scale * parts["B.bias"].read()
-            )
+            bias = tensors[f"{name}.bias"].read() + scale * parts["B.bias"].read()
+            merged[f"{name}.bias"] = Tensor.of(bias)
         return merged
 
 

@@ -58,10 +58,8 @@ def _refuse_other_models(source: Source, model_type: object, classes: list[str])
 
 
 def _refuse_missing_config(source: Source) -> None:
-    files = source.files()
-    inner = [
-        name.rpartition("/")[0] for name in files if name.endswith(("/config.json", "/adapter_config.json"))
-    ]
+    configs = [name for name in source.files() if name.endswith(("/config.json", "/adapter_config.json"))]
+    inner = [posixpath.dirname(name) for name in configs]
     if beside := [name for name in lightning_files(source) if "/" not in name or not inner]:
         raise CheckpointError(
             f"{source.label} has {', '.join(beside)} but no config.json, which gives the model's shape. Put "

@@ -82,9 +82,8 @@ def read_torch_file(path: Path) -> Stored:
 
 def _read_zip(path: Path, mapped: mmap.mmap) -> tuple[object, dict[str, memoryview]]:
     with zipfile.ZipFile(path) as archive:
-        entries = {
-            entry.filename.partition("/")[2]: _entry_bytes(mapped, entry) for entry in archive.infolist()
-        }
+        listed = archive.infolist()
+    entries = {entry.filename.partition("/")[2]: _entry_bytes(mapped, entry) for entry in listed}
     if "data.pkl" not in entries:
         raise ValueError("it is a zip archive of something else")
     if entries.get("byteorder", b"little") != b"little":
@@ -134,9 +133,8 @@ def _add_tensor(stored: Stored, name: str, view: object, data: dict[str, memoryv
         stored.unusable[name] = "not a tensor"
         return
     dtype, buffer = view.storage.dtype, data.get(view.storage.key, memoryview(b""))
-    last = view.offset + sum(
-        (size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True)
-    )
+    spans = ((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True))
+    last = view.offset + sum(spans)
     if dtype not in FLOAT_TYPES.values():
         stored.unusable[name] = f"stored as {dtype}, not as 16-, 32- or 64-bit floats"
     elif 0 in view.shape:

@@ -96,11 +96,9 @@ def _choose_file(source: Source) -> str:
     if len(saved) == len(variants) == 1:
         return saved[0]
     if variants:
-        found = (
-            f"several .ckpt files: {', '.join(saved)}"
-            if len(saved) > 1
-            else f"its weights only as variants: {', '.join(variants)}"
-        )
+        found = f"its weights only as variants: {', '.join(variants)}"
+        if len(saved) > 1:
+            found = f"several .ckpt files: {', '.join(saved)}"
         example = shlex.quote(variants[-1])
         raise CheckpointError(f"{source.label} has {found}. Export one of them, as with --variant {example}.")
     refuse_other_formats(source)

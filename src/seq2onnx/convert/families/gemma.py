@@ -173,10 +173,9 @@ class T5Gemma2(T5Gemma):
         return spec
 
     def stack(self, side: str, table: Tensor) -> Stack:
-        if self.sides[side].flag("use_bidirectional_attention", False):
-            self.sides[side].refuse(
-                "use_bidirectional_attention", "false", "Such a model cannot be exported."
-            )
+        config = self.sides[side]
+        if config.flag("use_bidirectional_attention", False):
+            config.refuse("use_bidirectional_attention", "false", "Such a model cannot be exported.")
         names = [f"{self.names[each]}.embed_tokens.eoi_embedding" for each in (side, *self.names)]
         vector = self.weights.first(names if self.tied else names[:1], table.shape[1])
         token = ModelConfig(self.checkpoint, "encoder").count("eoi_token_index", least=0)

@@ -103,9 +103,8 @@ class T5:
 
     def feed_forward(self, block: str) -> FeedForward:
         name, inner = f"{block}.DenseReluDense", self.config.count("d_ff")
-        gated = self.config.flag(
-            "is_gated_act", str(self.config.get("feed_forward_proj")).startswith("gated-")
-        )
+        is_named_gated = str(self.config.get("feed_forward_proj")).startswith("gated-")
+        gated = self.config.flag("is_gated_act", is_named_gated)
         gate = self.weights.linear(f"{name}.wi_0", inner, self.hidden_size) if gated else None
         up = self.weights.linear(f"{name}.wi_1" if gated else f"{name}.wi", inner, self.hidden_size)
         down = self.weights.linear(f"{name}.wo", self.hidden_size, inner)

@@ -82,10 +82,8 @@ class StoredWeights:
 
         def quantize(whole: Tensor) -> Parts:
             columns = rounding.column_scales(whole.blocks())
-            return {
-                **_streamed(rounding.int8_rows(block / columns) for block in whole.blocks()),
-                "columns": [columns],
-            }
+            parts = _streamed(rounding.int8_rows(block / columns) for block in whole.blocks())
+            return {**parts, "columns": [columns]}
 
         return self._store("table", (tensor,), quantize)
 
@@ -101,11 +99,11 @@ class StoredWeights:
     def int4_matrix(self, *tensors: Tensor) -> Initializers:
         """Store weights as the blocks of 4-bit values that MatMulNBits takes, and a scale for each block."""
         inputs = self.inputs[tensors[0]]
-        return self._store(
-            "int4",
-            tensors,
-            lambda whole: _streamed(rounding.int4_searched(block, inputs) for block in whole.blocks()),
-        )
+
+        def quantize(whole: Tensor) -> Parts:
+            return _streamed(rounding.int4_searched(block, inputs) for block in whole.blocks())
+
+        return self._store("int4", tensors, quantize)
 
     def _store(
         self, form: Form, tensors: tuple[Tensor, ...], make: Callable[[Tensor], Parts]

@@ -86,9 +86,5 @@ class WindowedAttention:
         owners = b("Reshape", b("Gather", self._owners, self._queries, axis=1), [-1, self._chunk, 1])
         exist = b("Expand", b("Unsqueeze", self._blocks_exist, [1]), b.join(1, self._chunks, 1))
         exist = b("Reshape", exist, b.join(-1, 1, 1, b.size(self._blocks, 0)))
-        return b(
-            "Concat",
-            bias,
-            hide(b, exist, relative_bias(nn, blocks.bias, b("Sub", self._blocks, owners))),
-            axis=3,
-        )
+        block_bias = relative_bias(nn, blocks.bias, b("Sub", self._blocks, owners))
+        return b("Concat", bias, hide(b, exist, block_bias), axis=3)

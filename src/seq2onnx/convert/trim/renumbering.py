@@ -52,10 +52,8 @@ def renumber_settings(settings: Json, new: NewIds) -> Json:
         if key.endswith(_ID_KEY_ENDINGS):
             return nested(value)
         if key in _PAIRED:
-            return [
-                [nested(part) if at == _PAIRED[key] else part for at, part in enumerate(pair)]
-                for pair in value
-            ]
+            at = _PAIRED[key]
+            return [[*pair[:at], nested(pair[at]), *pair[at + 1 :]] for pair in value]
         if key in _BANS:
             return [new[index] for index in value if index in new] or None
         if key == "bad_words_ids":
@@ -119,9 +117,8 @@ def drop_lines(path: Path, dropped: AbstractSet[str]) -> None:
 def drop_pieces(path: Path, dropped: AbstractSet[str]) -> None:
     """Remove the dropped pieces from a SentencePiece model file, in which a piece's place gives its id."""
     model = parse_model(path.read_bytes())
-    kept = [
-        piece for piece in model.pieces if piece.type not in (NORMAL, UNUSED) or piece.piece not in dropped
-    ]
+    ordinary = (NORMAL, UNUSED)
+    kept = [piece for piece in model.pieces if piece.type not in ordinary or piece.piece not in dropped]
     # Without its self-test, whose expected pieces may be gone.
     specs = {name: getattr(model, name) for name in ("trainer_spec", "normalizer_spec", "denormalizer_spec")}
     trimmed = type(model)(pieces=kept, **specs)

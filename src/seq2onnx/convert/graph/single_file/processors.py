@@ -62,9 +62,8 @@ def _completes(b: Builder, tokens: Value, phrases: Sequence[Sequence[int]]) -> V
     context = max(map(len, phrases)) - 1
     if context == 0:
         return b("Expand", np.array(True), b.join(b.size(tokens, 0), len(phrases)))
-    heads = np.array(
-        [[_NO_TOKEN] * (context + 1 - len(words)) + [*words[:-1]] for words in phrases], np.int64
-    )
+    padded = [[_NO_TOKEN] * (context + 1 - len(words)) + [*words[:-1]] for words in phrases]
+    heads = np.array(padded, np.int64)
     same = b("Equal", _tail(b, _pad_left(b, tokens, context), context), heads)
     # Transformers skips a phrase that is longer than the tokens so far.
     applies = b("GreaterOrEqual", b.size(tokens, 1), [len(words) for words in phrases])

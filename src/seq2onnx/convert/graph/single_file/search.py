@@ -127,13 +127,11 @@ class Searcher:
         """Add to the finished hypotheses those of the best candidates that end at this step."""
         beams = self._inputs.beams
         scores, ends = (b("Slice", part, [0], beams, [1]) for part in (candidates.scores, candidates.ends))
-        scores = b(
-            "Where", b("And", ends, state.is_open), self._penalize(b, scores, candidates.length), _UNUSED
-        )
+        finishes = b("And", ends, state.is_open)
+        scores = b("Where", finishes, self._penalize(b, scores, candidates.length), _UNUSED)
         top_score, top = b.multiple("TopK", 2, scores, [1])
-        rows, token = (
-            b("GatherElements", part, top, axis=1) for part in (candidates.rows, candidates.tokens)
-        )
+        rows = b("GatherElements", candidates.rows, top, axis=1)
+        token = b("GatherElements", candidates.tokens, top, axis=1)
         newest = b("Concat", b("Gather", state.tokens, b("Reshape", rows, [-1])), token, axis=1)
         padded = b("Concat", state.best, b("Expand", [self._settings.beam_fill], self._by_source), axis=1)
         improved = b("Greater", top_score, b("Slice", state.finished, [0], [1], [1]))

@@ -65,11 +65,8 @@ class FastGraph:
         symbols = match_added_tokens(symbols, [added for added in self._added if not added.normalized])
         for step in normalizers:
             symbols = _normalize(symbols, step)
-        normalized = [
-            replace(added, content=self._codec.normalize(added.content))
-            for added in self._added
-            if added.normalized
-        ]
+        late = [added for added in self._added if added.normalized]
+        normalized = [replace(added, content=self._codec.normalize(added.content)) for added in late]
         if len({added.content for added in normalized}) < len(normalized):
             raise inexpressible("two added tokens that normalize to the same text")
         symbols = match_added_tokens(symbols, normalized)
@@ -231,9 +228,8 @@ def _byte_ids(model: Json, ids: dict[str, int]) -> list[int]:
 def _join_metaspace(symbols: Array, pieces: dict[int, str], step: Json) -> Array:
     """Decode tokens as the Metaspace decoder does: markers become spaces, except in the first token."""
     symbols = insert_before(symbols, ((symbols != ROW) & (symbols.before() == ROW)).before(), MARK)
-    symbols = utf8.decode(
-        spell(symbols, {index: piece.encode() for index, piece in pieces.items()}), "ignore"
-    )
+    surfaces = {index: piece.encode() for index, piece in pieces.items()}
+    symbols = utf8.decode(spell(symbols, surfaces), "ignore")
     is_marker, dropped = symbols == ord(step["replacement"]), symbols == MARK
     if step["prepend_scheme"] != "never":
         dropped = dropped | (is_marker & (symbols[(symbols < 0).last_true()] == ROW))

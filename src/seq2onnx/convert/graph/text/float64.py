@@ -25,9 +25,8 @@ def add(first: Array, second: Array) -> Array:
     is_larger = first > second
     high, low = where(is_larger, first, second), where(is_larger, second, first)
     exponent = high // _ONE
-    divisor = first.scope.constant(1 << np.arange(_WIDEST_SHIFT + 1, dtype=np.int64))[
-        (exponent - low // _ONE).at_most(_WIDEST_SHIFT)
-    ]
+    powers_of_two = first.scope.constant(1 << np.arange(_WIDEST_SHIFT + 1, dtype=np.int64))
+    divisor = powers_of_two[(exponent - low // _ONE).at_most(_WIDEST_SHIFT)]
     # Three more bits are enough to round by. The last says whether anything was shifted out.
     smaller = (low % _ONE + _ONE) * 4
     total = (high % _ONE + _ONE) * 8 + smaller // divisor * 2 + (smaller % divisor > 0).astype(np.int64)

@@ -63,9 +63,8 @@ def check_expressible(tokenizer: Tokenizer, settings: LoopSettings, spec: Spec) 
 def _checked(source: Encoded, spec: Spec) -> Encoded:
     ids = source.ids.checked(source.ids.size(axis=1) > 0, "text has no tokens")
     is_known = ids.max() < spec.encoder.vocabulary
-    return source._replace(
-        ids=ids.checked(is_known, "a text holds a token that the model has no embedding for")
-    )
+    ids = ids.checked(is_known, "a text holds a token that the model has no embedding for")
+    return source._replace(ids=ids)
 
 
 def _decoder_prompt(

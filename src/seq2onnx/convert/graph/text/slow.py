@@ -66,9 +66,8 @@ class SlowGraph:
     def _prepared(self, symbols: Array) -> Array:
         codec = self._codec
         if isinstance(codec, ByteLevelCodec) and codec.adds_space:
-            return insert_before(
-                symbols, is_segment_start(symbols) & ~is_in(symbols, PYTHON_WHITESPACE), SPACE
-            )
+            lacks_space = is_segment_start(symbols) & ~is_in(symbols, PYTHON_WHITESPACE)
+            return insert_before(symbols, lacks_space, SPACE)
         if not isinstance(codec, T5Codec):
             return symbols
         symbols = where(symbols == MARKER, SPACE, symbols)
@@ -80,12 +79,9 @@ class SlowGraph:
         Unlike in a fast tokenizer, a token that strips whitespace strips it from other tokens too.
         """
         added = self._added
-        left, right = (
-            [each.id or 0 for each in added if getattr(each, flag)] for flag in ("lstrip", "rstrip")
-        )
-        blank = [
-            each.id or 0 for each in added if each.content.isspace() and not (each.lstrip or each.rstrip)
-        ]
+        left = [each.id or 0 for each in added if each.lstrip]
+        right = [each.id or 0 for each in added if each.rstrip]
+        blank = [each.id or 0 for each in added if each.content.isspace() and each.id not in left + right]
         for each in added:
             if each.single_word:
                 raise inexpressible(f"the added token {each.content!r}, which only counts as a whole word")

@@ -82,11 +82,10 @@ class GraphTokenizer:
 
     def _within_limit(self, symbols: Array, room: int) -> Array:
         is_row, positions = symbols == ROW, symbols.indices()
-        ranks = (
-            is_row.next_true() - positions
-            if self._tokenizer.truncates_left
-            else positions - is_row.last_true()
-        )
+        if self._tokenizer.truncates_left:
+            ranks = is_row.next_true() - positions
+        else:
+            ranks = positions - is_row.last_true()
         if self._options.truncation:
             return symbols[ranks <= room]
         return symbols.checked(ranks.max() <= room, f"a text exceeds the limit of {self._limit} tokens")

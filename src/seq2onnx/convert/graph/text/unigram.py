@@ -65,9 +65,8 @@ def _best_last_lengths(lattice: Array, is_barrier: Array) -> Array:
 
     def shifted(window: Array, entering: Array) -> tuple[Array, Array]:
         leaving = scope("Slice", window.dtype, window, [0], [1], [1])
-        return leaving, scope.join(
-            scope("Slice", window.dtype, window, [1], sizes[-1:], [1]), entering, axis=1
-        )
+        staying = scope("Slice", window.dtype, window, [1], sizes[-1:], [1])
+        return leaving, scope.join(staying, entering, axis=1)
 
     def advance(step: Array, cost: Array, best: Array, lengths: Array) -> Step:
         """Move every lane on by one position.
