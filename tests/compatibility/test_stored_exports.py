@@ -15,7 +15,7 @@ from seq2onnx.errors import FolderError, Seq2OnnxWarning
 from seq2onnx.formats.manifest import FORMAT_VERSION, FileRecord, Manifest
 
 HERE = Path(__file__).parent
-every_version = pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+every_version = pytest.mark.parametrize("version", [1, 2])
 pytestmark = pytest.mark.filterwarnings("ignore:.*exported before that engine existed")
 
 

@@ -17,7 +17,7 @@ from seq2onnx.formats.schema import Size
 
 MANIFEST_NAME = "seq2onnx.json"
 CARD_NAME = "README.md"  # nothing runs it, and its owner is expected to edit it
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # The suffixes are the ones that transformers.js looks for.
 SUFFIXES = {"fp32": "", "fp16": "_fp16", "int8": "_quantized", "int4": "_q4"}
