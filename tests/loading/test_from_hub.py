@@ -84,7 +84,9 @@ def test_transformers_finds_the_last_download_offline(hub, checkpoint, retrained
     def found():
         offline = {"cache_dir": tmp_path / "downloads", "local_files_only": True}
         assert AutoTokenizer.from_pretrained("org/model", **offline)("the house").input_ids
-        return AutoModelForSeq2SeqLM.from_pretrained("org/model", **offline).config._commit_hash
+        # Transformers does not pass these on to its search for an adapter.
+        model = AutoModelForSeq2SeqLM.from_pretrained("org/model", adapter_kwargs=dict(offline), **offline)
+        return model.config._commit_hash
 
     first = hub.publish("org/model", contents(checkpoint))
     score("org/model")
