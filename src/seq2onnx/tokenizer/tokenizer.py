@@ -159,7 +159,10 @@ class Tokenizer:
 
     def missing_ids(self, ids: Iterable[int]) -> list[int]:
         """List the output ids that have no token, and that `decode` therefore leaves out."""
-        return [index for index in ids if not self.codec.has_token(index)]
+        known = self._known_ids
+        unseen = [index for index in ids if index not in known]
+        known.update(filter(self.codec.has_token, unseen))
+        return [index for index in unseen if index not in known]
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
         """Return the text of an output's ids. Ids that have no token are left out."""
@@ -198,6 +201,10 @@ class Tokenizer:
     def streamer(self, skip_special_tokens: bool = True) -> Streamer:
         """Make a `Streamer`, which decodes one output as its ids arrive."""
         return Streamer(self.codec, self.cleans_up, skip_special_tokens)
+
+    @cached_property
+    def _known_ids(self) -> set[int]:
+        return set()
 
     @cached_property
     def _opening(self) -> tuple[list[int], str]:

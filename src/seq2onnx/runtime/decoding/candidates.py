@@ -37,7 +37,7 @@ class Candidates(NamedTuple):
         """Make each source's best candidates its next beams. The moves share these arrays' memory."""
         best = slice(sources), slice(beam_size)
         moves = Moves(self.totals[best], self.beams[best], self.tokens[best])
-        if beam_size > 1 and moves.totals[:, -1].min() == -np.inf:  # an unused beam follows the best one
+        if beam_size > 1 and -np.inf in moves.totals[:, -1].tolist():  # an unused beam follows the best one
             np.copyto(moves.tokens, moves.tokens[:, :1], where=moves.totals == -np.inf)
         return moves
 

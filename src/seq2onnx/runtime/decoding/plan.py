@@ -122,6 +122,8 @@ class Plan:
 
     def _shifts(self, logits: Logits) -> Floats | None:
         """Return what to take from each row's logits: the logsumexp where the rules normalize."""
+        if len(self._groups) == 1:
+            return logits.logsumexp if self._groups[0][0].normalizes else None
         plain = [histories.rows for rules, histories in self._groups if not rules.normalizes]
         if len(plain) == len(self._groups):
             return None

@@ -143,11 +143,13 @@ class Pool:
         if worker.scheduler is None:
             worker.scheduler = Scheduler(self._engine, self._beam_size)
         scheduler, steps = worker.scheduler, 0
+        left: list[Request] = []
         scheduler.prefill([alone] if alone else [])
         while True:
-            is_due = (
-                not self._expects_more or len(scheduler) < _BUSY_SOURCES or steps >= _STEPS_BETWEEN_PREFILLS
-            )
+            if self._expects_more:
+                is_due = len(scheduler) < _BUSY_SOURCES or steps >= _STEPS_BETWEEN_PREFILLS
+            else:  # only a request that leaves makes room
+                is_due = bool(left) or not len(scheduler)
             if is_due and not alone and (taken := self._take(worker, scheduler)):
                 worker.held.update(taken)
                 scheduler.prefill(taken)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from itertools import islice
+from math import inf
 
 import numpy as np
 
@@ -100,11 +101,11 @@ class Scheduler:
             candidates = best_candidates(scores.values, scores.logits.ids, sequences.totals, count)
         moves, accepted = candidates.as_moves(len(self._searches), size), []
         lengths, ends = sequences.lengths[::size].tolist(), self._end_tokens
-        is_stuck = (moves.totals[:, 0] == -np.inf).tolist()
-        for search, length, best, stuck in zip(
-            self._searches, lengths, moves.tokens.tolist(), is_stuck, strict=True
+        best_totals = moves.totals[:, 0].tolist()
+        for search, length, best, total in zip(
+            self._searches, lengths, moves.tokens.tolist(), best_totals, strict=True
         ):
-            if length >= search.chooses_from or stuck or not ends.isdisjoint(best):
+            if length >= search.chooses_from or total == -inf or not ends.isdisjoint(best):
                 if move := search.choose(scores, candidates):
                     moves.set(search.source, move)
                     accepted = list(move.accepted)

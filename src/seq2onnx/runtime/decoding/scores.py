@@ -24,7 +24,10 @@ class Scores(NamedTuple):
 
     def best_tokens(self) -> Ids:
         """Return each row's token of the highest score."""
-        columns, ids = self.values.argmax(axis=1), self.logits.ids
+        ids = self.logits.ids
+        if ids is not None and ids.shape[1] == 1:
+            return ids[:, 0].copy()
+        columns = self.values.argmax(axis=1)
         tokens: Ids = columns if ids is None else ids[np.arange(len(columns)), columns]
         return tokens
 
@@ -62,7 +65,8 @@ class Scores(NamedTuple):
 
 def refuse_nan(scores: NDArray[np.floating]) -> None:
     """Raise an error if the model gave any NaN."""
-    if math.isnan(scores.max()):
+    # argmax finds a NaN as max does, at a third of the cost for a small array.
+    if math.isnan(scores.item(scores.argmax())):
         raise FolderError(
             "The model gave NaN scores: its weights are damaged, or they overflow in fp16. "
             "Export it again from a sound checkpoint, in fp32."
