@@ -10,7 +10,7 @@ from seq2onnx.errors import DeviceError, FolderError, OptionError, Seq2OnnxWarni
 from seq2onnx.formats.manifest import FileRecord, Manifest
 from seq2onnx.runtime import cores
 from seq2onnx.runtime.native import batch as native_batch
-from seq2onnx.runtime.native import build, library
+from seq2onnx.runtime.native import build, instruction_sets
 from seq2onnx.runtime.protocol import ALL_LOGITS, ENGINES, Need
 from tests.support import tiny
 
@@ -40,7 +40,7 @@ def test_very_many_beams_are_not_ranked_by_insertion():
 def test_a_library_that_cannot_load_gives_way_to_onnx_runtime_with_one_notice(folder, monkeypatch):
     expected = seq2onnx.load(folder).generate(SOURCES, max_new_tokens=4)
     monkeypatch.setattr(build, "LIBRARIES", folder)
-    monkeypatch.setattr(library, "_open", library._open.__wrapped__)
+    monkeypatch.setattr(instruction_sets, "open_library", instruction_sets.open_library.__wrapped__)
     with pytest.warns(Seq2OnnxWarning, match="runs on ONNX Runtime.*cannot load") as notices:
         model = seq2onnx.load(folder)
         assert model.generate(SOURCES, max_new_tokens=4) == expected
@@ -60,7 +60,7 @@ def test_an_engine_that_cannot_be_used_is_refused(folder, arguments, message):
 
 def test_the_instruction_set_can_be_capped(monkeypatch, folder):
     monkeypatch.setenv("SEQ2ONNX_ISA", " Generic")
-    assert library.best_instruction_set() == "generic"
+    assert instruction_sets.best_instruction_set() == "generic"
     monkeypatch.setenv("SEQ2ONNX_ISA", "mmx")
     with pytest.raises(OptionError, match=r"SEQ2ONNX_ISA.*generic"):
         seq2onnx.load(folder)

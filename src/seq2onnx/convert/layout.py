@@ -18,9 +18,9 @@ def describe(model: StoredModel) -> layout.Layout:
     decoder = _Locator(model.decoder, spec.decoder.embedding, model.target_embedding)
     fields = {
         name: (encoder if name == "encoder" else decoder).visit(getattr(spec, name))
-        for name in layout.Layout.__struct_fields__
+        for name in schema.Transformer.__struct_fields__
     }
-    return layout.Layout(**fields)
+    return layout.Layout(**fields, int8_cross_attention=fields["head"].weight.scales is not None)
 
 
 class _Locator:

@@ -53,6 +53,8 @@ Stack = schema.Stack[Matrix, Array, Array]
 class Layout(schema.Transformer[Matrix, Array, Array], frozen=True):
     """A transformer whose weights are places in an export's data files."""
 
+    int8_cross_attention: bool = False  # whether the source's keys and values are cached in int8
+
     def write(self, path: Path) -> None:
         """Write the layout to a JSON file."""
         write_json(path, msgspec.to_builtins(self), indent=None)

@@ -9,7 +9,7 @@ from seq2onnx.errors import FolderError, OptionError, notify
 from seq2onnx.formats.manifest import Manifest
 from seq2onnx.runtime.cores import thread_count
 from seq2onnx.runtime.native.engine import NativeEngine
-from seq2onnx.runtime.native.library import load_kernels
+from seq2onnx.runtime.native.instruction_sets import load_kernels
 from seq2onnx.runtime.protocol import ENGINES, Engine, Limits
 
 if TYPE_CHECKING:

@@ -6,6 +6,7 @@ scripts/test-kernels also runs this file under sanitizers and under QEMU, so it 
 import json
 import math
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from seq2onnx.formats.manifest import Manifest
 from seq2onnx.runtime.native import abi, build, packing
 from seq2onnx.runtime.native.abi import PANEL, Activation, Format, Kind, NormKind, SpanSet, Update
 from seq2onnx.runtime.native.engine import NativeEngine
+from seq2onnx.runtime.native.instruction_sets import agree
 from seq2onnx.runtime.native.kv_cache import PagedCache, packed_bytes
 from seq2onnx.runtime.native.library import Kernels
 from seq2onnx.runtime.protocol import Limits, Need
@@ -54,7 +56,7 @@ class Bench:
         self.spans = np.zeros((SpanSet.PAGED, len(lengths), 3), np.int64)
         self.spans[SpanSet.TOKENS, :, :2] = np.stack([lengths.cumsum() - lengths, lengths], axis=1)
         self.bytes, self.quantizations = (
-            np.zeros((rows, -(-columns // 32) * 32), np.uint8),
+            np.zeros((rows, -(-columns // 64) * 64), np.uint8),
             np.zeros((rows, 2), "f"),
         )
         self.call = abi.Call(THREADS, len(lengths), stride=columns, byte_stride=self.bytes.shape[1])
@@ -135,6 +137,47 @@ def test_a_linear_layer_in_every_tile_size(kernels, kind, inputs, outputs):
         np.testing.assert_allclose(bench.x[:, inputs:], seen @ weights + bias[:outputs], atol=2e-4, rtol=2e-6)
         first = bench.x if first is None else first
         np.testing.assert_array_equal(bench.x, first[:rows])  # whatever the tiles and the threads
+
+
+def test_integer_sums_are_exactly_the_generic_kernels(kernels):
+    assert agree(kernels, library("generic"))
+
+
+@pytest.mark.parametrize("kind", [kind for kind in FORMATS if kind != "int4"])
+@pytest.mark.parametrize("rows", [1, 3, 101])
+@pytest.mark.parametrize("density", [0.04, 0.5])
+def test_skipping_zeros_changes_no_bit(kernels, kind, rows, density):
+    inputs, outputs = 130, 147
+    matrix, _ = packed(kernels, kind, inputs, outputs)
+    x = np.abs(normal(0, rows, inputs + outputs))
+    x[:, :inputs] *= np.random.default_rng(1).random((rows, inputs)) < density
+    x[0, inputs - 1], x[1:2] = 1, 0  # the last input, and a row of zeros
+    dense, sparse = Bench(kernels, x), Bench(kernels, x)
+    linear = abi.Linear(output=inputs, update=Update.ADD).point(matrix=matrix)
+    dense.quantize(inputs)
+    dense.run((Kind.LINEAR, linear))
+    sparse.quantize(inputs)
+    sparse.call.point(nonzeros=(lists := np.zeros(x.shape, np.uint16)))
+    linear.is_sparse = True
+    sparse.run((Kind.LIST_NONZEROS, linear), (Kind.LINEAR, linear))
+    np.testing.assert_array_equal(sparse.x, dense.x)
+    if kind != "int8":
+        assert lists[0, 1 : 1 + lists[0, 0]].tolist() == np.flatnonzero(x[0, :inputs]).tolist()
+
+
+def test_calls_from_several_threads_share_the_helpers(kernels):
+    matrix, _ = packed(kernels, "fp32", 70, 330)
+    x, linear = normal(0, 9, 400), abi.Linear(output=70, update=Update.ADD).point(matrix=matrix)
+    steps = [(Kind.LINEAR, linear), (Kind.NORM, abi.Norm(0, 70, 0, 70, NormKind.RMS).point(gain=x[0]))] * 5
+
+    def result(threads):
+        bench = Bench(kernels, x)
+        bench.call.threads = threads
+        bench.run(*steps)
+        return bench.x.tobytes()
+
+    with ThreadPoolExecutor(3) as callers:
+        assert set(callers.map(result, [2, 3, 8, 70] * 4)) == {result(1)}
 
 
 ACTIVATIONS = {
@@ -251,6 +294,9 @@ def keys_of(cache, table, window=-1, block_size=1):
 
 
 def as_cached(x, kind):
+    if kind == Format.SCALED_BYTES:  # each channel has its own scale
+        largest = np.abs(x).max(axis=0)
+        return np.rint(x * (np.float32(127) / largest)) * (largest / 127)
     return x.astype(np.float16) if kind == Format.FLOAT16 else x
 
 
@@ -367,6 +413,27 @@ def test_grouped_capped_attention_in_windows_and_merged(kernels, kind, size, kv_
         own = np.arange(len(seen)) - length
         is_visible = (own < 0) | ((own <= positions.T) & (own >= positions.T - 3))
         np.testing.assert_allclose(found, expected(x, seen, is_visible), atol=3e-5)
+
+
+@pytest.mark.parametrize(("size", "length", "rows"), [(5, 1, 1), (64, 45, 4), (70, 130, 29)])
+def test_cross_attention_over_an_int8_cache(kernels, size, length, rows):
+    heads, inner = 4, 4 * size
+    cache = abi.KvCache(SpanSet.SOURCE, 1, Format.SCALED_BYTES, 2, size)
+    memory = np.full(packed_bytes(cache, length), 0xFF, np.uint8)
+    source, queries = normal(0, length, inner) * np.abs(normal(1, inner)), normal(2, rows, inner)
+
+    def attend_to(seen):
+        prefill, step = Bench(kernels, seen), Bench(kernels, queries)
+        prefill.spans[SpanSet.SOURCE, 0] = step.spans[SpanSet.SOURCE, 0] = 0, length, memory.ctypes.data
+        prefill.run((Kind.STORE_KV, abi.StoreKv(0, inner // 2, cache)))
+        give_scratch(step, size, [length])
+        step.run((Kind.ATTENTION, abi.Attention(0, 0, 1, (abi.Keys(cache, -1, -1, 1),), 0.5, heads)))
+        return step.x
+
+    expected = attend(queries, *np.split(as_cached(source, Format.SCALED_BYTES), 2, axis=1), heads, 0)
+    np.testing.assert_allclose(attend_to(source), expected, atol=3e-5)
+    source[-1, -1] = np.nan
+    assert np.isnan(attend_to(source)[:, -1]).all()
 
 
 def top_k_of(bench, head, steps, named, top_k, with_logsumexp):

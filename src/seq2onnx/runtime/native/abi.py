@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from ctypes import Structure, addressof, c_float, c_int64, c_void_p
+from ctypes import Structure, addressof, c_char, c_float, c_int64, c_void_p
 from enum import IntEnum
 from typing import Any, TypeVar
 
 import numpy as np
 
-PANEL, INT4_RUN, QUERY_ROWS, SEGMENTS = 16, 32, 24, 32
+PANEL, INT4_RUN, PADDED_INPUTS, QUERY_ROWS, SEGMENTS = 16, 32, 64, 24, 32
+BLOCK, BLOCK_ROWS = 64, 96  # the outputs and the rows of a matmul's task
 # The most inputs for which an int8 dot product fits in 32 bits.
 MOST_INPUTS = 1 << 16
 
-Format = IntEnum("Format", "FLOAT32 FLOAT16 BFLOAT16 INT8 INT4", start=0)
+Format = IntEnum("Format", "FLOAT32 FLOAT16 BFLOAT16 SCALED_BYTES INT8 INT4", start=0)
 SpanSet = IntEnum("SpanSet", "TOKENS SUMMARIES SOURCE PAGED", start=0)
 NormKind = IntEnum("NormKind", "NONE RMS LAYER", start=0)
 Activation = IntEnum("Activation", "IDENTITY RELU GELU GELU_TANH SILU", start=0)
@@ -20,9 +21,10 @@ Update = IntEnum("Update", "ASSIGN ADD MULTIPLY", start=0)
 Kind = IntEnum(
     "Kind",
     "EMBED NORM LINEAR SUM_BLOCKS STORE_KV ATTENTION ALL_LOGITS SCAN_VOCABULARY MERGE_TOP_K "
-    "SCREEN_VOCABULARY RESCORE ROTATE",
+    "SCREEN_VOCABULARY RESCORE ROTATE LIST_NONZEROS",
     start=0,
 )
+_NO_BYTES = c_char * 0
 CORRECTION = np.dtype([("input", np.int32), ("output", np.int32), ("residual", np.float32)])
 CANDIDATE = np.dtype([("id", np.int64), ("logit", np.float32)], align=True)
 
@@ -42,11 +44,11 @@ class Struct(Structure):
         return self
 
 
-def address_of(target: Any) -> int | None:
+def address_of(target: Any) -> int:
     if isinstance(target, np.ndarray):
-        assert target.flags.c_contiguous
-        return int(target.ctypes.data)
-    return None if target is None else addressof(target)
+        # This is twice as fast as `ctypes.data`, and refuses an array that is not contiguous.
+        return addressof(_NO_BYTES.from_buffer(target.data))
+    return 0 if target is None else addressof(target)
 
 
 def _fields(kind: Any, names: str) -> Fields:
@@ -77,7 +79,7 @@ class Call(Struct):
         *_integers("stride"),
         *_pointers("bytes"),
         *_integers("byte_stride"),
-        *_pointers("quantizations token_ids position_ids"),
+        *_pointers("quantizations nonzeros token_ids position_ids"),
         *_integers("new_tokens"),
         *_pointers("lengths slots"),
         *_integers("slot_stride"),
@@ -116,6 +118,7 @@ class Linear(Struct):
         *_integers("rows input output activation update"),
         *_pointers("matrix bias"),
         ("cap", c_float),
+        *_integers("is_sparse"),
     )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seq2onnx.formats.layout import Embedding, Layout
-from seq2onnx.runtime.native.abi import SpanSet
+from seq2onnx.runtime.native.abi import BLOCK, BLOCK_ROWS, SpanSet, address_of
 from seq2onnx.runtime.native.kv_cache import PagedCache, aligned_bytes, packed_bytes
 from seq2onnx.runtime.native.programs import Programs
 from seq2onnx.runtime.native.threads import Threads
@@ -23,12 +23,15 @@ _PREFILL_AT_LEAST, _PREFILL_AT_MOST = 96, 192
 _LONG_PREFILL = 768
 # The kernels keep the best tokens sorted, so for more than this many it is cheaper to return every logit.
 _MOST_TOP_K = 64
+# However narrow a model is, its other operations have work for this many threads.
+_LEAST_BLOCKS = 4
 
 
 class NativeBatch:
     """A batch whose sources join and leave at any step, each with its own KV cache."""
 
-    _sources: list[tuple[int, NDArray[np.uint8]]]  # each one's length and cross-attention KV cache
+    _sources: list[NDArray[np.uint8]]  # each one's cross-attention KV cache
+    _source_spans: Ids  # [sources, 3]: the kernels' description of those
     _cache: PagedCache
     _bound: (
         tuple[int, tuple[int, ...]] | None
@@ -36,11 +39,13 @@ class NativeBatch:
 
     def __init__(self, layout: Layout, programs: Programs, threads: Threads, beam_size: int) -> None:
         self._layout, self._programs, self._threads, self._beam_size = layout, programs, threads, beam_size
+        self._vocabulary = layout.head.weight.outputs
+        self._blocks = max(_LEAST_BLOCKS, layout.decoder.hidden_size // BLOCK)
         self._empty()
 
     def room(self, lengths: Sequence[int]) -> int:
         held, count = len(self._sources), 0
-        tokens = sum(length for length, _ in self._sources) + int(self._cache.lengths.sum())
+        tokens = sum(self._source_spans[:, ROWS].tolist() + self._cache.lengths.tolist())
         for length in lengths[: max(1, min(_MAX_ROWS // self._beam_size, _MAX_SOURCES)) - held]:
             tokens += length
             if held + count and tokens > _MAX_CACHED_TOKENS:
@@ -50,7 +55,6 @@ class NativeBatch:
         return count if is_worth_a_prefill or count >= held else 0
 
     def add(self, sources: Sequence[Sequence[int]]) -> None:
-        self._threads.batches.add(self)
         start = 0
         while start < len(sources):
             stop, tokens = start + 1, len(sources[start])
@@ -61,7 +65,7 @@ class NativeBatch:
 
     def step(self, tokens: Ids, need: Need) -> Logits:
         workspace, cache = self._workspace, self._cache
-        rows, count, vocabulary = tokens.size, tokens.shape[1], self._layout.head.weight.outputs
+        rows, count, vocabulary = tokens.size, tokens.shape[1], self._vocabulary
         if not rows or len(tokens) != len(cache.slots) or (count > 1 and self._beam_size > 1):
             raise ValueError(
                 f"A batch of {len(cache.slots)} rows cannot take tokens of shape {tokens.shape}."
@@ -75,15 +79,15 @@ class NativeBatch:
         named = 0 if need.named is None else need.named.shape[1]
         if not 0 < need.top_k <= min(_MOST_TOP_K, vocabulary - named - 1) or named > MOST_NAMED:
             scores = workspace.all_logits(rows, vocabulary)
-            self._threads.run(self._programs.all_logits, workspace.call)
+            self._threads.run(self._programs.all_logits, workspace.call, self._useful_threads(rows))
             return whole_rows(scores.values, need)
-        if need.named is not None and need.named.max(initial=0) >= vocabulary:
+        if need.named is not None and need.named.size and _largest(need.named) >= vocabulary:
             raise ValueError("A named token is outside the vocabulary.")
         scores = workspace.top_k(rows, vocabulary, need)
         screened = (
             self._programs.screened if rows <= self._programs.screened_rows and not need.logsumexp else None
         )
-        self._threads.run(screened or self._programs.scanned, workspace.call)
+        self._threads.run(screened or self._programs.scanned, workspace.call, self._useful_threads(rows))
         return scores
 
     def reorder(self, parents: Ids) -> None:
@@ -94,15 +98,20 @@ class NativeBatch:
             self._empty()
             return
         self._sources = [self._sources[source] for source in sources.tolist()]
+        self._source_spans = self._source_spans.take(sources, 0)
         self._cache.keep(sources)
         self._bound = None
 
     def rewind(self, count: int) -> None:
         self._cache.rewind(count)
 
+    def _useful_threads(self, rows: int) -> int:
+        """Return how many threads the narrowest matmul has tasks for. More would only wait for each other."""
+        return self._blocks * -(-rows // BLOCK_ROWS)
+
     def _empty(self) -> None:
-        self._threads.batches.discard(self)
-        self._sources = []
+        self._threads.leave()
+        self._sources, self._source_spans = [], np.zeros((0, 3), np.int64)
         self._cache = PagedCache(self._programs.caches[SpanSet.PAGED], self._beam_size)
         self._workspace = Workspace(self._programs, self._threads.count)
         self._bound = None
@@ -127,14 +136,17 @@ class NativeBatch:
             spans[:, FIRST_ROW] = rows.cumsum() - rows + (tokens if kind == SpanSet.SUMMARIES else 0)
             if cache := programs.caches.get(kind):
                 memory[kind] = [aligned_bytes(packed_bytes(cache, count)) for count in rows.tolist()]
-                spans[:, KV] = [each.ctypes.data for each in memory[kind]]
+                spans[:, KV] = list(map(address_of, memory[kind]))
         workspace.fit(tokens + int(summaries.sum()), int(lengths.max() + summaries.max()))
         ids = np.fromiter(chain.from_iterable(sources), np.int64, tokens)
         positions = np.arange(tokens) - workspace.spans[SpanSet.TOKENS, :, FIRST_ROW].repeat(lengths)
         self._set_inputs(self._layout.encoder.embedding, ids, positions, lengths.tolist(), workspace)
         self._bound = None
-        self._threads.run(programs.prefill, workspace.call, interruptible=is_long)
-        self._sources += zip(lengths.tolist(), memory[SpanSet.SOURCE], strict=True)
+        self._threads.run(
+            programs.prefill, workspace.call, self._useful_threads(tokens), interruptible=is_long
+        )
+        self._sources += memory[SpanSet.SOURCE]
+        self._source_spans = np.concatenate([self._source_spans, workspace.spans[SpanSet.SOURCE]])
         self._cache.add(len(sources))
 
     def _bind_step(self, count: int) -> None:
@@ -142,10 +154,10 @@ class NativeBatch:
         workspace.set_sources(len(self._sources))
         workspace.spans[SpanSet.TOKENS, :, FIRST_ROW] = np.arange(len(self._sources)) * rows
         workspace.spans[SpanSet.TOKENS, :, ROWS] = rows
-        workspace.spans[SpanSet.SOURCE, :, ROWS:] = [(length, kv.ctypes.data) for length, kv in self._sources]
+        workspace.spans[SpanSet.SOURCE] = self._source_spans
         workspace.call.point(lengths=cache.lengths, slots=cache.slots)
         workspace.call.new_tokens, workspace.call.slot_stride = count, cache.slots.shape[1]
-        self._longest_source = max(length for length, _ in self._sources)
+        self._longest_source = max(self._source_spans[:, ROWS].tolist())
         self._bound = count, cache.slots.shape
 
     def _set_inputs(
@@ -159,14 +171,19 @@ class NativeBatch:
         """Write the token ids and positions of a call. `ids` holds texts of these `lengths`, end to end."""
         workspace, ids = workspace or self._workspace, ids.reshape(-1)
         workspace.token_ids[: len(ids)] = ids
-        if workspace.token_ids[: len(ids)].view(np.uint64).max() >= embedding.table.outputs:
+        if _largest(workspace.token_ids[: len(ids)].view(np.uint64)) >= embedding.table.outputs:
             raise ValueError("A token id is outside the vocabulary.")
-        positions = positions.reshape(-1)
-        if embedding.positions and positions.max() >= embedding.positions.outputs:
+        if embedding.positions and _largest(positions) >= embedding.positions.outputs:
             raise ValueError("A text is longer than the table of positions.")
+        positions = positions.reshape(-1)
         if embedding.skipped_token is not None and (is_skipped := ids == embedding.skipped_token).any():
             skipped = np.concatenate(
                 [text.cumsum() for text in np.split(is_skipped, np.cumsum(lengths)[:-1])]
             )
             positions = np.where(is_skipped, -1, positions - skipped)
         workspace.position_ids[: len(ids)] = positions
+
+
+def _largest(values: NDArray[np.integer]) -> int:
+    """Return the largest value. For a small array this costs a third of what `max` does."""
+    return values.item(values.argmax())

@@ -27,10 +27,16 @@ INSTRUCTION_SETS: dict[str, dict[str, list[str]]] = {
     "x86_64": {
         "generic": [],
         "avx2": _AVX2,
+        "avxvnni": [*_AVX2, "-mavxvnni"],
         "avx512": _AVX512,
         "avx512vnni": [*_AVX512, "-mavx512vnni"],
+        "amx": [*_AVX512, "-mavx512vnni", "-mamx-tile", "-mamx-int8"],
     },
-    "aarch64": {"generic": [], "neon": ["-march=armv8.2-a+dotprod"]},
+    "aarch64": {
+        "generic": [],
+        "neon": ["-march=armv8.2-a+dotprod"],
+        "i8mm": ["-march=armv8.2-a+dotprod+i8mm"],
+    },
 }
 _OLDEST_MACOS = 11
 # Each platform's Zig target and wheel tag.
@@ -55,7 +61,10 @@ FLAGS = [
 # Earlier releases leave the 512-bit registers off even with -mavx512f, so AVX-512 does not compile.
 OLDEST_ZIG = "0.16.0"
 _ZIG = [sys.executable, "-m", "ziglang", "cc"]
-_ZIG_FLAGS = {"-march=armv8.2-a+dotprod": "-mcpu=generic+dotprod"}
+_ZIG_FLAGS = {
+    "-march=armv8.2-a+dotprod": "-mcpu=generic+dotprod",
+    "-march=armv8.2-a+dotprod+i8mm": "-mcpu=generic+dotprod+i8mm",
+}
 
 
 def this_platform() -> str:
@@ -79,7 +88,8 @@ def system_compiler() -> list[str] | None:
     compiler = shlex.split(os.environ.get("CC") or "cc")
     if sys.platform == "darwin":  # by default a library needs the version of macOS that built it
         compiler.append(f"-mmacosx-version-min={_OLDEST_MACOS}.0")
-    fastest, flags = list(instruction_sets(this_platform()).items())[-1]
+    every = instruction_sets(this_platform())
+    fastest, flags = list(every)[-1], [flag for each in every.values() for flag in each]
     with tempfile.TemporaryDirectory() as folder:
         probe = [*FLAGS, *flags, f"-DISA_{fastest}", "-shared", "-fPIC", "-x", "c", str(SOURCES / "vector.h")]
         try:
@@ -95,6 +105,7 @@ def build(folder: Path = LIBRARIES, target: str | None = None, extra_flags: Sequ
     target = target or this_platform()
     zig = [*_ZIG, "-s", *(["-target", PLATFORMS[target][0]] if target in PLATFORMS else [])]
     sources = sorted(map(str, SOURCES.glob("*.c")))
+    threads = [] if target.startswith("win32") else ["-pthread"]
     folder.mkdir(parents=True, exist_ok=True)
 
     def compile_for(name: str, flags: list[str]) -> Path:
@@ -112,7 +123,7 @@ def build(folder: Path = LIBRARIES, target: str | None = None, extra_flags: Sequ
         # A process may have the old library mapped, so that is replaced and never written over.
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             built = Path(scratch, library_name(target, name))
-            subprocess.run([*command, "-lm", "-o", str(built)], check=True)
+            subprocess.run([*command, "-lm", *threads, "-o", str(built)], check=True)
             return built.replace(folder / built.name)
 
     chosen = instruction_sets(target)

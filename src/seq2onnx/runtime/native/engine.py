@@ -14,8 +14,8 @@ from seq2onnx.runtime.native.weights import Weights, require
 from seq2onnx.runtime.protocol import Limits
 from seq2onnx.runtime.stamps import Stamps
 
-# Workers run Python between steps, and past this many they queue for the interpreter.
-_MAX_WORKERS = 8
+# Workers run Python between steps, and past this many they queue for the GIL.
+_MAX_WORKERS = 32
 # Each worker reads all the weights at every step, which pays only when it has rows to spread that over.
 _ROWS_PER_WORKER = 16
 
@@ -48,7 +48,10 @@ class NativeEngine:
         stamps.require_unchanged()
 
     def workers(self, lengths: Sequence[int], beam_size: int) -> int:
-        return max(1, min(self.threads.count, _MAX_WORKERS, len(lengths) * beam_size // _ROWS_PER_WORKER))
+        """Count one worker for each thread or, where rows are too few, for each equal team of threads."""
+        most = max(1, min(_MAX_WORKERS, len(lengths) * beam_size // _ROWS_PER_WORKER))
+        team = -(-self.threads.count // most)
+        return -(-self.threads.count // team)
 
     def open(self, beam_size: int) -> NativeBatch:
         return NativeBatch(self.layout, self.programs, self.threads, beam_size)

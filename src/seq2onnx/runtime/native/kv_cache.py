@@ -9,6 +9,7 @@ from seq2onnx.runtime.native import abi
 from seq2onnx.runtime.native.abi import PANEL, Format
 from seq2onnx.runtime.protocol import Ids
 
+_VALUE_BYTES = {Format.FLOAT32: 4, Format.FLOAT16: 2, Format.SCALED_BYTES: 1}
 _FIRST_SLOTS = 64
 # From this size NumPy asks for huge pages, without which each slot that attention reads is a TLB miss.
 _HUGE_BYTES = 1 << 22
@@ -17,13 +18,14 @@ _HUGE_BYTES = 1 << 22
 def aligned_bytes(size: int) -> NDArray[np.uint8]:
     """Allocate uninitialized memory that starts on a cache line."""
     memory = np.empty(size + 64, np.uint8)
-    start = -memory.ctypes.data % 64
+    start = -abi.address_of(memory) % 64
     return memory[start : start + size]
 
 
 def packed_bytes(last_layer: abi.KvCache, tokens: int) -> int:
     size = last_layer.head_size
-    return _in_every_head(last_layer, _in_panels(tokens) * size + tokens * _in_panels(size))
+    scale_bytes = 2 * _in_panels(size) * 4 if last_layer.format == Format.SCALED_BYTES else 0
+    return _in_every_head(last_layer, _in_panels(tokens) * size + tokens * _in_panels(size) + scale_bytes)
 
 
 class PagedCache:
@@ -33,45 +35,64 @@ class PagedCache:
     found and used again.
     """
 
+    _next: Ids  # [beams, 1]: each one's next position
+
     def __init__(self, last_layer: abi.KvCache, beam_size: int) -> None:
-        self._slot_bytes = _in_every_head(last_layer, 2 * _in_panels(last_layer.head_size))
+        # An odd number of cache lines, so that one head's keys do not compete for one set of the cache.
+        self._slot_bytes = (_in_every_head(last_layer, 2 * _in_panels(last_layer.head_size)) // 64 | 1) * 64
         self._beam_size = beam_size
         self.lengths: Ids = np.zeros(0, np.int64)  # by source
         self.slots: Ids = np.zeros((0, _FIRST_SLOTS), np.int64)  # [beams, capacity]
+        self._longest = 0  # no length is greater
         self._pages: list[NDArray[np.uint8]] = []
         self._all = self._free = np.zeros(0, np.int64)
+        self._number_beams()
 
     def add(self, sources: int) -> None:
         self.lengths = np.concatenate([self.lengths, np.zeros(sources, np.int64)])
         empty = np.zeros((sources * self._beam_size, self.slots.shape[1]), np.int64)
         self.slots = np.concatenate([self.slots, empty])
+        self._number_beams()
 
     def extend(self, count: int) -> Ids:
         """Give each beam slots for its next tokens, and return their positions as [beams, count]."""
-        positions = self.lengths.repeat(self._beam_size)[:, None] + np.arange(count)
-        if (needed := int(positions.max()) + 1) > self.slots.shape[1]:
-            self.slots = np.pad(self.slots, [(0, 0), (0, needed)])
+        positions = self._next if count == 1 else self._next + np.arange(count)
+        self._longest += count
+        if self._longest > self.slots.shape[1]:
+            self._longest = int(positions.max()) + 1
+            if self._longest > self.slots.shape[1]:
+                self.slots = np.pad(self.slots, [(0, 0), (0, self._longest)])
         if len(self._free) < positions.size:
             self._find_free_slots(positions.size)
         taken, self._free = self._free[: positions.size], self._free[positions.size :]
-        self.slots[np.arange(len(positions))[:, None], positions] = taken.reshape(positions.shape)
+        self.slots[self._beams, positions] = taken.reshape(positions.shape)
         self.lengths += count
+        self._next = self._next + count
         return positions
 
     def reorder(self, parents: Ids) -> None:
         """Give each beam the slots of its parent, which must be a beam of the same source."""
-        if (parents // self._beam_size != np.arange(len(self.slots)) // self._beam_size).any():
+        if (parents // self._beam_size).tobytes() != self._source_of_each_beam:
             raise ValueError("A row can continue only from one of its own source.")
-        self.slots[:] = self.slots.take(parents, 0)
+        self.slots.take(parents, 0, self.slots)  # which NumPy buffers
 
     def keep(self, sources: Ids) -> None:
         by_source = self.slots.reshape(len(self.lengths), self._beam_size, -1)
-        self.lengths, self.slots = self.lengths[sources], by_source[sources].reshape(-1, self.slots.shape[1])
+        self.lengths = self.lengths.take(sources)
+        self.slots = by_source.take(sources, 0).reshape(-1, self.slots.shape[1])
+        self._number_beams()
 
     def rewind(self, count: int) -> None:
         if not 0 <= count <= self.lengths.min():
             raise ValueError(f"Cannot forget {count} tokens.")
         self.lengths -= count
+        self._number_beams()
+
+    def _number_beams(self) -> None:
+        """Work out what every step needs, and what changes only when sources come, go or are rewound."""
+        self._beams = np.arange(len(self.slots))[:, None]
+        self._source_of_each_beam = (self._beams // self._beam_size).tobytes()
+        self._next = self.lengths.repeat(self._beam_size)[:, None]
 
     def _find_free_slots(self, needed: int) -> None:
         is_used = np.arange(self.slots.shape[1]) < self.lengths.repeat(self._beam_size)[:, None]
@@ -93,9 +114,7 @@ class PagedCache:
 
 
 def _in_every_head(last_layer: abi.KvCache, values: int) -> int:
-    return int(
-        (last_layer.layer + 1) * last_layer.heads * values * (4 if last_layer.format == Format.FLOAT32 else 2)
-    )
+    return int((last_layer.layer + 1) * last_layer.heads * values * _VALUE_BYTES[last_layer.format])
 
 
 def _in_panels(size: int) -> int:

@@ -1,19 +1,14 @@
-"""Loads the kernels for this processor, and lends helper threads to their calls."""
+"""Opens one compiled library of kernels, and starts the helper threads that its calls ask for."""
 
 from __future__ import annotations
 
 import ctypes
 import os
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
-from seq2onnx.errors import OptionError
-from seq2onnx.runtime.native import abi, build
-
-_MOST_HELPERS = 1024
+from seq2onnx.runtime.native import abi
 
 
 class Kernels:
@@ -24,59 +19,42 @@ class Kernels:
         pointer = ctypes.c_void_p
         for name, arguments in {
             "run_program": [pointer, ctypes.c_int64, pointer],
-            "help_others": [],
-            "forget_others": [],
+            "help_forever": [],
+            "forget_helpers": [],
             "sum_weights": [pointer],
             "sketch_matrix": [pointer] * 4,
         }.items():
             getattr(library, name).argtypes, getattr(library, name).restype = arguments, None
-        self._start_afresh()
+        self._helpers, self._lock = 0, threading.Lock()
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._start_afresh)
+            os.register_at_fork(after_in_child=self._forget_helpers)
 
     def supports(self, instruction_set: str) -> bool:
+        """Tell whether the processor has an instruction set, and the operating system allows its use."""
         return instruction_set == "generic" or bool(self._library.supports(instruction_set.encode()))
 
     def run(self, operations: ctypes.Array[abi.Operation], call: abi.Call, helpers: int = 0) -> None:
-        """Run a program with up to so many helper threads, which stay awake while calls keep coming."""
-        if len(self._awake) < helpers:
-            self._wake(helpers)
+        """Run a program, with the GIL released, once the pool has at least so many helper threads."""
+        if self._helpers < helpers:
+            self._start_helpers(helpers)
         self._library.run_program(operations, len(operations), ctypes.addressof(call))
 
     def sum_weights(self, matrix: abi.Matrix) -> None:
+        """Fill in what the kernels derive from an integer matrix, once it is packed."""
         self._library.sum_weights(abi.address_of(matrix))
 
     def sketch_matrix(self, *arguments: object) -> None:
+        """Make a low-precision copy of a matrix. kernels/program.h describes the arguments."""
         self._library.sketch_matrix(*map(abi.address_of, arguments))
 
-    def _wake(self, helpers: int) -> None:
+    def _start_helpers(self, count: int) -> None:
+        # A helper never returns to Python, so it sleeps and wakes without the GIL.
         # No thread can start while Python exits, and the caller then does all the work.
         with self._lock, suppress(RuntimeError):
-            for _ in range(helpers - len(self._awake)):
-                helper = self._pool.submit(self._library.help_others)
-                self._awake.add(helper)
-                helper.add_done_callback(self._awake.discard)
+            while self._helpers < count:
+                threading.Thread(None, self._library.help_forever, "seq2onnx-kernels", daemon=True).start()
+                self._helpers += 1
 
-    def _start_afresh(self) -> None:
-        self._library.forget_others()
-        self._pool = ThreadPoolExecutor(_MOST_HELPERS, "seq2onnx-kernels")
-        self._awake: set[Future[None]] = set()
-        self._lock = threading.Lock()
-
-
-def load_kernels() -> Kernels:
-    """Load the fastest kernels that the processor runs and SEQ2ONNX_ISA allows, or raise OSError."""
-    return _open(best_instruction_set())
-
-
-def best_instruction_set() -> str:
-    names = list(build.instruction_sets(build.this_platform()))
-    cap = os.environ.get("SEQ2ONNX_ISA", "").strip().lower() or names[-1]
-    if cap not in names:
-        raise OptionError(f"SEQ2ONNX_ISA is {cap!r}. On this processor, choose from {', '.join(names)}.")
-    return next(filter(_open("generic").supports, reversed(names[: names.index(cap) + 1])))
-
-
-@cache
-def _open(instruction_set: str) -> Kernels:
-    return Kernels(build.LIBRARIES / build.library_name(build.this_platform(), instruction_set))
+    def _forget_helpers(self) -> None:
+        self._library.forget_helpers()
+        self._helpers, self._lock = 0, threading.Lock()

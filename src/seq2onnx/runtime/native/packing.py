@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from seq2onnx.runtime.native import abi
-from seq2onnx.runtime.native.abi import INT4_RUN, PANEL, Format
+from seq2onnx.runtime.native.abi import INT4_RUN, PADDED_INPUTS, PANEL, Format
 from seq2onnx.runtime.native.library import Kernels
 
 # Gives zeroed memory.
@@ -106,9 +106,8 @@ def _allocate_integers(
 ) -> NDArray[np.uint32]:
     """Give an integer matrix of known size its memory, and return it as [panels, lines, PANEL]."""
     panels, inputs = panel_count(matrix.outputs), matrix.inputs
-    lines = allocate(
-        (panels, -(-inputs // 4) if kind == Format.INT8 else -(-inputs // INT4_RUN) * 4, PANEL), np.uint32
-    )
+    step, per_line = (PADDED_INPUTS, 4) if kind == Format.INT8 else (INT4_RUN, 8)
+    lines = allocate((panels, -(-inputs // step) * step // per_line, PANEL), np.uint32)
     matrix.format, matrix.panel_bytes, matrix.group = kind, lines.strides[0], group
     scales = allocate((panels, -(-inputs // group), PANEL), np.float32)
     matrix.point(panels=lines, scales=scales, sums=allocate((panels, PANEL), np.float32))

@@ -26,6 +26,7 @@ _SCREENED_VOCABULARY = 8192
 # An int4 sketch is read faster than int8 but not multiplied faster, so it pays only for few rows.
 _INT4_SCREENED_ROWS = 4
 _LEAST_CAP = 1e-30  # the kernels divide by it
+_MOST_LISTED = 65535  # the kernels number a row's nonzero inputs in 16 bits
 _RESIDUAL = 0
 
 Operations = ctypes.Array[abi.Operation]
@@ -41,6 +42,8 @@ class Programs:
         self._is_quantized = model.head.weight.scales is not None
         self._cache_format = Format.FLOAT16 if self._is_quantized else Format.FLOAT32
         self.caches: dict[SpanSet, abi.KvCache] = {}  # the last layer's of each set
+        self._source_format = Format.SCALED_BYTES if model.int8_cross_attention else self._cache_format
+        self.lists_nonzeros = False
         self.summary_size: int | None = None
         self.screened_rows = _INT4_SCREENED_ROWS if self._is_quantized else math.inf
         hidden_sizes = model.encoder.hidden_size, model.decoder.hidden_size
@@ -180,13 +183,19 @@ class Programs:
         self._add(Kind.LINEAR, self._linear(first, column, self._wide, Activation[block.activation.upper()]))
         if block.gate:
             self._add(Kind.LINEAR, self._linear(block.up, column, self._wide, update=Update.MULTIPLY))
-        self._add_to_residual(block.down, size, block.output_norm)
+        self._add_to_residual(block.down, size, block.output_norm, block.activation == "relu")
 
-    def _add_to_residual(self, linear: layout.Linear, inputs: int, norm: layout.Norm | None) -> None:
+    def _add_to_residual(
+        self, linear: layout.Linear, inputs: int, norm: layout.Norm | None, follows_relu: bool = False
+    ) -> None:
         require(linear.weight.outputs == self._hidden_size, "a block's output is not of the hidden size")
         self._input([linear], self._wide, size=inputs)
         output, update = (self._normalized, Update.ASSIGN) if norm else (_RESIDUAL, Update.ADD)
-        self._add(Kind.LINEAR, self._linear(linear, self._wide, output, update=update, inputs=inputs))
+        product = self._linear(linear, self._wide, output, update=update, inputs=inputs)
+        if follows_relu and linear.weight.values.dtype != "uint8" and inputs <= _MOST_LISTED:
+            product.is_sparse = self.lists_nonzeros = True
+            self._add(Kind.LIST_NONZEROS, product)
+        self._add(Kind.LINEAR, product)
         if norm:
             operation = self._normalization(norm, output, _RESIDUAL, self._hidden_size)
             operation.adds = True
@@ -293,7 +302,8 @@ class Programs:
         )
         kv_heads = block.kv_heads
         require(block.heads % kv_heads == 0, f"{block.heads} heads make no {kv_heads} groups")
-        cache = abi.KvCache(keys, layer, self._cache_format, kv_heads, block.head_size)
+        kind = self._source_format if keys == SpanSet.SOURCE else self._cache_format
+        cache = abi.KvCache(keys, layer, kind, kv_heads, block.head_size)
         known = self.caches.setdefault(keys, cache)
         require((known.heads, known.head_size) == (cache.heads, cache.head_size), "the layers' heads differ")
         self.caches[keys] = cache if layer >= known.layer else known

@@ -1,24 +1,48 @@
-"""Shares a model's threads between the batches that run at the same time."""
+"""Shares a model's threads between the calls that run at the same time."""
 
 from __future__ import annotations
 
-import weakref
+import math
+import time
+from threading import get_ident
 
 from seq2onnx.runtime.native import abi
 from seq2onnx.runtime.native.library import Kernels
 from seq2onnx.runtime.native.programs import Operations
 
+# A caller keeps its share for this long after a call, which covers the Python between two steps.
+_SECONDS_KEPT = 0.02
+
 
 class Threads:
-    """Runs programs, each on its caller's share of `count` threads."""
+    """Runs programs, each on its caller's share of `count` threads. A caller that pauses loses its share."""
 
     def __init__(self, kernels: Kernels, count: int) -> None:
         self._kernels, self.count = kernels, count
-        self.batches: weakref.WeakSet[object] = weakref.WeakSet()  # those that have sources
+        self._kept_until: dict[int, float] = {}  # by calling thread
 
-    def run(self, operations: Operations, call: abi.Call, interruptible: bool = False) -> None:
-        """Run a program. An interruptible one takes many calls, as Python sees Ctrl-C only between them."""
+    def run(self, operations: Operations, call: abi.Call, most: int, interruptible: bool = False) -> None:
+        """Run a program on at most so many threads.
+
+        An interruptible program takes many calls, because Python sees Ctrl-C only between them.
+        """
+        caller, kept_until = get_ident(), self._kept_until
         for part in [(abi.Operation * 1)(each) for each in operations] if interruptible else [operations]:
-            callers = max(1, len(self.batches))
-            call.threads = max(1, -(-self.count // callers))
-            self._kernels.run(part, call, self.count - callers)
+            kept_until[caller] = math.inf
+            try:
+                callers = self._count_callers() if len(kept_until) > 1 else 1
+                call.threads = max(1, min(most, round(self.count / callers)))
+                self._kernels.run(part, call, min(self.count - 1, callers * (call.threads - 1)))
+            finally:
+                kept_until[caller] = time.monotonic() + _SECONDS_KEPT
+
+    def leave(self) -> None:
+        """Give up the calling thread's share at once."""
+        self._kept_until.pop(get_ident(), None)
+
+    def _count_callers(self) -> int:
+        now = time.monotonic()
+        for caller, until in self._kept_until.copy().items():
+            if until < now:  # if it has just come back, it is only left uncounted for one call
+                self._kept_until.pop(caller, None)
+        return max(1, len(self._kept_until))

@@ -22,7 +22,7 @@ class Workspace:
         # An odd number of cache lines, so that the rows of a tile do not compete for one set of the cache.
         stride = (programs.columns // PANEL | 1) * PANEL
         self.call = abi.Call(stride=stride, byte_stride=(stride // 64 + 2 | 1) * 64)
-        self._threads = threads
+        self._threads, self._lists_nonzeros = threads, programs.lists_nonzeros
         self._head_size = max(cache.head_size for cache in programs.caches.values())
         self._rows = self._keys = 0
         self._top_k_size = (0, 0, 0, False)
@@ -42,6 +42,7 @@ class Workspace:
                 activations=aligned_bytes(rows * call.stride * 4),
                 bytes=aligned_bytes(rows * call.byte_stride),
                 quantizations=np.empty((rows, 2), np.float32),
+                nonzeros=np.empty((rows, call.stride), np.uint16) if self._lists_nonzeros else None,
                 token_ids=self.token_ids,
                 position_ids=self.position_ids,
             )

@@ -9,6 +9,7 @@ typedef struct {
     Range rows;
     int64_t queries; // the column of this head's
     int64_t stride;  // of the scores
+    float *scratch;  // each row holds a head's output, then each part's scores
 } Chunk;
 
 // Where a query stands among the keys.
@@ -36,6 +37,12 @@ static Range chunk_keys(const Chunk *chunk, const Keys *keys) {
     return (Range){first.start / PANEL * PANEL, last.stop};
 }
 
+// Slots lie far apart, so the processor cannot guess them. So each read
+// of a key or a value asks for the same part of the next head's.
+INLINE void prefetch_next_head(const uint8_t *part, int64_t head_bytes, int64_t bytes) {
+    UNROLLED for (int64_t i = 0; i < bytes; i += 64) prefetch(part, 2 * head_bytes + i);
+}
+
 // The callers pass constants where they can, so that these loops unroll.
 INLINE void score_slots(const int64_t format, const int64_t size, const Chunk *chunk, const KvCache *cache,
                         Range keys, float *scores) {
@@ -45,6 +52,7 @@ INLINE void score_slots(const int64_t format, const int64_t size, const Chunk *c
         uint8_t *const *slots = slots_of(chunk->call, row);
         for (int64_t key = keys.start; key < keys.stop; key++) {
             const uint8_t *vector = slots[key] + offset;
+            prefetch_next_head(vector, round_up(size, PANEL) * element, size * element);
             Floats sum = splat(0);
             UNROLLED for (int64_t i = 0; i < size; i += LANES) sum =
                 multiply_add(load_up_to(query + i, size - i), load_as(format, vector + i * element), sum);
@@ -55,7 +63,7 @@ INLINE void score_slots(const int64_t format, const int64_t size, const Chunk *c
 
 INLINE void mix_slots(const int64_t format, const int width, const Chunk *chunk, const KvCache *cache,
                       Range keys, const float *weights, float *output) {
-    const int64_t offset = slot_offset(cache, chunk->kv_head) + vector_bytes(cache);
+    const int64_t head_bytes = vector_bytes(cache), offset = slot_offset(cache, chunk->kv_head) + head_bytes;
     for (int64_t row = chunk->rows.start; row < chunk->rows.stop; row++) {
         uint8_t *const *slots = slots_of(chunk->call, row);
         for (int64_t start = 0; start < cache->head_size; start += width) {
@@ -65,6 +73,7 @@ INLINE void mix_slots(const int64_t format, const int width, const Chunk *chunk,
             for (int64_t key = keys.start; key < keys.stop; key++) {
                 const Floats weight = splat(weights[key - keys.start]);
                 const uint8_t *value = slots[key] + offset + start * float_bytes(format);
+                prefetch_next_head(value, head_bytes, width * float_bytes(format));
                 UNROLLED_FOR (v, width / LANES) {
                     sums[v] = multiply_add(weight, load_as(format, value + v * LANES * float_bytes(format)),
                                            sums[v]);
@@ -77,14 +86,27 @@ INLINE void mix_slots(const int64_t format, const int width, const Chunk *chunk,
     }
 }
 
+// Multiplies each channel of the chunk's vectors by its scale, into the start of the scratch rows.
+static void apply_scales(const Chunk *chunk, const float *x, int64_t stride, const float *scales,
+                         int64_t size) {
+    for (int64_t row = 0; row < length_of(chunk->rows); row++)
+        for (int64_t i = 0; i < size; i += LANES)
+            store(chunk->scratch + row * chunk->stride + i,
+                  load_up_to(x + row * stride + i, size - i) * load(scales + i));
+}
+
 static void score(const Chunk *chunk, const KvCache *cache, Range keys, float *scores) {
     if (cache->set != PAGED) {
-        Matrix packed =
-            packed_head(cache, span_of(chunk->call, cache->set, chunk->source), chunk->kv_head).keys;
+        const PackedHead packed =
+            packed_head(cache, span_of(chunk->call, cache->set, chunk->source), chunk->kv_head);
         Rows queries = {row_at(chunk->call, chunk->rows.start, chunk->queries), chunk->call->stride * 4,
                         NULL};
+        if (cache->format == SCALED_BYTES) {
+            apply_scales(chunk, queries.values, chunk->call->stride, packed.key_scales, cache->head_size);
+            queries = (Rows){chunk->scratch, chunk->stride * 4, NULL};
+        }
         Range panels = {keys.start / PANEL, divide_up(keys.stop, PANEL)};
-        multiply(queries, length_of(chunk->rows), &packed, panels, scores, chunk->stride);
+        multiply(queries, length_of(chunk->rows), &packed.keys, panels, scores, chunk->stride);
     } else if (cache->head_size != USUAL_HEAD_SIZE) {
         score_slots(cache->format, cache->head_size, chunk, cache, keys, scores);
     } else if (cache->format == FLOAT32) {
@@ -94,15 +116,18 @@ static void score(const Chunk *chunk, const KvCache *cache, Range keys, float *s
     }
 }
 
-static void mix(const Chunk *chunk, const KvCache *cache, Range keys, const float *weights, float *output) {
+static void mix(const Chunk *chunk, const KvCache *cache, Range keys, const float *weights) {
+    float *output = chunk->scratch;
     if (cache->set != PAGED) {
-        Matrix packed =
-            packed_head(cache, span_of(chunk->call, cache->set, chunk->source), chunk->kv_head).values;
-        packed.panels += keys.start * PANEL * float_bytes(cache->format);
-        packed.inputs = length_of(keys);
+        PackedHead packed =
+            packed_head(cache, span_of(chunk->call, cache->set, chunk->source), chunk->kv_head);
+        packed.values.panels += keys.start * PANEL * float_bytes(cache->format);
+        packed.values.inputs = length_of(keys);
         Rows input = {weights, chunk->stride * 4, NULL};
-        multiply(input, length_of(chunk->rows), &packed, (Range){0, panels_of(&packed)}, output,
+        multiply(input, length_of(chunk->rows), &packed.values, (Range){0, panels_of(&packed.values)}, output,
                  chunk->stride);
+        if (cache->format == SCALED_BYTES)
+            apply_scales(chunk, output, chunk->stride, packed.value_scales, cache->head_size);
     } else if (cache->head_size % USUAL_HEAD_SIZE) {
         mix_slots(cache->format, PANEL, chunk, cache, keys, weights, output);
     } else if (cache->format == FLOAT32) {
@@ -117,16 +142,13 @@ static void adjust_scores(const Chunk *chunk, const Keys *part, Range keys, int6
                           float cap, float *scores) {
     const int64_t position = query_position(chunk, part, row), reach = part->max_distance + PANEL;
     const Range visible = visible_keys(chunk, part, position);
-    Ints lanes = {0};
-    for (int lane = 0; lane < LANES; lane++)
-        lanes[lane] = lane;
     for (int64_t key = keys.start; key < round_up(keys.stop, PANEL); key += LANES, scores += LANES) {
         Floats x = soft_cap(load(scores) * scale, cap);
         if (part->bias) {
             int64_t offset = most(-reach, least(key - position, part->max_distance));
             x += load(part->bias + chunk->head * (2 * reach + 1) + reach + offset);
         }
-        Ints index = lanes + (int32_t)key;
+        Ints index = lane_numbers() + (int32_t)key;
         store(scores, choose((index >= (int32_t)visible.start) & (index < (int32_t)visible.stop), x,
                              splat(-INFINITY)));
     }
@@ -145,8 +167,8 @@ static float softmax(float *scores, int64_t count) {
     return sum_of(sum);
 }
 
-// A row of scratch holds a head's output, then each part's scores.
-static void attend(const Attention *attention, const Chunk *chunk, float *scratch) {
+static void attend(const Attention *attention, const Chunk *chunk) {
+    float *scratch = chunk->scratch;
     const int64_t size = attention->keys[0].cache.head_size, rows = length_of(chunk->rows);
     float *scores[3] = {scratch + round_up(size, PANEL)}, sums[QUERY_ROWS];
     Range keys[2];
@@ -163,7 +185,7 @@ static void attend(const Attention *attention, const Chunk *chunk, float *scratc
     for (int64_t row = 0; row < rows; row++)
         sums[row] = softmax(scores[0] + row * chunk->stride, scores[attention->parts] - scores[0]);
     for (int64_t part = 0; part < attention->parts; part++) {
-        mix(chunk, &attention->keys[part].cache, keys[part], scores[part], scratch);
+        mix(chunk, &attention->keys[part].cache, keys[part], scores[part]);
         for (int64_t row = 0; row < rows; row++) {
             float *output =
                 row_at(chunk->call, chunk->rows.start + row, attention->output + chunk->head * size);
@@ -172,20 +194,6 @@ static void attend(const Attention *attention, const Chunk *chunk, float *scratc
                 store_up_to(output + i, part ? y + load_up_to(output + i, size - i) : y, size - i);
             }
         }
-    }
-}
-
-// Slots lie far apart, so the processor cannot guess them. Beams share most of theirs, all but the newest.
-static void prefetch_slots(const Call *call, const Keys *keys, int64_t source, int64_t kv_head) {
-    const Span *span = span_of(call, TOKENS, source);
-    const int64_t offset = slot_offset(&keys->cache, kv_head), size = 2 * vector_bytes(&keys->cache);
-    const int64_t count = call->lengths[source], first = keys->behind < 0 ? 0 : most(0, count - keys->behind);
-    uint8_t *const *best = slots_of(call, span->first_row);
-    for (int64_t row = 0; row < span->rows; row += call->new_tokens) {
-        uint8_t *const *slots = slots_of(call, span->first_row + row);
-        for (int64_t key = count - 1; key >= first && (row == 0 || slots[key] != best[key]); key--)
-            for (int64_t ahead = 0; ahead < size; ahead += 64)
-                prefetch(slots[key], offset + ahead);
     }
 }
 
@@ -208,10 +216,6 @@ static void run_attention(const void *arguments, const Call *call, int64_t task,
     const Span *span = span_of(call, TOKENS, source);
     const int64_t stop = span->first_row + span->rows, group = attention->heads / cache->heads;
     for (int64_t head = heads.start; head < heads.stop; head++) {
-        const int64_t next = head + 1; // after a source's last head comes the next source's first
-        if (cache->set == PAGED && next % group == 0 && source + next / attention->heads < call->sources)
-            prefetch_slots(call, attention->keys, source + next / attention->heads,
-                           next % attention->heads / group);
         for (int64_t row = span->first_row; row < stop; row += QUERY_ROWS) {
             Range rows = {row, least(row + QUERY_ROWS, stop)};
             Chunk chunk = {call,
@@ -220,8 +224,9 @@ static void run_attention(const void *arguments, const Call *call, int64_t task,
                            head / group,
                            rows,
                            attention->queries + head * cache->head_size,
-                           call->scratch_stride};
-            attend(attention, &chunk, call->scratch + thread * QUERY_ROWS * call->scratch_stride);
+                           call->scratch_stride,
+                           call->scratch + thread * QUERY_ROWS * call->scratch_stride};
+            attend(attention, &chunk);
         }
     }
 }

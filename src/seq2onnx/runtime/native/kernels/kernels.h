@@ -20,7 +20,7 @@ typedef struct {
 
 extern const Kernel embed_kernel, norm_kernel, linear_kernel, sum_blocks_kernel, store_kv_kernel,
     attention_kernel, all_logits_kernel, scan_kernel, merge_kernel, screen_kernel, rescore_kernel,
-    rotate_kernel;
+    rotate_kernel, nonzeros_kernel;
 
 typedef struct {
     int64_t start, stop;
@@ -36,6 +36,10 @@ typedef struct {
 // output[rows][panels * PANEL] = input @ those panels of the matrix
 void multiply(Rows input, int64_t rows, const Matrix *matrix, Range panels, float *output,
               int64_t output_stride);
+
+// The same for one whole block, reading only each row's listed lines, because its other inputs are zero.
+void multiply_sparse(Rows input, int64_t rows, const uint16_t *nonzeros, int64_t list_stride,
+                     const Matrix *matrix, int64_t panel, float output[][BLOCK]);
 
 // The same for at most one block of a linear layer, with its bias and without its cap or activation.
 void linear_block(const Linear *linear, const Call *call, Range rows, Range panels, float output[][BLOCK]);
@@ -60,6 +64,11 @@ INLINE Range rows_of(const Call *call, int64_t set) {
 
 INLINE int64_t length_of(Range range) { return range.stop - range.start; }
 
+// How many tasks a kernel that works row by row has.
+INLINE int64_t row_tasks(const Call *call, int64_t set) {
+    return least(divide_up(length_of(rows_of(call, set)), 4), 4 * call->threads);
+}
+
 // One of several nearly equal parts.
 INLINE Range part_of(Range whole, int64_t part, int64_t parts) {
     int64_t length = length_of(whole);
@@ -68,9 +77,11 @@ INLINE Range part_of(Range whole, int64_t part, int64_t parts) {
 
 INLINE int64_t panels_of(const Matrix *matrix) { return divide_up(matrix->outputs, PANEL); }
 
-INLINE int64_t float_bytes(int64_t format) { return format == FLOAT32 ? 4 : 2; }
+INLINE int64_t float_bytes(int64_t format) { return format == FLOAT32 ? 4 : format == SCALED_BYTES ? 1 : 2; }
 
 INLINE Floats load_as(int64_t format, const void *from) {
+    if (format == SCALED_BYTES)
+        return to_floats(load_bytes(from));
     return format == FLOAT32 ? load(from) : format == FLOAT16 ? load_float16(from) : load_bfloat16(from);
 }
 

@@ -6,6 +6,8 @@ enum { LARGEST_FLOAT16 = 65504 };
 INLINE void store_as(int64_t format, uint8_t *to, Floats x) {
     if (format == FLOAT32)
         store(to, x);
+    else if (format == SCALED_BYTES)
+        store_bytes(to, nearest(x) & 255);
     else
         store_float16(to, minimum(splat(LARGEST_FLOAT16), maximum(splat(-LARGEST_FLOAT16), x)));
 }
@@ -34,10 +36,31 @@ static void store_in_slots(const StoreKv *new, const Call *call, int64_t source)
     }
 }
 
+// Divides each channel of a head's keys or values, in place, by the scale that fits it into a byte.
+static void scale_channels(const Call *call, const Span *span, int64_t column, int64_t size, float *scales) {
+    for (int64_t i = 0; i < size; i += LANES) {
+        Floats largest = splat(1e-30f), poison = splat(0); // which is NaN once any value is not finite
+        for (int64_t row = span->first_row; row < span->first_row + span->rows; row++) {
+            const Floats x = load_up_to(row_at(call, row, column + i), size - i);
+            largest = maximum(largest, absolute(x)), poison += x * 0;
+        }
+        store(scales + i, largest / 127 + poison);
+        const Floats inverse = 127 / largest;
+        for (int64_t row = span->first_row; row < span->first_row + span->rows; row++) {
+            float *x = row_at(call, row, column + i);
+            store_up_to(x, load_up_to(x, size - i) * inverse, size - i);
+        }
+    }
+}
+
 static void pack_head(const StoreKv *new, const Call *call, const Span *span, int64_t head) {
     const KvCache *cache = &new->cache;
     const PackedHead packed = packed_head(cache, span, head);
     const int64_t size = cache->head_size, element = float_bytes(cache->format);
+    if (cache->format == SCALED_BYTES) {
+        scale_channels(call, span, new->keys + head * size, size, packed.key_scales);
+        scale_channels(call, span, new->values + head * size, size, packed.value_scales);
+    }
     for (int64_t token = 0; token < span->rows; token++) {
         const float *value = row_at(call, span->first_row + token, new->values + head * size);
         store_vector(cache, value, packed.values.panels + token * PANEL * element, packed.values.panel_bytes);
@@ -65,6 +88,7 @@ static int64_t count_tasks(const void *arguments, const Call *call) {
 static void run_store(const void *arguments, const Call *call, int64_t task, int64_t thread) {
     const StoreKv *new = arguments;
     assert(most(new->keys, new->values) + new->cache.heads * new->cache.head_size <= call->stride);
+    assert(new->cache.set != PAGED || new->cache.format != SCALED_BYTES);
     if (new->cache.set == PAGED)
         store_in_slots(new, call, task);
     else

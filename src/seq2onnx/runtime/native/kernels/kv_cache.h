@@ -7,8 +7,9 @@
 #include "kernels.h"
 
 typedef struct {
-    Matrix keys;   // from a query to a score for each token
-    Matrix values; // from a weight for each token to the head's output
+    Matrix keys;                      // from a query to a score for each token
+    Matrix values;                    // from a weight for each token to the head's output
+    float *key_scales, *value_scales; // for SCALED_BYTES, one for each of the head's channels
 } PackedHead;
 
 INLINE int64_t vector_bytes(const KvCache *cache) {
@@ -18,8 +19,10 @@ INLINE int64_t vector_bytes(const KvCache *cache) {
 INLINE PackedHead packed_head(const KvCache *cache, const Span *span, int64_t head) {
     const int64_t size = cache->head_size, tokens = span->rows, line = PANEL * float_bytes(cache->format);
     const int64_t key_bytes = divide_up(tokens, PANEL) * size * line;
-    uint8_t *start =
-        span->kv + (cache->layer * cache->heads + head) * (key_bytes + tokens * vector_bytes(cache));
+    const int64_t scales = cache->format == SCALED_BYTES ? round_up(size, PANEL) : 0;
+    const int64_t head_bytes = 2 * scales * 4 + key_bytes + tokens * vector_bytes(cache);
+    float *first_scale = (float *)(span->kv + (cache->layer * cache->heads + head) * head_bytes);
+    uint8_t *start = (uint8_t *)(first_scale + 2 * scales);
     return (PackedHead){
         {.format = cache->format,
          .inputs = size,
@@ -31,6 +34,8 @@ INLINE PackedHead packed_head(const KvCache *cache, const Span *span, int64_t he
          .outputs = size,
          .panel_bytes = tokens * line,
          .panels = start + key_bytes},
+        first_scale,
+        first_scale + scales,
     };
 }
 

@@ -2,9 +2,8 @@
 //
 // The tile functions take their format and size as constants, so that each use compiles to its own loop.
 // Every output is summed in the order of its inputs, so a row's result does not depend on the other rows.
-#include "kernels.h"
+#include "tile.h"
 
-enum { PANEL_VECTORS = PANEL / LANES, MOST_ROWS = 6, MOST_VECTORS = BLOCK / LANES, INTEGER_LINE = PANEL * 4 };
 enum {
     SLICE_FLOATS = 5120,      // with the inputs that they meet, these fit the first-level cache
     SLICED_TILES = 3,         // from this many, widening the weights once is worth a copy
@@ -12,68 +11,18 @@ enum {
     SHORT_PANEL_BYTES = 4096, // unless the panel is this short: it then fetches the next ones
 };
 
-// Weights that will be needed soon. A tile fetches `step` bytes of each of their panels for each line that it
-// reads. Where many tiles share that work, one stream is enough, and leaves more registers to the loop.
-typedef struct {
-    const uint8_t *panels;
-    int64_t offset, panel_bytes, step;
-    bool is_one_stream;
-} Ahead;
-
-typedef struct {
-    Rows input;
-    const Matrix *matrix;
-    int64_t panel;
-    float *output;
-    int64_t output_stride;
-    bool continues; // the output holds the sums over earlier inputs
-    Ahead ahead;
-} Tile;
-
-INLINE const uint8_t *input_at(const Tile *tile, int row, int64_t offset) {
-    return (const uint8_t *)tile->input.values + row * tile->input.stride + offset;
-}
-
-INLINE Ints four_inputs(const Tile *tile, int row, int64_t input) {
-    int32_t bytes;
-    memcpy(&bytes, input_at(tile, row, input), sizeof bytes);
-    return bytes + (Ints){0};
-}
-
-// A line is what a panel holds for one step through the inputs.
-INLINE const uint8_t *weights_of(const Tile *tile, int vector, int64_t line, int64_t line_bytes) {
-    const uint8_t *panel =
-        tile->matrix->panels + (tile->panel + vector / PANEL_VECTORS) * tile->matrix->panel_bytes;
-    if (tile->ahead.is_one_stream ? vector == 0 : vector % PANEL_VECTORS == 0)
-        prefetch(tile->ahead.panels, tile->ahead.offset + vector / PANEL_VECTORS * tile->ahead.panel_bytes +
-                                         line * tile->ahead.step);
-    return panel + line * line_bytes + vector % PANEL_VECTORS * (line_bytes / PANEL_VECTORS);
-}
-
-INLINE Floats scales_of(const Tile *tile, int vector, int64_t group, int64_t groups) {
-    int64_t panel = tile->panel + vector / PANEL_VECTORS;
-    return load(tile->matrix->scales + (panel * groups + group) * PANEL + vector % PANEL_VECTORS * LANES);
-}
-
-INLINE float *output_at(const Tile *tile, int row, int vector) {
-    return tile->output + row * tile->output_stride + vector * LANES;
-}
-
-INLINE void store_dequantized(const Tile *tile, int row, int vector, Floats sum) {
-    Quantization input = tile->input.quantizations[row];
-    Floats weight_sums = load(tile->matrix->sums + tile->panel * PANEL + vector * LANES);
-    store(output_at(tile, row, vector),
-          multiply_add(weight_sums, splat(-input.zero_point), sum) * input.scale);
-}
-
-INLINE void float_tile(const Tile *tile, const int format, const int rows, const int vectors) {
+// With a list of `nonzeros`, a tile reads only those lines.
+INLINE void float_tile(const Tile *tile, const int format, const int rows, const int vectors,
+                       const uint16_t *nonzeros) {
     Floats sums[MOST_ROWS][MOST_VECTORS], weights[MOST_VECTORS];
     UNROLLED_FOR (row, rows)
         UNROLLED_FOR (v, vectors)
             sums[row][v] = tile->continues ? load(output_at(tile, row, v)) : splat(0);
-    for (int64_t input = 0; input < tile->matrix->inputs; input++) {
+    for (int64_t i = 0, count = nonzeros ? nonzeros[0] : tile->matrix->inputs; i < count; i++) {
+        const int64_t input = nonzeros ? nonzeros[1 + i] : i;
+        fetch_ahead(tile, vectors, tile->ahead.is_one_stream ? i : input);
         UNROLLED_FOR (v, vectors)
-            weights[v] = load_as(format, weights_of(tile, v, input, PANEL * float_bytes(format)));
+            weights[v] = load_as(format, line_of(tile, v, input, PANEL * float_bytes(format)));
         UNROLLED_FOR (row, rows) {
             Floats x = splat(*(const float *)input_at(tile, row, input * 4));
             UNROLLED_FOR (v, vectors)
@@ -85,15 +34,17 @@ INLINE void float_tile(const Tile *tile, const int format, const int rows, const
             store(output_at(tile, row, v), sums[row][v]);
 }
 
-INLINE void int8_tile(const Tile *tile, const int rows, const int vectors) {
+INLINE void int8_tile(const Tile *tile, const int rows, const int vectors, const uint16_t *nonzeros) {
     Ints sums[MOST_ROWS][MOST_VECTORS];
     Bytes weights[MOST_VECTORS];
     UNROLLED_FOR (row, rows)
         UNROLLED_FOR (v, vectors)
             sums[row][v] = (Ints){0};
-    for (int64_t line = 0, lines = divide_up(tile->matrix->inputs, 4); line < lines; line++) {
+    for (int64_t i = 0, count = nonzeros ? nonzeros[0] : divide_up(tile->matrix->inputs, 4); i < count; i++) {
+        const int64_t line = nonzeros ? nonzeros[1 + i] : i;
+        fetch_ahead(tile, vectors, tile->ahead.is_one_stream ? i : line);
         UNROLLED_FOR (v, vectors)
-            weights[v] = (Bytes)load(weights_of(tile, v, line, INTEGER_LINE));
+            weights[v] = (Bytes)load(line_of(tile, v, line, INTEGER_LINE));
         UNROLLED_FOR (row, rows) {
             Ints x = four_inputs(tile, row, line * 4);
             UNROLLED_FOR (v, vectors)
@@ -101,10 +52,41 @@ INLINE void int8_tile(const Tile *tile, const int rows, const int vectors) {
         }
     }
     UNROLLED_FOR (row, rows)
-        UNROLLED_FOR (v, vectors) {
-            store_dequantized(tile, row, v, to_floats(sums[row][v]) * scales_of(tile, v, 0, 1));
+        UNROLLED_FOR (v, vectors)
+            store_int8_sum(tile, row, v, sums[row][v]);
+}
+
+#ifdef ISA_i8mm
+// One panel with Arm's i8mm, whose instruction multiplies 2 rows by 2 outputs, over 8 inputs.
+INLINE void i8mm_tile(const Tile *tile, const int rows) {
+    const int pairs = (rows + 1) / 2; // an odd last row is its own partner
+    Ints sums[MOST_ROWS / 2][PANEL_VECTORS][2] = {0};
+    for (int64_t line = 0; line * 4 < tile->matrix->inputs; line += 2) {
+        Bytes inputs[MOST_ROWS / 2];
+        fetch_ahead(tile, PANEL_VECTORS, line);
+        fetch_ahead(tile, PANEL_VECTORS, line + 1);
+        UNROLLED_FOR (pair, pairs)
+            inputs[pair] =
+                vcombine_s8(vld1_s8((const int8_t *)input_at(tile, 2 * pair, line * 4)),
+                            vld1_s8((const int8_t *)input_at(tile, least(2 * pair + 1, rows - 1), line * 4)));
+        UNROLLED_FOR (v, PANEL_VECTORS) {
+            const int32x4x2_t weights = vzipq_s32((Ints)load(line_of(tile, v, line, INTEGER_LINE)),
+                                                  (Ints)load(line_of(tile, v, line + 1, INTEGER_LINE)));
+            UNROLLED_FOR (pair, pairs)
+                UNROLLED_FOR (half, 2)
+                    sums[pair][v][half] =
+                        vmmlaq_s32(sums[pair][v][half], inputs[pair], (Bytes)weights.val[half]);
+        }
+    }
+    UNROLLED_FOR (row, rows)
+        UNROLLED_FOR (v, PANEL_VECTORS) {
+            const Ints left = sums[row / 2][v][0], right = sums[row / 2][v][1];
+            const int first = row % 2 * 2;
+            store_int8_sum(tile, row, v,
+                           (Ints){left[first], left[first + 1], right[first], right[first + 1]});
         }
 }
+#endif
 
 // The float totals wait in the output, which leaves the registers to the integer sums.
 INLINE void int4_tile(const Tile *tile, const int rows, const int vectors) {
@@ -120,9 +102,10 @@ INLINE void int4_tile(const Tile *tile, const int rows, const int vectors) {
             UNROLLED_FOR (v, vectors)
                 sums[row][v] = (Ints){0};
         _Pragma("GCC unroll 1") for (int64_t line = start / 8; line < (start + INT4_RUN) / 8; line++) {
+            fetch_ahead(tile, vectors, line);
             UNROLLED_FOR (half, 2) {
                 UNROLLED_FOR (v, vectors) {
-                    Words nibbles = (Words)load(weights_of(tile, v, line, INTEGER_LINE));
+                    Words nibbles = (Words)load(line_of(tile, v, line, INTEGER_LINE));
                     weights[v] = ((Bytes)(nibbles >> 4 * half) & 15) - 8;
                 }
                 UNROLLED_FOR (row, rows) {
@@ -146,12 +129,18 @@ INLINE void int4_tile(const Tile *tile, const int rows, const int vectors) {
 }
 
 INLINE void any_tile(const Tile *tile, const int format, const int rows, const int panels) {
+#ifdef ISA_i8mm
+    if (format == INT8 && rows >= 4 && panels == 1) { // fewer rows do not repay interleaving the weights
+        i8mm_tile(tile, rows);
+        return;
+    }
+#endif
     if (format == INT8)
-        int8_tile(tile, rows, panels * PANEL_VECTORS);
+        int8_tile(tile, rows, panels * PANEL_VECTORS, NULL);
     else if (format == INT4)
         int4_tile(tile, rows, panels * PANEL_VECTORS);
     else
-        float_tile(tile, format, rows, panels * PANEL_VECTORS);
+        float_tile(tile, format, rows, panels * PANEL_VECTORS, NULL);
 }
 
 INLINE int tile_rows(int64_t format) { return format >= INT8 ? BYTE_ROWS : FLOAT_ROWS; }
@@ -185,8 +174,10 @@ typedef void TileFunction(const Tile *tile, int64_t panels);
     }
 #define NAME_TILE(format, rows) [format][rows] = format##_##rows,
 #define EACH_SIZE(F, format) F(format, 1) F(format, 2) F(format, 3) F(format, 4) F(format, 5) F(format, 6)
-#define EACH_TILE(F) \
-    EACH_SIZE(F, FLOAT32) EACH_SIZE(F, FLOAT16) EACH_SIZE(F, BFLOAT16) EACH_SIZE(F, INT8) EACH_SIZE(F, INT4)
+#define EACH_TILE(F)      \
+    EACH_SIZE(F, FLOAT32) \
+    EACH_SIZE(F, FLOAT16) \
+    EACH_SIZE(F, BFLOAT16) EACH_SIZE(F, SCALED_BYTES) EACH_SIZE(F, INT8) EACH_SIZE(F, INT4)
 
 EACH_TILE(DEFINE_TILE)
 static TileFunction *const TILES[][MOST_ROWS + 1] = {EACH_TILE(NAME_TILE)};
@@ -209,18 +200,14 @@ static void tiles_down(Tile tile, int64_t rows, int64_t tiles, int64_t panels, i
     for (int64_t index = 0; index < tiles; index++) {
         const int64_t count = height + (index < taller);
         TILES[tile.matrix->format][count](&tile, panels);
-        tile.input.values = (const uint8_t *)tile.input.values + count * tile.input.stride;
-        if (tile.input.quantizations)
-            tile.input.quantizations += count;
-        tile.output += count * tile.output_stride;
-        tile.ahead.offset += share;
+        move_down(&tile, count, share);
     }
 }
 
 INLINE void widen_as(const int format, const uint8_t *from, int64_t count, float *to) {
     for (int64_t i = 0; i < count; i += PANEL)
         UNROLLED_FOR (v, PANEL_VECTORS)
-            store(to + i + v * LANES, load_as(format, from + (i + v * LANES) * 2));
+            store(to + i + v * LANES, load_as(format, from + (i + v * LANES) * float_bytes(format)));
 }
 
 // For many rows of floats: a slice of the inputs at a time, whose weights stay in the first-level cache as
@@ -243,8 +230,10 @@ static void tiles_in_slices(Tile tile, int64_t rows, int64_t tiles, int64_t pane
             float *to = widened + panel * slice.inputs * PANEL;
             if (whole->format == FLOAT16)
                 widen_as(FLOAT16, from, slice.inputs * PANEL, to);
-            else
+            else if (whole->format == BFLOAT16)
                 widen_as(BFLOAT16, from, slice.inputs * PANEL, to);
+            else
+                widen_as(SCALED_BYTES, from, slice.inputs * PANEL, to);
         }
         const bool is_last = start + size >= whole->inputs;
         tile.ahead.offset = first + (is_last ? panels * whole->panel_bytes : (start + size) * line_bytes);
@@ -260,6 +249,10 @@ void multiply(Rows input, int64_t rows, const Matrix *matrix, Range panels, floa
     assert((matrix->format >= INT8) == (input.quantizations != NULL));
     const int64_t tiles = divide_up(rows, tile_rows(matrix->format)), panel_bytes = matrix->panel_bytes;
     const int64_t line_bytes = matrix->format >= INT8 ? INTEGER_LINE : PANEL * float_bytes(matrix->format);
+    const Ahead next_block = {matrix->panels, panels.stop * panel_bytes, panel_bytes, line_bytes, false};
+    const Tile block = {input, matrix, panels.start, output, output_stride, false, next_block};
+    if (matrix->format == INT8 && multiply_with_amx(block, rows, length_of(panels)))
+        return;
     const int64_t width = tiles == 1 ? length_of(panels) : TILE_PANELS(divide_up(rows, tiles));
     // Panels are the outer loop, so that each is read from memory once.
     for (int64_t panel = panels.start; panel < panels.stop; panel += width) {
@@ -279,4 +272,43 @@ void multiply(Rows input, int64_t rows, const Matrix *matrix, Range panels, floa
     }
     if (matrix->corrected)
         add_corrections(input, rows, matrix, panels, output, output_stride);
+}
+
+INLINE void sparse_row(const Tile *tile, const uint16_t *nonzeros) {
+    if (tile->matrix->format == INT8)
+        int8_tile(tile, 1, MOST_VECTORS, nonzeros);
+    else if (tile->matrix->format == FLOAT32)
+        float_tile(tile, FLOAT32, 1, MOST_VECTORS, nonzeros);
+    else if (tile->matrix->format == FLOAT16)
+        float_tile(tile, FLOAT16, 1, MOST_VECTORS, nonzeros);
+    else
+        float_tile(tile, BFLOAT16, 1, MOST_VECTORS, nonzeros);
+}
+
+void multiply_sparse(Rows input, int64_t rows, const uint16_t *nonzeros, int64_t list_stride,
+                     const Matrix *matrix, int64_t panel, float output[][BLOCK]) {
+    assert(nonzeros && panel + BLOCK_PANELS <= panels_of(matrix) && matrix->format != INT4);
+    const int64_t line_bytes = matrix->format == INT8 ? INTEGER_LINE : PANEL * float_bytes(matrix->format);
+    const int64_t block_bytes = BLOCK_PANELS * matrix->panel_bytes;
+    const Ahead ahead = {matrix->panels, panel * matrix->panel_bytes + block_bytes, matrix->panel_bytes,
+                         line_bytes, false};
+    Tile tile = {input, matrix, panel, output[0], BLOCK, false, ahead};
+    int64_t listed = 1;
+    for (int64_t row = 0; row < rows; row++)
+        listed += nonzeros[row * list_stride];
+    // A few rows fetch their own lines of the next block. Many need nearly all of it, so they fetch it in
+    // order.
+    const bool fetches_all = listed * line_bytes > 2 * matrix->panel_bytes;
+    for (int64_t row = 0; row < rows; row++, nonzeros += list_stride) {
+        if (fetches_all) {
+            tile.ahead.step = divide_up(block_bytes, listed), tile.ahead.is_one_stream = true;
+            sparse_row(&tile, nonzeros);
+        } else {
+            tile.ahead.is_one_stream = false;
+            sparse_row(&tile, nonzeros);
+        }
+        move_down(&tile, 1, fetches_all ? nonzeros[0] * tile.ahead.step : 0);
+    }
+    if (matrix->corrected)
+        add_corrections(input, rows, matrix, (Range){panel, panel + BLOCK_PANELS}, output[0], BLOCK);
 }

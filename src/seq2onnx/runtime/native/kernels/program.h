@@ -22,19 +22,22 @@
 //     NORM       residual  -> normalized, bytes
 //     LINEAR     bytes     -> hidden, through the activation
 //     NORM       hidden    -> bytes
+//     LIST_NONZEROS  bytes -> the lines that ReLU has not zeroed
 //     LINEAR     bytes     -> added to the residual
 #pragma once
 
 #include <stdint.h>
 
 enum {
-    PANEL = 16,      // outputs that are packed side by side
-    INT4_RUN = 32,   // inputs that share a scale, at the least
-    QUERY_ROWS = 24, // queries that attend together
-    SEGMENTS = 32,   // parts of the vocabulary, each with a top-k of its own
+    PANEL = 16,         // outputs that are packed side by side
+    INT4_RUN = 32,      // inputs that share an int4 scale, at the least
+    PADDED_INPUTS = 64, // an int8 matrix has zeros up to a multiple of so many inputs
+    QUERY_ROWS = 24,    // queries that attend together
+    SEGMENTS = 32,      // parts of the vocabulary, each with a top-k of its own
 };
 
-typedef enum { FLOAT32, FLOAT16, BFLOAT16, INT8, INT4 } Format;
+// The formats before INT8 are multiplied as floats. SCALED_BYTES are signed, and are for the KV cache.
+typedef enum { FLOAT32, FLOAT16, BFLOAT16, SCALED_BYTES, INT8, INT4 } Format;
 
 // What rounding an fp32 weight to 16 bits took away.
 typedef struct {
@@ -97,7 +100,8 @@ typedef struct {
     uint8_t *bytes; // each row's latest quantized input
     int64_t byte_stride;
     Quantization *quantizations;
-    const int64_t *token_ids;    // by row
+    uint16_t *nonzeros;       // [rows][stride]: how many lines of a sparse input are not zero, and then which
+    const int64_t *token_ids; // by row
     const int64_t *position_ids; // by row, or -1 for no position vector
     int64_t new_tokens;          // rows of each beam
     const int64_t *lengths;      // by source: tokens in the paged KV cache, the new ones included
@@ -142,6 +146,7 @@ typedef struct {
     const Matrix *matrix;
     const float *bias; // null, or padded to whole panels
     float cap;         // 0, or a soft cap that comes before the activation
+    int64_t is_sparse; // 1 if LIST_NONZEROS has run with these same arguments
 } Linear;
 
 // Tokens after the last whole block belong to that block.
@@ -196,6 +201,7 @@ typedef enum {
     SCREEN_VOCABULARY, // then RESCORE
     RESCORE,
     ROTATE,
+    LIST_NONZEROS,
 } OperationKind;
 
 typedef struct {
@@ -211,10 +217,10 @@ typedef struct {
 #endif
 
 EXPORT void run_program(const Operation *operations, int64_t count, const Call *call);
-// Works on other threads' calls, and returns once there have been none for a moment.
-EXPORT void help_others(void);
+// Makes this thread a helper, which works on other threads' calls and sleeps when there are none.
+EXPORT void help_forever(void);
 // For the child of a fork, which has none of its parent's threads.
-EXPORT void forget_others(void);
+EXPORT void forget_helpers(void);
 
 EXPORT void sum_weights(const Matrix *matrix);
 // Fills an int8 or int4 `sketch`, and gives the norm of each output's rounding error and rounded weights.

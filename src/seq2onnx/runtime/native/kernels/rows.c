@@ -1,10 +1,6 @@
 // Kernels that work on each row by itself: embeddings, norms, quantization, rotation and sums of blocks.
 #include "kernels.h"
 
-static int64_t row_tasks(const Call *call, int64_t set) {
-    return least(divide_up(length_of(rows_of(call, set)), 4), call->threads);
-}
-
 static void add_embedding(const Matrix *table, int64_t id, const float *gain, float *x) {
     assert(id >= 0 && id < table->outputs && table->format != INT4);
     for (int64_t i = 0; i < table->inputs; i++)
@@ -37,6 +33,11 @@ static void run_embed(const void *arguments, const Call *call, int64_t task, int
 
 static void normalize(const Norm *norm, const float *x, float *y) {
     const int64_t size = norm->size;
+    if (norm->kind == NO_NORM && !norm->bias) {
+        for (int64_t i = 0; i < size; i += LANES)
+            store_up_to(y + i, load_up_to(x + i, size - i) * load_up_to(norm->gain + i, size - i), size - i);
+        return;
+    }
     Floats sum = splat(0), squares = splat(0);
     for (int64_t i = 0; norm->kind == LAYER_NORM && i < size; i += LANES)
         sum += load_up_to(x + i, size - i);

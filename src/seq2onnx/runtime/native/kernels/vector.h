@@ -3,11 +3,12 @@
 // The compiler's vector types give arithmetic and comparisons. Each vector_*.h adds the rest:
 //   multiply_add, maximum, minimum   the last two give their second operand if it is NaN
 //   any, sum_of, largest_of          across the lanes
-//   load_float16, load_bfloat16, store_float16, store_bytes
+//   load_float16, load_bfloat16, store_float16, load_bytes (signed), store_bytes (unsigned)
 //   dot_bytes                        adds, in each lane, 4 activation bytes times 4 signed weights
-//   dot_nibbles, widen_nibbles       the same for up to 8 steps of 4-bit weights, in a cheaper sum
 //   BYTE_OFFSET                      what the activations of those dot products have subtracted
 //   FLOAT_ROWS, BYTE_ROWS, TILE_PANELS   the largest matmul tiles that stay in registers
+// x86 without VNNI has no dot_bytes. It has pair_products, which adds each two products in 16 bits, and
+// widen_pairs, which adds each two of those in 32.
 #pragma once
 
 #include <math.h>
@@ -15,9 +16,11 @@
 #include <stdint.h>
 #include <string.h>
 
-#if defined(ISA_avx512) || defined(ISA_avx512vnni)
+#if defined(ISA_avx512) || defined(ISA_avx512vnni) || defined(ISA_amx)
+#define USES_AVX512
 enum { LANES = 16 };
-#elif defined(ISA_avx2)
+#elif defined(ISA_avx2) || defined(ISA_avxvnni)
+#define USES_AVX2
 enum { LANES = 8 };
 #else
 enum { LANES = 4 };
@@ -26,6 +29,7 @@ enum { LANES = 4 };
 typedef float Floats __attribute__((vector_size(LANES * 4)));
 typedef int32_t Ints __attribute__((vector_size(LANES * 4)));
 typedef uint32_t Words __attribute__((vector_size(LANES * 4)));
+typedef uint16_t Shorts __attribute__((vector_size(LANES * 4)));
 typedef int8_t Bytes __attribute__((vector_size(LANES * 4)));
 
 #define INLINE static inline __attribute__((always_inline))
@@ -38,14 +42,33 @@ INLINE Floats choose(Ints condition, Floats then, Floats otherwise) {
     return (Floats)((condition & (Ints)then) | (~condition & (Ints)otherwise));
 }
 
-#if defined(ISA_avx512) || defined(ISA_avx512vnni)
+#if defined(USES_AVX512)
 #include "vector_avx512.h"
-#elif defined(ISA_avx2)
+#elif defined(USES_AVX2)
 #include "vector_avx2.h"
-#elif defined(ISA_neon)
+#elif defined(ISA_neon) || defined(ISA_i8mm)
 #include "vector_neon.h"
 #else
 #include "vector_generic.h"
+#endif
+
+// dot_nibbles is dot_bytes for up to 8 steps of 4-bit weights, in a cheaper sum that widen_nibbles ends.
+#if defined(ISA_avx2) || defined(ISA_avx512)
+// The export limits pairs of weights, so that the sum of two products fits in 16 bits.
+INLINE Ints dot_bytes(Ints sum, Ints activations, Bytes weights) {
+    return sum + widen_pairs(pair_products(activations, weights));
+}
+
+// 16 products of at most 255 * 8 fit too.
+INLINE Ints dot_nibbles(Ints pairs, Ints activations, Bytes weights) {
+    return (Ints)((Shorts)pairs + pair_products(activations, weights));
+}
+INLINE Ints widen_nibbles(Ints pairs) { return widen_pairs((Shorts)pairs); }
+#else
+INLINE Ints dot_nibbles(Ints sum, Ints activations, Bytes weights) {
+    return dot_bytes(sum, activations, weights);
+}
+INLINE Ints widen_nibbles(Ints sum) { return sum; }
 #endif
 
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -78,6 +101,13 @@ INLINE void store_up_to(float *to, Floats x, int64_t left) {
         store(lanes, x);
         memcpy(to, lanes, (size_t)left * sizeof(float));
     }
+}
+
+INLINE Ints lane_numbers(void) {
+    Ints numbers = {0};
+    UNROLLED_FOR (lane, LANES)
+        numbers[lane] = lane;
+    return numbers;
 }
 
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }

@@ -1,7 +1,7 @@
-// AVX2 with FMA and F16C. See vector.h.
+// AVX2 with FMA and F16C, with AVX-VNNI or without. See vector.h.
 #include <immintrin.h>
 
-enum { FLOAT_ROWS = 6, BYTE_ROWS = 4, BYTE_OFFSET = 0 };
+enum { FLOAT_ROWS = 6, BYTE_OFFSET = 0 };
 #define TILE_PANELS(rows) ((rows) == 1 ? 4 : (rows) == 2 ? 2 : 1)
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
@@ -29,23 +29,28 @@ INLINE Floats load_bfloat16(const void *from) {
 
 INLINE void store_float16(void *to, Floats x) { _mm_storeu_si128(to, _mm256_cvtps_ph(x, 0)); }
 
+INLINE Ints load_bytes(const void *from) { return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from)); }
+
 INLINE void store_bytes(void *to, Ints x) {
     __m256i words = (__m256i)x;
     __m128i halves = _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
     _mm_storel_epi64(to, _mm_packus_epi16(halves, halves));
 }
 
-INLINE Ints widen_nibbles(Ints pairs) {
+#ifdef ISA_avxvnni
+enum { BYTE_ROWS = 6 };
+
+INLINE Ints dot_bytes(Ints sum, Ints activations, Bytes weights) {
+    return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)activations, (__m256i)weights);
+}
+#else
+enum { BYTE_ROWS = 4 };
+
+INLINE Shorts pair_products(Ints activations, Bytes weights) {
+    return (Shorts)_mm256_maddubs_epi16((__m256i)activations, (__m256i)weights);
+}
+
+INLINE Ints widen_pairs(Shorts pairs) {
     return (Ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1));
 }
-
-// Each pair of products is added in 16 bits. The export limits pairs of weights so that this is exact.
-INLINE Ints dot_bytes(Ints sum, Ints activations, Bytes weights) {
-    return sum + widen_nibbles((Ints)_mm256_maddubs_epi16((__m256i)activations, (__m256i)weights));
-}
-
-// 16 products of at most 255 * 8 fit in 16 bits.
-INLINE Ints dot_nibbles(Ints pairs, Ints activations, Bytes weights) {
-    return (Ints)_mm256_add_epi16((__m256i)pairs,
-                                  _mm256_maddubs_epi16((__m256i)activations, (__m256i)weights));
-}
+#endif

@@ -18,28 +18,19 @@ INLINE Floats load_bfloat16(const void *from) {
 }
 
 INLINE void store_float16(void *to, Floats x) { _mm256_storeu_si256(to, _mm512_cvtps_ph(x, 0)); }
+INLINE Ints load_bytes(const void *from) { return (Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(from)); }
 INLINE void store_bytes(void *to, Ints x) { _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)x)); }
 
-#ifdef __AVX512VNNI__
+#ifndef ISA_avx512
 INLINE Ints dot_bytes(Ints sum, Ints activations, Bytes weights) {
     return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)activations, (__m512i)weights);
 }
-
-INLINE Ints dot_nibbles(Ints sum, Ints activations, Bytes weights) {
-    return dot_bytes(sum, activations, weights);
+#else
+INLINE Shorts pair_products(Ints activations, Bytes weights) {
+    return (Shorts)_mm512_maddubs_epi16((__m512i)activations, (__m512i)weights);
 }
-INLINE Ints widen_nibbles(Ints sum) { return sum; }
-#else // as in vector_avx2.h
-INLINE Ints widen_nibbles(Ints pairs) {
+
+INLINE Ints widen_pairs(Shorts pairs) {
     return (Ints)_mm512_madd_epi16((__m512i)pairs, _mm512_set1_epi16(1));
-}
-
-INLINE Ints dot_bytes(Ints sum, Ints activations, Bytes weights) {
-    return sum + widen_nibbles((Ints)_mm512_maddubs_epi16((__m512i)activations, (__m512i)weights));
-}
-
-INLINE Ints dot_nibbles(Ints pairs, Ints activations, Bytes weights) {
-    return (Ints)_mm512_add_epi16((__m512i)pairs,
-                                  _mm512_maddubs_epi16((__m512i)activations, (__m512i)weights));
 }
 #endif

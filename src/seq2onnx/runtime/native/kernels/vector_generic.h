@@ -38,6 +38,11 @@ INLINE void store_float16(void *to, Floats x) {
     memcpy(to, &halves, sizeof halves);
 }
 
+INLINE Ints load_bytes(const void *from) {
+    const int8_t *bytes = from;
+    return (Ints){bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
 INLINE void store_bytes(void *to, Ints x) {
     for (int lane = 0; lane < LANES; lane++)
         ((uint8_t *)to)[lane] = (uint8_t)x[lane];
@@ -45,15 +50,9 @@ INLINE void store_bytes(void *to, Ints x) {
 
 // A product of two bytes fits in 16 bits, which every processor multiplies quickly.
 INLINE Ints dot_bytes(Ints sum, Ints activations, Bytes weights) {
-    typedef int16_t Shorts __attribute__((vector_size(LANES * 4)));
-    typedef uint16_t UnsignedShorts __attribute__((vector_size(LANES * 4)));
-    Shorts even = ((Shorts)activations & 255) * ((Shorts)((UnsignedShorts)weights << 8) >> 8);
-    Shorts odd = (Shorts)((UnsignedShorts)activations >> 8) * ((Shorts)weights >> 8);
+    typedef int16_t Signed __attribute__((vector_size(LANES * 4)));
+    Signed even = ((Signed)activations & 255) * ((Signed)((Shorts)weights << 8) >> 8);
+    Signed odd = (Signed)((Shorts)activations >> 8) * ((Signed)weights >> 8);
     sum += ((Ints)((Words)even << 16) >> 16) + ((Ints)even >> 16);
     return sum + ((Ints)((Words)odd << 16) >> 16) + ((Ints)odd >> 16);
 }
-
-INLINE Ints dot_nibbles(Ints sum, Ints activations, Bytes weights) {
-    return dot_bytes(sum, activations, weights);
-}
-INLINE Ints widen_nibbles(Ints sum) { return sum; }

@@ -17,6 +17,12 @@ INLINE Floats load_bfloat16(const void *from) {
 }
 INLINE void store_float16(void *to, Floats x) { vst1_u8(to, vreinterpret_u8_f16(vcvt_f16_f32(x))); }
 
+INLINE Ints load_bytes(const void *from) {
+    int32_t four;
+    memcpy(&four, from, sizeof four);
+    return vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(four)))));
+}
+
 INLINE void store_bytes(void *to, Ints x) {
     int16x4_t halves = vmovn_s32(x);
     int8x8_t bytes = vmovn_s16(vcombine_s16(halves, halves));
@@ -26,8 +32,3 @@ INLINE void store_bytes(void *to, Ints x) {
 INLINE Ints dot_bytes(Ints sum, Ints activations, Bytes weights) {
     return vdotq_s32(sum, (int8x16_t)activations, (int8x16_t)weights);
 }
-
-INLINE Ints dot_nibbles(Ints sum, Ints activations, Bytes weights) {
-    return dot_bytes(sum, activations, weights);
-}
-INLINE Ints widen_nibbles(Ints sum) { return sum; }
