@@ -3,6 +3,7 @@
 import argparse
 import hashlib
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -12,14 +13,16 @@ from pathlib import Path
 from typing import Any
 
 import seq2onnx
+from benchmarks.commands import SEQ2ONNX
 from benchmarks.random_checkpoint import SHAPES, write_checkpoint
-from benchmarks.workloads import HUB_IDS
+from benchmarks.workloads import HUB_IDS, SHORTLIST, plain_precision
 from seq2onnx.sources.cache import cache_folder
 
 OPTIMUM_CLI = [sys.executable, "-m", "optimum.commands.optimum_cli"]
 OPTIMUM_EXPORT = [*OPTIMUM_CLI, "export", "onnx", "--task", "text2text-generation-with-past", "--model"]
 CTRANSLATE2_TYPES = {"fp32": "float32", "int8": "int8"}
-_RUN_SIDE = {"cli", "doctor", "jobs", "loading", "model", "results", "runtime", "server", "verify"}
+_REPOSITORY = Path(__file__).parents[1]
+_RUN_SIDE = {"cli", "compat", "doctor", "jobs", "loading", "model", "results", "runtime", "server", "verify"}
 
 
 def add_work_argument(parser: argparse.ArgumentParser) -> None:
@@ -38,16 +41,69 @@ def checkpoint(work: Path, model: str) -> str:
     return HUB_IDS.get(model, model)
 
 
-def ours(work: Path, model: str, precision: str, **options: Any) -> Path:
-    """Made again whenever the exporter's source changes, so that a run measures the code as it is."""
+def ours(work: Path, model: str, precision: str, *, allow_stale: bool = False, **options: Any) -> Path:
+    """Export a model with today's code, and again whenever the exporter's source changes.
+
+    With `allow_stale`, an export from before such a change is used as it is.
+    """
+    if precision == SHORTLIST:
+        precision, options = plain_precision(precision), options | {"shortlist": True}
     kind = f"seq2onnx-{precision}-{hashlib.sha256(repr(options).encode()).hexdigest()[:4]}"
     folder = _home(work, model) / f"{kind}-{_exporter_digest()}"
     if not folder.exists():
-        log(f"Making {folder}")
         for stale in folder.parent.glob(f"{kind}-*"):
+            if allow_stale:
+                log(f"Using {stale}, which other exporter code made")
+                return stale
             shutil.rmtree(stale)
+        log(f"Making {folder}")
         seq2onnx.export(checkpoint(work, model), folder, precision, check=False, **options)
     return folder
+
+
+def commit_id(name: str) -> str:
+    """Resolve a commit, branch or tag of this repository to a short hash."""
+    command = ["git", "rev-parse", "--short=7", "--verify", f"{name}^{{commit}}"]
+    found = subprocess.run(command, cwd=_REPOSITORY, capture_output=True, text=True)
+    if found.returncode:
+        raise argparse.ArgumentTypeError(f"this clone has no commit {name}")
+    return found.stdout.strip()
+
+
+def commit_environment(work: Path, commit: str) -> dict[str, str]:
+    """Unpack a commit, build its kernels, and return the variables that make a process import it."""
+
+    def unpack(folder: Path) -> None:
+        archive = folder / "source.zip"
+        folder.mkdir()
+        subprocess.run(
+            ["git", "archive", "-o", archive.resolve(), commit, "src"], cwd=_REPOSITORY, check=True
+        )
+        shutil.unpack_archive(archive, folder)
+        archive.unlink()
+        builder = folder / "src/seq2onnx/runtime/native/build.py"
+        subprocess.run([sys.executable, builder], check=True, stdout=sys.stderr)
+
+    return {"PYTHONPATH": str(kept(work / "commits" / commit, unpack).resolve() / "src")}
+
+
+def commit_export(work: Path, model: str, precision: str, commit: str) -> Path:
+    """Export a model with a commit's own exporter."""
+
+    def export(folder: Path) -> None:
+        command = [
+            *SEQ2ONNX,
+            "export",
+            checkpoint(work, model),
+            folder,
+            "--precision",
+            precision,
+            "--no-check",
+        ]
+        environment = os.environ | commit_environment(work, commit)
+        subprocess.run(command, env=environment, check=True, stdout=sys.stderr)
+
+    return kept(_home(work, model) / f"{commit}-{precision}", export)
 
 
 def ctranslate2(work: Path, model: str, precision: str) -> Path:

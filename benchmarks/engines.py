@@ -13,10 +13,10 @@ SOURCE_LIMIT = 1024  # BART's position table
 _PADDED_ROWS = 64  # for the engines that keep finished rows in the batch
 
 
-def open_seq2onnx(path: str, precision: str) -> Generate:
+def open_seq2onnx(path: str, precision: str, threads: int | None = None) -> Generate:
     import seq2onnx
 
-    model = seq2onnx.load(path, precision)
+    model = seq2onnx.load(path, precision, threads=threads)
 
     def generate(texts: list[str], settings: dict[str, Any]) -> list[Output]:
         results = model.generate(texts, truncation=True, **settings)

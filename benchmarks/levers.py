@@ -5,11 +5,10 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from statistics import median
 
 import seq2onnx
 from benchmarks import conversions
-from benchmarks.report import markdown
+from benchmarks.report import markdown, spread
 from benchmarks.workloads import FIXED_LENGTH, GREEDY, RANDOM_MODEL, articles, prompts
 
 
@@ -22,7 +21,7 @@ def speed_up(plain: Callable[[], object], tuned: Callable[[], object], rounds: i
             work()
             seconds.append(time.perf_counter() - started)
         ratios.append(seconds[0] / seconds[1])
-    return f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+    return spread(ratios)
 
 
 def screening(folder: Path, texts: list[str], settings: dict[str, int], rounds: int) -> str:

@@ -5,10 +5,11 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import SHORTLIST, WORKLOADS
 
 ENGINE_NAMES = {
     "seq2onnx": "seq2onnx",
+    "commit": "seq2onnx at a commit",
     "ctranslate2": "CTranslate2",
     "transformers": "Transformers",
     "optimum": "Optimum, its own export",
@@ -16,8 +17,8 @@ ENGINE_NAMES = {
     "single-file": "model.onnx in bare ORT",
 }
 _COLUMNS = ("Workload", "Model", "Precision", "Inputs", "Rounds", "Engine", "Tokens/s")
-_COLUMNS += ("seq2onnx's ratio (range)", "Peak MB", "BLEU", "Share of limit")
-_COLOURS = {"int8": "#1f6fb2", "fp32": "#9cc3e4"}
+_COLUMNS += ("seq2onnx's ratio (range)", "Peak MB", "BLEU")
+_COLOURS = {"int8": "#1f6fb2", SHORTLIST: "#e08a1e", "fp32": "#9cc3e4"}
 
 Row = dict[str, Any]
 
@@ -29,14 +30,8 @@ def markdown(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 def speed_table(results: dict[str, Any]) -> str:
     machine = results["machine"]
-    rates = [f"{rate / 1e9:.0f} G in {name}" for name, rate in machine["multiply_adds_per_second"].items()]
     versions = ", ".join(f"{name} {number}" for name, number in machine["versions"].items())
-    return (
-        f"{markdown(_COLUMNS, map(_cells, _ordered(results)))}\n\n"
-        f"{machine['cpu']}. {versions}.\n"
-        f"Limits: {machine['bytes_per_second'] / 1e9:.0f} GB read per second; "
-        f"multiply-adds per second, {' and '.join(rates)}."
-    )
+    return f"{markdown(_COLUMNS, map(_cells, _ordered(results)))}\n\n{machine['cpu']}. {versions}."
 
 
 def draw_chart(results: dict[str, Any], path: Path) -> None:
@@ -48,7 +43,8 @@ def draw_chart(results: dict[str, Any], path: Path) -> None:
     labels = list(dict.fromkeys(map(_label, rows)))
     figure = Figure(figsize=(8, 1.3 + 0.5 * len(labels)), layout="constrained")
     axes = figure.subplots()
-    for (precision, colour), shift in zip(_COLOURS.items(), (-0.2, 0.2), strict=True):
+    for precision, colour in _COLOURS.items():
+        shift = -0.2 if precision == "int8" else 0.2  # no workload has both of the others
         for index, row in enumerate(row for row in rows if row["precision"] == precision):
             place, ratios = labels.index(_label(row)) + shift, row["ratios"]
             axes.barh(place, median(ratios), 0.38, color=colour, label=None if index else precision)
@@ -60,7 +56,7 @@ def draw_chart(results: dict[str, Any], path: Path) -> None:
     axes.margins(x=0.12)
     axes.set_xlabel(f"Tokens per second, relative to CTranslate2 (dashed)\n{results['machine']['cpu']}")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper right", ncols=2, frameon=False)
+    figure.legend(loc="outside upper right", ncols=len(_COLOURS), frameon=False)
     with matplotlib.rc_context({"svg.hashsalt": "seq2onnx", "svg.fonttype": "none"}):
         figure.savefig(path, metadata={"Date": None})
 
@@ -82,23 +78,23 @@ def _ordered(results: dict[str, Any]) -> list[Row]:
 
 
 def _cells(row: Row) -> list[object]:
-    engine = ENGINE_NAMES[row["engine"]] + (f" ({row['tuning']})" if row.get("tuning") else "")
+    engine = ENGINE_NAMES[row["engine"]] + (f" ({row['detail']})" if row.get("detail") else "")
     cells = [row["workload"], row["model"], row["precision"], row["inputs"]]
     if "error" in row:
-        return [*cells, "", engine, f"failed: {row['error'].replace('|', '/')}", "", "", "", ""]
+        return [*cells, "", engine, f"failed: {row['error'].replace('|', '/')}", "", "", ""]
     return [
         *cells,
         len(row["rates"]),
         engine,
         f"{median(row['rates']):,.0f}",
-        _spread(row["ratios"]),
+        spread(row["ratios"]),
         f"{row['peak_megabytes']:,.0f}",
         "" if row["bleu"] is None else f"{row['bleu']:.1f}",
-        f"{row['share_of_limit']:.0%}",
     ]
 
 
-def _spread(ratios: list[float]) -> str:
+def spread(ratios: list[float]) -> str:
+    """Format the median of some ratios, with their range."""
     if len(ratios) < 2:
         return f"{ratios[0]:.2f}x" if ratios else ""
     return f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"

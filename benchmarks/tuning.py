@@ -1,6 +1,7 @@
 """A short search for CTranslate2's best settings, remembered in the work folder."""
 
 import json
+import math
 import platform
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
@@ -90,11 +91,13 @@ def _best_batch_size(
     path: Path, precision: str, workload: Workload, texts: list[str], layout: Tuning, full: bool
 ) -> Tuning:
     sizes = _BATCH_SIZES[workload.name] + (_FULL_BATCH_SIZES.get(workload.name, []) if full else [])
-    if len(sizes) == 1:
-        return layout
+    # A batch larger than one thread's share of the inputs would leave the other threads idle.
+    share = math.ceil(len(texts) / layout.inter_threads)
+    tunings = [replace(layout, batch_size=size) for size in dict.fromkeys(min(size, share) for size in sizes)]
+    if len(tunings) == 1:
+        return tunings[0]
     with layout.start(path, precision) as worker:
         worker.warm_up(texts, workload.settings | {"batch_size": 1}, False)
-        tunings = [replace(layout, batch_size=size) for size in sizes]
         return max(tunings, key=lambda tuning: _rate(worker, tuning, workload, texts))
 
 

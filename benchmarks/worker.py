@@ -6,6 +6,7 @@ import resource
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -30,15 +31,21 @@ class Run:
 
 
 class Worker:
+    """Starts an engine's process. With `python_only`, seq2onnx's runs are timed by `_python_clock`."""
+
     def __init__(
         self,
         engine: str,
         path: str | Path,
         precision: str,
         environment: dict[str, str] | None = None,
+        *,
+        python_only: bool = False,
         **options: Any,
     ) -> None:
-        request = json.dumps([engine, {"path": str(Path(path)), "precision": precision, **options}])
+        request = json.dumps(
+            [engine, {"path": str(Path(path)), "precision": precision, **options}, python_only]
+        )
         self._process = subprocess.Popen(
             [sys.executable, "-m", "benchmarks.worker", request],
             env=os.environ | (environment or {}),
@@ -77,20 +84,39 @@ def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
 
 
-def _serve(engine: str, options: dict[str, Any]) -> None:
+def _python_clock() -> Callable[[], float]:
+    """Return a clock of the CPU time spent outside the kernels' programs, for a model with one thread."""
+    from seq2onnx.runtime.native.library import load_kernels
+
+    library, in_kernels = load_kernels()._library, 0.0
+    run_program = library.run_program
+
+    def timed(*arguments: object) -> object:
+        nonlocal in_kernels
+        started = time.thread_time()
+        result = run_program(*arguments)
+        in_kernels += time.thread_time() - started
+        return result
+
+    library.run_program = timed
+    return lambda: time.process_time() - in_kernels
+
+
+def _serve(engine: str, options: dict[str, Any], python_only: bool) -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # whatever a library prints must stay out of the answers
+    clock = _python_clock() if python_only else time.perf_counter
     generate = OPENERS[engine](**options)
     for line in sys.stdin:
         texts, settings, one_per_call = json.loads(line)
         calls = [[text] for text in texts] if one_per_call else [texts]
-        started = time.perf_counter()
+        started = clock()
         try:
             outputs = [output for call in calls for output in generate(call, settings)]
         except Exception as error:  # a rival's failure is a result too
             answer = {"error": " ".join(str(error).split())[:200]}
         else:
-            seconds = time.perf_counter() - started
+            seconds = clock() - started
             answer = asdict(Run(seconds, *zip(*outputs, strict=True), peak_megabytes()))
         print(json.dumps(answer), file=answers)
 

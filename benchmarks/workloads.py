@@ -21,6 +21,10 @@ GREEDY = {"max_new_tokens": 128, "num_beams": 1}
 # CTranslate2 has only one stopping rule, which is Transformers' early_stopping=True.
 BEAMS = {"max_new_tokens": 128, "num_beams": 4, "early_stopping": True}
 FIXED_LENGTH = {"max_new_tokens": 32, "min_new_tokens": 32, "num_beams": 1}
+FIXED_LENGTH_BEAMS = BEAMS | FIXED_LENGTH | {"num_beams": BEAMS["num_beams"]}
+# Our int8 exported with --shortlist. The rivals run their plain int8 against it.
+SHORTLIST = "int8-shortlist"
+PRECISIONS = ("int8", SHORTLIST, "fp32")
 
 Item = TypeVar("Item")
 
@@ -49,8 +53,19 @@ WORKLOADS = (
     Workload("latency", RANDOM_MODEL, FIXED_LENGTH, 4, 12),
     Workload("latency", "t5gemma-base-shape", FIXED_LENGTH, 4, 12, ("int8",)),
     Workload("throughput", "t5gemma-base-shape", FIXED_LENGTH, 96, 256, ("int8",)),
+    Workload("latency", "opus-mt-shape", FIXED_LENGTH, 16, 48, ("int8", SHORTLIST)),
+    Workload("throughput", "opus-mt-shape", FIXED_LENGTH, 128, 512, ("int8", SHORTLIST)),
+    Workload("beam", "opus-mt-shape", FIXED_LENGTH_BEAMS, 48, 192, ("int8", SHORTLIST)),
+    Workload("latency", "nllb-600m-shape", FIXED_LENGTH, 3, 12, ("int8", SHORTLIST)),
+    Workload("throughput", "nllb-600m-shape", FIXED_LENGTH, 64, 128, ("int8", SHORTLIST)),
+    Workload("beam", "nllb-600m-shape", FIXED_LENGTH_BEAMS, 16, 48, ("int8", SHORTLIST)),
     Workload("summary", "bart-large-cnn", {}, 4, 8),
 )
+
+
+def plain_precision(precision: str) -> str:
+    """Return the precision without the shortlist, as `load` and the rivals name it."""
+    return "int8" if precision == SHORTLIST else precision
 
 
 def evenly_spaced(items: list[Item], count: int | None) -> list[Item]:
