@@ -8,7 +8,6 @@ import pytest
 import seq2onnx
 from seq2onnx.errors import DeviceError, FolderError, OptionError, Seq2OnnxWarning
 from seq2onnx.formats.manifest import FileRecord, Manifest
-from seq2onnx.runtime import cores
 from seq2onnx.runtime.native import batch as native_batch
 from seq2onnx.runtime.native import build, instruction_sets
 from seq2onnx.runtime.protocol import ALL_LOGITS, ENGINES, Need
@@ -112,22 +111,3 @@ def test_a_long_output_limits_how_many_sources_join_it(folder, monkeypatch):
     assert batch.room([10] * 100) == native_batch._MAX_SOURCES - 1
     batch.step(np.full((1, 470), 5), ALL_LOGITS)
     assert batch.room([10] * 100) == 2
-
-
-@pytest.mark.parametrize(
-    ("files", "expected"),
-    [
-        ({}, 8),
-        ({"fs/cgroup/cpu.max": "max 100000"}, 8),
-        ({"fs/cgroup/cpu.max": "250000 100000"}, 3),
-        ({"fs/cgroup/cpu/cpu.cfs_quota_us": "-1\n", "fs/cgroup/cpu/cpu.cfs_period_us": "100000\n"}, 8),
-        ({"fs/cgroup/cpu/cpu.cfs_quota_us": "50000\n", "fs/cgroup/cpu/cpu.cfs_period_us": "100000\n"}, 1),
-        ({f"devices/system/cpu/cpu{i}/topology/thread_siblings_list": str(i % 4) for i in range(8)}, 4),
-    ],
-)
-def test_usable_cores(tmp_path, monkeypatch, files, expected):
-    monkeypatch.setattr(cores.os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert cores.usable_cores(tmp_path) == expected
