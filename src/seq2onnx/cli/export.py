@@ -1,5 +1,6 @@
 """Implements `seq2onnx export`, which also accepts optimum-cli's flags."""
 
+import gc
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -90,7 +91,13 @@ def export(
     _explain_optimum_flags(task, device, monolith)
     precisions = _precisions_for(optimize, named)
 
-    from seq2onnx.exporting.api import export as export_folder
+    # The collector would spend half a second, now and at exit, on the lasting objects of these imports.
+    gc.disable()
+    try:
+        from seq2onnx.exporting.api import export as export_folder
+    finally:
+        gc.freeze()
+        gc.enable()
 
     with ProgressBars() as progress:
         folder = export_folder(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +32,9 @@ from seq2onnx.verify.text_model import check_text_model
 
 _TOKENS, _CACHED_STEPS, _SINGLE_FILE_STEPS = 48, 4, 6
 _SEARCHED_TOKENS = 4
-# The native engine's copy of larger weights goes to disk, so that an export needs little memory.
+_MOST_ENGINES = 3
+# Larger weights are checked on one engine at a time, and the native engine's copy of them goes to disk, so
+# that an export needs little memory.
 _MOST_BYTES_IN_MEMORY = 1 << 29
 _LOSSY_REMEDY = "Try --calibration with your own texts, or a higher precision."
 _OUR_FAULT = "This is a fault in seq2onnx: please report it with the model's config.json."
@@ -63,16 +67,20 @@ def check_export(
         return expected[pairs.index((source, decoder_ids))]
 
     reference = Reference("numpy", "the checkpoint", "", manifest.shapes.target_vocabulary, logits)
-    checks = {}
+    check = partial(_check_graphs, cases=cases, reference=reference, defaults=defaults)
+    cores, checks = threads or usable_cores(), {}
     for precision in manifest.precisions:
-        # Unpacked weights cost no memory, but int4's kernel would expand them again at every step.
-        settings = SessionSettings(threads or usable_cores(), pack_weights=precision == "int4")
         size = sum((folder / name).stat().st_size for name in manifest.precisions[precision].data_files)
-        scratch = folder if size > _MOST_BYTES_IN_MEMORY else None
-        engines = [
-            _check_graphs(graphs, cases, reference, defaults)
-            for graphs in our_graphs(folder, manifest, precision, settings, scratch)
-        ]
+        is_small = size <= _MOST_BYTES_IN_MEMORY
+        # The steps of a small model divide poorly among threads, so its engines run side by side instead,
+        # unless the caller has limited the threads.
+        side_by_side = is_small and threads is None and cores > 1
+        share = max(1, cores // _MOST_ENGINES) if side_by_side else cores
+        # Unpacked weights cost no memory, but int4's kernel would expand them again at every step.
+        settings = SessionSettings(share, pack_weights=precision == "int4", keep_memory=is_small)
+        subjects = our_graphs(folder, manifest, precision, settings, None if is_small else folder)
+        with ThreadPoolExecutor(_MOST_ENGINES) as pool:
+            engines = list(pool.map(check, subjects) if side_by_side else map(check, subjects))
         kl, top1 = max(each["kl"] for each in engines), min(each["top1_agreement"] for each in engines)
         checks[precision] = {"kl": round(kl, 5), "top1_agreement": round(top1, 3)}
         if is_poor(precision, checks[precision]):
