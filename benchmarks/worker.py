@@ -1,5 +1,7 @@
 """One engine in a process of its own, which keeps its model loaded and sleeps between requests."""
 
+import ctypes
+import gc
 import json
 import os
 import resource
@@ -8,6 +10,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -85,28 +88,32 @@ def peak_megabytes() -> float:
 
 
 def _python_clock() -> Callable[[], float]:
-    """Return a clock of the CPU time spent outside the kernels' programs, for a model with one thread."""
-    from seq2onnx.runtime.native.library import load_kernels
+    """Return a clock of the CPU time spent outside the kernels, for a loaded model with one thread."""
+    in_kernels = 0.0
 
-    library, in_kernels = load_kernels()._library, 0.0
-    run_program = library.run_program
-
-    def timed(*arguments: object) -> object:
+    def timed(run_program: Callable[..., object], *arguments: object) -> object:
         nonlocal in_kernels
         started = time.thread_time()
         result = run_program(*arguments)
         in_kernels += time.thread_time() - started
         return result
 
-    library.run_program = timed
+    # Commits differ in where they keep the kernels' library, so it is found by its type.
+    libraries = [
+        each for each in gc.get_objects() if type(each) is ctypes.CDLL and "run_program" in vars(each)
+    ]
+    if not libraries:
+        raise EngineError("the native engine is not loaded")
+    for library in libraries:
+        library.run_program = partial(timed, library.run_program)
     return lambda: time.process_time() - in_kernels
 
 
 def _serve(engine: str, options: dict[str, Any], python_only: bool) -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # whatever a library prints must stay out of the answers
-    clock = _python_clock() if python_only else time.perf_counter
     generate = OPENERS[engine](**options)
+    clock = _python_clock() if python_only else time.perf_counter
     for line in sys.stdin:
         texts, settings, one_per_call = json.loads(line)
         calls = [[text] for text in texts] if one_per_call else [texts]
