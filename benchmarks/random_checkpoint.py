@@ -110,6 +110,7 @@ SHAPES = {
     "opus-mt-shape": OPUS_MT,
     "nllb-600m-shape": NLLB_600M,
 }
+_GENERATION = {"bad_words_ids", "max_length", "num_beams", "renormalize_logits"}
 _BLOCK = 1 << 22
 
 
@@ -126,6 +127,11 @@ def write_checkpoint(folder: Path, config: dict[str, Any], embedding: str = "sha
     """Write a random checkpoint with t5-small's tokenizer, which covers the embedding's first 32,100 rows."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
+    generation = {
+        key: value for key, value in config.items() if key in _GENERATION or key.endswith("_token_id")
+    }
+    if config.keys() & _GENERATION:  # not all of them are read from config.json
+        (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
     for name in ("spiece.model", "tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(hf_hub_download("google-t5/t5-small", name), folder / name)
 
