@@ -35,11 +35,13 @@ def speed_table(results: dict[str, Any]) -> str:
 
 
 def draw_chart(results: dict[str, Any], path: Path) -> None:
-    """Our speed over CTranslate2's at the same precision: the median, with the range over rounds."""
+    """Draw our speed relative to CTranslate2's, if it ran: the median, with the range over rounds."""
     import matplotlib
     from matplotlib.figure import Figure
 
     rows = [row for row in _ordered(results) if row["engine"] == "ctranslate2" and row.get("ratios")]
+    if not rows:
+        return
     labels = list(dict.fromkeys(map(_label, rows)))
     figure = Figure(figsize=(8, 1.3 + 0.5 * len(labels)), layout="constrained")
     axes = figure.subplots()
