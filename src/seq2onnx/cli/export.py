@@ -54,6 +54,10 @@ def export(
             "FILE", "Typical inputs to tune quantization on, one per line. A tab and its output may follow."
         ),
     ] = None,
+    shortlist: Annotated[
+        bool,
+        flag(None, "Give int8 and int4 a faster, lossy output head, fitted on --calibration.", "--shortlist"),
+    ] = False,
     trim_to: Annotated[
         Path | None, flag("FILE", "Keep only the tokens that these inputs and outputs need.")
     ] = None,
@@ -112,6 +116,7 @@ def export(
             with_tokenizer=with_tokenizer,
             required_inputs=required_inputs,
             calibration=calibration,
+            shortlist=shortlist,
             trim_to=trim_to,
             trim_to_scripts=trim_to_scripts or None,
             check=not no_check,

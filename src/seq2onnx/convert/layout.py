@@ -11,7 +11,7 @@ from seq2onnx.convert.tensor import Tensor
 from seq2onnx.formats import layout, schema
 
 
-def describe(model: StoredModel) -> layout.Layout:
+def describe(model: StoredModel, shortlist: layout.Shortlist | None = None) -> layout.Layout:
     """Return the layout of a model whose encoder and decoder graphs have been built."""
     spec = model.spec
     encoder = _Locator(model.encoder, spec.encoder.embedding, model.source_embedding)
@@ -20,7 +20,8 @@ def describe(model: StoredModel) -> layout.Layout:
         name: (encoder if name == "encoder" else decoder).visit(getattr(spec, name))
         for name in schema.Transformer.__struct_fields__
     }
-    return layout.Layout(**fields, int8_cross_attention=fields["head"].weight.scales is not None)
+    is_quantized = fields["head"].weight.scales is not None
+    return layout.Layout(**fields, int8_cross_attention=is_quantized, shortlist=shortlist)
 
 
 class _Locator:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from seq2onnx.convert import samples
@@ -13,6 +14,8 @@ from seq2onnx.convert.quantize.calibration import Statistics, calibrate
 from seq2onnx.convert.quantize.headroom import fit_fp16
 from seq2onnx.convert.quantize.rounding import Moments
 from seq2onnx.convert.quantize.smoothing import smooth
+from seq2onnx.convert.reference import Texts
+from seq2onnx.convert.shortlist import SHORTLIST_PRECISIONS, write_shortlist
 from seq2onnx.convert.single_files import SingleFileWriter
 from seq2onnx.convert.spec import Spec, named_tensors, shapes_of
 from seq2onnx.convert.tensor import Tensor
@@ -35,9 +38,13 @@ def write_graphs(
     *,
     single_files: SingleFileWriter,
     calibration: list[str] | None = None,
+    shortlist: samples.Pairs = (),
     report: Progress,
 ) -> dict[str, Graphs]:
-    """Write the graphs, weights and layout of each precision, and return the files' names by precision."""
+    """Write the graphs, weights and layout of each precision, and return the files' names by precision.
+
+    The quantized precisions get a shortlist if there are `shortlist` pairs to fit one on.
+    """
     (folder / "onnx").mkdir(exist_ok=True)
     portable.build_take_rows().save(folder / _TAKE_ROWS)
     statistics: Statistics = {}
@@ -45,9 +52,11 @@ def write_graphs(
         report("Calibrating", 0, 1)
         statistics = _calibrate(spec, tokenizer, defaults, calibration)
         report("Calibrating", 1, 1)
-    written = {}
+    written, fitted = {}, None
+    if shortlist:
+        fitted = samples.encode_pairs(tokenizer, defaults, shortlist, shapes_of(spec), _CALIBRATION_TOKENS)
     for precision in precisions:
-        model, graphs = _write(spec, folder, precision, statistics, report)
+        model, graphs = _write(spec, folder, precision, statistics, fitted, report)
         written[precision] = single_files.write(model, graphs, is_default=precision == precisions[0])
     return written
 
@@ -69,7 +78,12 @@ def _calibrate(
 
 
 def _write(
-    spec: Spec, folder: Path, precision: str, statistics: Statistics, report: Progress
+    spec: Spec,
+    folder: Path,
+    precision: str,
+    statistics: Statistics,
+    fitted: tuple[Texts, Texts] | None,
+    report: Progress,
 ) -> tuple[StoredModel, Graphs]:
     inputs: dict[Tensor, Moments] = {}
     if precision == "fp16":
@@ -91,5 +105,11 @@ def _write(
     model = StoredModel.create(spec, precision, data_files, inputs, on_stored)
     portable.build_encoder(model).save(folder / encoder)
     portable.build_decoder(model).save(folder / decoder)
-    describe(model).write(folder / layout)
+    shortlist = None
+    if fitted and precision in SHORTLIST_PRECISIONS:
+        report("Fitting the shortlist", 0, 1)
+        name = f"onnx/shortlist{suffix}.data"
+        shortlist, graphs = write_shortlist(folder / name, spec, *fitted), replace(graphs, shortlist=name)
+        report("Fitting the shortlist", 1, 1)
+    describe(model, shortlist).write(folder / layout)
     return model, graphs

@@ -14,6 +14,7 @@ from threadpoolctl import threadpool_limits
 from seq2onnx.convert import samples
 from seq2onnx.convert.checkpoint import open_checkpoint
 from seq2onnx.convert.families import build_spec
+from seq2onnx.convert.shortlist import SHORTLIST_PRECISIONS, ShortlistTexts
 from seq2onnx.convert.single_files import Wanted
 from seq2onnx.convert.trim import TrimTo, parse_scripts
 from seq2onnx.convert.write import Progress
@@ -44,6 +45,7 @@ def export(
     with_tokenizer: bool = False,
     required_inputs: bool = False,
     calibration: str | Path | None = None,
+    shortlist: bool = False,
     trim_to: str | Path | None = None,
     trim_to_scripts: str | Sequence[str] | None = None,
     check: bool = True,
@@ -65,6 +67,7 @@ def export(
         with_tokenizer: Also write `text_model.onnx`: the same with its tokenizer, from UTF-8 to UTF-8.
         required_inputs: Give those two required inputs for length, beams and so on, as JavaScript needs.
         calibration: A text file of typical inputs, one per line, to tune quantization on.
+        shortlist: Give int8 and int4 a faster, lossy output head, fitted on the calibration text's outputs.
         trim_to: A text file of typical inputs and outputs. Only the tokens that they need are kept.
         trim_to_scripts: Unicode scripts such as "Latin,Cyrillic", all of whose tokens are kept.
         check: Compare the graphs with the checkpoint before publishing them.
@@ -90,6 +93,7 @@ def export(
         raise ExportError(f"{folder} is the model being exported. Name another folder for the output.")
     check_replaceable(folder)
     texts = None if calibration is None else _read_calibration(Path(calibration), precisions)
+    shortlist_texts = _shortlist_texts(texts, precisions) if shortlist else None
     kept = _read_trim_to(trim_to, trim_to_scripts)
     with ExitStack() as temporary:
         checkpoint, vocabulary = _on_disk(model, tokenizer, temporary)
@@ -97,6 +101,7 @@ def export(
             precisions=precisions,
             single_files=Wanted(single_file, with_tokenizer, required_inputs),
             calibration=texts,
+            shortlist=shortlist_texts,
             trim_to=kept,
             tokenizer=None if vocabulary is None else locate(vocabulary),
             check=check,
@@ -165,6 +170,29 @@ def _read_texts(path: Path, purpose: str) -> list[str]:
             f"{path} would be read as plain lines. Save its inputs as a .txt file, one per line."
         )
     return read_texts(path, purpose)
+
+
+def _shortlist_texts(lines: list[str] | None, precisions: list[str]) -> ShortlistTexts:
+    """Choose the pairs for a shortlist: the calibration lines that give an output, or the built-in ones."""
+    if not set(precisions) & set(SHORTLIST_PRECISIONS):
+        raise OptionError.naming("`shortlist` applies to int8 and int4 only. Add one of them to `precision`.")
+    if lines is None:
+        notify(
+            "The shortlist is fitted on the built-in texts. It misses fewer tokens if --calibration gives "
+            "a few dozen of your own inputs, each with a tab and its output."
+        )
+        return ShortlistTexts()
+    parted = (line.partition("\t") for line in lines)
+    if not (pairs := [(source, output) for source, _, output in parted if output.strip()]):
+        raise InputError(
+            "A shortlist is fitted on outputs, and the calibration file has none. "
+            "Follow each input with a tab and its output."
+        )
+    if len(pairs) < len(lines):
+        notify(
+            f"Only {len(pairs):,} of {len(lines):,} calibration lines give the output that a shortlist needs."
+        )
+    return ShortlistTexts.split(pairs)
 
 
 def _read_calibration(path: Path, precisions: list[str]) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from seq2onnx.convert import samples
 from seq2onnx.convert.checkpoint import Checkpoint
+from seq2onnx.convert.shortlist import LEAST_VOCABULARY, ShortlistTexts
 from seq2onnx.convert.sidecars import write_sidecars
 from seq2onnx.convert.single_files import SingleFileWriter, Wanted
 from seq2onnx.convert.spec import Spec, shapes_of
@@ -31,6 +32,7 @@ class Recipe:
     tokenizer: Source | None = None
     single_files: Wanted = field(default_factory=Wanted)
     calibration: list[str] | None = None
+    shortlist: ShortlistTexts | None = None
     trim_to: TrimTo | None = None
     check: bool = True
     generation: dict[str, Any] = field(default_factory=dict)
@@ -48,6 +50,7 @@ def build(
     # Some combinations are impossible only together with the checkpoint's own settings.
     defaults.merge(recipe.generation)
     _warn_of_a_larger_tokenizer(tokenizer, shapes_of(spec).source_vocabulary)
+    shortlist = _worthwhile(recipe.shortlist, shapes_of(spec).target_vocabulary)
     progress = progress or (lambda label, done, total: None)
     source = checkpoint.source
     origin = Path(source.name).name if source.is_local else source.name, source.revision
@@ -59,6 +62,7 @@ def build(
         recipe.precisions,
         single_files=SingleFileWriter(recipe.single_files, spec, folder, tokenizer, defaults, origin),
         calibration=recipe.calibration,
+        shortlist=shortlist.fitted if shortlist else (),
         report=progress,
     )
     manifest = Manifest(*origin, spec.family, shapes_of(spec), precisions=graphs, files={}, checks={})
@@ -69,12 +73,24 @@ def build(
     paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
     with ThreadPoolExecutor(min(4, recipe.threads or 4)) as pool:  # the files are hashed while the check runs
         records = {name: pool.submit(FileRecord.of, paths[name]) for name in sorted(paths)}
-        checks = (
-            check_export(spec, folder, manifest, tokenizer, defaults, recipe.threads) if recipe.check else {}
-        )
+        checks = {}
+        if recipe.check:
+            held_out = shortlist.held_out if shortlist else ()
+            checks = check_export(spec, folder, manifest, tokenizer, defaults, recipe.threads, held_out)
     progress(label, 1, 1)
     files = {name: record.result() for name, record in records.items()}
     replace(manifest, files=files, checks=checks).write(folder)
+
+
+def _worthwhile(shortlist: ShortlistTexts | None, vocabulary: int) -> ShortlistTexts | None:
+    """Return the shortlist's texts, or None with a notice if the vocabulary is too small for one to pay."""
+    if shortlist and vocabulary < LEAST_VOCABULARY:
+        notify(
+            f"The export has no shortlist: one saves time from {LEAST_VOCABULARY:,} tokens, "
+            f"and this vocabulary has {vocabulary:,}."
+        )
+        return None
+    return shortlist
 
 
 def _warn_of_a_larger_tokenizer(tokenizer: Tokenizer, vocabulary: int) -> None:

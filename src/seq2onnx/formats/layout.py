@@ -18,9 +18,9 @@ Side = Literal["encoder", "decoder"]
 
 
 class Array(schema.Part, eq=True, frozen=True):
-    """The place, type and shape of an array in the encoder's or the decoder's data file."""
+    """The place, type and shape of an array in the encoder's, the decoder's or the shortlist's data file."""
 
-    file: Side
+    file: Literal[Side, "shortlist"]
     offset: schema.Size
     dtype: Literal["float32", "float16", "int8", "uint8"]
     shape: Annotated[tuple[schema.Size, ...], schema.NOT_EMPTY]
@@ -50,10 +50,18 @@ Embedding = schema.Embedding[Matrix, Array]
 Stack = schema.Stack[Matrix, Array, Array]
 
 
+class Shortlist(schema.Part, frozen=True):
+    """A low-rank head: head(projection(x)) estimates the logits, but for a constant in each row."""
+
+    projection: Linear
+    head: Linear
+
+
 class Layout(schema.Transformer[Matrix, Array, Array], frozen=True):
     """A transformer whose weights are places in an export's data files."""
 
     int8_cross_attention: bool = False  # whether the source's keys and values are cached in int8
+    shortlist: Shortlist | None = None
 
     def write(self, path: Path) -> None:
         """Write the layout to a JSON file."""

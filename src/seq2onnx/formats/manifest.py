@@ -86,6 +86,7 @@ class Graphs:
     take_rows: str | None  # reorders a KV cache on a GPU
     single_file: str | None = None
     text_model: str | None = None
+    shortlist: str | None = None  # the low-rank head's data file, which only the native engine reads
 
     @property
     def data_files(self) -> tuple[str, str]:

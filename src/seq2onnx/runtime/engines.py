@@ -46,6 +46,8 @@ def open_engine(
         if engine == "native":
             raise FolderError(f"The native engine cannot run {folder}. {obstacle}")
         notify(f"{folder} runs on ONNX Runtime, which is slower than the native engine. {obstacle}")
+    if manifest.precisions[precision].shortlist:
+        notify(f"The shortlist of {folder} is not used: only the native engine, on a CPU, can use one.")
     # Importing onnxruntime would take a fifth of the native engine's start-up.
     from seq2onnx.runtime.ort.sessions import Device, SessionSettings
 
@@ -68,9 +70,9 @@ def open_native(
 ) -> NativeEngine:
     graphs = manifest.precisions[precision]
     assert graphs.layout is not None
-    encoder, decoder = (folder / name for name in graphs.data_files)
+    data_files = [folder / name for name in (*graphs.data_files, graphs.shortlist) if name]
     limits = Limits.of(manifest.shapes)
-    return NativeEngine(folder / graphs.layout, (encoder, decoder), limits, load_kernels(), threads, scratch)
+    return NativeEngine(folder / graphs.layout, data_files, limits, load_kernels(), threads, scratch)
 
 
 def open_portable(

@@ -16,6 +16,7 @@ Floats = NDArray[np.float32]
 
 ENGINES = ("native", "onnxruntime")
 MOST_NAMED = 512  # for more tokens in each row than this, it is cheaper to return whole rows
+MOST_TOP_K = 64  # the kernels keep the best tokens sorted, so the same holds for more of those than this
 
 
 class Need(NamedTuple):
@@ -24,6 +25,7 @@ class Need(NamedTuple):
     top_k: int = 0  # how many of each row's highest, besides the named ones; 0 asks for every logit
     logsumexp: bool = False
     named: Ids | None = None  # [rows * count, any]: each row's tokens in rising order, then -1
+    shortlist: bool = False  # whether the best of a shortlist's candidates and an estimated logsumexp will do
 
 
 ALL_LOGITS = Need()
@@ -56,6 +58,7 @@ class Limits:
     target_vocabulary: int
     source_length: int | None = None
     target_length: int | None = None  # how many tokens the decoder can be fed, the start token included
+    has_shortlist: bool = False  # whether the engine can cut the vocabulary down to a few candidates
 
     @classmethod
     def of(cls, shapes: Shapes) -> Limits:

@@ -27,7 +27,7 @@ class Batcher:
 
     def __init__(self, engine: Engine, observe_batch_size: Callable[[int], None]) -> None:
         self._engine, self._observe_batch_size = engine, observe_batch_size
-        self._pools: dict[tuple[int, bool], Pool] = {}
+        self._pools: dict[tuple[int, bool, bool], Pool] = {}
         self._task_of: dict[Request, Task] = {}  # a request leaves it once its HTTP request has ended
 
     def load(self) -> tuple[int, int]:
@@ -46,7 +46,9 @@ class Batcher:
         task_of = {request: task for task in tasks for request in task.requests}
         if not (requests := list(task_of)):
             return lambda: None
-        key = requests[0].settings.beam_size, is_bulk([len(request.source) for request in requests])
+        settings, lengths = requests[0].settings, [len(request.source) for request in requests]
+        # A batch uses a shortlist only if all its requests may, so one that may not would change the others.
+        key = settings.beam_size, is_bulk(lengths), settings.need.shortlist
         if key not in self._pools:
             self._pools[key] = Pool(self._engine, key[0], self._report, self._fail)
         self._task_of.update(task_of)

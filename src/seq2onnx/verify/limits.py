@@ -17,6 +17,8 @@ NEAR_TIES = {"fp32": 2 * FP32_TOLERANCE, "fp16": 0.05, "int8": 0.5, "int4": 2.0}
 # for a search. Integer matmuls round their inputs, which magnifies last-digit differences between two runs.
 SINGLE_FILE_TOLERANCES = {"fp32": FP32_TOLERANCE, "fp16": 1e-3, "int8": 0.15, "int4": 0.15}
 SEARCH_TOLERANCES = {"fp32": FP32_TOLERANCE, "fp16": 0.02, "int8": 0.1, "int4": 0.1}
+# The share of best tokens that a shortlist may miss before an export warns.
+MISS_RATE_LIMIT = 0.005
 
 
 def is_poor(precision: str, figures: Mapping[str, float]) -> bool:
@@ -33,4 +35,6 @@ def verdict(precision: str, figures: Mapping[str, float] | None) -> str:
         return f"matches the checkpoint: every log-probability within the limit of {FP32_TOLERANCE:g}, {same}"
     close, limit = KL_LIMITS[precision]
     words = "follows the checkpoint poorly" if is_poor(precision, figures) else "close to the checkpoint"
+    if "shortlist_miss_rate" in figures:
+        same += f". The shortlist misses {figures['shortlist_miss_rate']:.1%} of the best tokens"
     return f"{words}: KL divergence {figures['kl']:.2g} (close up to {close:g}, limit {limit:g}), {same}"

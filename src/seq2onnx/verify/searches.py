@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import cycle
 from typing import Any
 
@@ -104,7 +105,8 @@ class _Searches:
         ]
 
     def _request(self, source: list[int], tokens: int, prefix: Sequence[int] = (), **options: Any) -> Request:
-        cases, limits = self._cases, self._engine.limits
+        # A shortlist is lossy by design, so its misses are counted apart.
+        cases, limits = self._cases, replace(self._engine.limits, has_shortlist=False)
         start, *forced = cases.prompt
         chosen = GenerationOptions(
             decoder_start_token_id=start,

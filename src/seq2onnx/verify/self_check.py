@@ -25,6 +25,7 @@ from seq2onnx.verify.measures import Reference
 from seq2onnx.verify.replay import judge_outputs
 from seq2onnx.verify.report import Finding
 from seq2onnx.verify.searches import check_searches
+from seq2onnx.verify.shortlist import check_shortlist
 from seq2onnx.verify.single_file import TokenModel
 from seq2onnx.verify.steps import StepChecks
 from seq2onnx.verify.subjects import StepGraphs, our_graphs
@@ -47,10 +48,12 @@ def check_export(
     tokenizer: Tokenizer,
     defaults: GenerationOptions,
     threads: int | None,
+    held_out: samples.Pairs = (),
 ) -> dict[str, dict[str, float]]:
     """Check a new export against its checkpoint, and raise `CheckError` if they differ.
 
     Return each precision's figures on its worse engine, rounded so that they do not vary between runs.
+    A shortlist's misses are counted on the `held_out` pairs.
     """
     sources, decoder_ids = samples.encode_pairs(tokenizer, defaults, samples.CHECK, manifest.shapes, _TOKENS)
     # Nothing reads the scores for a forced first token, and a model is free to make them erratic.
@@ -86,6 +89,9 @@ def check_export(
         if is_poor(precision, checks[precision]):
             message = f"KL divergence {kl:.3f}, the same best token at {top1:.0%} of positions"
             notify(f"{precision} follows fp32 poorly ({message}). {_LOSSY_REMEDY}")
+        if manifest.precisions[precision].shortlist:
+            texts = samples.encode_pairs(tokenizer, defaults, held_out, manifest.shapes, _TOKENS)
+            checks[precision] |= check_shortlist(subjects[-1], *texts, unscored)
     return checks
 
 

@@ -80,7 +80,11 @@ class Plan:
         self.need = needs[0]
         if len(needs) > 1:
             counts = [need.top_k for need in needs]
-            self.need = Need(max(counts) if all(counts) else 0, any(need.logsumexp for need in needs))
+            self.need = Need(
+                max(counts) if all(counts) else 0,
+                any(need.logsumexp for need in needs),
+                shortlist=all(need.shortlist for need in needs),
+            )
         self._columns: list[Ids] = []  # where each edit's tokens are among the named ones
         if self._edits and self.need.top_k:
             self._name_tokens(rows, vocabulary)
@@ -107,7 +111,9 @@ class Plan:
 
     def _name_tokens(self, rows: int, vocabulary: int) -> None:
         """Add the edited tokens to the need, unless there are so many that whole rows are cheaper."""
-        if sum(np.broadcast(edit.rows, edit.tokens).size for edit in self._edits) > MOST_NAMED * rows:
+        count = sum(np.broadcast(edit.rows, edit.tokens).size for edit in self._edits)
+        # With a shortlist, whole rows would change the results of the batch's other requests.
+        if count > MOST_NAMED * rows and not self.need.shortlist:
             self.need = self.need._replace(top_k=0)
             return
         pairs = [edit.rows * vocabulary + edit.tokens for edit in self._edits]

@@ -12,7 +12,7 @@ from seq2onnx.runtime.decoding import processors
 from seq2onnx.runtime.decoding.callbacks import Callbacks
 from seq2onnx.runtime.decoding.choices import FollowTrie, Trie
 from seq2onnx.runtime.decoding.plan import LogitsProcessor, Rules
-from seq2onnx.runtime.protocol import Limits, Need
+from seq2onnx.runtime.protocol import MOST_TOP_K, Limits, Need
 
 FinishReason = Literal["stop", "length"]
 StoppingCriterion = Callable[[list[int]], bool]
@@ -72,6 +72,7 @@ class DecodingSettings:
         if callbacks and callbacks.stopping_criteria:
             self.stopping_criteria.append(callbacks.stops)
 
+        self.need = self._need(limits)
         self._choices = choices
         self._shared_rules: Rules | None = None
         rules = self.rules()
@@ -108,12 +109,8 @@ class DecodingSettings:
             return self._shared_rules
         options, callbacks = self.options, self.callbacks
         has_beams = options.num_beams > 1
-        # Which tokens diverse beams penalize is not known before the step.
-        needs_all = options.do_sample or options.num_beam_groups > 1 or callbacks
-        top_k = max(self.candidates_per_beam * self.beam_size if has_beams else 1, options.logprobs or 0)
-        is_scored = options.output_scores or options.num_return_sequences > 1 or options.logprobs is not None
         return Rules(
-            Need(0 if needs_all else top_k, has_beams or is_scored),
+            self.need,
             list(self._processors(source)),
             normalizes=has_beams,
             renormalizes=has_beams and options.renormalize_logits and not options.do_sample,
@@ -121,6 +118,18 @@ class DecodingSettings:
             if callbacks
             else None,
         )
+
+    def _need(self, limits: Limits) -> Need:
+        """Work out which part of each step's logits the search reads."""
+        options = self.options
+        has_beams, has_logprobs = options.num_beams > 1, options.logprobs is not None
+        is_scored = options.output_scores or options.num_return_sequences > 1 or has_logprobs
+        # Which tokens diverse beams penalize is not known before the step.
+        if options.do_sample or options.num_beam_groups > 1 or self.callbacks:
+            return Need(0, has_beams or is_scored)
+        top_k = max(self.candidates_per_beam * self.beam_size if has_beams else 1, options.logprobs or 0)
+        shortlist = limits.has_shortlist and not has_logprobs and top_k <= MOST_TOP_K
+        return Need(top_k, has_beams or is_scored, shortlist=shortlist)
 
     def _processors(self, source: Sequence[int]) -> Iterator[LogitsProcessor]:
         """Yield the logits processors in the order in which they apply."""

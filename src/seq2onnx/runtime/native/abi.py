@@ -13,7 +13,7 @@ BLOCK, BLOCK_ROWS = 64, 96  # the outputs and the rows of a matmul's task
 # The most inputs for which an int8 dot product fits in 32 bits.
 MOST_INPUTS = 1 << 16
 
-Format = IntEnum("Format", "FLOAT32 FLOAT16 BFLOAT16 SCALED_BYTES INT8 INT4", start=0)
+Format = IntEnum("Format", "FLOAT32 FLOAT16 BFLOAT16 SCALED_BYTES INT8 INT4 INT8_BY_OUTPUT", start=0)
 SpanSet = IntEnum("SpanSet", "TOKENS SUMMARIES SOURCE PAGED", start=0)
 NormKind = IntEnum("NormKind", "NONE RMS LAYER", start=0)
 Activation = IntEnum("Activation", "IDENTITY RELU GELU GELU_TANH SILU", start=0)
@@ -21,7 +21,7 @@ Update = IntEnum("Update", "ASSIGN ADD MULTIPLY", start=0)
 Kind = IntEnum(
     "Kind",
     "EMBED NORM LINEAR SUM_BLOCKS STORE_KV ATTENTION ALL_LOGITS SCAN_VOCABULARY MERGE_TOP_K "
-    "SCREEN_VOCABULARY RESCORE ROTATE LIST_NONZEROS",
+    "SCREEN_VOCABULARY RESCORE ROTATE LIST_NONZEROS ESTIMATE_VOCABULARY COMPUTE_CANDIDATES",
     start=0,
 )
 _NO_BYTES = c_char * 0

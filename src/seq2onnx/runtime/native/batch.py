@@ -14,15 +14,13 @@ from seq2onnx.runtime.native.kv_cache import PagedCache, aligned_bytes, packed_b
 from seq2onnx.runtime.native.programs import Programs
 from seq2onnx.runtime.native.threads import Threads
 from seq2onnx.runtime.native.workspace import FIRST_ROW, KV, ROWS, Workspace
-from seq2onnx.runtime.protocol import MOST_NAMED, Ids, Logits, Need, whole_rows
+from seq2onnx.runtime.protocol import MOST_NAMED, MOST_TOP_K, Ids, Logits, Need, whole_rows
 
 _MAX_ROWS, _MAX_SOURCES, _MAX_CACHED_TOKENS = 96, 36, 4096
 # A prefill reads the encoder's weights, which pays from this many tokens, and gains nothing past the second.
 _PREFILL_AT_LEAST, _PREFILL_AT_MOST = 96, 192
 # A longer prefill can be interrupted, and gives its memory back.
 _LONG_PREFILL = 768
-# The kernels keep the best tokens sorted, so for more than this many it is cheaper to return every logit.
-_MOST_TOP_K = 64
 # However narrow a model is, its other operations have work for this many threads.
 _LEAST_BLOCKS = 4
 
@@ -77,17 +75,15 @@ class NativeBatch:
         self._set_inputs(self._layout.decoder.embedding, tokens, positions, [tokens.shape[1]] * len(tokens))
 
         named = 0 if need.named is None else need.named.shape[1]
-        if not 0 < need.top_k <= min(_MOST_TOP_K, vocabulary - named - 1) or named > MOST_NAMED:
+        names_too_many = named > MOST_NAMED and not need.shortlist
+        if not 0 < need.top_k <= min(MOST_TOP_K, vocabulary - named - 1) or names_too_many:
             scores = workspace.all_logits(rows, vocabulary)
             self._threads.run(self._programs.all_logits, workspace.call, self._useful_threads(rows))
             return whole_rows(scores.values, need)
         if need.named is not None and need.named.size and _largest(need.named) >= vocabulary:
             raise ValueError("A named token is outside the vocabulary.")
         scores = workspace.top_k(rows, vocabulary, need)
-        screened = (
-            self._programs.screened if rows <= self._programs.screened_rows and not need.logsumexp else None
-        )
-        self._threads.run(screened or self._programs.scanned, workspace.call, self._useful_threads(rows))
+        self._threads.run(self._programs.top_k(rows, need), workspace.call, self._useful_threads(rows))
         return scores
 
     def reorder(self, parents: Ids) -> None:

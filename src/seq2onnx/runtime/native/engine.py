@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from seq2onnx.formats.layout import Layout, damaged_layout
@@ -28,19 +29,22 @@ class NativeEngine:
     def __init__(
         self,
         layout: Path,
-        data_files: tuple[Path, Path],
+        data_files: Sequence[Path],
         limits: Limits,
         kernels: Kernels,
         threads: int,
         scratch: Path | None = None,
     ) -> None:
-        """Read the weights from the encoder's and the decoder's data files. `Weights` explains `scratch`."""
-        self.limits, self.threads = limits, Threads(kernels, threads)
+        """Read the encoder's, the decoder's and any shortlist's data file. `Weights` explains `scratch`."""
+        self.threads = Threads(kernels, threads)
         stamps = Stamps([layout, *data_files])
         self.layout = Layout.read(layout)
+        self.limits = replace(limits, has_shortlist=self.layout.shortlist is not None)
         try:
             self._check_limits()
-            weights = Weights(dict(zip(("encoder", "decoder"), data_files, strict=True)), kernels, scratch)
+            weights = Weights(
+                dict(zip(("encoder", "decoder", "shortlist"), data_files, strict=False)), kernels, scratch
+            )
             self.programs = Programs(self.layout, weights)
             weights.load(threads)
         except ValueError as error:

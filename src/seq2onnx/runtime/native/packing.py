@@ -19,6 +19,7 @@ Allocate = Callable[[tuple[int, ...], DTypeLike], NDArray[Any]]
 # fp32 weights are kept in 16 bits if no more than this share of them needs a correction.
 _MOST_CORRECTED = 1e-3
 _SAMPLE = 1 << 14
+_PANELS_AT_ONCE = 32
 _SKETCH_GROUP = 128
 # An int4 sketch's errors are bounded in the usual case, not the worst: by this many standard deviations.
 _SKETCH_DEVIATIONS = 6
@@ -82,6 +83,14 @@ def pack_int4(matrix: abi.Matrix, strips: Iterable[Strip], scales: NDArray[Any],
             moved = (eights ^ (eights >> shift)) & mask
             eights ^= moved | (moved << shift)
         _place(lines, Strip(0, first_output, eights.T))
+
+
+def arrange_by_output(matrix: abi.Matrix) -> None:
+    """Rearrange a packed int8 matrix in place, so that each output's weights lie together."""
+    for first in range(0, len(matrix.panels_target), _PANELS_AT_ONCE):
+        panels = matrix.panels_target[first : first + _PANELS_AT_ONCE]
+        panels[:] = panels.swapaxes(1, 2).reshape(panels.shape)
+    matrix.format = Format.INT8_BY_OUTPUT
 
 
 def sketch_head(head: abi.Head, kernels: Kernels, allocate: Allocate) -> None:

@@ -19,7 +19,7 @@ from seq2onnx.formats import layout
 from seq2onnx.runtime.native import abi, packing
 from seq2onnx.runtime.native.abi import PANEL, Activation, Format, Kind, NormKind, SpanSet, Update
 from seq2onnx.runtime.native.weights import Weights, require
-from seq2onnx.runtime.protocol import Floats
+from seq2onnx.runtime.protocol import Floats, Need
 
 # Below this vocabulary, the head is too small a share of a step for screening to pay.
 _SCREENED_VOCABULARY = 8192
@@ -63,6 +63,17 @@ class Programs:
         self.screened = (
             self._finish((Kind.SCREEN_VOCABULARY, head), (Kind.RESCORE, head)) if self._screens else None
         )
+        self.shortlisted = (
+            self._shortlist(model.shortlist, model.head.weight, head) if model.shortlist else None
+        )
+
+    def top_k(self, rows: int, need: Need) -> Operations:
+        """Choose the decoder step that gives so many rows their top-k at the least cost."""
+        if self.shortlisted and need.shortlist:
+            return self.shortlisted
+        if self.screened and rows <= self.screened_rows and not need.logsumexp:
+            return self.screened
+        return self.scanned
 
     def _stack(self, stack: layout.Stack, own_keys: SpanSet) -> None:
         """Start a new program with the embedding and the layers of the encoder or the decoder."""
@@ -204,7 +215,7 @@ class Programs:
     def _head(self, model: layout.Layout) -> abi.Head:
         stored, size = model.head, self._hidden_size
         require(stored.weight.values.dtype != "uint8", "the output head is in int4")
-        self._screens = stored.weight.outputs >= _SCREENED_VOCABULARY
+        self._screens = stored.weight.outputs >= _SCREENED_VOCABULARY and not model.shortlist
         gain = self._scales(stored.input_scale, size) * np.float32(model.output_scale)
         scaling = abi.Norm(SpanSet.TOKENS, _RESIDUAL, self._normalized, size, NormKind.NONE, quantizes=True)
         self._add(Kind.NORM, scaling.point(gain=gain))
@@ -214,6 +225,19 @@ class Programs:
             self._weights.add_sketch(stored.weight, head)
         self._kept.append(head)
         return head
+
+    def _shortlist(self, shortlist: layout.Shortlist, exact: layout.Matrix, head: abi.Head) -> Operations:
+        """End the decoder step with estimates from the low-rank head, and then the exact candidates."""
+        rank = shortlist.projection.weight.outputs
+        require(self._is_quantized, "a shortlist has no int8 head")
+        require(shortlist.head.weight.outputs == exact.outputs, "the shortlist has another vocabulary")
+        self._weights.arrange_by_output(exact)
+        self._add(Kind.LINEAR, self._linear(shortlist.projection, self._normalized, self._wide))
+        self._input([shortlist.head], self._wide, size=rank)
+        low_rank = abi.Head(SpanSet.TOKENS, self._wide).point(**self._weights_of(shortlist.head, rank))
+        self._add(Kind.ESTIMATE_VOCABULARY, low_rank)
+        self._input([layout.Linear(exact)], self._normalized)  # the low-rank input overwrote its bytes
+        return self._finish((Kind.COMPUTE_CANDIDATES, head))
 
     def _input(
         self,

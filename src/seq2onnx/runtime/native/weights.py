@@ -66,6 +66,9 @@ class Weights:
         """Have `load` also make the low-precision copy of the output head that screens the vocabulary."""
         self._jobs[stored].append(lambda: packing.sketch_head(head, self._kernels, self._allocate))
 
+    def arrange_by_output(self, stored: layout.Matrix) -> None:
+        self._jobs[stored].append(lambda: packing.arrange_by_output(self._matrices[stored]))
+
     def load(self, threads: int) -> None:
         """Read and pack every registered matrix, on up to this many threads."""
         # The largest first, so that no thread ends on one.
@@ -105,6 +108,7 @@ class Weights:
             array.shape == shape and array.dtype in dtypes and min(shape),
             f"a weight is {found}, not {wanted}",
         )
+        require(array.file in self._sizes, f"the manifest lists no {array.file} file")
         end = array.offset + math.prod(shape) * np.dtype(array.dtype).itemsize
         require(
             end <= self._sizes[array.file], f"a weight lies past the end of {self._files[array.file].name}"

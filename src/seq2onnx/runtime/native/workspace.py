@@ -25,7 +25,8 @@ class Workspace:
         self._threads, self._lists_nonzeros = threads, programs.lists_nonzeros
         self._head_size = max(cache.head_size for cache in programs.caches.values())
         self._rows = self._keys = 0
-        self._top_k_size = (0, 0, 0, False)
+        self._top_k_size = (0, 0, 0, False, False)
+        self._partial = np.empty(0, np.float32)
 
     def set_sources(self, count: int) -> None:
         """Make the spans for so many sources, which the caller then fills in."""
@@ -56,12 +57,16 @@ class Workspace:
     def all_logits(self, rows: int, vocabulary: int) -> Logits:
         logits = np.empty((rows, vocabulary), np.float32)
         self.call.point(logits=logits)
-        self._top_k_size = (0, 0, 0, False)
+        self._top_k_size = (0, 0, 0, False, False)
         return Logits(logits)
 
     def top_k(self, rows: int, vocabulary: int, need: Need) -> Logits:
         named = 0 if need.named is None else need.named.shape[1]
-        if (size := (rows, named, need.top_k, need.logsumexp)) != self._top_k_size:
+        if (size := (rows, named, need.top_k, need.logsumexp, need.shortlist)) != self._top_k_size:
+            # A shortlist keeps an fp16 estimate of each logit, and screening a bound on each panel.
+            floats = rows * max(SEGMENTS, panel_count(vocabulary) * (PANEL // 2 if need.shortlist else 1))
+            if floats > len(self._partial):
+                self._partial = np.empty(floats, np.float32)
             ids, sums = np.empty((rows, named + need.top_k), np.int64), np.empty((rows, 2), np.float32)
             logits = np.empty(ids.shape, np.float32)
             self.call.point(
@@ -69,7 +74,7 @@ class Workspace:
                 logits=logits,
                 logsumexp=sums if need.logsumexp else None,
                 candidates=np.empty((rows, SEGMENTS, need.top_k), abi.CANDIDATE),
-                partial=np.empty((rows, max(SEGMENTS, panel_count(vocabulary))), np.float32),
+                partial=self._partial,
                 floors=np.full(rows, -np.inf, np.float32),
             )
             self.call.named, self.call.top_k, self._top_k_size = named, need.top_k, size

@@ -5,31 +5,7 @@
 // best. A soft cap keeps the order, so both rank plain logits and cap only those that they report or sum.
 #include <stdatomic.h>
 
-#include "kernels.h"
-
-INLINE int64_t columns_of(const TopK *list) { return list->named + list->top_k; }
-
-static void clear(Candidate *best, int64_t count) {
-    for (int64_t i = 0; i < count; i++)
-        best[i] = (Candidate){-1, -INFINITY};
-}
-
-// Of equal logits the lower id wins, so the order of the offers does not matter. NaN wins, so that it is
-// seen.
-INLINE bool beats(Candidate a, Candidate b) {
-    return isnan(a.logit) || a.logit > b.logit || (a.logit == b.logit && a.id < b.id);
-}
-
-INLINE Floats nan_as_infinity(Floats x) { return choose(x != x, splat(INFINITY), x); }
-
-static void offer(Candidate *best, int64_t count, Candidate candidate) {
-    if (!beats(candidate, best[count - 1]))
-        return;
-    int64_t place = count - 1;
-    for (; place > 0 && beats(candidate, best[place - 1]); place--)
-        best[place] = best[place - 1];
-    best[place] = candidate;
-}
+#include "head.h"
 
 static void offer_from(Candidate *best, int64_t count, float floor, const float *logits, Range tokens) {
     for (int64_t i = 0; i < length_of(tokens); i += LANES)
@@ -52,40 +28,6 @@ static int64_t set_aside(const Head *head, const TopK *list, int64_t row, int64_
     for (int64_t token = head->linear.matrix->outputs; token < tokens.stop; token++)
         logits[token - tokens.start] = -INFINITY;
     return next;
-}
-
-INLINE float capped(const Head *head, float logit) { return soft_cap(splat(logit), head->linear.cap)[0]; }
-
-static void write_best(const Head *head, const TopK *list, int64_t row, const Candidate *best) {
-    int64_t *ids = list->ids + row * columns_of(list);
-    float *logits = list->logits + row * columns_of(list);
-    assert(list->top_k > 0);
-    for (int64_t i = 0; i < list->named; i++) {
-        assert(ids[i] < head->linear.matrix->outputs && (i == 0 || ids[i] < 0 || ids[i - 1] < ids[i]));
-        logits[i] = ids[i] < 0 ? -INFINITY : capped(head, logits[i]);
-    }
-    for (int64_t i = 0; i < list->top_k; i++) {
-        ids[list->named + i] = best[i].id;
-        logits[list->named + i] = isnan(best[0].logit) || best[0].id < 0 ? NAN : capped(head, best[i].logit);
-    }
-}
-
-static float log_add(float a, float b) {
-    return a == -INFINITY   ? b
-           : b == -INFINITY ? a
-           : a > b          ? a + log1pf(expf(b - a))
-                            : b + log1pf(expf(a - b));
-}
-
-static int64_t row_parts(const Call *call) { return divide_up(length_of(rows_of(call, TOKENS)), BLOCK_ROWS); }
-static int64_t count_segments(const void *head, const Call *call) { return row_parts(call) * SEGMENTS; }
-static int64_t count_rows(const void *head, const Call *call) { return length_of(rows_of(call, TOKENS)); }
-
-// The same parts for any number of threads, so that the logsumexp is always added up in one order.
-static Range segment_panels(const Head *head, int64_t segment) {
-    Range blocks = part_of((Range){0, divide_up(head->linear.matrix->outputs, BLOCK)}, segment, SEGMENTS);
-    return (Range){blocks.start * BLOCK_PANELS,
-                   least(blocks.stop * BLOCK_PANELS, panels_of(head->linear.matrix))};
 }
 
 typedef struct {
@@ -162,10 +104,7 @@ static void merge(const void *head, const Call *call, int64_t row, int64_t threa
     float total = -INFINITY;
     for (int64_t segment = 0; segment < SEGMENTS; segment++)
         total = log_add(total, list->partial[row * SEGMENTS + segment]);
-    list->logsumexp[2 * row + 1] = total;
-    for (int64_t i = 0; i < list->named; i++)
-        total = log_add(total, list->logits[row * columns_of(list) + i]);
-    list->logsumexp[2 * row] = total;
+    write_logsumexp(list, row, total);
 }
 
 typedef struct {

@@ -20,7 +20,7 @@ typedef struct {
 
 extern const Kernel embed_kernel, norm_kernel, linear_kernel, sum_blocks_kernel, store_kv_kernel,
     attention_kernel, all_logits_kernel, scan_kernel, merge_kernel, screen_kernel, rescore_kernel,
-    rotate_kernel, nonzeros_kernel;
+    rotate_kernel, nonzeros_kernel, estimate_kernel, candidates_kernel;
 
 typedef struct {
     int64_t start, stop;
@@ -40,6 +40,10 @@ void multiply(Rows input, int64_t rows, const Matrix *matrix, Range panels, floa
 // The same for one whole block, reading only each row's listed lines, because its other inputs are zero.
 void multiply_sparse(Rows input, int64_t rows, const uint16_t *nonzeros, int64_t list_stride,
                      const Matrix *matrix, int64_t panel, float output[][BLOCK]);
+
+// The part of `multiply` that is for INT8_BY_OUTPUT.
+void multiply_by_output(Rows input, int64_t rows, const Matrix *matrix, Range panels, float *output,
+                        int64_t output_stride);
 
 // The same for at most one block of a linear layer, with its bias and without its cap or activation.
 void linear_block(const Linear *linear, const Call *call, Range rows, Range panels, float output[][BLOCK]);

@@ -247,6 +247,10 @@ void multiply(Rows input, int64_t rows, const Matrix *matrix, Range panels, floa
               int64_t output_stride) {
     assert(rows > 0 && panels.start >= 0 && panels.stop <= panels_of(matrix));
     assert((matrix->format >= INT8) == (input.quantizations != NULL));
+    if (matrix->format == INT8_BY_OUTPUT) {
+        multiply_by_output(input, rows, matrix, panels, output, output_stride);
+        return;
+    }
     const int64_t tiles = divide_up(rows, tile_rows(matrix->format)), panel_bytes = matrix->panel_bytes;
     const int64_t line_bytes = matrix->format >= INT8 ? INTEGER_LINE : PANEL * float_bytes(matrix->format);
     const Ahead next_block = {matrix->panels, panels.stop * panel_bytes, panel_bytes, line_bytes, false};

@@ -37,7 +37,7 @@ enum {
 };
 
 // The formats before INT8 are multiplied as floats. SCALED_BYTES are signed, and are for the KV cache.
-typedef enum { FLOAT32, FLOAT16, BFLOAT16, SCALED_BYTES, INT8, INT4 } Format;
+typedef enum { FLOAT32, FLOAT16, BFLOAT16, SCALED_BYTES, INT8, INT4, INT8_BY_OUTPUT } Format;
 
 // What rounding an fp32 weight to 16 bits took away.
 typedef struct {
@@ -47,6 +47,7 @@ typedef struct {
 
 // Weights in panels. Floats are [inputs][PANEL], int8 is [inputs / 4][PANEL][4], and int4 is
 // [inputs / 8][PANEL][4], with inputs 0 to 3 in the low halves of the bytes and 8 added to each.
+// INT8_BY_OUTPUT is [PANEL][inputs], for a head of which single outputs are computed.
 typedef struct {
     int64_t format, inputs, outputs, panel_bytes;
     uint8_t *panels;
@@ -88,7 +89,7 @@ typedef struct {
     float *logits;          // the same shape, or [rows][vocabulary] for ALL_LOGITS
     float *logsumexp;       // null, or [rows][2]: over all tokens, and over those not named
     Candidate *candidates;  // scratch, [rows][SEGMENTS][top_k]
-    float *partial;         // scratch, [rows][SEGMENTS] log-sums, or [rows][panels] bounds when screening
+    float *partial;         // scratch: what the head's first operation tells its second about each row
     _Atomic(float) *floors; // scratch, [rows]: what a logit must reach to be among the best
 } TopK;
 
@@ -202,6 +203,8 @@ typedef enum {
     RESCORE,
     ROTATE,
     LIST_NONZEROS,
+    ESTIMATE_VOCABULARY, // with a shortlist's low-rank head, then COMPUTE_CANDIDATES with the exact one
+    COMPUTE_CANDIDATES,
 } OperationKind;
 
 typedef struct {

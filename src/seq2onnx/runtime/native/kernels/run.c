@@ -30,6 +30,8 @@ static const Kernel *const KERNELS[] = {
     [RESCORE] = &rescore_kernel,
     [ROTATE] = &rotate_kernel,
     [LIST_NONZEROS] = &nonzeros_kernel,
+    [ESTIMATE_VOCABULARY] = &estimate_kernel,
+    [COMPUTE_CANDIDATES] = &candidates_kernel,
 };
 
 // Tasks are numbered through the whole program, so a home's next task only rises.

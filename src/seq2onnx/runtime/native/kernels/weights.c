@@ -3,6 +3,12 @@
 
 Floats weights_at(const Matrix *matrix, int64_t input, int64_t output) {
     const uint8_t *panel = matrix->panels + output / PANEL * matrix->panel_bytes;
+    if (matrix->format == INT8_BY_OUTPUT) {
+        Ints levels = {0};
+        UNROLLED_FOR (lane, LANES)
+            levels[lane] = (int8_t)panel[(output % PANEL + lane) * (matrix->panel_bytes / PANEL) + input];
+        return to_floats(levels) * load(matrix->scales + output);
+    }
     if (matrix->format != INT8)
         return load_as(matrix->format,
                        panel + (input * PANEL + output % PANEL) * float_bytes(matrix->format));
