@@ -25,7 +25,8 @@ class Need(NamedTuple):
     top_k: int = 0  # how many of each row's highest, besides the named ones; 0 asks for every logit
     logsumexp: bool = False
     named: Ids | None = None  # [rows * count, any]: each row's tokens in rising order, then -1
-    shortlist: bool = False  # whether the best of a shortlist's candidates and an estimated logsumexp will do
+    estimates_tail: bool = False  # whether the logsumexp may estimate its least likely tokens
+    shortlist: bool = False  # whether the best of a shortlist's candidates will do
 
 
 ALL_LOGITS = Need()

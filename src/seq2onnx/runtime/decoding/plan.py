@@ -83,6 +83,7 @@ class Plan:
             self.need = Need(
                 max(counts) if all(counts) else 0,
                 any(need.logsumexp for need in needs),
+                estimates_tail=all(need.estimates_tail for need in needs),
                 shortlist=all(need.shortlist for need in needs),
             )
         self._columns: list[Ids] = []  # where each edit's tokens are among the named ones

@@ -129,7 +129,9 @@ class DecodingSettings:
             return Need(0, has_beams or is_scored)
         top_k = max(self.candidates_per_beam * self.beam_size if has_beams else 1, options.logprobs or 0)
         shortlist = limits.has_shortlist and not has_logprobs and top_k <= MOST_TOP_K
-        return Need(top_k, has_beams or is_scored, shortlist=shortlist)
+        return Need(
+            top_k, has_beams or is_scored, estimates_tail=has_beams and not has_logprobs, shortlist=shortlist
+        )
 
     def _processors(self, source: Sequence[int]) -> Iterator[LogitsProcessor]:
         """Yield the logits processors in the order in which they apply."""

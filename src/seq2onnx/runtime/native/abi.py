@@ -21,7 +21,8 @@ Update = IntEnum("Update", "ASSIGN ADD MULTIPLY", start=0)
 Kind = IntEnum(
     "Kind",
     "EMBED NORM LINEAR SUM_BLOCKS STORE_KV ATTENTION ALL_LOGITS SCAN_VOCABULARY MERGE_TOP_K "
-    "SCREEN_VOCABULARY RESCORE ROTATE LIST_NONZEROS ESTIMATE_VOCABULARY COMPUTE_CANDIDATES",
+    "SCREEN_VOCABULARY RESCORE ROTATE LIST_NONZEROS ESTIMATE_VOCABULARY COMPUTE_CANDIDATES REFINE_SUMS "
+    "ADD_UP_SUMS",
     start=0,
 )
 _NO_BYTES = c_char * 0
@@ -149,7 +150,7 @@ class Attention(Struct):
 
 
 class Head(Linear):
-    _fields_ = _pointers("sketch weight_errors weight_norms")
+    _fields_ = _pointers("sketch weight_errors weight_norms centre spreads")
 
 
 class Operation(Struct):

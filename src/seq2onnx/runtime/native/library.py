@@ -22,7 +22,7 @@ class Kernels:
             "help_forever": [],
             "forget_helpers": [],
             "sum_weights": [pointer],
-            "sketch_matrix": [pointer] * 4,
+            "sketch_matrix": [pointer] * 3,
         }.items():
             getattr(library, name).argtypes, getattr(library, name).restype = arguments, None
         self._helpers, self._lock = 0, threading.Lock()

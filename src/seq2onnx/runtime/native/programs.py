@@ -60,12 +60,13 @@ class Programs:
         head = self._head(model)
         self.all_logits = self._finish((Kind.ALL_LOGITS, head))
         self.scanned = self._finish((Kind.SCAN_VOCABULARY, head), (Kind.MERGE_TOP_K, head))
-        self.screened = (
-            self._finish((Kind.SCREEN_VOCABULARY, head), (Kind.RESCORE, head)) if self._screens else None
-        )
-        self.shortlisted = (
-            self._shortlist(model.shortlist, model.head.weight, head) if model.shortlist else None
-        )
+        self.shortlisted: Operations | None = None
+        self.screened: Operations | None = None
+        self.screened_with_logsumexp: Operations | None = None
+        if model.shortlist:
+            self._shortlist(model.shortlist, model.head.weight, head)
+        elif model.head.weight.outputs >= _SCREENED_VOCABULARY:
+            self._screen(model.head.weight, head)
 
     def top_k(self, rows: int, need: Need) -> Operations:
         """Choose the decoder step that gives so many rows their top-k at the least cost."""
@@ -73,6 +74,8 @@ class Programs:
             return self.shortlisted
         if self.screened and rows <= self.screened_rows and not need.logsumexp:
             return self.screened
+        if self.screened_with_logsumexp and need.estimates_tail:
+            return self.screened_with_logsumexp
         return self.scanned
 
     def _stack(self, stack: layout.Stack, own_keys: SpanSet) -> None:
@@ -215,29 +218,40 @@ class Programs:
     def _head(self, model: layout.Layout) -> abi.Head:
         stored, size = model.head, self._hidden_size
         require(stored.weight.values.dtype != "uint8", "the output head is in int4")
-        self._screens = stored.weight.outputs >= _SCREENED_VOCABULARY and not model.shortlist
         gain = self._scales(stored.input_scale, size) * np.float32(model.output_scale)
         scaling = abi.Norm(SpanSet.TOKENS, _RESIDUAL, self._normalized, size, NormKind.NONE, quantizes=True)
         self._add(Kind.NORM, scaling.point(gain=gain))
         head: abi.Head = abi.Head(SpanSet.TOKENS, self._normalized).point(**self._weights_of(stored, size))
         head.cap = _cap(model.logit_cap)
-        if self._screens:
-            self._weights.add_sketch(stored.weight, head)
         self._kept.append(head)
         return head
 
-    def _shortlist(self, shortlist: layout.Shortlist, exact: layout.Matrix, head: abi.Head) -> Operations:
+    def _screen(self, exact: layout.Matrix, head: abi.Head) -> None:
+        """End the decoder step with bounds from a sketch of the head, and then the panels that matter."""
+        size, spreads = self._hidden_size, np.ones(self._hidden_size, np.float32)
+        self._weights.add_sketch(exact, head.point(spreads=spreads))
+        screening = (Kind.SCREEN_VOCABULARY, head), (Kind.RESCORE, head)
+        if not self._is_quantized:
+            self.columns = max(self.columns, _aligned(self._wide + size))
+            scaling = abi.Norm(SpanSet.TOKENS, self._normalized, self._wide, size, NormKind.NONE, True)
+            self._add(Kind.NORM, scaling.point(gain=spreads))
+            summing = (Kind.REFINE_SUMS, head), (Kind.ADD_UP_SUMS, head)
+            self.screened_with_logsumexp = self._finish(*screening, *summing)
+        self.screened = self._finish(*screening)
+
+    def _shortlist(self, shortlist: layout.Shortlist, exact: layout.Matrix, head: abi.Head) -> None:
         """End the decoder step with estimates from the low-rank head, and then the exact candidates."""
         rank = shortlist.projection.weight.outputs
         require(self._is_quantized, "a shortlist has no int8 head")
         require(shortlist.head.weight.outputs == exact.outputs, "the shortlist has another vocabulary")
+        require(shortlist.head.bias, "the shortlist has no bias")
         self._weights.arrange_by_output(exact)
         self._add(Kind.LINEAR, self._linear(shortlist.projection, self._normalized, self._wide))
         self._input([shortlist.head], self._wide, size=rank)
         low_rank = abi.Head(SpanSet.TOKENS, self._wide).point(**self._weights_of(shortlist.head, rank))
         self._add(Kind.ESTIMATE_VOCABULARY, low_rank)
         self._input([layout.Linear(exact)], self._normalized)  # the low-rank input overwrote its bytes
-        return self._finish((Kind.COMPUTE_CANDIDATES, head))
+        self.shortlisted = self._finish((Kind.COMPUTE_CANDIDATES, head))
 
     def _input(
         self,

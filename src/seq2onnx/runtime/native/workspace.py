@@ -63,8 +63,8 @@ class Workspace:
     def top_k(self, rows: int, vocabulary: int, need: Need) -> Logits:
         named = 0 if need.named is None else need.named.shape[1]
         if (size := (rows, named, need.top_k, need.logsumexp, need.shortlist)) != self._top_k_size:
-            # A shortlist keeps an fp16 estimate of each logit, and screening a bound on each panel.
-            floats = rows * max(SEGMENTS, panel_count(vocabulary) * (PANEL // 2 if need.shortlist else 1))
+            # A shortlist keeps each logit's estimate in fp16, and screening each panel's bound and sum.
+            floats = rows * max(SEGMENTS, panel_count(vocabulary) * (PANEL // 2 if need.shortlist else 2))
             if floats > len(self._partial):
                 self._partial = np.empty(floats, np.float32)
             ids, sums = np.empty((rows, named + need.top_k), np.int64), np.empty((rows, 2), np.float32)

@@ -20,7 +20,7 @@ typedef struct {
 
 extern const Kernel embed_kernel, norm_kernel, linear_kernel, sum_blocks_kernel, store_kv_kernel,
     attention_kernel, all_logits_kernel, scan_kernel, merge_kernel, screen_kernel, rescore_kernel,
-    rotate_kernel, nonzeros_kernel, estimate_kernel, candidates_kernel;
+    rotate_kernel, nonzeros_kernel, estimate_kernel, candidates_kernel, refine_kernel, add_up_kernel;
 
 typedef struct {
     int64_t start, stop;

@@ -182,11 +182,12 @@ typedef struct {
     float cap;     // 0, or a soft cap on the scaled scores
 } Attention;
 
-// With a sketch, |logit - its estimate| <= |input| * weight_errors + |input's rounding| * weight_norms.
+// A sketch holds (weights - centre) / spreads, and reads the int8 form of input * spreads. With that input,
+// |logit - its estimate| <= |input| * weight_errors + |input's rounding| * weight_norms.
 typedef struct {
     Linear linear;
     const Matrix *sketch;
-    const float *weight_errors, *weight_norms;
+    const float *weight_errors, *weight_norms, *centre, *spreads;
 } Head;
 
 typedef enum {
@@ -205,6 +206,8 @@ typedef enum {
     LIST_NONZEROS,
     ESTIMATE_VOCABULARY, // with a shortlist's low-rank head, then COMPUTE_CANDIDATES with the exact one
     COMPUTE_CANDIDATES,
+    REFINE_SUMS, // after RESCORE, for the logsumexp of a float head, and then ADD_UP_SUMS
+    ADD_UP_SUMS,
 } OperationKind;
 
 typedef struct {
@@ -226,7 +229,7 @@ EXPORT void help_forever(void);
 EXPORT void forget_helpers(void);
 
 EXPORT void sum_weights(const Matrix *matrix);
-// Fills an int8 or int4 `sketch`, and gives the norm of each output's rounding error and rounded weights.
-EXPORT void sketch_matrix(const Matrix *matrix, const Matrix *sketch, float *errors, float *norms);
+// Fills a head's int8 or int4 sketch, and gives the norm of each output's rounding error and rounded weights.
+EXPORT void sketch_matrix(const Head *head, float *errors, float *norms);
 
 EXPORT int supports(const char *instruction_set);

@@ -32,6 +32,8 @@ static const Kernel *const KERNELS[] = {
     [LIST_NONZEROS] = &nonzeros_kernel,
     [ESTIMATE_VOCABULARY] = &estimate_kernel,
     [COMPUTE_CANDIDATES] = &candidates_kernel,
+    [REFINE_SUMS] = &refine_kernel,
+    [ADD_UP_SUMS] = &add_up_kernel,
 };
 
 // Tasks are numbered through the whole program, so a home's next task only rises.

@@ -30,11 +30,16 @@ void sum_weights(const Matrix *matrix) {
     }
 }
 
+INLINE Floats standardized(const Head *head, int64_t input, int64_t output) {
+    return (weights_at(head->linear.matrix, input, output) - head->centre[input]) *
+           (1 / head->spreads[input]);
+}
+
 // The least scale at which each weight, and for int8 each pair of them, fits.
-static Floats group_scale(const Matrix *matrix, int64_t format, Range inputs, int64_t output) {
+static Floats group_scale(const Head *head, int64_t format, Range inputs, int64_t output) {
     Floats largest = splat(1e-30f), previous = splat(0);
     for (int64_t input = inputs.start; input < inputs.stop; input++) {
-        Floats weights = weights_at(matrix, input, output);
+        Floats weights = standardized(head, input, output);
         largest = maximum(largest, absolute(weights));
         if (format == INT8 && input % 2)
             largest = maximum(largest, absolute(weights + previous));
@@ -43,7 +48,8 @@ static Floats group_scale(const Matrix *matrix, int64_t format, Range inputs, in
     return largest / (format == INT8 ? 127.0f : 7.49f);
 }
 
-void sketch_matrix(const Matrix *matrix, const Matrix *sketch, float *errors, float *norms) {
+void sketch_matrix(const Head *head, float *errors, float *norms) {
+    const Matrix *matrix = head->linear.matrix, *sketch = head->sketch;
     assert(sketch->format >= INT8 && sketch->inputs == matrix->inputs && sketch->outputs == matrix->outputs);
     const int64_t groups = divide_up(matrix->inputs, sketch->group),
                   per_line = sketch->format == INT8 ? 4 : 8;
@@ -52,13 +58,13 @@ void sketch_matrix(const Matrix *matrix, const Matrix *sketch, float *errors, fl
         Floats error_squares = splat(0), squares = splat(0);
         for (int64_t group = 0; group < groups; group++) {
             const Range inputs = {group * sketch->group, least((group + 1) * sketch->group, matrix->inputs)};
-            const Floats scale = group_scale(matrix, sketch->format, inputs, output), inverse = 1 / scale;
+            const Floats scale = group_scale(head, sketch->format, inputs, output), inverse = 1 / scale;
             store(sketch->scales + (output / PANEL * groups + group) * PANEL + output % PANEL, scale);
             for (int64_t first = inputs.start; first < inputs.stop; first += per_line) {
                 Words line = {0};
                 for (int i = 0; i < per_line; i++) {
                     Floats weights =
-                        first + i < inputs.stop ? weights_at(matrix, first + i, output) : splat(0);
+                        first + i < inputs.stop ? standardized(head, first + i, output) : splat(0);
                     Ints levels = nearest(weights * inverse);
                     Floats rounded = to_floats(levels) * scale;
                     error_squares += (weights - rounded) * (weights - rounded), squares += rounded * rounded;
@@ -71,6 +77,8 @@ void sketch_matrix(const Matrix *matrix, const Matrix *sketch, float *errors, fl
         for (int lane = 0; lane < LANES; lane++)
             errors[output + lane] = sqrtf(error_squares[lane]), norms[output + lane] = sqrtf(squares[lane]);
     }
-    for (int64_t i = 0; matrix->corrected && i < matrix->corrected[panels_of(matrix)]; i++)
-        errors[matrix->corrections[i].output] += fabsf(matrix->corrections[i].residual);
+    for (int64_t i = 0; matrix->corrected && i < matrix->corrected[panels_of(matrix)]; i++) {
+        const Correction correction = matrix->corrections[i];
+        errors[correction.output] += fabsf(correction.residual) / head->spreads[correction.input];
+    }
 }
