@@ -59,6 +59,12 @@ def test_threads_bound_numpy_and_the_check(cli, checkpoint, tmp_path, monkeypatc
         assert (seen, blas.info()) == ([threads] * (len(before) + 1), before)
 
 
+def test_a_shortlist_needs_an_integer_precision(cli, checkpoint, tmp_path):
+    done = cli("export", checkpoint, tmp_path, "--shortlist")
+    assert done.status != 0
+    assert "--shortlist applies to int8 and int4 only. Add one of them to --precision." in done.err
+
+
 def test_monolith_writes_the_single_file(cli, checkpoint, tmp_path):
     assert cli("export", "--model", checkpoint, "--monolith", tmp_path).status == 0
     assert Manifest.read(tmp_path).precisions["fp32"].single_file == "model.onnx"

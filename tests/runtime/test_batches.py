@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import seq2onnx
 from seq2onnx.convert import reference
 from seq2onnx.formats.manifest import Manifest
 from seq2onnx.runtime.engines import open_engine
@@ -130,6 +131,25 @@ def test_screening_gives_the_full_heads_best_logits(family, precision):
         screened, best = batch.step(np.array([[token]]), Need(4)), np.argsort(-full)[:4]
         np.testing.assert_array_equal(screened.ids[0], best)
         np.testing.assert_array_equal(screened.values[0], full[best])
+
+
+@pytest.mark.filterwarnings("ignore:.*token ids that the tokenizer lacks")
+@pytest.mark.parametrize("family", ["t5", "bart"])
+def test_fp32_beams_screen_the_head_and_keep_their_tokens_and_scores(family):
+    model = seq2onnx.load(tiny.export(family, vocab_size=9001))
+    options = {"num_beams": 4, "num_return_sequences": 4, "max_new_tokens": 12, "no_repeat_ngram_size": 2}
+
+    def hypotheses():
+        results = model.generate(tiny.random_ids(0, 9, 3, 17), **options)
+        found = [each for result in results for each in result.hypotheses]
+        return [each.token_ids for each in found], [each.score for each in found]
+
+    tokens, scores = hypotheses()
+    model.runner.engine.programs.screened_with_logsumexp = None
+    expected_tokens, expected_scores = hypotheses()
+    assert tokens == expected_tokens
+    assert scores == pytest.approx(expected_scores, abs=1e-4)
+    assert scores != expected_scores, "the first search did not screen"
 
 
 def test_a_source_may_fill_a_position_table_of_any_length():

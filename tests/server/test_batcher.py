@@ -1,5 +1,6 @@
 import queue
 import threading
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -24,9 +25,9 @@ class Bench:
         self.runner = Runner(engine, tokenizer, None)
         self.batcher = Batcher(engine, self.sizes.append)
 
-    def submit(self, sources):
+    def submit(self, sources, **options):
         updates = queue.Queue()
-        requests = [make_request(self.engine, source) for source in sources]
+        requests = [make_request(self.engine, source, **options) for source in sources]
         groups = [RequestGroup([request], request.settings.options) for request in requests]
         tasks = [Task(self.runner, group, i, PLAIN, updates.put) for i, group in enumerate(groups)]
         self.batcher.submit(tasks)
@@ -72,6 +73,14 @@ def test_an_engine_that_cannot_open_a_batch_fails_requests_and_recovers(bench):
     assert [type(error) for error in bench.run(SOURCES[:3])] == [ZeroDivisionError] * 3
     bench.engine.open = sound
     assert bench.run(SOURCES) == expected(SOURCES)
+
+
+def test_a_request_that_samples_does_not_take_the_shortlist_from_others(bench):
+    bench.engine.limits = replace(bench.engine.limits, has_shortlist=True)
+    for updates in [bench.submit(SOURCES[:2]), bench.submit(SOURCES[:2], do_sample=True)]:
+        collect(updates, 2)
+    uses = [sorted({need.shortlist for _, need in batch.steps}) for batch in bench.engine.batches]
+    assert sorted(uses) == [[False], [True]]
 
 
 def test_a_team_works_under_load(bench):

@@ -437,7 +437,9 @@ def test_cross_attention_over_an_int8_cache(kernels, size, length, rows):
 
 
 def top_k_of(bench, head, steps, named, top_k, with_logsumexp):
-    rows = len(bench.x)
+    """Run a head's operations. A step is a kind for `head`, or a kind with arguments of its own."""
+    rows, panels = len(bench.x), packing.panel_count(head.matrix_target.outputs)
+    scratch = panels * (PANEL // 2 if Kind.COMPUTE_CANDIDATES in steps else 2)
     ids = np.hstack([named, np.zeros((rows, top_k), np.int64)])
     logits, sums = np.empty(ids.shape, np.float32), np.empty((rows, 2), np.float32)
     bench.call.named, bench.call.top_k = named.shape[1], top_k
@@ -446,13 +448,37 @@ def top_k_of(bench, head, steps, named, top_k, with_logsumexp):
         logits=logits,
         logsumexp=sums if with_logsumexp else None,
         candidates=np.empty((rows, abi.SEGMENTS, top_k), abi.CANDIDATE),
-        partial=np.empty(
-            (rows, max(abi.SEGMENTS, packing.panel_count(head.matrix_target.outputs))), np.float32
-        ),
+        partial=np.empty(rows * max(abi.SEGMENTS, scratch), np.float32),
         floors=np.full(rows, -np.inf, np.float32),
     )
-    bench.run(*((kind, head) for kind in steps))
+    bench.run(*(step if isinstance(step, tuple) else (step, head) for step in steps))
+    assert (bench.call.floors_target == -np.inf).all(), "the next call starts from these"
     return ids, logits, sums
+
+
+def sketch(bench, head):
+    """Give the head its sketch, and the bench the bytes that the sketch reads."""
+    size, x = head.matrix_target.inputs, bench.x.copy()
+    packing.sketch_head(head.point(spreads=np.ones(size, np.float32)), bench.kernels, np.zeros)
+    bench.run((Kind.NORM, abi.Norm(size=size, quantizes=True).point(gain=head.spreads_target)))
+    bench.x[:] = x
+
+
+def all_logits(bench, head):
+    bench.call.point(logits=(logits := np.empty((len(bench.x), head.matrix_target.outputs), np.float32)))
+    bench.run((Kind.ALL_LOGITS, head))
+    return logits
+
+
+def ranked(everything, top_k):
+    """Name up to three tokens in each row. Return them, and the top-k and the logsumexps to expect."""
+    named, others = np.full((len(everything), 3), -1), everything.copy()
+    for row, logits in enumerate(everything):
+        tokens = sorted({logits.argmax(), len(logits) - 1, 0})[: 3 - row % 4]
+        named[row, : len(tokens)], others[row, tokens] = tokens, -np.inf
+    ids = np.hstack([named, np.argsort(-others, axis=1, kind="stable")[:, :top_k]])
+    values = np.where(ids < 0, -np.inf, np.take_along_axis(everything, ids, axis=1))
+    return named, (ids.tolist(), values.tolist()), [logsumexp(everything), logsumexp(others)]
 
 
 @pytest.mark.parametrize("kind", ["fp32", "bf16 in fp32", "int8"])
@@ -467,25 +493,102 @@ def test_the_head_ranks_as_all_the_logits_would(kernels, kind, vocabulary, rows,
     head, bench = abi.Head().point(matrix=matrix, bias=bias), Bench(kernels, normal(1, rows, size))
     head.cap = cap
     bench.quantize(size)
-    bench.call.point(logits=(everything := np.empty((rows, vocabulary), np.float32)))
-    bench.run((Kind.ALL_LOGITS, head))
-
-    named, others = np.full((rows, 3), -1), everything.copy()
-    for row in range(rows):
-        tokens = sorted({everything[row].argmax(), vocabulary - 1, 0})[: 3 - row % 4]
-        named[row, : len(tokens)], others[row, tokens] = tokens, -np.inf
-    expected = np.hstack([named, np.argsort(-others, axis=1, kind="stable")[:, :top_k]])
-    values = np.where(expected < 0, -np.inf, np.take_along_axis(everything, expected, axis=1))
+    named, expected, totals = ranked(all_logits(bench, head), top_k)
 
     ids, logits, sums = top_k_of(bench, head, [Kind.SCAN_VOCABULARY, Kind.MERGE_TOP_K], named, top_k, True)
-    assert (ids.tolist(), logits.tolist()) == (expected.tolist(), values.tolist())
-    np.testing.assert_allclose(sums.T, [logsumexp(everything), logsumexp(others)], rtol=1e-6, atol=1e-5)
+    assert (ids.tolist(), logits.tolist()) == expected
+    np.testing.assert_allclose(sums.T, totals, rtol=1e-6, atol=1e-5)
 
-    packing.sketch_head(head, kernels, np.zeros)
+    sketch(bench, head)
     ids, logits, _ = top_k_of(bench, head, [Kind.SCREEN_VOCABULARY, Kind.RESCORE], named, top_k, False)
-    assert (ids.tolist(), logits.tolist()) == (expected.tolist(), values.tolist())
+    assert (ids.tolist(), logits.tolist()) == expected
     if vocabulary > 1000:
-        assert np.isnan(bench.call.partial_target).mean() < 0.75, "most panels are never computed"
+        bounds = bench.call.partial_target.reshape(rows, 2, -1)[:, 0]
+        assert np.isnan(bounds).mean() < 0.75, "most panels are never computed"
+
+
+SCREENED_SUM = (Kind.SCREEN_VOCABULARY, Kind.RESCORE, Kind.REFINE_SUMS, Kind.ADD_UP_SUMS)
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "rows", "spread", "cap"),
+    [(11, 1, 3, 0), (4507, 99, 3, 0), (4507, 3, 9, 0), (4507, 3, 5, 30), (12_001, 2, 0.01, 0)],
+)
+def test_a_screened_head_gives_the_logsumexp(kernels, vocabulary, rows, spread, cap):
+    size, matrix = 133, abi.Matrix(inputs=133, outputs=vocabulary)
+    # As in T5, the inputs' weights differ in size and are far from centred.
+    sizes = np.exp(normal(2, size, 1))
+    weights = (normal(0, size, vocabulary) + 3 * normal(3, size, 1)) * sizes
+    packing.pack_floats(matrix, lambda: [packing.Strip(0, 0, weights)], np.zeros)
+    head = abi.Head().point(matrix=matrix, bias=packing.padded(normal(4, vocabulary) * spread / 9 - 9, PANEL))
+    head.cap, x = cap, normal(1, rows, size) / sizes.T * spread / math.sqrt(size)
+    together, alone = Bench(kernels, x), Bench(kernels, x[:1])
+    named, expected, totals = ranked(all_logits(together, head), 4)
+    sketch(together, head)
+    ids, logits, sums = top_k_of(together, head, SCREENED_SUM, named, 4, True)
+    assert (ids.tolist(), logits.tolist()) == expected
+    np.testing.assert_allclose(sums.T, totals, rtol=0, atol=1e-4)
+    sketch(alone, head)
+    alone.call.threads = 1
+    np.testing.assert_array_equal(top_k_of(alone, head, SCREENED_SUM, named[:1], 4, True)[2], sums[:1])
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(7, 3), (37, 65), (130, 147), (64, 16)])
+def test_int8_arranged_by_output_gives_the_same_bits(kernels, inputs, outputs):
+    def results():
+        bench = Bench(kernels, normal(0, 5, inputs))
+        bench.quantize(inputs)
+        logits = all_logits(bench, abi.Head().point(matrix=matrix))
+        bench.call.point(token_ids=np.arange(5) * 37 % outputs)
+        bench.run((Kind.EMBED, abi.Embed().point(table=matrix)))
+        return np.hstack([logits, bench.x])
+
+    matrix, _ = packed(kernels, "int8", inputs, outputs)
+    expected = results()
+    packing.arrange_by_output(matrix)
+    np.testing.assert_array_equal(results(), expected)
+
+
+def shortlist_of(kernels, size, vocabulary, bias):
+    """Return a head, and the steps of a shortlist whose estimates are its logits without `bias`."""
+    (matrix, _), (copy, _) = (packed(kernels, "int8", size, vocabulary) for _ in range(2))
+    packing.arrange_by_output(matrix)
+    low_rank = abi.Head().point(matrix=copy, bias=packing.padded(np.zeros(vocabulary, np.float32), PANEL))
+    head = abi.Head().point(matrix=matrix, bias=packing.padded(bias.astype(np.float32), PANEL))
+    return head, [(Kind.ESTIMATE_VOCABULARY, low_rank), Kind.COMPUTE_CANDIDATES]
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "rows", "top_k", "cap"),
+    [(11, 1, 1, 0), (1031, 99, 5, 0), (9001, 3, 64, 0), (9001, 3, 8, 200)],
+)
+def test_a_shortlist_with_good_estimates_ranks_as_all_the_logits_would(kernels, vocabulary, rows, top_k, cap):
+    head, steps = shortlist_of(kernels, 37, vocabulary, normal(0, vocabulary) / 50 - 20)
+    head.cap, bench = cap, Bench(kernels, normal(1, rows, 37) / 4)
+    bench.quantize(37)
+    named, expected, totals = ranked(all_logits(bench, head), top_k)
+    ids, logits, sums = top_k_of(bench, head, steps, named, top_k, True)
+    assert (ids.tolist(), logits.tolist()) == expected
+    np.testing.assert_allclose(sums.T, totals, atol=0.1)  # a third or more of the sum is estimated
+
+
+def test_a_shortlist_misses_an_underrated_winner_unless_it_is_named(kernels):
+    bench, bias = Bench(kernels, normal(1, 1, 37).repeat(2, axis=0)), np.zeros(9001)
+    bench.quantize(37)
+    winner = all_logits(bench, shortlist_of(kernels, 37, 9001, bias)[0])[0].argmin()
+    bias[winner] = 1000
+    head, steps = shortlist_of(kernels, 37, 9001, bias)
+    everything = all_logits(bench, head)[0]
+    ids, logits, _ = top_k_of(bench, head, steps, np.array([[winner], [-1]]), 1, False)
+    assert logits[0, 0] == everything.max()
+    assert ids[:, 1].tolist() == [everything.argsort()[-2]] * 2
+
+
+def test_a_shortlist_reports_a_nan(kernels):
+    head, steps = shortlist_of(kernels, 3, 9001, np.zeros(9001))
+    bench = Bench(kernels, [[1, np.nan, 2]])
+    bench.quantize(3)
+    assert np.isnan(top_k_of(bench, head, steps, np.zeros((1, 0), np.int64), 2, True)[1]).all()
 
 
 @pytest.mark.parametrize(
@@ -497,8 +600,7 @@ def test_one_nan_weight_in_the_head_is_reported(kernels, steps, token):
     weights[3, token] = np.nan
     packing.pack_floats(matrix, lambda: [packing.Strip(0, 0, weights)], np.zeros)
     head, bench = abi.Head().point(matrix=matrix), Bench(kernels, normal(1, 2, 21))
-    packing.sketch_head(head, kernels, np.zeros)
-    bench.quantize(21)
+    sketch(bench, head)
     _, logits, _ = top_k_of(bench, head, steps, np.zeros((2, 0), np.int64), 2, False)
     assert np.isnan(logits).any(axis=1).all()
 
@@ -517,8 +619,7 @@ def test_the_int4_sketch_keeps_a_winner_that_it_underrates_by_five_deviations(ke
     bias = np.zeros(64, np.float32)
     bias[rival] = 10
     head, bench = abi.Head().point(matrix=matrix, bias=bias), Bench(kernels, x)
-    packing.sketch_head(head, kernels, np.zeros)
-    bench.quantize(size)
+    sketch(bench, head)
     steps = [Kind.SCREEN_VOCABULARY, Kind.RESCORE]
     assert top_k_of(bench, head, steps, np.zeros((1, 0), np.int64), 1, False)[0].tolist() == [[winner]]
 
