@@ -7,7 +7,7 @@ heads of that rank, this one has the least squared error in the logits on the te
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -28,6 +28,8 @@ LEAST_VOCABULARY = 8192
 
 # Of the width. Fitted on 60 sentences, t5-small misses under 0.1% of the best tokens, and at 1/8 up to 0.7%.
 _RANK_SHARE = 3 / 16
+# Each estimate is raised by this many standard deviations of its error, which about halves the misses.
+_DEVIATIONS = 4
 _HELD_OUT_EVERY = 5
 _TEXTS_PER_PASS = 32
 _LARGEST_BIAS = 1e4  # the kernels keep estimates in fp16
@@ -56,19 +58,16 @@ def write_shortlist(path: Path, spec: Spec, sources: Texts, decoder_ids: Texts) 
     mean_input, covariance = _input_moments(spec, sources, decoder_ids)
     # What all tokens' weights have in common changes no ranking, so no rank is spent on it.
     mean_weight, weight_covariance = _weight_moments(weight)
-    down, up = _factorize(covariance, weight_covariance, math.ceil(weight.shape[1] * _RANK_SHARE))
-
-    def centred() -> Iterator[Floats]:
-        return (block - mean_weight for block in weight.blocks())
-
-    bias = np.concatenate([block @ mean_input for block in centred()])
-    if spec.head.bias:
-        bias += spec.head.bias.read()
+    down, up, lost = _factorize(covariance, weight_covariance, math.ceil(weight.shape[1] * _RANK_SHARE))
+    table, biases = [], []
+    for block in weight.blocks():
+        centred = block - mean_weight
+        table.append(pair_limited(centred @ up))
+        biases.append(centred @ mean_input + _DEVIATIONS * np.linalg.norm(centred @ lost, axis=1))
+    bias = np.concatenate(biases) + (spec.head.bias.read() if spec.head.bias else 0)
     return layout.Shortlist(
-        projection=_write_linear(file, [down], -down @ mean_input),
-        head=_write_linear(
-            file, (block @ up for block in centred()), bias.clip(-_LARGEST_BIAS, _LARGEST_BIAS)
-        ),
+        projection=_write_linear(file, [pair_limited(down)], -down @ mean_input),
+        head=_write_linear(file, table, bias.clip(-_LARGEST_BIAS, _LARGEST_BIAS)),
     )
 
 
@@ -85,7 +84,7 @@ def _input_moments(spec: Spec, sources: Texts, decoder_ids: Texts) -> tuple[Floa
     mean = sums / count
     covariance = products / count - np.outer(mean, mean)
     # A short text leaves many directions unseen, so the covariance is shrunk towards its diagonal.
-    shrinkage = width / (width + 4 * count)
+    shrinkage = width / (width + count)
     variances = covariance.diagonal() + 1e-6 * products.trace() / (count * width) + 1e-20
     return mean.astype(np.float32), (1 - shrinkage) * covariance + shrinkage * np.diag(variances)
 
@@ -101,26 +100,29 @@ def _weight_moments(weight: Tensor) -> tuple[Floats, Doubles]:
     return mean.astype(np.float32), products / count - np.outer(mean, mean)
 
 
-def _factorize(inputs: Doubles, weights: Doubles, rank: int) -> tuple[Floats, Floats]:
+def _factorize(inputs: Doubles, weights: Doubles, rank: int) -> tuple[Floats, Floats, Floats]:
     """Return `down` [rank, width] and `up` [width, rank], such that head @ up @ down is close to the head.
 
-    The arguments are the covariances of the head's inputs and of its weights.
+    The arguments are the covariances of the head's inputs and of its weights. The third result has the other
+    directions: the norm of a token's weights along them is the standard deviation of its estimate's error.
     """
     root = np.linalg.cholesky(inputs)
     variances, directions = np.linalg.eigh(root.T @ weights @ root)
-    variances, directions = variances[-rank:], directions[:, -rank:]
+    variances, kept, lost = variances[-rank:], directions[:, -rank:], root @ directions[:, :-rank]
     # Both factors are rounded to int8, so each takes half of a direction's range.
     balance = np.maximum(variances, 1e-8 * variances[-1] + 1e-30) ** 0.25
-    down, up = np.linalg.solve(root.T, directions * balance).T, root @ directions / balance
-    return down.astype(np.float32), up.astype(np.float32)
+    down, up = np.linalg.solve(root.T, kept * balance).T, root @ kept / balance
+    return down.astype(np.float32), up.astype(np.float32), lost.astype(np.float32)
 
 
-def _write_linear(file: DataFile, blocks: Iterable[Floats], bias: Floats) -> layout.Linear:
+def _write_linear(
+    file: DataFile, blocks: list[tuple[NDArray[np.int8], Floats]], bias: Floats
+) -> layout.Linear:
     def write(parts: Iterable[NDArray[Any]]) -> layout.Array:
         tensor = file.add("shortlist", parts)
         dtype = cast(Any, tensor.dtype.numpy().name)
         return layout.Array("shortlist", tensor.offset or 0, dtype, tensor.shape.numpy())
 
-    values, scales = map(write, zip(*map(pair_limited, blocks), strict=True))
+    values, scales = map(write, zip(*blocks, strict=True))
     outputs, inputs = values.shape
     return layout.Linear(layout.Matrix(inputs, outputs, values, True, scales), write([bias]))
