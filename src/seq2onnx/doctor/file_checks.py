@@ -81,5 +81,6 @@ def check_hashes(subject: Subject, report: Report, downloads: bool) -> None:
 def _examined_files(manifest: Manifest, precision: str | None) -> dict[str, FileRecord]:
     """Return the records of the files to hash. Naming a precision leaves out the files of the others."""
     others = [graphs for name, graphs in manifest.precisions.items() if precision not in (None, name)]
-    stems = tuple(stem for each in others for stem in (each.encoder, each.decoder, each.single_file) if stem)
+    files = [(each.encoder, each.decoder, each.single_file, each.shortlist) for each in others]
+    stems = tuple(stem for names in files for stem in names if stem)
     return {name: record for name, record in manifest.files.items() if not name.startswith(stems)}

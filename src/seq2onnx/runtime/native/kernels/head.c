@@ -251,7 +251,7 @@ static void rescore(const void *arguments, const Call *call, int64_t row, int64_
     const int64_t panels = panels_of(head->sketch), *named = list->ids + row * columns_of(list);
     const float *bounds = screened_row(head, call, row).bounds;
     Candidate *best = list->candidates + row * SEGMENTS * list->top_k;
-    RowScan computed = {splat(0), -INFINITY};
+    RowScan computed = {splat(0), -INFINITY, 0};
     clear(best, list->top_k);
     for (int64_t i = 0; i < list->named && named[i] >= 0; i++)
         if (!isnan(bounds[named[i] / PANEL]))

@@ -239,7 +239,9 @@ static void compute_candidates(const void *arguments, const Call *call, int64_t 
     uint16_t *estimates = estimates_of(head, call, row);
     compute_named(head, call, row, estimates);
     const float threshold = find_threshold(estimates, count);
-    Shortlist list = {estimates, top->candidates + row * SEGMENTS * top->top_k, .logsumexp = -INFINITY};
+    Shortlist list = {.estimates = estimates,
+                      .best = top->candidates + row * SEGMENTS * top->top_k,
+                      .logsumexp = -INFINITY};
     clear(list.best, top->top_k);
     for (int64_t start = 0; start < count; start += SEARCHED) {
         int32_t tokens[SEARCHED];
