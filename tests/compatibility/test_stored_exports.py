@@ -13,6 +13,8 @@ import pytest
 import seq2onnx
 from seq2onnx.errors import FolderError, Seq2OnnxWarning
 from seq2onnx.formats.manifest import FORMAT_VERSION, FileRecord, Manifest
+from seq2onnx.runtime.native.abi import Format, SpanSet
+from tests.support import tiny
 
 HERE = Path(__file__).parent
 every_version = pytest.mark.parametrize("version", [1, 2])
@@ -64,3 +66,13 @@ def test_a_newer_format_is_refused(tmp_path):
     (folder / "seq2onnx.json").write_text(json.dumps({"format_version": FORMAT_VERSION + 1}))
     with pytest.raises(FolderError, match="Upgrade seq2onnx"):
         seq2onnx.load(folder)
+
+
+def test_only_a_new_quantized_export_caches_its_input_in_int8():
+    def cache_format(folder, precision):
+        return seq2onnx.load(folder, precision).runner.engine.programs.caches[SpanSet.SOURCE].format
+
+    for precision, new in (("int8", Format.SCALED_BYTES), ("fp32", Format.FLOAT32)):
+        assert cache_format(tiny.export("t5"), precision) == new
+    for precision in ("int8", "int4"):
+        assert cache_format(HERE / "format_2", precision) == Format.FLOAT16
