@@ -16,6 +16,7 @@ from transformers import (
 
 from seq2onnx.options import GenerationOptions
 from seq2onnx.runtime.decoding.sampling import draw, drawable
+from seq2onnx.runtime.decoding.settings import DecodingSettings
 from seq2onnx.runtime.groups import RequestGroup
 from seq2onnx.runtime.protocol import Limits
 from seq2onnx.runtime.runner import Runner
@@ -122,3 +123,24 @@ def test_sampling_from_one_token_is_greedy_under_the_same_rules():
     rules = {"repetition_penalty": 1.5, "min_new_tokens": 9, "forced_bos_token_id": 4}
     sampled = decode(random_engine(), [[2], [5]], do_sample=True, top_k=1, **rules)
     assert sampled == decode(random_engine(), [[2], [5]], **rules)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"do_sample": True, "top_k": 5, "num_return_sequences": 3},
+        {"do_sample": True, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.5, "min_new_tokens": 3},
+        {"do_sample": True, "top_k": 1, "num_beams": 3, "no_repeat_ngram_size": 1},
+        {"num_beams": 6, "num_beam_groups": 6, "diversity_penalty": 9.0, "num_return_sequences": 6},
+        {"num_beams": 6, "num_beam_groups": 2, "diversity_penalty": 0.7, "repetition_penalty": 1.5},
+    ],
+)
+def test_a_top_k_gives_the_outputs_of_whole_rows(options, monkeypatch):
+    engine, sources = random_engine(200), [[source, 5] for source in range(6)]
+    if options.get("do_sample"):
+        options, script = options | {"seed": 0}, engine.script
+        engine.script = lambda *row: np.round(4 * script(*row)) / 4  # with many ties
+    found = decode(engine, sources, max_new_tokens=8, **options)
+    assert all(need.top_k for _, need in engine.batches[0].steps)
+    monkeypatch.setattr(DecodingSettings, "_top_k", lambda _: 0)
+    assert decode(engine, sources, max_new_tokens=8, **options) == found

@@ -157,10 +157,10 @@ class BeamSampling(BeamSearch):
         options, parts = self._options, []
         for beam, total in enumerate(self._totals()):
             if total > -inf:
-                row = scores.values[self._first_row + beam]
+                tokens, row = scores.by_token(self._first_row + beam)
                 ids, values = drawable(row, options, self._settings.candidates_per_beam)
                 values += total - (logsumexp(values) if options.renormalize_logits else 0)
-                parts.append((values, np.full(len(ids), beam), ids))
+                parts.append((values, np.full(len(ids), beam), tokens[ids]))
         totals, parents, ids = (np.concatenate(column) for column in zip(*parts, strict=True))
         drawn = np.argsort(-totals - self._random.gumbel(size=len(totals)))[: self._candidate_count]
         return map(Candidate, totals[drawn].tolist(), parents[drawn].tolist(), ids[drawn].tolist())

@@ -13,7 +13,7 @@ from seq2onnx.runtime.decoding.request import Request
 from seq2onnx.runtime.decoding.scores import Scores, logsumexp
 from seq2onnx.runtime.decoding.search import Search
 from seq2onnx.runtime.decoding.sequences import Move, Sequences
-from seq2onnx.runtime.protocol import Floats
+from seq2onnx.runtime.protocol import Floats, Ids
 
 
 class DiverseBeams(Search):
@@ -61,24 +61,25 @@ class _Group(BeamSearch):
         self._taken = taken
 
     def _children(self, beams: list[list[int]], scores: Scores, candidates: Candidates) -> list[Candidate]:
-        rows = scores.values[self._first_row : self._first_row + self._size].copy()
+        own = slice(self._first_row, self._first_row + self._size)
+        rows, ids = scores.values[own].copy(), None if scores.logits.ids is None else scores.logits.ids[own]
         if not self._settings.is_forced(len(beams[0])):
-            for row, tokens in zip(rows, beams, strict=True):
-                self._diversify(row, tokens)
+            for beam, tokens in enumerate(beams):
+                self._diversify(rows[beam], None if ids is None else ids[beam], tokens)
         if self._options.renormalize_logits:
             rows -= logsumexp(rows)[:, None]
         totals = np.array([self._totals()], np.float32)
-        best = best_candidates(rows, None, totals, self._candidate_count).of(0, self._candidate_count)
+        best = best_candidates(rows, ids, totals, self._candidate_count).of(0, self._candidate_count)
         children = self._sift(best, beams, scores)[: self._size]
         # Even a group that ends here has chosen its tokens.
         going_on = [each.token for each in best if each.token not in self._settings.end_tokens]
         self._taken.update(going_on[: self._size])
         return children if children and self._can_improve(best[0].total, len(beams[0]) + 1) else []
 
-    def _diversify(self, row: Floats, tokens: list[int]) -> None:
+    def _diversify(self, row: Floats, ids: Ids | None, tokens: list[int]) -> None:
         options = self._options
         for token, count in self._taken.items():
             # Transformers takes this off before the repetition penalties multiply the score.
             factor = options.repetition_penalty if token in tokens else 1
             factor /= options.encoder_repetition_penalty if token in self.request.source else 1
-            row[token] -= options.diversity_penalty * count * factor
+            row[token if ids is None else ids == token] -= options.diversity_penalty * count * factor

@@ -105,7 +105,8 @@ class Sampling(GreedySearch):
         for beam, tokens in enumerate(self._beams()):
             token, row = tokens[-1], self._first_row + beam
             if beam not in self._finished:
-                token = draw(scores.values[row], self._options, self._random)
+                ids, values = scores.by_token(row)
+                token = ids.item(draw(values, self._options, self._random))
                 if output := self._take(beam, tokens, token, scores, row):
                     self._finished[beam] = output
             chosen.append(token)

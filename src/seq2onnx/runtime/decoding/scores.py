@@ -31,6 +31,14 @@ class Scores(NamedTuple):
         tokens: Ids = columns if ids is None else ids[np.arange(len(columns)), columns]
         return tokens
 
+    def by_token(self, row: int) -> tuple[Ids, Floats]:
+        """Return a row's tokens in rising order, and their scores."""
+        if self.logits.ids is None:
+            return np.arange(self.values.shape[1]), self.values[row]
+        ids = self.logits.ids[row]
+        columns = ids.argsort()[np.count_nonzero(ids < 0) :]
+        return ids[columns], self.values[row, columns]
+
     def best(self, row: int, count: int, also: Sequence[int] = ()) -> dict[int, float]:
         """Return a row's best tokens with their scores, best first, and then `also`, which were named."""
         values = self.values[row]

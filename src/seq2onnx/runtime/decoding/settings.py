@@ -19,6 +19,8 @@ StoppingCriterion = Callable[[list[int]], bool]
 NO_TOKEN_LEFT = (
     "The logits processors and constraints ban every token that could come next. Allow at least one."
 )
+# Sampling also keeps the tokens that tie with the last of its `top_k`, which is common in fp16.
+_SAMPLED_TIES = 12
 
 
 class DecodingSettings:
@@ -124,14 +126,26 @@ class DecodingSettings:
         options = self.options
         has_beams, has_logprobs = options.num_beams > 1, options.logprobs is not None
         is_scored = options.output_scores or options.num_return_sequences > 1 or has_logprobs
-        # Which tokens diverse beams penalize is not known before the step.
-        if options.do_sample or options.num_beam_groups > 1 or self.callbacks:
-            return Need(0, has_beams or is_scored)
-        top_k = max(self.candidates_per_beam * self.beam_size if has_beams else 1, options.logprobs or 0)
+        top_k = self._top_k()
+        if options.do_sample or options.num_beam_groups > 1 or self.callbacks:  # these take no estimates
+            return Need(top_k, has_beams or is_scored)
         shortlist = limits.has_shortlist and not has_logprobs and top_k <= MOST_TOP_K
         return Need(
             top_k, has_beams or is_scored, estimates_tail=has_beams and not has_logprobs, shortlist=shortlist
         )
+
+    def _top_k(self) -> int:
+        """Count the best tokens of each row that the search reads. 0 means that it reads them all."""
+        options = self.options
+        # Diverse beams renormalize after penalizing tokens that are not known before the step.
+        is_renormalized_late = options.num_beam_groups > 1 and options.renormalize_logits
+        if self.callbacks or is_renormalized_late or (options.do_sample and not options.top_k):
+            return 0
+        # That is enough for a group of diverse beams too, even if every other beam's token is among them.
+        count = self.candidates_per_beam * self.beam_size if options.num_beams > 1 else 1
+        if options.do_sample:
+            count = max(count, options.top_k + _SAMPLED_TIES)
+        return max(count, options.logprobs or 0)
 
     def _processors(self, source: Sequence[int]) -> Iterator[LogitsProcessor]:
         """Yield the logits processors in the order in which they apply."""

@@ -30,6 +30,7 @@ _MOST_LISTED = 65535  # the kernels number a row's nonzero inputs in 16 bits
 _RESIDUAL = 0
 
 Operations = ctypes.Array[abi.Operation]
+_MOST_SCREENED = 32  # for a top-k as large as sampling's, screening costs more than it saves
 
 
 class Programs:
@@ -72,7 +73,8 @@ class Programs:
         """Choose the decoder step that gives so many rows their top-k at the least cost."""
         if self.shortlisted and need.shortlist:
             return self.shortlisted
-        if self.screened and rows <= self.screened_rows and not need.logsumexp:
+        is_few = rows <= self.screened_rows and need.top_k <= _MOST_SCREENED
+        if self.screened and is_few and not need.logsumexp:
             return self.screened
         if self.screened_with_logsumexp and need.estimates_tail:
             return self.screened_with_logsumexp
