@@ -14,6 +14,7 @@ import seq2onnx
 from seq2onnx.errors import FolderError, Seq2OnnxWarning
 from seq2onnx.formats.manifest import FORMAT_VERSION, FileRecord, Manifest
 from seq2onnx.runtime.native.abi import Format, SpanSet
+from seq2onnx.runtime.ort.sessions import Device
 from tests.support import tiny
 
 HERE = Path(__file__).parent
@@ -35,9 +36,10 @@ def test_the_stored_files_are_unchanged(version):
 
 @every_version
 @pytest.mark.parametrize("beams", [1, 3])
-def test_fp32_gives_transformers_ids(version, beams):
+@pytest.mark.parametrize("engine", [None, "onnxruntime"])
+def test_fp32_gives_transformers_ids(version, beams, engine):
     expected = answers(version)
-    model = seq2onnx.load(HERE / f"format_{version}")
+    model = seq2onnx.load(HERE / f"format_{version}", engine=engine)
     results = model.generate(expected["texts"], num_beams=beams, max_new_tokens=12)
     assert [result.token_ids for result in results] == expected["ids"][str(beams)]
 
@@ -59,6 +61,14 @@ def test_format_1_runs_on_onnx_runtime_and_says_how_to_run_faster():
     with pytest.warns(Seq2OnnxWarning, match="export it again"):
         assert seq2onnx.load(HERE / "format_1").engine == "onnxruntime"
     assert seq2onnx.load(HERE / "format_2").engine == "native"
+
+
+def test_a_folder_without_a_step_graph_says_that_it_is_slow_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(Device, "named", lambda _: Device("cuda"))
+    monkeypatch.setattr(Device, "provider", "CPUExecutionProvider")
+    with pytest.warns(Seq2OnnxWarning, match="no step graph.*Export it again"):
+        model = seq2onnx.load(HERE / "format_2", device="cuda")
+    assert model.generate(answers(2)["texts"][0], max_new_tokens=12).token_ids == answers(2)["ids"]["1"][0]
 
 
 def test_a_newer_format_is_refused(tmp_path):

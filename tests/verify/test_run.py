@@ -18,6 +18,7 @@ from tests.support.checkpoints import make_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore::seq2onnx.Seq2OnnxWarning")
 
+ENGINES = ("portable graphs", "step graphs", "native kernels")
 FILES = {
     "fp32": "model.onnx",
     "fp16": "model_fp16.onnx",
@@ -95,12 +96,10 @@ def test_every_graph_of_a_sound_export_passes(sound, source):
     report = run(sound, source)
     assert failures(report) == set()
     assert report.reference == "transformers"
-    graphs = {
-        f"{p} {name}" for p, file in FILES.items() for name in ("portable graphs", "native kernels", file)
-    }
+    graphs = {f"{p} {name}" for p, file in FILES.items() for name in (*ENGINES, file)}
     assert {finding.subject for finding in report.findings} == {"files", "source", *graphs}
     exact = [f.figures.get("exact_matches") for f in report.findings if f.subject.startswith("fp32")]
-    assert [count for count in exact if count is not None] == [3, 3, 3]
+    assert [count for count in exact if count is not None] == [3, 3, 3, 3]
 
 
 @pytest.mark.parametrize("family", ["bart", "marian", "nllb", "madlad", "longt5_tglobal"])
@@ -140,7 +139,7 @@ def test_a_changed_weight_with_an_updated_hash_differs_from_the_source(source, e
     unproven = run(folder)
     assert unproven.passed
     assert "Not compared with the source" in unproven.as_text()
-    assert failing(run(folder, source)) == {"fp32 portable graphs", "fp32 native kernels"}
+    assert failing(run(folder, source)) == {f"fp32 {name}" for name in ENGINES}
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8", "int4"])
@@ -161,7 +160,8 @@ def test_an_ignored_mask_fails_without_a_source(graph, precision, sound, tmp_pat
     folder = copy_of(sound, tmp_path, precision)
     edit_graph(folder, f"onnx/{graph}{SUFFIXES[precision]}.onnx", ignore_mask)
     report = run(folder)
-    assert failing(report) == {f"{precision} portable graphs"}
+    users = ENGINES[:2] if graph == "encoder_model" else ENGINES[:1]
+    assert failing(report) == {f"{precision} {name}" for name in users}
     assert (f"{precision} portable graphs", "padded against alone") in failures(report)
 
 
@@ -175,7 +175,7 @@ def test_a_fault_in_the_single_file_fails(fault, precision, sound, tmp_path):
 
 def test_the_wrong_source_fails_every_precision_with_a_clear_margin(sound, tmp_path):
     report = run(sound, make_checkpoint(tmp_path / "other", seed=1))
-    assert failing(report) == {f"{p} {name}" for p in FILES for name in ("portable graphs", "native kernels")}
+    assert failing(report) == {f"{p} {name}" for p in FILES for name in ENGINES}
     first = next(finding for finding in report.findings if finding.differences)
     assert first.figures["exact_matches"] == 0
     assert not any(difference.near_tie for difference in first.differences)
@@ -191,7 +191,7 @@ def test_missing_and_cut_files_fail_and_the_rest_still_runs(sound, tmp_path):
     (folder / "onnx/encoder_model.onnx_data").unlink()
     (folder / "model_int8.onnx").write_bytes(b"cut")
     report = run(folder)
-    assert failing(report) == {"files", "fp32 portable graphs", "fp32 native kernels", "int8 model_int8.onnx"}
+    assert failing(report) == {"files", *(f"fp32 {name}" for name in ENGINES), "int8 model_int8.onnx"}
     assert "int8 native kernels" in {finding.subject for finding in report.findings}
 
 

@@ -100,11 +100,17 @@ def test_a_fault_that_only_a_search_meets_fails_verify_even_in_int8(fault, monke
     assert {each.check.removesuffix(" against replay") for each in failed} >= FAULTS[fault]
 
 
-@pytest.mark.parametrize(("fault", "index"), list(zip(FAULTS, [-1, 0, 0, -1], strict=True)), ids=NAMES)
+@pytest.mark.parametrize(("fault", "index"), list(zip(FAULTS, [-1, 1, 1, -1], strict=True)), ids=NAMES)
 def test_a_fault_that_only_a_search_meets_fails_the_self_check(fault, index, tmp_path, monkeypatch):
     plant(monkeypatch, fault, index)
     with pytest.raises(CheckError, match=r"against replay|when a beam forks"):
         seq2onnx.export(tiny.checkpoint("t5"), tmp_path / "out", "int8" if fault is lost_forks else "fp32")
+
+
+def test_the_self_check_compares_the_step_graph_with_the_checkpoint(tmp_path, monkeypatch):
+    plant(monkeypatch, after_step(lambda scores, _: scores._replace(values=scores.values * 1.1)), 1)
+    with pytest.raises(CheckError, match="step graphs differ from the checkpoint"):
+        seq2onnx.export(tiny.checkpoint("t5"), tmp_path / "out")
 
 
 @pytest.mark.parametrize("index", [0, -1])

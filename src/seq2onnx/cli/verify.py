@@ -33,6 +33,9 @@ def verify(
     variant: Variant = None,
     tokenizer: TokenizerName = None,
     threads: Annotated[int | None, flag("N", "Cores to use. Default: all.", min=1)] = None,
+    device: Annotated[
+        str, flag("NAME", "With cuda or cuda:N, also run there and compare with the CPU.")
+    ] = "cpu",
 ) -> None:
     """Check an export's files and run all its graphs.
 
@@ -58,6 +61,7 @@ def verify(
             variant=variant,
             tokenizer=tokenizer,
             threads=threads,
+            device=device,
             progress=progress,
         )
     print(report.as_json() if as_json else report.as_text(), flush=True)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from seq2onnx.convert import samples
-from seq2onnx.convert.graph import portable
+from seq2onnx.convert.graph import portable, step
 from seq2onnx.convert.graph.weights import StoredModel
 from seq2onnx.convert.layout import describe
 from seq2onnx.convert.quantize.calibration import Statistics, calibrate
@@ -26,7 +26,6 @@ from seq2onnx.tokenizer import Tokenizer
 Progress = Callable[[str, int, int], None]  # label, done, total
 
 _CALIBRATION_TOKENS = 256
-_TAKE_ROWS = "onnx/take_rows.onnx"
 
 
 def write_graphs(
@@ -46,7 +45,6 @@ def write_graphs(
     The quantized precisions get a shortlist if there are `shortlist` pairs to fit one on.
     """
     (folder / "onnx").mkdir(exist_ok=True)
-    portable.build_take_rows().save(folder / _TAKE_ROWS)
     statistics: Statistics = {}
     if set(precisions) != {"fp32"}:
         report("Calibrating", 0, 1)
@@ -100,11 +98,14 @@ def _write(
     suffix = SUFFIXES[precision]
     encoder, decoder = f"onnx/encoder_model{suffix}.onnx", f"onnx/decoder_model_merged{suffix}.onnx"
     layout = f"onnx/layout{suffix}.json"
-    graphs = Graphs(encoder, decoder, layout, _TAKE_ROWS)
+    prefill, one_step = f"onnx/prefill{suffix}.onnx", f"onnx/step{suffix}.onnx"
+    graphs = Graphs(encoder, decoder, layout, prefill, one_step)
     data_files = folder / graphs.data_files[0], folder / graphs.data_files[1]
     model = StoredModel.create(spec, precision, data_files, inputs, on_stored)
     portable.build_encoder(model).save(folder / encoder)
     portable.build_decoder(model).save(folder / decoder)
+    step.build_prefill(model).save(folder / prefill)
+    step.build_step(model).save(folder / one_step)
     shortlist = None
     if fitted and precision in SHORTLIST_PRECISIONS:
         report("Fitting the shortlist", 0, 1)

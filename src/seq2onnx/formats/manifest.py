@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -82,8 +81,9 @@ class Graphs:
 
     encoder: str  # this and `decoder` are the portable pair
     decoder: str
-    layout: str | None  # for the native engine; format 1 has none
-    take_rows: str | None  # reorders a KV cache on a GPU
+    layout: str | None = None  # for the native engine; format 1 has none
+    prefill: str | None = None  # this and `step` are for the ONNX Runtime engine, from format 3 on
+    step: str | None = None
     single_file: str | None = None
     text_model: str | None = None
     shortlist: str | None = None  # the low-rank head's data file, which only the native engine reads
@@ -136,9 +136,7 @@ class Manifest:
                     f"{folder} has format version {fields['format_version']}, and this seq2onnx reads up to "
                     f"{FORMAT_VERSION}. Upgrade seq2onnx, or export the model again."
                 )
-            manifest = msgspec.convert(
-                _from_format_1(fields) if fields["format_version"] == 1 else fields, cls
-            )
+            manifest = msgspec.convert(fields, cls)  # it passes over older formats' graphs that nothing runs
             manifest._check()
             return manifest
         except (msgspec.ValidationError, ValueError, KeyError, TypeError, AttributeError) as error:
@@ -156,15 +154,6 @@ class Manifest:
             raise ValueError(f"there is no precision {min(unknown)!r}")
         if not all(each.encoder and each.decoder for each in graphs):
             raise ValueError("a precision lacks its graphs")
-
-
-def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
-    """Rewrite a manifest of format 1, which had graphs tuned for ONNX Runtime in place of a layout."""
-    is_known = fields.pop("tuned_version") == 1
-    for graphs in fields["precisions"].values():
-        tuned, _ = graphs.pop("tuned"), graphs.pop("derived_tables")
-        graphs.update(layout=None, take_rows=tuned["take_rows"] if is_known else None)
-    return fields
 
 
 def parse_precision(name: object) -> str:

@@ -73,7 +73,7 @@ def _needed_files(label: str, manifest: Manifest, precision: str | None) -> list
             f"{label} holds {', '.join(manifest.precisions)}, not {precision}. Choose one of those, "
             f"or export the checkpoint again with --precision {precision}."
         )
-    files = graphs.encoder, graphs.decoder, graphs.layout, graphs.take_rows, graphs.shortlist
+    files = graphs.encoder, graphs.decoder, graphs.layout, graphs.prefill, graphs.step, graphs.shortlist
     names = [name for name in files if name]
     data = [name for name in manifest.files if name.rpartition("_data")[0] in names]
     settings = [name for name in manifest.files if not _is_graph(name) and name != CARD_NAME]

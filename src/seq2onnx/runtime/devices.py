@@ -14,11 +14,16 @@ def is_cuda(device: str) -> bool:
     return str(device).lower().partition(":")[0] == "cuda"
 
 
+def cuda_precisions(held: Collection[str]) -> list[str]:
+    """List those of a folder's precisions that CUDA can run."""
+    return [precision for precision in held if precision in _CUDA_PRECISIONS]
+
+
 def precision_on(device: str, wanted: str | None, held: Collection[str]) -> str:
     """Return the precision that was asked for, or else the folder's first that the device can run."""
     if not is_cuda(device):
         return wanted or next(iter(held))
-    usable = [precision for precision in held if precision in _CUDA_PRECISIONS]
+    usable = cuda_precisions(held)
     chosen = wanted or next(iter(usable or held))
     if chosen not in _CUDA_PRECISIONS:
         remedy = (

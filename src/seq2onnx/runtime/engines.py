@@ -13,7 +13,6 @@ from seq2onnx.runtime.native.instruction_sets import load_kernels
 from seq2onnx.runtime.protocol import ENGINES, Engine, Limits
 
 if TYPE_CHECKING:
-    from seq2onnx.runtime.ort.portable import PortableEngine
     from seq2onnx.runtime.ort.sessions import SessionSettings
 
 
@@ -51,7 +50,15 @@ def open_engine(
     # Importing onnxruntime would take a fifth of the native engine's start-up.
     from seq2onnx.runtime.ort.sessions import Device, SessionSettings
 
-    return open_portable(folder, manifest, precision, SessionSettings(threads, Device.named(device)))
+    settings = SessionSettings(threads, Device.named(device))
+    if manifest.precisions[precision].step:
+        return open_step(folder, manifest, precision, settings)
+    if settings.device.kind == "cuda":
+        notify(
+            f"{folder} has no step graph, so every step copies its KV cache and logits off the GPU, which is "
+            "slow. Export it again."
+        )
+    return open_portable(folder, manifest, precision, settings)
 
 
 def native_obstacle(manifest: Manifest, precision: str) -> str | None:
@@ -75,12 +82,19 @@ def open_native(
     return NativeEngine(folder / graphs.layout, data_files, limits, load_kernels(), threads, scratch)
 
 
-def open_portable(
-    folder: Path, manifest: Manifest, precision: str, settings: SessionSettings
-) -> PortableEngine:
-    from seq2onnx.runtime.ort.portable import PortableEngine
+def open_step(folder: Path, manifest: Manifest, precision: str, settings: SessionSettings) -> Engine:
+    from seq2onnx.runtime.ort.step import StepEngine
+
+    return StepEngine(folder, manifest.precisions[precision], manifest.shapes, settings)
+
+
+def open_portable(folder: Path, manifest: Manifest, precision: str, settings: SessionSettings) -> Engine:
+    """Open the encoder and decoder that other runtimes use, as if another tool had exported them."""
+    from seq2onnx.runtime.foreign.engine import ForeignEngine
+    from seq2onnx.runtime.foreign.graphs import Graph
+    from seq2onnx.runtime.foreign.plans import Plan
+    from seq2onnx.runtime.foreign.reader import read_outline
 
     graphs = manifest.precisions[precision]
-    take_rows = folder / graphs.take_rows if graphs.take_rows else None
-    limits = Limits.of(manifest.shapes)
-    return PortableEngine(folder / graphs.encoder, folder / graphs.decoder, take_rows, limits, settings)
+    decoder, encoder = (Graph(name, read_outline(folder / name)) for name in (graphs.decoder, graphs.encoder))
+    return ForeignEngine(Plan(decoder, encoder), folder, {}, settings, Limits.of(manifest.shapes))

@@ -11,9 +11,10 @@ from seq2onnx.errors import FolderError, OptionError
 from seq2onnx.formats.manifest import CARD_NAME, PRECISIONS, FileRecord, faulty_files
 from seq2onnx.formats.trimming import TRIMMING_NAME, Trimming
 from seq2onnx.runtime.cores import usable_cores
+from seq2onnx.runtime.devices import is_cuda
 from seq2onnx.runtime.engines import native_obstacle
 from seq2onnx.runtime.foreign.plans import Plan, Scan
-from seq2onnx.runtime.ort.sessions import SessionSettings
+from seq2onnx.runtime.ort.sessions import Device, SessionSettings
 from seq2onnx.runtime.single_file import SingleFileLocation
 from seq2onnx.sources.hub import Source, locate
 from seq2onnx.sources.location import find_location
@@ -22,7 +23,7 @@ from seq2onnx.verify.cases import SAMPLE_TEXTS, Cases, make_cases
 from seq2onnx.verify.measures import Reference
 from seq2onnx.verify.references import open_reference, trim_reference
 from seq2onnx.verify.report import Finding, Report
-from seq2onnx.verify.searches import check_searches
+from seq2onnx.verify.searches import check_searches, compare_with_cpu
 from seq2onnx.verify.sidecars import SourceSidecars, check_generation, check_tokenizer
 from seq2onnx.verify.single_file import TokenModel, check_file_alone
 from seq2onnx.verify.steps import StepChecks, run_uncached
@@ -44,10 +45,12 @@ def verify(
     variant: str | None = None,
     tokenizer: str | Path | None = None,
     threads: int | None = None,
+    device: str = "cpu",
     progress: Callable[[str, int, int], None] | None = None,
 ) -> Report:
     """Check an export's files and run its graphs, comparing them with the checkpoint `against` if given.
 
+    A CUDA `device` is checked too, and compared with the CPU.
     A fault in the export is a failed finding. A bad argument raises.
     """
     location = find_location(model)
@@ -58,6 +61,10 @@ def verify(
     if location.kind == "export" and tokenizer is not None:
         raise OptionError(f"{location.label} has its own tokenizer. Leave out the tokenizer.")
     subject = Subject(location, supplier=None if tokenizer is None else locate(tokenizer))
+    if Device.named(device).kind != "cpu" and subject.single_file:
+        raise OptionError(
+            "A single file is verified only on the CPU. Name its folder, or leave out --device."
+        )
     origin = subject.origin
     if origin and against == origin.source and not Path(origin.source).exists():
         revision = revision or origin.revision
@@ -67,7 +74,7 @@ def verify(
     if subject.single_file:
         run.check_single_file(subject.single_file)
     else:
-        run.check_folder(progress)
+        run.check_folder(device, progress)
     return run.report
 
 
@@ -100,7 +107,7 @@ class _Verification:
         if tokenizer is None:
             report.notes.append(_NO_TOKENIZER)
 
-    def check_folder(self, progress: Callable[[str, int, int], None] | None) -> None:
+    def check_folder(self, device: str, progress: Callable[[str, int, int], None] | None) -> None:
         """Check an encoder and a decoder, ours or another tool's, in every precision that they come in."""
         subject, report, settings = self.subject, self.report, None
         if manifest := subject.manifest:
@@ -113,11 +120,13 @@ class _Verification:
             every_graphs = []
             for precision in sorted(manifest.precisions, key=PRECISIONS.index):
                 every_graphs += subjects.our_graphs(subject.folder, manifest, precision, self.session)
+            if is_cuda(device):
+                every_graphs += subjects.our_graphs_on_gpu(subject.folder, manifest, device, self.session)
             if obstacle := native_obstacle(manifest, manifest.default_precision):
                 report.notes.append(f"The native engine was not run. {obstacle}")
         else:
             settings = subject.read_settings(self.session.threads)
-            every_graphs = self._foreign_graphs()
+            every_graphs = self._foreign_graphs(device)
         cases = make_cases(settings, self.texts, self.new_tokens)
         reference = self._open_source(settings.limits.target_vocabulary, settings.trimming)
         if self.source and reference:
@@ -137,7 +146,7 @@ class _Verification:
             Finding("hashes", summary, passed=not faults, subject="files", figures=figures)
         )
 
-    def _foreign_graphs(self) -> list[StepGraphs]:
+    def _foreign_graphs(self, device: str) -> list[StepGraphs]:
         """List each set of another tool's graphs that can generate, and report the files that are left."""
         report, found = self.report, Scan.of(self.subject.location)
         plans: dict[str, Plan] = {}
@@ -151,7 +160,11 @@ class _Verification:
                 report.notes.append(f"Not run, since they complete no encoder and decoder: {unused}.")
             for error in found.unreadable.values():
                 report.findings.append(Finding("readable", str(error), subject="files"))
-        return [subjects.foreign_graphs(self.subject, plan, self.session.threads) for plan in plans.values()]
+        return [
+            subjects.foreign_graphs(self.subject, plan, self.session.threads, each)
+            for each in (["cpu", device] if is_cuda(device) else ["cpu"])
+            for plan in plans.values()
+        ]
 
     def _open_source(self, vocabulary: int, trimming: Trimming | None) -> Reference | None:
         """Open the checkpoint to compare with. Return None if there is none, or if its vocabulary differs."""
@@ -194,6 +207,9 @@ class _Verification:
             report.findings += StepChecks(graphs, engine, cases, reference).run()
             with report.section(graphs.name, "searches"):
                 report.findings += check_searches(graphs, engine, cases)
+            if graphs.open_on_cpu:
+                with report.section(graphs.name, "searches against the CPU"):
+                    report.findings += compare_with_cpu(engine, graphs.open_on_cpu(), precision, cases)
             if reference is None:
                 vocabulary = settings.limits.target_vocabulary
                 reference = Reference("self", graphs.name, "", vocabulary, partial(run_uncached, engine))

@@ -5,10 +5,11 @@ A search may be given only some logits, and it forks, drops and rewinds the KV c
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import cycle
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,15 @@ _PENALIZED = {"repetition_penalty": 1.3, "no_repeat_ngram_size": 2, "renormalize
 _LOOKUP = {"prompt_lookup_num_tokens": 2, **_SCORED, **_PENALIZED}
 _REPLAYED = 16  # outputs in one batch, whose logits are all held at once
 _JOINING = 2  # requests admitted at a step, so that later ones join a running batch
+# The searches that a GPU is compared with the CPU on, each with its number of sources and its options.
+_COMPARED: dict[str, tuple[int, dict[str, Any]]] = {
+    "greedy": (8, {}),
+    "prompt lookup": (1, {"prompt_lookup_num_tokens": 2}),
+    "beams": (8, {"num_beams": 4}),
+    "penalized beams": (4, {"num_beams": 4, **_PENALIZED}),
+    "diverse beams": (4, {"num_beams": 4, "num_beam_groups": 2, "diversity_penalty": 1.0}),
+    "sampling": (8, {"do_sample": True, "seed": 0}),
+}
 
 
 def check_searches(graphs: StepGraphs, engine: Engine, cases: Cases) -> list[Finding]:
@@ -43,6 +53,30 @@ def check_searches(graphs: StepGraphs, engine: Engine, cases: Cases) -> list[Fin
     limit = (SEARCH_TOLERANCES if graphs.is_ours else NEAR_TIES)[graphs.precision]
     errors = _errors(engine, cases)
     return [judge_error(f"{search} against replay", errors[search], limit, "mean") for search in errors]
+
+
+def compare_with_cpu(on_gpu: Engine, on_cpu: Engine, precision: str, cases: Cases) -> Iterator[Finding]:
+    """Time each kind of search on both devices, and check the GPU's outputs against a replay on the CPU.
+
+    Outputs that differ do not fail by themselves, because the devices may round a near tie differently.
+    """
+    for search, (count, options) in _COMPARED.items():
+        found, gpu_speed = _Searches(on_gpu, cases).timed(count, options)
+        expected, cpu_speed = _Searches(on_cpu, cases).timed(count, options)
+        same = sum(one.tokens == other.tokens for one, other in zip(found, expected, strict=True))
+        if "diversity_penalty" in options:  # a replay cannot know what the other groups took from a score
+            found = [replace(output, score=None) for output in found]
+        errors = list(map(replay_error, found, _replay(on_cpu, found)))
+        finding = judge_error(f"{search} against the CPU", errors, NEAR_TIES[precision], "mean")
+        speeds = f"{gpu_speed:,.0f} tokens/s, and {cpu_speed:,.0f} on the CPU"
+        figures = {
+            "exact_matches": same,
+            "texts": count,
+            "gpu_tokens_per_second": gpu_speed,
+            "cpu_tokens_per_second": cpu_speed,
+        }
+        summary = f"{same} of {count} exact, {finding.summary}, {speeds}"
+        yield replace(finding, summary=summary, figures=finding.figures | figures)
 
 
 def _errors(engine: Engine, cases: Cases) -> dict[str, list[float]]:
@@ -95,6 +129,15 @@ class _Searches:
             "sampling": self._run(self._varied(tokens // 2, prefix, _SAMPLES, _SAMPLES | _BEAMS)),
         }
 
+    def timed(self, count: int, options: dict[str, Any]) -> tuple[list[Generated], float]:
+        """Run one search on a batch of `count` sources, and return its outputs and its tokens per second."""
+        cases = self._cases
+        tokens = cases.max_length - len(cases.prompt) + 1
+        requests = [self._request(each, tokens, **options) for each in islice(cycle(cases.texts), count)]
+        started = time.perf_counter()
+        outputs = self._run(requests, count)
+        return outputs, sum(len(each.tokens) - 1 for each in outputs) / (time.perf_counter() - started)
+
     def _varied(self, tokens: int, prefix: list[int], *variants: dict[str, Any]) -> list[Request]:
         """Build requests that use each source and each variant of the options. Half end a step early."""
         sources = self._cases.searched
@@ -117,11 +160,11 @@ class _Searches:
         )
         return Request(source, DecodingSettings(chosen, limits, prefix))
 
-    def _run(self, requests: list[Request]) -> list[Generated]:
+    def _run(self, requests: list[Request], joining: int = _JOINING) -> list[Generated]:
         scheduler, waiting = Scheduler(self._engine, requests[0].settings.beam_size), deque(requests)
         while waiting or scheduler:
             if waiting:
-                scheduler.prefill(scheduler.take(waiting, _JOINING))
+                scheduler.prefill(scheduler.take(waiting, joining))
             scheduler.step()
         start = self._cases.prompt[0]
         return [

@@ -101,12 +101,17 @@ def _check_graphs(
     """Run the self-check on one engine's graphs, and return how well they match the checkpoint."""
     engine, name, precision = graphs.open(), graphs.name, graphs.precision
     remedy = _OUR_FAULT if precision == "fp32" else _LOSSY_REMEDY
-    cached, padded, forked, compared = StepChecks(graphs, engine, cases, reference).run()
-    _require(cached, f"{name} change their output with a cache", remedy)
-    _require(padded, f"{name} change their output with padding", remedy)
-    _require(forked, f"{name} change their output when a beam forks", remedy)
+    steps = StepChecks(graphs, engine, cases, reference)
+    if graphs.skips_steps:
+        # fp32's limit holds for every token, so one text shows a fault. The others' are for a mean over all.
+        compared = steps.compare(cases.lengths[:1] if precision == "fp32" else cases.lengths)
+    else:
+        cached, padded, forked, compared = steps.run()
+        _require(cached, f"{name} change their output with a cache", remedy)
+        _require(padded, f"{name} change their output with padding", remedy)
+        _require(forked, f"{name} change their output when a beam forks", remedy)
     _require(compared, f"{name} differ from the checkpoint", remedy)
-    for finding in check_searches(graphs, engine, cases):
+    for finding in [] if graphs.skips_searches else check_searches(graphs, engine, cases):
         _require(finding, f"{name} fail the check of {finding.check}", remedy)
     if graphs.single_file:
         model, outputs = TokenModel(graphs, engine, cases.tokenizer, defaults), []

@@ -51,6 +51,16 @@ class StepChecks:
             findings.append(self._lengths.finding())
         return findings
 
+    def compare(self, pairs: Sequence[tuple[list[int], list[int]]]) -> Finding:
+        """Return only the finding against the reference, from one step over these sources and decoder ids."""
+        assert self._reference
+        scored = slice(self._cases.unscored, None)
+        for pair, logits in zip(
+            pairs, run_together(self._engine, *map(list, zip(*pairs, strict=True))), strict=True
+        ):
+            self._lengths.add(self._reference.logits(*pair)[scored], logits[scored])
+        return self._lengths.finding()
+
     def _check_text(self, source: list[int]) -> _Run:
         tokens, logits = self._answer(source)
         decoder_ids, given = tokens[:-1], len(self._cases.prompt)

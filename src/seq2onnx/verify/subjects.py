@@ -16,7 +16,8 @@ from seq2onnx.formats.single_file import SingleFile
 from seq2onnx.formats.trimming import Trimming
 from seq2onnx.options import GenerationOptions, read_defaults
 from seq2onnx.options.defaults import recorded_overrides
-from seq2onnx.runtime.engines import native_obstacle, open_native, open_portable
+from seq2onnx.runtime.devices import cuda_precisions, is_cuda, precision_on
+from seq2onnx.runtime.engines import native_obstacle, open_engine, open_native, open_portable, open_step
 from seq2onnx.runtime.foreign.graphs import Graph
 from seq2onnx.runtime.foreign.opening import open_foreign
 from seq2onnx.runtime.foreign.plans import Plan, Scan, scan
@@ -162,6 +163,10 @@ class StepGraphs:
     is_ours: bool = True
     single_file: Path | None = None
     text_model: Path | None = None
+    # The step graph is built like the portable pair, so the self-check shares its checks out between them.
+    skips_steps: bool = False
+    skips_searches: bool = False
+    open_on_cpu: Callable[[], Engine] | None = None  # for graphs on a GPU
 
 
 def our_graphs(
@@ -169,7 +174,13 @@ def our_graphs(
 ) -> list[StepGraphs]:
     """List one precision of a seq2onnx export once for each engine that can run it."""
     portable = partial(open_portable, folder, manifest, precision, session)
-    graphs = [StepGraphs(f"{precision} portable graphs", precision, session, portable)]
+    has_step = bool(manifest.precisions[precision].step)
+    graphs = [
+        StepGraphs(f"{precision} portable graphs", precision, session, portable, skips_searches=has_step)
+    ]
+    if has_step:
+        step = partial(open_step, folder, manifest, precision, session)
+        graphs.append(StepGraphs(f"{precision} step graphs", precision, session, step, skips_steps=True))
     if not native_obstacle(manifest, precision):
         native = partial(open_native, folder, manifest, precision, session.threads, scratch)
         graphs.append(StepGraphs(f"{precision} native kernels", precision, session, native))
@@ -183,12 +194,37 @@ def our_graphs(
     return graphs
 
 
-def foreign_graphs(subject: Subject, plan: Plan, threads: int) -> StepGraphs:
+def our_graphs_on_gpu(
+    folder: Path, manifest: Manifest, device: str, session: SessionSettings
+) -> list[StepGraphs]:
+    """List each precision of a seq2onnx export that a GPU can run, or raise if there is none."""
+    graphs = []
+    for precision in cuda_precisions(manifest.precisions) or [
+        precision_on(device, None, manifest.precisions)
+    ]:
+        on_gpu, on_cpu = (
+            partial(open_engine, folder, manifest, precision, each, session.threads)
+            for each in (device, "cpu")
+        )
+        graphs.append(StepGraphs(f"{precision} on {device}", precision, session, on_gpu, open_on_cpu=on_cpu))
+    return graphs
+
+
+def foreign_graphs(subject: Subject, plan: Plan, threads: int, device: str = "cpu") -> StepGraphs:
     """Describe one set of another tool's graphs, so that it can be opened and checked."""
 
-    def open_engine() -> Engine:
+    def open_on(device: str) -> Engine:
         named = replace(subject.location, file=plan.decoder.name)
-        return open_foreign(named, plan.precision, threads=threads, supplier=subject.supplier).engine
+        return open_foreign(
+            named, plan.precision, device=device, threads=threads, supplier=subject.supplier
+        ).engine
 
     name = f"{plan.precision} {plan.decoder.name}"
-    return StepGraphs(name, plan.precision, SessionSettings(threads), open_engine, is_ours=False)
+    graphs = StepGraphs(
+        name, plan.precision, SessionSettings(threads), partial(open_on, "cpu"), is_ours=False
+    )
+    if is_cuda(device):
+        return replace(
+            graphs, name=f"{name} on {device}", open=partial(open_on, device), open_on_cpu=graphs.open
+        )
+    return graphs

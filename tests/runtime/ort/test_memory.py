@@ -6,7 +6,7 @@ import pytest
 
 import seq2onnx
 from seq2onnx.formats.manifest import Manifest
-from seq2onnx.runtime.engines import open_portable
+from seq2onnx.runtime.engines import open_step
 from seq2onnx.runtime.ort.sessions import SessionSettings
 from tests.support import other_exports, tiny
 
@@ -28,7 +28,7 @@ def one_more_gigabyte():
 
 def test_a_source_too_long_for_memory_is_a_memory_error():
     folder = tiny.export("t5")
-    engine = open_portable(folder, Manifest.read(folder), "fp32", SessionSettings(1))
+    engine = open_step(folder, Manifest.read(folder), "fp32", SessionSettings(1))
     with one_more_gigabyte(), pytest.raises(MemoryError, match="shorter inputs"):
         engine.open(1).add([SOURCE])
 

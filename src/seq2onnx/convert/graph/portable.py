@@ -144,12 +144,3 @@ def build_decoder(model: StoredModel) -> Builder:
         for part, cache, length in zip(_PARTS, caches, lengths, strict=True):
             b.output(cache, np.float32, cache_shape(length), f"present.{index}.{part}")
     return b
-
-
-def build_take_rows() -> Builder:
-    """Build a graph that shortens a KV cache and reorders its rows, on a device that NumPy cannot reach."""
-    b = Builder("take_rows")
-    cache = b.input("cache", np.float32, ["rows", "heads", "length", "size"])
-    cache = b("Slice", cache, [0], b.input("length", np.int64, [1]), [2])
-    b.output(b("Gather", cache, b.input("rows", np.int64, ["kept"])), np.float32, [None] * 4, "taken")
-    return b

@@ -11,10 +11,9 @@ import numpy as np
 from seq2onnx.runtime.foreign.graphs import MEMORY, Graph
 from seq2onnx.runtime.foreign.heads import TiedHead
 from seq2onnx.runtime.foreign.sessions import Array, Session
-from seq2onnx.runtime.ort.arrays import padded, rows_of, sources_within
+from seq2onnx.runtime.ort.arrays import padded, rows_of, sources_for_cpu
 from seq2onnx.runtime.protocol import Ids, Logits, Need, whole_rows
 
-_TOKEN_BUDGET = 4096
 # Without a cache, a step returns logits for the whole prefix of every row.
 _CACHELESS_ROWS = 8
 
@@ -48,7 +47,7 @@ class PrefixBatch:
             lengths = list(takewhile(lambda length: length == lengths[0], lengths))
         if self._parts.later is None:
             lengths = lengths[: max(1, _CACHELESS_ROWS // self._beam_size)]
-        return sources_within(_TOKEN_BUDGET, lengths, self._beam_size)
+        return sources_for_cpu(lengths, self._beam_size)
 
     def add(self, sources: Sequence[Sequence[int]]) -> None:
         ids, mask = padded(sources)

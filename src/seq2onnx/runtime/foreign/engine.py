@@ -1,4 +1,4 @@
-"""The engine over another tool's graphs."""
+"""The engine over another tool's graphs, and over the portable pair of our own exports."""
 
 from __future__ import annotations
 
@@ -24,7 +24,9 @@ _DYNAMIC_AXES_TOLERANCE = {"fp32": 1e-3, "fp16": 2e-2, "int8": 0.15, "int4": 0.1
 class ForeignEngine:
     name = "onnxruntime"
 
-    def __init__(self, plan: Plan, folder: Path, config: Json, settings: SessionSettings) -> None:
+    def __init__(
+        self, plan: Plan, folder: Path, config: Json, settings: SessionSettings, limits: Limits | None = None
+    ) -> None:
         self.plan, self._path = plan, folder / plan.decoder.name
         if plan.has_cache and not caches_connect(plan.decoder, plan.later or plan.decoder):
             raise FolderError(
@@ -39,7 +41,7 @@ class ForeignEngine:
         )
         if any(graph.frozen for graph in plan.graphs):
             self._check_dynamic_axes()
-        self.limits = self._limits(config)
+        self.limits = limits or self._limits(config)
 
     def workers(self, lengths: Sequence[int], beam_size: int) -> int:
         return 1

@@ -1,12 +1,16 @@
-"""Holds the options of ONNX Runtime's CUDA provider, and loads its libraries."""
+"""Holds the options of ONNX Runtime's CUDA provider, loads its libraries, and measures free memory."""
 
 from __future__ import annotations
 
+import ctypes
 import io
+import sys
 from contextlib import redirect_stdout
 from functools import cache
 
 import onnxruntime as ort
+
+from seq2onnx.errors import DeviceError
 
 INSTALL = "`pip install 'onnxruntime-gpu[cuda,cudnn]'`"
 REMEDY = (
@@ -31,3 +35,16 @@ def load_libraries() -> list[str]:
     with redirect_stdout(io.StringIO()) as printed:  # where it would be mixed into the generated text
         ort.preload_dlls()
     return printed.getvalue().splitlines()
+
+
+def free_memory(index: int) -> int:
+    """Return a device's free bytes. ONNX Runtime cannot tell, so this asks CUDA's runtime library."""
+    major = ort.cuda_version.partition(".")[0]
+    try:
+        runtime = ctypes.CDLL(f"cudart64_{major}.dll" if sys.platform == "win32" else f"libcudart.so.{major}")
+    except OSError as error:
+        raise DeviceError(f"CUDA's runtime library cannot load: {error}\n{REMEDY}") from error
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    if code := runtime.cudaSetDevice(index) or runtime.cudaMemGetInfo(*map(ctypes.byref, (free, total))):
+        raise DeviceError(f"CUDA failure {code} while measuring the memory of device {index}.\n{REMEDY}")
+    return free.value

@@ -11,17 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from seq2onnx.convert.graph.attention import (
-    FullBias,
-    cached_self_attention,
-    cross_attention_kv,
-    grow_kv_cache,
-    join_keys,
-    key_offsets,
-    multi_head,
-    project,
-    visible_keys,
-)
+from seq2onnx.convert.graph.attention import FullBias, key_offsets, visible_keys
 from seq2onnx.convert.graph.builder import Builder, Operand, Value
 from seq2onnx.convert.graph.linear import LinearLayers
 from seq2onnx.convert.graph.portable import encode
@@ -29,9 +19,9 @@ from seq2onnx.convert.graph.rotary import Rotation
 from seq2onnx.convert.graph.single_file.inputs import BATCH, LoopInputs, declare_inputs
 from seq2onnx.convert.graph.single_file.search import STATE_TYPES, Searcher, SearchState
 from seq2onnx.convert.graph.single_file.settings import LoopSettings
-from seq2onnx.convert.graph.transformer import embed, output_logits, run_stack
+from seq2onnx.convert.graph.step import cross_attention_cache, run_decoder
+from seq2onnx.convert.graph.transformer import embed, output_logits
 from seq2onnx.convert.graph.weights import StoredModel
-from seq2onnx.convert.spec import Attention
 
 
 def build_loop(model: StoredModel, settings: LoopSettings) -> Builder:
@@ -99,8 +89,7 @@ class _Decoder:
         layers, first = model.spec.decoder.layers, model.spec.decoder.layers[0].attention
         encoder, table = LinearLayers(b, model.encoder), LinearLayers(b, model.source_embedding)
         encoded = encode(encoder, model.spec.encoder, inputs.ids, inputs.mask, table)
-        nn = LinearLayers(b, model.decoder)
-        self._source = [cross_attention_kv(nn, layer.source_attention, encoded) for layer in layers]
+        self._source = cross_attention_cache(LinearLayers(b, model.decoder), model.spec.decoder, encoded)
         self._source_visible = visible_keys(b, inputs.mask)
         self._by_source = b.join(inputs.batch, -1, model.spec.decoder.hidden_size)
 
@@ -129,31 +118,13 @@ class _Decoder:
                 if stack.counts_padding
                 else _unpadded_positions(b, state.visible, kv_cache[-1]),
             )
-        grown: list[Value] = []
-
-        def attend(index: int, block: Attention, x: Value) -> Value:
-            past = kv_cache[2 * index : 2 * index + 2]
-            if block.merged:
-                query, *cache = grow_kv_cache(nn, block, x, past, rotation)
-                key, value = join_keys(b, cache, self._source[index])
-                bias = b("Concat", self_bias(block), cross_bias(stack.layers[index].source_attention), axis=3)
-                attended = multi_head(b, block, query, key, value, bias)
-            else:
-                attended, *cache = cached_self_attention(nn, block, x, self_bias(block), past, rotation)
-            grown.extend(cache)
-            return attended
-
-        def cross_attend(index: int, block: Attention, x: Value) -> Value:
-            key, value = self._source[index]
-            (query,) = project(nn, block, x, "query")
-            return multi_head(b, block, query, key, value, cross_bias(block))
-
         position: Operand = 0
         if stack.embedding.positions:
             position = b("Sub", b.size(state.tokens, 1), b.size(state.decoder_ids, 1))
         table = LinearLayers(b, model.target_embedding)
         embedded = embed(nn, stack.embedding, state.decoder_ids, position, table)
-        x = run_stack(nn, stack, b("Reshape", embedded, self._by_source), attend, cross_attend)
+        x = b("Reshape", embedded, self._by_source)
+        x, grown = run_decoder(nn, stack, x, (kv_cache, self_bias), (self._source, cross_bias), rotation)
         last = b("Gather", b("Reshape", x, b("Shape", embedded)), [-1], axis=1)
         if self._is_relative:
             earlier = b("Sub", b("Gather", kv_cache[-1], [-1], axis=1), 1)
