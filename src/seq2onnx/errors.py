@@ -9,7 +9,7 @@ _Error = TypeVar("_Error", bound="Seq2OnnxError")
 
 
 class OptionMessage(str):
-    """A message that carries the names of the options that it mentions.
+    """An error or warning message that records which generation options it mentions.
 
     It reads with their Python keywords, and `respell` gives it with the flags or HTTP fields instead.
     In the template a keyword stands between backticks, and each {} takes one of the values. A user's text
@@ -25,7 +25,7 @@ class OptionMessage(str):
         return message
 
     def __str__(self) -> str:
-        """Return the message itself, so that `str(error)` keeps the names."""
+        """Return this object and not a plain string, so that `str(error)` keeps the option names."""
         return self
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -99,7 +99,7 @@ class InputError(Seq2OnnxError, ValueError):
 
 
 class Seq2OnnxWarning(UserWarning):
-    """The work goes on, but the user should know something about it."""
+    """Warns of something that the user should know about, but that does not stop seq2onnx."""
 
 
 def notify(message: str) -> None:

@@ -37,7 +37,7 @@ class Model:
         self.reload: Callable[[], Model] | None = None  # internal: set by `load`
 
     def __reduce__(self) -> tuple[Callable[[], Model], tuple[()]]:
-        """Pickle where the model came from, and not its weights."""
+        """Pickle the model as the arguments that load it again, without its weights."""
         if self.reload is None:
             raise TypeError("Only a model from seq2onnx.load can be pickled.")
         return self.reload, ()

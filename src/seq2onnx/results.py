@@ -8,7 +8,7 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class _Output:
-    """The fields that every output has."""
+    """The fields of every generated output: its text, token ids, score and finish reason."""
 
     text: str
     token_ids: list[int]
@@ -18,7 +18,7 @@ class _Output:
 
 @dataclass(frozen=True)
 class Hypothesis(_Output):
-    """One output for an input. `token_ids` omits the decoder's start token and includes the end token."""
+    """One output generated for an input. `token_ids` has the end token, but not the start token."""
 
     # With `logprobs`, one entry for each token, as the model gave them before any penalty or ban.
     token_logprobs: list[float] | None = field(default=None, repr=False)
@@ -28,14 +28,14 @@ class Hypothesis(_Output):
 # A class of its own, so that this field comes before Hypothesis' optional ones.
 @dataclass(frozen=True)
 class _Ranked(_Output):
-    """An output with the list of all its input's hypotheses."""
+    """A generated output that also lists every hypothesis for the same input."""
 
     hypotheses: list[Hypothesis]
 
 
 @dataclass(frozen=True)
 class Result(Hypothesis, _Ranked):
-    """The best output for one input, with all `num_return_sequences` of them, best first."""
+    """The best output generated for one input, and all its `num_return_sequences` hypotheses, best first."""
 
 
 @dataclass(frozen=True)

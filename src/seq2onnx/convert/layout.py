@@ -1,4 +1,4 @@
-"""Turns a spec into a layout, by looking up where the ONNX graphs stored each of its tensors."""
+"""Builds the layout that tells the native engine where each weight is in the ONNX graphs' data files."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from seq2onnx.formats import layout, schema
 
 
 def describe(model: StoredModel, shortlist: layout.Shortlist | None = None) -> layout.Layout:
-    """Return the layout of a model whose encoder and decoder graphs have been built."""
+    """Return a model's structure with each weight's file and offset, once its ONNX graphs are built."""
     spec = model.spec
     encoder = _Locator(model.encoder, spec.encoder.embedding, model.source_embedding)
     decoder = _Locator(model.decoder, spec.decoder.embedding, model.target_embedding)
@@ -25,7 +25,7 @@ def describe(model: StoredModel, shortlist: layout.Shortlist | None = None) -> l
 
 
 class _Locator:
-    """Copies the parts of one side of a spec, with each tensor replaced by its place in a data file."""
+    """Copies an encoder's or a decoder's structure, with each tensor replaced by its data file and offset."""
 
     def __init__(self, weights: StoredWeights, embedding: Embedding, embedding_file: StoredWeights) -> None:
         if embedding.channel_scales:  # the decoder's graph stores none where only the encoder's table is tied
@@ -60,7 +60,7 @@ class _Locator:
         return layout.Linear(matrix, bias, self.visit(linears[0].input_scale))
 
     def _place(self, *tensors: Tensor) -> Any:
-        """Return the array or the matrix that holds these tensors, joined along their first axis."""
+        """Return the file location of the array or matrix that stores these tensors, concatenated."""
         stored = self._stored[tensors]
         if len(tensors[0].shape) == 1:
             return _array(stored)
@@ -70,7 +70,7 @@ class _Locator:
 
 
 def _array(stored: Stored, index: int = 0) -> layout.Array:
-    """Return the place of a stored tensor's values or, at a later index, of its scales as one vector."""
+    """Return the file, offset, type and shape of a weight's values or, at a later index, of its scales."""
     part = stored.parts[index]
     shape = (math.prod(part.shape.numpy()),) if index else part.shape.numpy()
     return layout.Array(stored.side, part.offset or 0, cast(Any, part.dtype.numpy().name), shape)

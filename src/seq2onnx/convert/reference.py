@@ -35,7 +35,7 @@ def log_softmax(x: Floats) -> Floats:
 
 
 class Forward:
-    """Runs a spec's forward pass in NumPy, and shows each matmul's input and output to `observe`."""
+    """Runs a transformer's forward pass in NumPy, and passes each matmul's input and output to `observe`."""
 
     def __init__(self, spec: Spec, observe: Observer | None = None) -> None:
         self.spec = spec

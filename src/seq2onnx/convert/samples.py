@@ -1,4 +1,4 @@
-"""Holds our own short sources with plausible answers, for calibrating and for checking exports."""
+"""Holds short built-in input texts with plausible outputs, for calibrating and for checking exports."""
 
 from __future__ import annotations
 
@@ -85,7 +85,7 @@ CHECK: Pairs = (
 def encode_pairs(
     tokenizer: Tokenizer, defaults: GenerationOptions, pairs: Pairs, shapes: Shapes, limit: int
 ) -> tuple[list[list[int]], list[list[int]]]:
-    """Tokenize sources and answers into the encoder's and the decoder's input ids, up to `limit` each."""
+    """Tokenize pairs of input and output text into encoder and decoder input ids, up to `limit` each."""
     limit = min(limit, shapes.source_length or limit, shapes.target_length or limit)
 
     def usable(ids: list[int], vocabulary: int) -> list[int]:

@@ -20,7 +20,7 @@ from seq2onnx.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class Wanted:
-    """Says which single files an export should write, and whether all their inputs are required."""
+    """Says whether to export model.onnx and text_model.onnx, and whether all their inputs are required."""
 
     single_file: bool = False
     with_tokenizer: bool = False
@@ -28,7 +28,7 @@ class Wanted:
 
 
 class SingleFileWriter:
-    """Writes an export's single files, with the generation settings that `folder` holds.
+    """Writes an export's model.onnx and text_model.onnx, with the generation settings in `folder`.
 
     Creating one checks the settings and the tokenizer, so that a refusal comes before any weight is written.
     """
@@ -58,7 +58,7 @@ class SingleFileWriter:
             _warn_of_what_is_missing(tokenizer, settings)
 
     def write(self, model: StoredModel, graphs: Graphs, is_default: bool) -> Graphs:
-        """Write one precision's single files, and return `graphs` with their names added."""
+        """Write one precision's model.onnx and text_model.onnx as asked, and add their names to `graphs`."""
         precision = model.encoder.precision
         for settings in self._settings:
             if with_tokenizer := settings.with_tokenizer:

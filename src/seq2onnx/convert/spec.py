@@ -1,4 +1,4 @@
-"""Defines the spec: the schema of a transformer, filled with a checkpoint's tensors.
+"""Defines the spec, which describes a transformer's layers and holds a checkpoint's tensors for them.
 
 Each model family builds a spec, and the graphs, the layout and the NumPy reference are all made from it.
 """
@@ -49,7 +49,7 @@ Embedding = schema.Embedding[Tensor, Tensor]
 
 
 class Stack(schema.Stack[Tensor, Tensor, RelativeBias], frozen=True):
-    """A checkpoint's encoder or decoder, with the facts about it that only an export needs."""
+    """A checkpoint's encoder or decoder: its layers and weights, its length limit and its padding rule."""
 
     length_limit: int | None = None  # for a limit that no position table implies
     counts_padding: bool = True  # whether a decoder prefix's padding takes up rotary positions
@@ -73,7 +73,7 @@ class Spec(schema.Transformer[Tensor, Tensor, RelativeBias], kw_only=True, froze
 
 
 def shapes_of(spec: Spec) -> Shapes:
-    """Return the sizes of a model that its manifest records."""
+    """Return a model's hidden size, layer and head counts, vocabulary sizes and length limits."""
     attention = spec.decoder.layers[0].attention
     return Shapes(
         width=spec.decoder.hidden_size,

@@ -1,4 +1,4 @@
-"""Writes a spec as the graphs and data files of an exported folder."""
+"""Writes a model as the ONNX graphs and weight files of an exported folder."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Says what some ONNX files are, which runtimes they work in, and how to mend them."""
+"""Says what some ONNX files are, which runtimes they work in, and how to fix them."""

@@ -93,7 +93,7 @@ class _Examination:
             report.findings.append(Finding(DAMAGED, str(error), everywhere(Effect.FAILS), mend))
 
     def examine_folder(self) -> None:
-        """Examine graphs that compute one step at a time, ours or another tool's."""
+        """Diagnose an export of encoder and decoder graphs, made by seq2onnx or by another tool."""
         subject, report, found = self.subject, self.report, self.subject.found
         nothing_to_examine = not (subject.manifest or found.graphs or found.unreadable)
         if subject.plan is None and (nothing_to_examine or found.plans()):

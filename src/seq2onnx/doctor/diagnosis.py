@@ -21,7 +21,7 @@ _WRAPPER = textwrap.TextWrapper(110, subsequent_indent="   ", break_long_words=F
 
 
 class FileSummary(NamedTuple):
-    """One graph, as a diagnosis lists it."""
+    """The name, role, precision and size of one ONNX file, as `doctor` lists it."""
 
     name: str
     role: str
@@ -30,7 +30,7 @@ class FileSummary(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """The input and the output of a short generation."""
+    """The input and output text of the short trial generation that `doctor` runs."""
 
     input: str
     output: str
@@ -38,7 +38,7 @@ class Sample(NamedTuple):
 
 @dataclass
 class Diagnosis(Report):
-    """A report that also says what the files are, and how they fare in each runtime."""
+    """The report of `doctor`: what an export's files are, their faults, and which runtimes they work in."""
 
     kind: str = "no graphs that generate step by step"
     files: list[FileSummary] = field(default_factory=list)

@@ -79,7 +79,7 @@ def check_hashes(subject: Subject, report: Report, downloads: bool) -> None:
 
 
 def _examined_files(manifest: Manifest, precision: str | None) -> dict[str, FileRecord]:
-    """Return the records of the files to hash. Naming a precision leaves out the files of the others."""
+    """Return the manifest's entries for the files to hash, leaving out those of other precisions."""
     others = [graphs for name, graphs in manifest.precisions.items() if precision not in (None, name)]
     files = [(each.encoder, each.decoder, each.single_file, each.shortlist) for each in others]
     stems = tuple(stem for names in files for stem in names if stem)

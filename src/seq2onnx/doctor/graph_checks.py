@@ -1,4 +1,4 @@
-"""Finds the faults of the graphs themselves, whichever runtime opens them."""
+"""Finds the faults in an export's ONNX graphs that show in any runtime, such as a fixed input length."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from seq2onnx.verify.subjects import Subject
 
 
 def explain_no_plan(subject: Subject) -> Iterator[Finding]:
-    """Report why none of the subject's graphs can generate step by step."""
+    """Report why an export has no encoder and decoder graphs that can generate step by step."""
     error = subject.found.why_none(subject.precision)
     if error in subject.found.unreadable.values():
         return
@@ -72,7 +72,7 @@ def check_optional_inputs(subject: Subject, file: SingleFileLocation) -> Iterato
 
 
 def _export_in_same_form(subject: Subject, plan: Plan) -> str:
-    """Return the command that exports again, as a single file if the faulty export is one graph."""
+    """Return the shell command that redoes a faulty export, with --single-file if it is one graph."""
     return export_again(subject) if plan.encoder else export_again(subject, "--single-file")
 
 

@@ -1,4 +1,4 @@
-"""Writes the POSIX shell commands that mend an export. The user runs them: `doctor` changes nothing."""
+"""Writes the POSIX shell commands that fix an export. The user runs them: `doctor` changes nothing."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ UNKNOWN_CHECKPOINT = "CHECKPOINT"
 
 
 def export_again(subject: Subject, *flags: str, precision: str | None = None) -> str:
-    """Return the command that exports the subject's checkpoint with seq2onnx, with these extra flags."""
+    """Return the shell command that exports a faulty export's checkpoint again, with these extra flags."""
     if file := subject.single_file:
         form = "--with-tokenizer" if file.record.with_tokenizer else "--single-file"
         target = ["mended", "--precision", file.record.precision, form]
@@ -81,7 +81,7 @@ def _python(subject: Subject, code: str) -> str:
 
 
 def _locally(subject: Subject, command: str) -> str:
-    """Return a command with the download that it needs first, if the export is on the Hub."""
+    """Prefix a shell command with one that downloads the export, if the export is on the Hub."""
     source = subject.location.source
     if source.is_local:
         return command

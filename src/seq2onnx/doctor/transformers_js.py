@@ -63,7 +63,7 @@ def check_transformers_js(subject: Subject, plan: Plan) -> Iterator[Finding]:
 
 
 def _suffixes(subject: Subject) -> list[str]:
-    """List the file suffixes for which both graphs are where transformers.js looks."""
+    """List the precision suffixes whose encoder and decoder files are where transformers.js looks."""
     files = set(subject.location.source.files())
     pairs = {s: {f"onnx/encoder_model{s}.onnx", f"onnx/decoder_model_merged{s}.onnx"} for s in _DTYPES}
     return [suffix for suffix, pair in pairs.items() if pair <= files]

@@ -1,4 +1,4 @@
-"""Runs a short generation, which catches the faults that the graphs' outlines do not show."""
+"""Runs a short trial generation, which catches faults that reading an export's graphs does not show."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class Trial:
         return Sample(self.text, result.text)
 
     def run_single_file(self, file: SingleFileLocation, supplier: Source | None) -> Sample:
-        """Generate with a single file's own search. Raise `FolderError` if the score is not finite."""
+        """Generate with a model.onnx or text_model.onnx. Raise `FolderError` if the score is not finite."""
         tokenizer = None if file.record.with_tokenizer else file.tokenizer(supplier)
         runner, given = SingleFileRunner(file, SessionSettings(usable_cores()), tokenizer), self._language
         if "max_new_tokens" in runner.settable:

@@ -131,7 +131,10 @@ def export_source(
 
 
 def _on_disk(model: Any, tokenizer: Any, temporary: ExitStack) -> tuple[str | Path, str | Path | None]:
-    """Return the names of a model and a tokenizer. One in memory is saved until `temporary` closes."""
+    """Return a Hub id or path for a model and its tokenizer. One in memory is saved in a temporary folder.
+
+    That folder lasts until `temporary` closes.
+    """
     if is_name(model) and (tokenizer is None or is_name(tokenizer)):
         return model, tokenizer
     directory = TemporaryDirectory(prefix="seq2onnx-", ignore_cleanup_errors=True)

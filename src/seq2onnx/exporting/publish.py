@@ -89,7 +89,7 @@ def _is_working_folder(output: Path) -> bool:
 
 
 def _earlier_files(output: Path, written: list[Path]) -> set[Path]:
-    """Return the files in `output` that the earlier export wrote, and not the user."""
+    """Return the files in `output` that an earlier export wrote, as opposed to those that the user added."""
     # Read loosely: exporting again is the remedy for a damaged or newer manifest.
     try:
         listed = read_object(output / MANIFEST_NAME)["files"]
@@ -107,7 +107,7 @@ def _entries(folder: Path) -> Iterator[Path]:
 
 
 def _mirror(names: Iterable[Path], origin: Path, destination: Path) -> None:
-    """Give `destination` the named entries of `origin`, as hard links where the file system allows."""
+    """Copy the named files and folders from `origin` to `destination`, as hard links where possible."""
     for name in names:
         source, target = origin / name, destination / name
         if source.is_symlink():

@@ -27,7 +27,7 @@ def swap(new: Path, current: Path, spare: Path) -> None:
 
 
 def restore(current: Path, spare: Path) -> None:
-    """Undo a swap that stopped half way."""
+    """Move a folder back from `spare` to `current`, if an exchange of two folders stopped half way."""
     if spare.is_dir() and not current.exists():
         spare.rename(current)
 

@@ -1,1 +1,1 @@
-"""Describes what an exported folder holds: the manifest, the schema, and the family and tokenizer tables."""
+"""Defines the file formats of an exported folder, and the tables of supported models and tokenizers."""

@@ -38,7 +38,7 @@ def is_plain_ascii(data: bytes) -> bool:
 
 
 def is_certain(encoding: str) -> bool:
-    """Tell whether a guess rests on UTF-8's strict form or on a byte order mark, and not on statistics."""
+    """Tell whether a guessed encoding is certain, as UTF-8, UTF-16 and UTF-32 are, and not statistical."""
     return encoding in ("utf-8", "utf-16", "utf-32")
 
 
@@ -52,7 +52,7 @@ def canonical_encoding(name: str) -> str:
 
 
 def _sample(file: BinaryIO) -> bytes:
-    """Read a block of a file, from where its text stops being ASCII.
+    """Read a sample of a file for guessing its encoding, from where its text stops being ASCII.
 
     A file may be larger than memory. And given all of it, chardet takes Russian after a hundred lines of
     English for cp1252.

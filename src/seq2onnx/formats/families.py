@@ -1,4 +1,4 @@
-"""The family table: every fact about a model type, other than how its weights make a transformer."""
+"""Lists the supported model types, with each one's Transformers classes, config defaults and token ids."""
 
 from __future__ import annotations
 
@@ -221,7 +221,7 @@ FAMILIES = {
 
 
 def family_of(config: Json) -> Family | None:
-    """Look up the family of a config.json, or return None for a model type that is not supported."""
+    """Return the table entry for a config.json's model type, or None if that type is not supported."""
     return FAMILIES.get(str(config.get("model_type")))
 
 

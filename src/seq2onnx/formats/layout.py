@@ -1,6 +1,6 @@
 """Reads and writes `onnx/layout*.json`, which describes one precision of a model to the native engine.
 
-A layout is the schema with each weight replaced by its place in the data files of the ONNX graphs.
+A layout gives the transformer's structure, and each weight's offset in the data files of the ONNX graphs.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ class Array(schema.Part, eq=True, frozen=True):
 
 
 class Matrix(schema.Part, eq=True, frozen=True):
-    """A stored matrix of floats, or of integers with their scales."""
+    """Says where a data file stores a weight matrix: its floats, or its integers and their scales."""
 
     inputs: schema.Size
     outputs: schema.Size
@@ -58,13 +58,13 @@ class Shortlist(schema.Part, frozen=True):
 
 
 class Layout(schema.Transformer[Matrix, Array, Array], frozen=True):
-    """A transformer whose weights are places in an export's data files."""
+    """Describes a transformer to the native engine: its layers, and each weight's data file and offset."""
 
     int8_cross_attention: bool = False  # whether the source's keys and values are cached in int8
     shortlist: Shortlist | None = None
 
     def write(self, path: Path) -> None:
-        """Write the layout to a JSON file."""
+        """Write a model's structure and the file offsets of its weights to a JSON file."""
         write_json(path, msgspec.to_builtins(self), indent=None)
 
     @classmethod

@@ -25,7 +25,7 @@ PRECISIONS = tuple(SUFFIXES)
 
 @dataclass(frozen=True)
 class Shapes:
-    """The sizes of a model that its runtimes need. A length is None where the model has no limit."""
+    """A model's hidden size, layer and head counts, vocabulary sizes and any length limits."""
 
     width: Size  # the hidden size
     layers: Size  # this and the next two describe the decoder
@@ -46,7 +46,7 @@ class FileRecord:
 
     @classmethod
     def of(cls, path: Path) -> FileRecord:
-        """Measure and hash a file."""
+        """Record a file's size and hash."""
         digest = hashlib.sha256()
         with path.open("rb") as file:
             while block := file.read(1 << 20):
@@ -54,7 +54,7 @@ class FileRecord:
         return cls(path.stat().st_size, digest.hexdigest())
 
     def fault(self, path: Path) -> str | None:
-        """Say how a file differs from this record, or return None if it matches."""
+        """Say how a file differs from its recorded size and hash, or return None if it matches."""
         if not path.is_file():
             return "is missing"
         found = FileRecord.of(path)
@@ -77,7 +77,7 @@ def faulty_files(folder: Path, records: Mapping[str, FileRecord]) -> dict[str, s
 
 @dataclass(frozen=True)
 class Graphs:
-    """The files of one precision, as paths inside the folder."""
+    """The paths, inside an exported folder, of one precision's ONNX graphs and layout file."""
 
     encoder: str  # this and `decoder` are the portable pair
     decoder: str
@@ -109,7 +109,7 @@ class Manifest:
 
     @property
     def default_precision(self) -> str:
-        """The precision that is used when none is named."""
+        """The precision in which an export is loaded when the caller names none."""
         return next(iter(self.precisions))
 
     def single_files(self) -> dict[str, str]:
@@ -143,7 +143,7 @@ class Manifest:
             raise FolderError(f"{path} cannot be read ({error!r}). Export the model again.") from error
 
     def _check(self) -> None:
-        """Raise ValueError for what the fields' types allow but no export has."""
+        """Raise ValueError if a manifest lacks graphs, or has a bad precision or an outside path."""
         graphs = self.precisions.values()
         if not graphs:
             raise ValueError("it lists no precision")

@@ -13,7 +13,7 @@ _FIXED_SIZES = {1: 8, 5: 4}
 
 
 class CutShortError(ValueError):
-    """Raised when a message ends inside a field. `needed` is the length that the field asks for."""
+    """Raised when a protobuf message ends inside a field. `needed` is the length that the field asks for."""
 
     def __init__(self, needed: int) -> None:
         super().__init__(f"a field ends at byte {needed}")
@@ -21,7 +21,7 @@ class CutShortError(ValueError):
 
 
 class Field(NamedTuple):
-    """The number, wire type and position of one field in a message."""
+    """The number, wire type and position of one field in a protobuf message."""
 
     number: int
     kind: int
@@ -32,7 +32,7 @@ class Field(NamedTuple):
 
 
 def fields(data: Buffer, message: Field | None = None) -> Iterator[Field]:
-    """Yield the fields of a nested message, or of the outermost one."""
+    """Yield the fields of a nested protobuf message, or of the outermost one."""
     position, end = (message.start, message.end) if message else (0, len(data))
     if message and message.kind != SIZED:
         raise ValueError(f"field {message.number} is not a message")
@@ -55,17 +55,20 @@ def fields(data: Buffer, message: Field | None = None) -> Iterator[Field]:
 
 
 def by_number(data: Buffer, message: Field | None) -> dict[int, Field]:
-    """Index a message's fields by number, keeping the last of any repeats. An absent message has none."""
+    """Index a protobuf message's fields by number, keeping the last of any repeats.
+
+    An absent message has no fields.
+    """
     return {field.number: field for field in fields(data, message)} if message else {}
 
 
 def text(data: Buffer, field: Field | None) -> str:
-    """Decode a string field. An absent field is empty."""
+    """Decode a protobuf string field. An absent field is empty."""
     return data[field.start : field.end].decode(errors="replace") if field else ""
 
 
 def integers(data: Buffer, field: Field) -> list[int]:
-    """Decode a repeated integer field, whether it is packed or not."""
+    """Decode a repeated protobuf integer field, whether it is packed or not."""
     if field.kind == VARINT:
         return [field.value]
     values, position = [], field.start
@@ -76,7 +79,7 @@ def integers(data: Buffer, field: Field) -> list[int]:
 
 
 def encode(number: int, value: int | str | bytes) -> bytes:
-    """Encode one field that holds an integer, a string or bytes."""
+    """Encode one protobuf field that holds an integer, a string or bytes."""
     if isinstance(value, int):
         return _encode_varint(number << 3) + _encode_varint(value)
     payload = value.encode() if isinstance(value, str) else value
@@ -84,7 +87,7 @@ def encode(number: int, value: int | str | bytes) -> bytes:
 
 
 def encode_header(number: int, size: int) -> bytes:
-    """Encode the tag and the length that go before a payload of this size."""
+    """Encode the tag and the length that go before a protobuf field's payload of this size."""
     return _encode_varint(number << 3 | SIZED) + _encode_varint(size)
 
 

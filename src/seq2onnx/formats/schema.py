@@ -23,7 +23,7 @@ Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
 
 
 class Shaped(Protocol):
-    """A matrix whose shape is [outputs, inputs]. An embedding has one output for each token."""
+    """Any weight matrix with a `shape` of [outputs, inputs]. An embedding has one output for each token."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -148,7 +148,7 @@ class Layer(Part, Generic[M, V, B], frozen=True):
 
 
 class Replacement(Part, Generic[V], frozen=True):
-    """A token whose vector is not its scaled row of the embedding. A tied head still uses the row."""
+    """A vector that overrides one token's scaled embedding. A tied output head still uses the table's row."""
 
     token: Size
     vector: V

@@ -1,4 +1,4 @@
-"""Reads and writes the record in model.onnx and text_model.onnx that lets each be used on its own."""
+"""Reads and writes the metadata in model.onnx and text_model.onnx that lets each be used on its own."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ _METADATA_FIELD = 14  # of ONNX's ModelProto
 
 
 def file_name(precision: str, is_default: bool, with_tokenizer: bool) -> str:
-    """Return a single file's name, which includes its precision unless that is the default."""
+    """Return a model.onnx's or text_model.onnx's file name, which includes any non-default precision."""
     return f"{'text_' if with_tokenizer else ''}model{'' if is_default else f'_{precision}'}.onnx"
 
 
 @dataclass(frozen=True)
 class SingleFile:
-    """What a single file records about its source, its shapes and its built-in options."""
+    """The metadata in a model.onnx or text_model.onnx: its checkpoint, sizes and built-in options."""
 
     source: str  # this and the next are the manifest's
     revision: str | None
@@ -36,12 +36,12 @@ class SingleFile:
     version: int = _VERSION
 
     def as_metadata(self) -> str:
-        """Return the record as the JSON that an ONNX file's metadata holds."""
+        """Serialize this record as the JSON string that an ONNX file's metadata holds."""
         return json.dumps(asdict(self), ensure_ascii=False)
 
     @classmethod
     def read(cls, path: Path) -> SingleFile | None:
-        """Read the record in an ONNX file. Return None for any file that has none."""
+        """Read seq2onnx's metadata from an ONNX file, or return None if the file has none."""
         try:
             with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 entries = (field for field in protobuf.fields(data) if field.number == _METADATA_FIELD)

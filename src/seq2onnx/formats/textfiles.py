@@ -53,5 +53,5 @@ def split_lines(text: str) -> list[str]:
 
 
 def _next_line(before: str) -> int:
-    """Return the number of the line that the character after `before` is on."""
+    """Return the line number, from 1, of the character that follows the text `before`."""
     return len(split_lines(before + " "))

@@ -1,4 +1,4 @@
-"""The tokenizer table: what sets each of Transformers' tokenizer classes apart from the others."""
+"""Lists Transformers' tokenizer classes, with what sets each one apart from the others."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ _MADLAD_TAG = r"<2([A-Za-z][\w-]*)>"
 
 @dataclass(frozen=True)
 class TokenizerKind:
-    """The facts about one tokenizer class. A class that the table lacks has the defaults."""
+    """Describes one Transformers tokenizer class: its algorithm, its files and its default settings.
+
+    A class that the table lacks gets the fields' defaults.
+    """
 
     name: str  # Transformers' class, without "Tokenizer"
     # How it splits text when it has no tokenizer.json. None for a class that needs that file.

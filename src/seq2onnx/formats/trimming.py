@@ -13,7 +13,7 @@ TRIMMING_NAME = "trimming.json"
 
 @dataclass(frozen=True)
 class Trimming:
-    """The tokens that a trimmed export kept, and how much that saved."""
+    """Records which tokens an export with a trimmed vocabulary kept, and how many weights that saved."""
 
     source_ids: list[int]  # the checkpoint's id for each of the export's
     target_ids: list[int]
@@ -24,12 +24,12 @@ class Trimming:
     held_out_missed: float | None
 
     def write(self, folder: Path) -> None:
-        """Write the record into a folder."""
+        """Write the record of a trimmed vocabulary to a folder's trimming.json."""
         write_json(folder / TRIMMING_NAME, asdict(self), indent=None)
 
     @classmethod
     def read(cls, folder: Path) -> Trimming | None:
-        """Read a folder's record, or return None if the export was not trimmed."""
+        """Read a folder's trimming.json, or return None if its vocabulary was not trimmed."""
         try:
             return cls(**read_object(folder / TRIMMING_NAME)) if (folder / TRIMMING_NAME).exists() else None
         except TypeError as error:
@@ -38,7 +38,7 @@ class Trimming:
             ) from error
 
     def summary(self) -> str:
-        """Say in a few sentences what was kept and saved."""
+        """Say in a few sentences how many tokens vocabulary trimming kept, and how many weights it saved."""
         saved = self.weights_before - self.weights_after
         text = (
             f"Kept {self.tokens_after:,} of {self.tokens_before:,} tokens. That saves {saved / 1e6:,.1f} of "

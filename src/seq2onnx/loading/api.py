@@ -105,7 +105,7 @@ class ModelChoice:
         return load(**vars(self), progress=progress)
 
     def with_absolute_paths(self) -> ModelChoice:
-        """Return a choice that means the same in any working directory."""
+        """Return these arguments of `load` with the local model and tokenizer paths made absolute."""
         tokenizer = self.tokenizer and absolute_name(self.tokenizer)
         return replace(self, model=absolute_name(self.model), tokenizer=tokenizer)
 

@@ -27,7 +27,7 @@ def model_fingerprint(location: Location, precision: str | None, tokenizer: str 
 
 
 def files_fingerprint(source: Source, tokenizer: Source | None, *choices: str) -> str:
-    """Return the fingerprint of a checkpoint or another tool's export, and of `choices` among its files."""
+    """Return a hash that identifies a checkpoint or another tool's export, with `choices` among its files."""
     sources = [source] if tokenizer is None else [source, tokenizer]
     if "adapter_config.json" in source.files():
         from seq2onnx.convert.checkpoint import open_checkpoint

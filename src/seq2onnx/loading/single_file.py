@@ -17,7 +17,7 @@ from seq2onnx.sources.hub import Source
 
 
 class SingleFileModel(Model):
-    """A model that runs a single file. It can only `generate`, since the file offers no single steps."""
+    """A model that runs a model.onnx or text_model.onnx. It can only `generate`, not stream or score."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class SingleFileModel(Model):
 
     @property
     def runner(self) -> Runner:  # type: ignore[override]
-        """Raise `OptionError`, which stops every call that needs single steps."""
+        """Raise `OptionError`: a file that holds the whole decoding loop cannot be run step by step."""
         raise OptionError(
             f"{self.single_file.file.location.label} holds the whole decoding loop, so it gives only whole "
             "outputs. To stream, score, serve or run a file job, name the exported folder."
@@ -51,7 +51,7 @@ class SingleFileModel(Model):
 
     @property
     def defaults(self) -> GenerationOptions:
-        """The generation settings that are built into the file."""
+        """The generation settings that are built into the model's ONNX file."""
         return self.single_file.defaults
 
     def generate(self, inputs: Any, *, progress: bool = False, **options: Any) -> Any:

@@ -12,7 +12,7 @@ _COMPARED_IDS = 64
 
 
 def check_numbering(export: Source, supplier: Source) -> None:
-    """Refuse the supplier's tokenizer if the export is trimmed and numbers its tokens differently."""
+    """Refuse a tokenizer from elsewhere whose token ids differ from those of a vocabulary-trimmed export."""
     if TRIMMING_NAME not in export.files():
         return
     trimming = Trimming.read(export.fetch(TRIMMING_NAME).parent)

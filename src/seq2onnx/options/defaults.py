@@ -58,7 +58,7 @@ def read_defaults(folder: Path) -> GenerationOptions:
 
 
 def recorded_overrides(config: Json) -> Json | None:
-    """Return the options that an export was given, from its config.json. None if that has no record."""
+    """Return the generation options given at export, as config.json records them, or None if it does not."""
     record = config.get(OVERRIDES_KEY)
     return record if isinstance(record, dict) else None
 

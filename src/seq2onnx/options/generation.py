@@ -233,7 +233,7 @@ class GenerationOptions:
                 )
 
     def _implied_by(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the changes to the defaults that the caller's options need, such as beams for a glossary."""
+        """Return the changes to the default options that a caller's imply, such as beams for a glossary."""
         implied = {name: OPTIONS[name].default for name in _FOR_FREE_TEXT if given.get("choices")}
         is_constrained = any(map(given.get, CONSTRAINTS))
         if is_constrained:
@@ -301,12 +301,12 @@ OPTIONS = {option.name: option for option in fields(GenerationOptions)}
 
 
 def options_with(fact: str) -> list[str]:
-    """List the names of the options whose fields state a fact, such as `OURS`."""
+    """List the names of the generation options that carry a given marker, such as `OURS`."""
     return [name for name, option in OPTIONS.items() if fact in option.metadata["facts"]]
 
 
 def convert(name: str, value: object) -> Any:
-    """Validate one option's value, and return its canonical form."""
+    """Validate one generation option's value, and return its canonical form."""
     if name not in OPTIONS:
         raise OptionError(_unknown(name))
     option = OPTIONS[name]

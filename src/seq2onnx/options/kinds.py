@@ -1,4 +1,4 @@
-"""Defines the kinds of value that options take, and validates each."""
+"""Defines the types of value that generation options take, and validates each."""
 
 from __future__ import annotations
 
@@ -37,13 +37,13 @@ def _whole(value: Any, low: int = 0, high: int = _LARGEST) -> int:
 
 
 def integer(low: int, high: int = _LARGEST) -> Kind:
-    """Make the kind for integers from `low` to `high`."""
+    """Make an option type that accepts the integers from `low` to `high`."""
     bounds = f"of at least {low}" if high == _LARGEST else f"from {low} to {high}"
     return Kind("integer", f"an integer {bounds}", lambda value: _whole(value, low, high))
 
 
 def number(low: float, high: float) -> Kind:
-    """Make the kind for real numbers from `low` to `high`."""
+    """Make an option type that accepts the real numbers from `low` to `high`."""
 
     def convert(value: Any) -> float:
         is_number = isinstance(value, Real) and not isinstance(value, bool)
@@ -74,7 +74,7 @@ def _phrases(value: Any) -> tuple[tuple[int, ...], ...]:
 
 
 class _Checked(tuple[Any, ...]):
-    """A tuple that has been validated already. It may be long, so it is checked and hashed only once."""
+    """A tuple of option values that has been validated. It may be long, so it is hashed only once, too."""
 
     def __hash__(self) -> int:
         return self._hash

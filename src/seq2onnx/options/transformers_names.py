@@ -1,4 +1,4 @@
-"""Explains the names that Transformers or CTranslate2 takes but that are not options here."""
+"""Explains the generation options of Transformers and CTranslate2 that seq2onnx does not take."""
 
 from __future__ import annotations
 
@@ -76,7 +76,10 @@ _CTRANSLATE2 = {
 
 
 def explain_transformers_name(name: str, spelled: str | None = None) -> str | None:
-    """Say what to do about a name from another library, if it is one. `spelled` is how the user wrote it."""
+    """Return advice on an unsupported Transformers or CTranslate2 option, or None for any other name.
+
+    `spelled` is how the user wrote it.
+    """
     if name in _CTRANSLATE2:
         remedy = f"Use `{ours}` instead" if (ours := _CTRANSLATE2[name]) else "Leave it out"
         return OptionMessage(f"CTranslate2's option {spelled or name!r} is not supported. {remedy}.")

@@ -60,7 +60,7 @@ def long_unused(pattern: str) -> Iterator[Path]:
 
 @contextmanager
 def _guarded() -> Iterator[Path]:
-    """Lock and yield the folder in which each process lists the cache entries that it holds."""
+    """Lock and yield the folder in which each process lists the cached exports that it is using."""
     users = cache_folder() / "users"
     users.mkdir(parents=True, exist_ok=True)
     with FileLock(users / "guard"):
@@ -69,7 +69,7 @@ def _guarded() -> Iterator[Path]:
 
 @functools.cache
 def _own_lock(users: Path, process: int) -> tuple[Path, FileLock]:
-    """Take the lock that shows this process to be alive. The system frees it however the process ends."""
+    """Take a lock file that shows other processes that this one is alive. Any exit frees it."""
     path = users / f"{process}-{uuid.uuid4().hex}.lock"
     lock = FileLock(path, thread_local=False)
     lock.acquire()
@@ -84,7 +84,7 @@ def _own_lock(users: Path, process: int) -> tuple[Path, FileLock]:
 
 
 def _held_by_others(users: Path) -> Iterator[str]:
-    """Yield the names of the cache entries that other live processes hold, and forget dead processes."""
+    """Yield the names of the cache entries that other live processes use, and delete dead ones' records."""
     for path in set(users.glob("*.lock")) - {_own_lock(users, os.getpid())[0]}:
         try:
             with FileLock(path, timeout=0):

@@ -21,7 +21,7 @@ _CHECKPOINT = re.compile(r"(model\.safetensors|pytorch_model\.bin)(\.index\.json
 
 @dataclass(frozen=True)
 class Location:
-    """What the user named: a model's folder or Hub repository, or one ONNX file or subfolder in it."""
+    """Points to a model: a local folder or Hub repository, and optionally an ONNX file or subfolder in it."""
 
     source: Source
     file: str | None = None  # the graph that the user named, if they named one
@@ -29,7 +29,7 @@ class Location:
 
     @property
     def label(self) -> str:
-        """Return the full name of what the user named, for use in a message."""
+        """Return the full path or Hub name of the model's folder or file, for use in a message."""
         return self.describe(self.file or self.folder)
 
     def describe(self, name: str) -> str:
@@ -53,7 +53,7 @@ class Location:
         return "foreign" if is_foreign else "checkpoint"
 
     def graph_names(self) -> list[str]:
-        """List the ONNX files that the user may mean. A named file comes first, then those beside it."""
+        """List the candidate ONNX files at a path. A file that was named comes before those beside it."""
         names = list(filter(_is_graph, self.source.files()))
         if self.file:
             folder = posixpath.dirname(self.file)

@@ -21,7 +21,7 @@ _RESERVED_IDS = 1024
 
 
 class JsonCodec:
-    """A `Codec` that follows a tokenizer.json. It never changes, so threads may share it."""
+    """Encodes and decodes text as a tokenizer.json describes. It never changes, so threads may share it."""
 
     def __init__(self, text: str, config: TokenizerConfig) -> None:
         self._backend = tokenizers.Tokenizer.from_str(text)
@@ -60,7 +60,10 @@ class JsonCodec:
             ) from error
 
     def _override(self, config: TokenizerConfig) -> Json:
-        """Let the configuration overrule tokenizer.json, as Transformers does. Return the changed stages."""
+        """Apply tokenizer_config.json's settings over tokenizer.json's, as Transformers does.
+
+        Return the stages that changed.
+        """
         backend, algorithm = self._backend, config.kind.algorithm
         prefixed = config.values.get("add_prefix_space", False if algorithm == "byte_level" else None)
         wanted = {}
@@ -75,7 +78,7 @@ class JsonCodec:
         return {stage: json.loads(getattr(backend, stage).__getstate__()) for stage in wanted}
 
     def _declare(self, config: TokenizerConfig) -> None:
-        """Add the tokens that only the configuration names or describes, as Transformers does."""
+        """Add the tokens that only tokenizer_config.json names or describes, as Transformers does."""
         present = {token.content: token for token in self._backend.get_added_tokens_decoder().values()}
         missing = [
             tokenizers.AddedToken(token.content, **{flag: getattr(token, flag) for flag in _FLAGS})
@@ -97,9 +100,9 @@ class JsonCodec:
         )
 
     def _rescue_erased_tokens(self) -> None:
-        """Match a token in the raw text if normalizing leaves nothing of it, as of a line break.
+        """Match in the raw text each added token that the normalizer would erase, such as a line break.
 
-        The library finds such a token everywhere, and then panics or takes all memory.
+        Otherwise `tokenizers` finds such a token everywhere, and then panics or takes all memory.
         """
         tokens = self._backend.get_added_tokens_decoder().values()
         erased = {token.content for token in tokens if token.normalized and not self.normalize(token.content)}

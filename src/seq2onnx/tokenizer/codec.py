@@ -23,7 +23,7 @@ class Codec(Protocol):
         """Return the text of target ids. Ids without a token are left out."""
 
     def frame(self) -> tuple[list[int], list[int]]:
-        """Return the special ids that go before and after a text, languages aside."""
+        """Return the special token ids that go before and after a text, apart from language codes."""
 
     def token_id(self, token: str) -> int | None:
         """Return a token's id in the source vocabulary, or None if it has none."""
@@ -41,7 +41,7 @@ class Codec(Protocol):
         """List the added tokens, which are matched in the text before the rest is split."""
 
     def markers(self) -> list[str]:
-        """List some tokens that include all the language codes and tags, if there are any."""
+        """List the tokens to search for language codes and tags. The list may hold other tokens too."""
 
     def settles(self, index: int) -> bool:
         """Tell whether the decoded text up to this id is final, whatever ids follow it."""

@@ -82,13 +82,13 @@ class TokenizerConfig:
 
     @property
     def frame(self) -> tuple[list[str], list[str]]:
-        """The special tokens that the tokenizer's class puts before and after a text, languages aside."""
+        """The special tokens that the tokenizer's class puts around a text, apart from language codes."""
         before = [content(self.values[self.kind.opening])] if self.kind.opening else []
         return before, [content(self.values[self.kind.closing])]
 
     @property
     def usual_tokens(self) -> list[str]:
-        """The additional special tokens that every tokenizer of this kind has."""
+        """The additional special tokens that the tokenizer's class always has, such as T5's sentinels."""
         return _usual_tokens(self.kind, self.values)
 
     @property
@@ -177,7 +177,7 @@ def _is_for_transformers_5(model_config: Json) -> bool:
 
 
 def _name(class_name: str | None, model_config: Json, files: Files) -> str:
-    """Work out the name of the tokenizer's kind from its class, or else from the model and the files."""
+    """Return a tokenizer's class name without "Tokenizer": the saved one, or else an inferred one."""
     if class_name:
         name = class_name.removesuffix("Fast").removesuffix("Tokenizer")
         return {"MT5": "T5", "TokenizersBackend": "PreTrained"}.get(name, name)
@@ -268,7 +268,7 @@ def _added_tokens(kind: TokenizerKind, values: Json, original: Json, files: File
 
 
 def _as_slow(config: TokenizerConfig, files: Files) -> TokenizerConfig:
-    """Adjust a configuration that came without a tokenizer.json, and so from a slow tokenizer.
+    """Adjust the config of a tokenizer saved without a tokenizer.json, which means by a slow class.
 
     A slow tokenizer finds added tokens before it normalizes.
     """

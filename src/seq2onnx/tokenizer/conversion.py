@@ -19,7 +19,7 @@ _FOREIGN_SCORE = -100.0
 
 
 def convert(files: Files, config: TokenizerConfig) -> Json:
-    """Build a tokenizer.json from the older files. It lacks most added tokens, which `JsonCodec` adds."""
+    """Build a tokenizer.json from a slow tokenizer's files. `JsonCodec` adds most added tokens later."""
     kind = config.kind
     if kind.algorithm == "bytes":
         ids = vocabulary.from_bytes(config)
@@ -173,7 +173,7 @@ def _dense(ids: dict[str, int]) -> dict[str, int]:
 
 
 def _in_order(ids: dict[str, int]) -> list[str]:
-    """List the tokens by id, with a placeholder for each id that has none."""
+    """List a vocabulary's tokens by id, with a placeholder for each id that has none."""
     tokens = {index: token for token, index in ids.items()}
     return [tokens.get(index, f"<unused_{index}>") for index in range(max(tokens) + 1)]
 

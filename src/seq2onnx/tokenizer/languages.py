@@ -44,11 +44,11 @@ class Languages:
         self._config = config.values
 
     def targets(self) -> list[str]:
-        """List the codes that `tgt_lang` chooses between."""
+        """List the language codes that `tgt_lang` may be."""
         return []
 
     def tags(self) -> list[str]:
-        """List what goes before a text for each of the `targets`, which is "" if the model reads no tags."""
+        """List the tag that goes before a text for each target language: "" if the model reads no tags."""
         return [self.tagged("", code) for code in self.targets()]
 
     def tagged(self, text: str, tgt_lang: str | None = None) -> str:

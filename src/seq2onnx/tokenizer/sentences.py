@@ -97,7 +97,10 @@ def split_document(text: str, language: str | None = None) -> Document:
 
 
 def _gap_after(sentence: str, output: str, gap: str) -> str:
-    """Keep the source's gap, unless only one of the two scripts puts a space between sentences."""
+    """Return the whitespace to put after a translated sentence.
+
+    It is the source's, unless only one of the two scripts puts a space between sentences.
+    """
     if not output or output == sentence:
         return gap
     if gap == "" and _ENDS_UNSPACED.match(sentence) and not _ENDS_WIDE.match(output):
@@ -108,7 +111,10 @@ def _gap_after(sentence: str, output: str, gap: str) -> str:
 
 
 def _paragraphs(text: str) -> Iterator[tuple[int, int]]:
-    """Yield each paragraph, heading or list item. A line ends one, unless its sentence plainly goes on."""
+    """Yield the start and end of each paragraph, heading or list item in a text.
+
+    A single line break ends one, unless a lower-case letter follows.
+    """
     start = 0
     for gap in _SPACES.finditer(text):
         line_ends = len(_LINE_END.findall(gap[0]))
@@ -142,7 +148,10 @@ def _sentence_ends(paragraph: str, language: str) -> list[int]:
 
 
 def _after_closing_marks(paragraph: str, stop: int) -> int | None:
-    """Return where the sentence with a full stop before `stop` ends, or None if it goes on."""
+    """Return where a sentence ends, after the closing quotes and brackets that follow its full stop.
+
+    The full stop is just before `stop`. Return None if the sentence continues.
+    """
     needs_no_space = bool(_ENDS_UNSPACED.match(paragraph[stop - 1]))
     end: int = (_CLOSING_UNSPACED if needs_no_space else _CLOSING).match(paragraph, stop, stop + 16).end()
     has_quote = paragraph.startswith(('"', "'"), end) and not paragraph[end + 1 : end + 2].isalnum()

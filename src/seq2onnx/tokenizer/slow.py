@@ -42,7 +42,7 @@ def open_slow_codec(files: Files, config: TokenizerConfig) -> SlowCodec | None:
 
 
 class SlowCodec(ABC):
-    """A `Codec` that matches the added tokens, and leaves the text between them to a subclass."""
+    """The base of the slow tokenizers. It matches added tokens, and a subclass splits the text between."""
 
     SEPARATOR = " "  # around an added token in decoded text
 
@@ -133,7 +133,7 @@ class SlowCodec(ABC):
 
 
 class ByteCodec(SlowCodec):
-    """ByT5's codec, in which each byte of UTF-8 is one token."""
+    """ByT5's tokenizer, in which each byte of UTF-8 is one token."""
 
     def __init__(self, config: TokenizerConfig) -> None:
         ids = vocabulary.from_bytes(config)
@@ -147,7 +147,7 @@ class ByteCodec(SlowCodec):
 
 
 class ByteLevelCodec(SlowCodec):
-    """The slow codec of BART and its relatives, which run BPE on bytes."""
+    """The slow tokenizer of BART and its relatives, which run BPE on bytes."""
 
     # These ids hold their own spaces, which the slow class would double.
     SEPARATOR = ""
@@ -170,7 +170,7 @@ class ByteLevelCodec(SlowCodec):
 
 
 class PieceCodec(SlowCodec):
-    """A slow codec in which SentencePiece splits the text, and a table numbers the pieces."""
+    """A slow tokenizer in which SentencePiece splits the text, and a table gives the pieces' ids."""
 
     def __init__(
         self, config: TokenizerConfig, models: tuple[Any, Any], ids: tuple[dict[str, int], dict[str, int]]
@@ -204,7 +204,7 @@ class PieceCodec(SlowCodec):
 
 
 class T5Codec(PieceCodec):
-    """T5's codec under `legacy=False`, which adds no space to the text after an added token."""
+    """T5's slow tokenizer under `legacy=False`, which adds no space to the text after an added token."""
 
     def __init__(self, config: TokenizerConfig, model: Any, ids: dict[str, int]) -> None:
         proto = parse_model(model.serialized_model_proto())
@@ -227,7 +227,7 @@ class T5Codec(PieceCodec):
 
 
 class AlbertCodec(PieceCodec):
-    """ALBERT's codec, which normalizes the text before SentencePiece does and splits commas off numbers."""
+    """ALBERT's slow tokenizer, which normalizes text before SentencePiece and splits commas off numbers."""
 
     def _parts(self, text: str) -> list[str]:
         if self.config.values["do_lower_case"]:

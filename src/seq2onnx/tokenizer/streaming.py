@@ -50,7 +50,7 @@ class Streamer:
         return self._send(self._join(self._ids))
 
     def _forget(self, whole: str) -> None:
-        """Keep only the last ids when they end in the same text, so that a step's cost does not grow."""
+        """Drop older token ids that no longer affect the decoded text, so that each step stays cheap."""
         context = self._join(self._ids[-_CONTEXT_IDS:])
         ending = whole[-_CONTEXT_CHARACTERS:]
         if len(context) > _CONTEXT_CHARACTERS and context.endswith(ending) and not ending.isspace():

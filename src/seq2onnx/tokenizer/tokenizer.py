@@ -124,7 +124,7 @@ class Tokenizer:
         return self.codec.split(_checked([text]), target)[0]
 
     def truncate(self, ids: Sequence[int], limit: int, frame: Frame | None = None) -> list[int]:
-        """Cut ids to at most `limit`, keeping the special tokens around a source, or those of `frame`."""
+        """Cut token ids to at most `limit`, keeping a source's special tokens at each end, or `frame`'s."""
         ids = list(ids)
         if len(ids) <= limit:
             return ids
@@ -170,7 +170,7 @@ class Tokenizer:
         return clean_up(text) if self.cleans_up else text
 
     def settings(self) -> Json:
-        """Return the settings that `with_settings` can change, under Transformers' names."""
+        """Return the tokenizer settings that `with_settings` can change, under Transformers' names."""
         return {
             "src_lang": self.config.values.get("src_lang"),
             "tgt_lang": self.config.values.get("tgt_lang"),
@@ -180,7 +180,7 @@ class Tokenizer:
         }
 
     def with_settings(self, **changes: Any) -> Tokenizer:
-        """Return a copy with some of the `settings` changed. It shares this tokenizer's vocabulary."""
+        """Return a copy of the tokenizer with some `settings` changed. The two share a vocabulary."""
         own, other = self.settings(), copy.copy(self)
         settings = own | changes
         other.model_max_length = settings["model_max_length"]

@@ -99,7 +99,7 @@ def _numbered(tokens: Sequence[str]) -> dict[str, int]:
 
 
 def _extend(ids: dict[str, int], usual: Sequence[str], config: TokenizerConfig) -> dict[str, int]:
-    """Append the family's usual tokens and the added ones. An id that the files state wins."""
+    """Add a tokenizer class's usual tokens and the added tokens to a vocabulary. A saved id wins."""
     position = max(ids.values()) + 1
     stated = {token.content: token.id for token in config.added if token.id is not None}
     ids.update({name: index for name, index in stated.items() if name not in ids})

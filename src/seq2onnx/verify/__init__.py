@@ -1,1 +1,1 @@
-"""Checks an export: its files, each graph against itself, and each graph against the source checkpoint."""
+"""Checks an export: its files, its graphs' consistency, and their agreement with the source checkpoint."""

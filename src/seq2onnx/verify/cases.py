@@ -22,7 +22,7 @@ _LONGEST_SOURCE = 1024
 
 @dataclass(frozen=True)
 class Cases:
-    """The token ids that a verification feeds to each graph, and how far it decodes them."""
+    """Holds the test inputs that `verify` feeds to each graph, as token ids, and how far to decode them."""
 
     tokenizer: Tokenizer  # which made these ids
     texts: list[list[int]]  # sources, which each graph answers greedily
@@ -50,7 +50,7 @@ def make_cases(settings: Settings, texts: list[str] | None, new_tokens: int) -> 
 
 
 def stop_tokens(options: GenerationOptions, config: Json) -> frozenset[int]:
-    """Return the tokens that a check never feeds to the decoder: the end tokens and the pad token."""
+    """Return the token ids at which `verify` stops decoding: the end tokens and the pad token."""
     # M2M100 numbers the positions after a padding token differently with a cache, in Transformers too.
     pad = config.get("pad_token_id")
     return frozenset([*options.eos_token_id, *([] if pad is None else [pad])])

@@ -1,4 +1,4 @@
-"""Sets how far each precision may stray from the checkpoint, and puts a self-check's figures into words."""
+"""Sets how far each precision's logits may differ from the checkpoint's, and describes the measured error."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ MISS_RATE_LIMIT = 0.005
 
 
 def is_poor(precision: str, figures: Mapping[str, float]) -> bool:
-    """Say whether a lossy precision strays far enough from the checkpoint for the export to warn."""
+    """Say whether a lossy precision's KL divergence from the checkpoint is high enough for a warning."""
     return precision != "fp32" and figures["kl"] > KL_LIMITS[precision][0]
 
 
 def verdict(precision: str, figures: Mapping[str, float] | None) -> str:
-    """Describe in words the figures of a self-check that passed. They are None if it was skipped."""
+    """Say in words how closely an export matched its checkpoint. `figures` is None if it was not checked."""
     if not figures:
         return "not checked"
     same = f"the same best token at {figures['top1_agreement']:.0%} of positions"

@@ -45,7 +45,7 @@ class Comparison:
 
 @dataclass
 class Tally:
-    """Adds up the comparisons of logits that belong to one check.
+    """Accumulates the differences between expected and actual logits, for one pass-or-fail check.
 
     `kl_limit` bounds the mean KL divergence. Without one, fp32's bound on every log-probability holds.
     """
@@ -55,12 +55,12 @@ class Tally:
     _parts: list[tuple[Comparison, int]] = field(default_factory=list)
 
     def add(self, expected: Floats, found: Floats) -> None:
-        """Compare two arrays of logits, and count the result towards the check."""
+        """Compare expected logits with actual ones, and add their difference to the running totals."""
         with np.errstate(invalid="ignore"):  # a NaN fails the finding
             self._parts.append((Comparison.of(expected, found), len(found)))
 
     def finding(self) -> Finding:
-        """Judge all the comparisons that were added against the check's limit."""
+        """Return whether the accumulated logit errors are within the limit, with the figures behind that."""
         parts, positions = zip(*self._parts, strict=True)
         kl = float(np.average([part.kl for part in parts], weights=positions))
         top1 = float(np.average([part.top1 for part in parts], weights=positions))
@@ -86,7 +86,7 @@ def judge_error(check: str, errors: list[float], limit: float, statistic: str = 
 
 @dataclass
 class Matches:
-    """Counts the greedy outputs that the reference would give too, and records where the others differ."""
+    """Counts the greedy outputs that equal the reference model's, and records where the others differ."""
 
     tokenizer: Tokenizer
     precision: str
@@ -107,7 +107,7 @@ class Matches:
                 return
 
     def added_to(self, finding: Finding) -> Finding:
-        """Return a finding with the number of exact outputs, and the differences, added to it."""
+        """Return a check's result with the count of exactly matching outputs, and the mismatches, added."""
         exact = self.texts - len(self.differences)
         return replace(
             finding,

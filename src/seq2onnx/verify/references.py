@@ -57,7 +57,7 @@ def trim_reference(reference: Reference, trimming: Trimming | None) -> Reference
 
 
 def _why_misread(source: Source, found: Reference, missing: list[str]) -> str | None:
-    """Say why Transformers misreads a checkpoint, or return None if it is to be believed.
+    """Say why Transformers loads a checkpoint wrongly, or return None if its logits can be trusted.
 
     It is doubted only if it disagrees with our reader, and lacks weights or is not the release that saved it.
     """

@@ -1,4 +1,4 @@
-"""Judges a search's output by feeding its tokens to an engine again, and reading all the logits."""
+"""Checks generated tokens by feeding them to the model again and recomputing their scores from the logits."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from seq2onnx.verify.steps import run_cached
 
 @dataclass(frozen=True)
 class Generated:
-    """One output of a search, with the source and the settings that produced it."""
+    """A token sequence from greedy, beam or sampled decoding, with its score, source and settings."""
 
     source: list[int]
     tokens: list[int]  # from the start token to the end token
@@ -29,7 +29,7 @@ class Generated:
 
 
 def judge_outputs(check: str, outputs: list[Generated], engine: Engine, precision: str) -> Finding:
-    """Judge a single file's outputs by replaying them, token by token, on an engine of the same precision."""
+    """Check the outputs of an in-graph decoding loop by rescoring them on an engine of the same precision."""
     rounds_to_fp16 = precision == "fp16" and engine.name != "native"  # which the single file never does
     limit = (SEARCH_TOLERANCES if rounds_to_fp16 else SINGLE_FILE_TOLERANCES)[precision]
     errors = [
@@ -39,7 +39,7 @@ def judge_outputs(check: str, outputs: list[Generated], engine: Engine, precisio
 
 
 def replay_error(generated: Generated, logits: Floats) -> float:
-    """Measure how far a search's output disagrees with replayed logits, in log-probability per token.
+    """Measure how far a generated output disagrees with recomputed logits, in log-probability per token.
 
     That is the worse of the score's error, and of how far the tokens are below those that the search may
     choose. The score's error is absolute above -1, and relative below.

@@ -15,7 +15,7 @@ _JSON_FIELDS = ("subject", "check", "passed", "summary", "figures", "differences
 
 
 class Runtime(Enum):
-    """A library in which people run an export."""
+    """Names a library that can run an export: seq2onnx, Optimum, transformers.js or ONNX Runtime."""
 
     SEQ2ONNX = "seq2onnx"
     OPTIMUM = "Optimum"
@@ -24,7 +24,7 @@ class Runtime(Enum):
 
 
 class Effect(IntEnum):
-    """What a fault does in one runtime, from the mildest. Everything above CAVEAT counts as a failure."""
+    """Ranks how badly an export's fault affects one runtime. Anything above CAVEAT counts as a failure."""
 
     NONE = 0
     CAVEAT = 1
@@ -34,18 +34,21 @@ class Effect(IntEnum):
 
 
 def everywhere(effect: Effect) -> dict[Runtime, Effect]:
-    """Return the effects of a fault that does the same in every runtime."""
+    """Map every runtime to the same severity, for an export's fault that affects them all alike."""
     return dict.fromkeys(Runtime, effect)
 
 
 def in_libraries(effect: Effect) -> dict[Runtime, Effect]:
-    """Return the effects of a fault that only Optimum and transformers.js meet."""
+    """Map Optimum and transformers.js to a severity, for an export's fault that affects only those two."""
     return dict.fromkeys((Runtime.OPTIMUM, Runtime.TRANSFORMERS_JS), effect)
 
 
 @dataclass(frozen=True)
 class Difference:
-    """The first token at which a greedy output leaves the reference's. Texts and tokens count from 1."""
+    """Records the first token at which a greedy output differs from the reference model's.
+
+    Texts and tokens count from 1.
+    """
 
     text: int
     position: int
@@ -68,7 +71,7 @@ class Difference:
 class Finding:
     """The outcome of one check on an export.
 
-    `doctor` reports only faults, with their effects and a mend. `verify` reports every check, with figures.
+    `doctor` reports only faults, with their effects and a fix. `verify` reports every check, with figures.
     """
 
     check: str
@@ -81,7 +84,7 @@ class Finding:
     differences: list[Difference] = field(default_factory=list)
 
     def effect_in(self, runtime: Runtime) -> Effect:
-        """Return what the fault does in one runtime."""
+        """Return how badly this fault of an export affects one runtime."""
         return self.effects.get(runtime, Effect.NONE)
 
 
@@ -96,7 +99,7 @@ class Report:
 
     @property
     def problems(self) -> list[Finding]:
-        """List the findings that make the command fail."""
+        """List the failed checks, which make `verify` or `doctor` exit with an error."""
         return [finding for finding in self.findings if not finding.passed]
 
     @property
@@ -106,9 +109,10 @@ class Report:
 
     @contextmanager
     def section(self, subject: str, check: str) -> Iterator[None]:
-        """Give a subject to the findings that a block adds, and record its error as a failure of `check`.
+        """Label the findings added in a `with` block with `subject`, and record an exception as one.
 
-        Damaged files fail in many ways, and the rest of the folder is still worth checking.
+        The exception counts as a failure of `check`. Damaged files fail in many ways, and the rest of the
+        folder is still worth checking.
         """
         start = len(self.findings)
         try:

@@ -147,7 +147,7 @@ class _Verification:
         )
 
     def _foreign_graphs(self, device: str) -> list[StepGraphs]:
-        """List each set of another tool's graphs that can generate, and report the files that are left."""
+        """List another tool's sets of ONNX graphs that can generate, and report the files in no such set."""
         report, found = self.report, Scan.of(self.subject.location)
         plans: dict[str, Plan] = {}
         for precision in PRECISIONS:
@@ -197,9 +197,9 @@ class _Verification:
     def _check_graphs(
         self, graphs: StepGraphs, settings: Settings, cases: Cases, reference: Reference | None
     ) -> Reference | None:
-        """Check one engine's graphs, and return the reference for the next ones.
+        """Run the checks on one engine's graphs, and return the model to compare the next graphs with.
 
-        Without a source, the first graphs that run become the reference.
+        Without a source checkpoint, the first graphs that run become that reference.
         """
         report, precision = self.report, graphs.precision
         with report.section(graphs.name, "runs"):

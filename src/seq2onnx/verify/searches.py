@@ -1,4 +1,4 @@
-"""Checks every path that `generate` and `score` take through an engine, driven by the real scheduler.
+"""Checks each decoding strategy and `score` on an engine, by recomputing the scores of their outputs.
 
 A search may be given only some logits, and it forks, drops and rewinds the KV cache. The replay does neither.
 """
@@ -49,7 +49,7 @@ _COMPARED: dict[str, tuple[int, dict[str, Any]]] = {
 
 
 def check_searches(graphs: StepGraphs, engine: Engine, cases: Cases) -> list[Finding]:
-    """Run each kind of search on an engine, and check its outputs against a plain replay of their tokens."""
+    """Run each decoding strategy on an engine, and check its outputs by recomputing their tokens' scores."""
     limit = (SEARCH_TOLERANCES if graphs.is_ours else NEAR_TIES)[graphs.precision]
     errors = _errors(engine, cases)
     return [judge_error(f"{search} against replay", errors[search], limit, "mean") for search in errors]
@@ -80,7 +80,7 @@ def compare_with_cpu(on_gpu: Engine, on_cpu: Engine, precision: str, cases: Case
 
 
 def _errors(engine: Engine, cases: Cases) -> dict[str, list[float]]:
-    """Return the replay error of each output, for each kind of search and for scoring."""
+    """Return how far each output's scores are from recomputed ones, by decoding strategy and for scoring."""
     searches = _Searches(engine, cases).outputs()
     errors: dict[str, list[float]] = {name: [] for name in (*searches, "scoring")}
     named = [(name, output) for name, outputs in searches.items() for output in outputs]
@@ -97,7 +97,7 @@ def _errors(engine: Engine, cases: Cases) -> dict[str, list[float]]:
 
 
 def _replay(engine: Engine, outputs: list[Generated]) -> Iterator[Floats]:
-    """Yield the logits for each output's own tokens, computed in as few batches as the engine allows."""
+    """Recompute and yield the logits at each position of generated outputs, a batch at a time."""
     while outputs:
         count = engine.open(1).room([len(each.source) for each in outputs[:_REPLAYED]])
         batch, outputs = outputs[:count], outputs[count:]
@@ -105,13 +105,13 @@ def _replay(engine: Engine, outputs: list[Generated]) -> Iterator[Floats]:
 
 
 class _Searches:
-    """Runs a few short requests of each kind of search through the real scheduler."""
+    """Runs a few short test requests with each decoding strategy, through the scheduler that users get."""
 
     def __init__(self, engine: Engine, cases: Cases) -> None:
         self._engine, self._cases = engine, cases
 
     def outputs(self) -> dict[str, list[Generated]]:
-        """Run every kind of search, and return the outputs by the search's name."""
+        """Run every decoding strategy, and return the outputs by the strategy's name."""
         sources, tokens, limits = self._cases.searched, self._cases.searched_tokens, self._engine.limits
         # Only a source that is decoded alone and without scores is sure to be screened.
         greedy = [self._run([self._request(source, tokens - 1)])[0] for source in sources]
@@ -139,7 +139,7 @@ class _Searches:
         return outputs, sum(len(each.tokens) - 1 for each in outputs) / (time.perf_counter() - started)
 
     def _varied(self, tokens: int, prefix: list[int], *variants: dict[str, Any]) -> list[Request]:
-        """Build requests that use each source and each variant of the options. Half end a step early."""
+        """Build test requests that cover each source and option set. Half are one token shorter."""
         sources = self._cases.searched
         numbers = range(max(len(sources), len(variants)))
         return [

@@ -1,4 +1,4 @@
-"""Checks single files, which show no logits, by replaying their outputs through another model."""
+"""Checks model.onnx and text_model.onnx, which return no logits, by rescoring their outputs elsewhere."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _BATCH_SIZE = 8
 
 
 class TokenModel:
-    """A model.onnx, open for checks against the step graphs of the same folder and precision."""
+    """Runs a model.onnx and checks it against the encoder and decoder of the same folder and precision."""
 
     def __init__(
         self, graphs: StepGraphs, engine: Engine, tokenizer: Tokenizer, defaults: GenerationOptions
@@ -39,7 +39,7 @@ class TokenModel:
         self._options = tokenizer.apply_target_language(defaults)
 
     def generate(self, sources: Sequence[list[int]], beams: int, new_tokens: int) -> list[Generated]:
-        """Run the single file on these sources, as one padded batch."""
+        """Run model.onnx on these sources' token ids, as one padded batch."""
         options = replace(self._options, num_beams=beams, max_new_tokens=new_tokens)
         outputs = run(self._session, ids_feed(sources), new_tokens, beams)
         answers = read_answers(outputs, options.eos_token_id, sources)
@@ -47,7 +47,7 @@ class TokenModel:
         return [Generated(each.source, each.tokens, each.score, settings) for each in answers]
 
     def check(self, cases: Cases, reference: Reference) -> list[Finding]:
-        """Check the single file's greedy search, its handling of lengths, and its beam search."""
+        """Check model.onnx's greedy search, its handling of lengths, and its beam search."""
         alone = [self.generate([source], 1, cases.max_length)[0] for source in cases.texts]
         matches = Matches(self._tokenizer, self._precision)
         for output in alone:
@@ -72,7 +72,7 @@ def check_file_alone(
     texts: list[str],
     new_tokens: int,
 ) -> Iterator[Finding]:
-    """Check a single file without step graphs: its tokenizer, its padding, and its match with the source."""
+    """Check a lone model.onnx or text_model.onnx: its tokenizer, padding and match with the checkpoint."""
     if file.record.with_tokenizer and tokenizer:
         yield from TextModel(file.fetch(), session, tokenizer).check_tokenizer(texts)
     runner = SingleFileRunner(file, session, tokenizer)
@@ -86,7 +86,7 @@ def check_file_alone(
 
 
 def _settings(runner: SingleFileRunner, new_tokens: int) -> DecodingSettings:
-    """Return a single file's own settings, with a short output and a target language where it takes them."""
+    """Return a whole-loop ONNX file's built-in settings, with a short output and a language if settable."""
     options = runner.defaults
     if "max_new_tokens" in runner.settable:
         options = replace(options, max_new_tokens=new_tokens)

@@ -1,4 +1,4 @@
-"""Checks the KV cache, padding, forks and logits of graphs that score one step at a time."""
+"""Checks the KV cache, padding, beam reordering and logits of graphs that decode one step at a time."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _FORKED_STEPS = 4
 
 
 class StepChecks:
-    """Compares one engine's logits with a reference's, and with its own when it is run in other ways."""
+    """Checks an engine's logits against a reference model's, and across caching, padding and beam forks."""
 
     def __init__(self, graphs: StepGraphs, engine: Engine, cases: Cases, reference: Reference | None) -> None:
         self._engine, self._cases, self._reference = engine, cases, reference
@@ -39,7 +39,7 @@ class StepChecks:
         self._matches = Matches(cases.tokenizer, graphs.precision)
 
     def run(self) -> list[Finding]:
-        """Return the findings on the cache, on padding and on forks, and then those against the reference."""
+        """Check the KV cache, padding, beam forks and match with the reference, and return the results."""
         for sources in batches(self._cases.texts):
             self._check_padding([self._check_text(source) for source in sources])
         self._check_padding([self._check_length(*pair) for pair in self._cases.lengths])
@@ -150,5 +150,5 @@ def run_cached(engine: Engine, sources: list[list[int]], decoder_ids: list[list[
 
 
 def batches(items: Sequence[T]) -> Iterator[Sequence[T]]:
-    """Split a verification's inputs into small batches."""
+    """Split the test inputs of `verify` into small batches."""
     return (items[start : start + _BATCH] for start in range(0, len(items), _BATCH))

@@ -1,4 +1,4 @@
-"""Opens the export that `doctor` or `verify` examines: our folder, our single file, or another tool's."""
+"""Opens the export that `doctor` or `verify` examines: a folder or an ONNX file, ours or another tool's."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Subject:
-    """An export under examination. Its files are read, or downloaded, only when a check asks for them."""
+    """The export that `doctor` or `verify` examines. Its files are read or downloaded only on demand."""
 
     location: Location
     precision: str | None = None  # the only one to examine
@@ -54,7 +54,7 @@ class Subject:
 
     @cached_property
     def manifest(self) -> Manifest | None:
-        """Return the manifest, if the subject is a folder that seq2onnx exported."""
+        """Return the examined folder's manifest, or None if seq2onnx did not export it."""
         return self.location.source.manifest() if self.location.kind == "export" else None
 
     @cached_property
@@ -70,7 +70,7 @@ class Subject:
 
     @cached_property
     def found(self) -> Scan:
-        """Read the outlines of the subject's graphs. Another tool's on the Hub are read only as needed."""
+        """Read the structure of the export's ONNX graphs. Another tool's on the Hub are read as needed."""
         source, manifest = self.location.source, self.manifest
         if manifest is None:
             return Scan.of(self.location) if source.is_local else scan(self.location, self.precision)
@@ -82,7 +82,7 @@ class Subject:
 
     @cached_property
     def plan(self) -> Plan | None:
-        """Return the set of graphs that seq2onnx would run, if any set can generate."""
+        """Return the encoder and decoder graphs that seq2onnx would generate with, or None."""
         default = self.manifest.default_precision if self.manifest else None
         return self.found.best_plan(self.precision or default) or self.found.best_plan(self.precision)
 
@@ -98,7 +98,7 @@ class Subject:
 
     @cached_property
     def sidecars(self) -> Sidecars:
-        """Find the config and tokenizer files that go with the subject's graphs."""
+        """Find the config and tokenizer files that go with the examined ONNX graphs."""
         near = self.plan.decoder.name if self.plan else self.location.file or ""
         return Sidecars(self.location, near, self.supplier)
 
@@ -154,7 +154,10 @@ class Subject:
 
 @dataclass(frozen=True)
 class StepGraphs:
-    """Graphs that score one step at a time on one engine, and the single files to check against them."""
+    """One precision of an export on one engine, for `verify` to open and check step by step.
+
+    It also names any model.onnx and text_model.onnx to compare with that engine.
+    """
 
     name: str
     precision: str
@@ -172,7 +175,7 @@ class StepGraphs:
 def our_graphs(
     folder: Path, manifest: Manifest, precision: str, session: SessionSettings, scratch: Path | None = None
 ) -> list[StepGraphs]:
-    """List one precision of a seq2onnx export once for each engine that can run it."""
+    """List one precision of a seq2onnx export as something to verify, once for each engine that runs it."""
     portable = partial(open_portable, folder, manifest, precision, session)
     has_step = bool(manifest.precisions[precision].step)
     graphs = [

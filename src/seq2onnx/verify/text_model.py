@@ -64,7 +64,7 @@ class TextModel:
         self._sources = InputTokenizer(tokenizer, self._limits, self._options)
 
     def check_tokenizer(self, texts: Sequence[str]) -> list[Finding]:
-        """Check the file's own tokenizer and detokenizer, without the model between them."""
+        """Check the tokenizer and detokenizer in text_model.onnx, without running the model between."""
         return [self._check_ids(texts), self._check_text()]
 
     def _check_ids(self, given: Sequence[str]) -> Finding:
@@ -102,7 +102,7 @@ class TextModel:
         return _result("detokenizer", len(rows), "rows of ids", wrong)
 
     def generate(self, texts: Sequence[str]) -> tuple[Finding, list[Generated]]:
-        """Run the whole file on one batch, and check that each output's text is what its ids say."""
+        """Run text_model.onnx on one batch, and check that each output's text matches its token ids."""
         session, options = self._session.open(self._path), self._options
         if "max_new_tokens" in single_file.input_names(session):
             options = replace(options, max_new_tokens=_SHORT)

@@ -184,7 +184,7 @@ def _rescaled(name: str, scales: Tensor, tensors: dict[str, Tensor]) -> dict[str
 
 
 def _split(saved: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, dict[str, Tensor]]]:
-    """Split an adapter's tensors into those that replace the base's, and each adapted module's parts."""
+    """Split an adapter's tensors into full replacements of base weights, and LoRA or IA3 parts by module."""
     whole: dict[str, Tensor] = {}
     updates: dict[str, dict[str, Tensor]] = {}
     for saved_name, tensor in saved.items():
@@ -197,7 +197,7 @@ def _split(saved: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, dict[
 
 
 def _name_tied_weights(tensors: dict[str, Tensor], whole: dict[str, Tensor], config: dict[str, Any]) -> None:
-    """Give a tied tensor all its names, since an adapter can change one of its uses alone."""
+    """List a tied tensor under each of its names, since an adapter can change just one of its uses."""
     family = FAMILIES[config["model_type"]]
     if family.tied_names is not None:
         saved = [tensors[name] for name in family.tied_names if name in tensors]

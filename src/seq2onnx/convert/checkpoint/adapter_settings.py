@@ -61,7 +61,7 @@ class AdapterSettings:
         return alpha / (math.sqrt(rank) if self.get("use_rslora") else rank)
 
     def refuse(self, *keys: str) -> NoReturn:
-        """Raise an error that names these settings as unsupported."""
+        """Raise an error which says that these keys of an adapter's config are not supported."""
         settings = ", ".join(f"{key} = {self.get(key)!r}" for key in keys)
         advice = _PROMPT_ADVICE if self.get("num_virtual_tokens") else MERGE_ADVICE
         raise CheckpointError(f"The adapter {self._name} sets {settings}, which is not supported. {advice}")

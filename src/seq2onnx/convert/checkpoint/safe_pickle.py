@@ -100,12 +100,12 @@ class _Machine:
 
 
 def setting(*_: object) -> dict[str, Any]:
-    """Return an empty dict, in place of any class that trainers keep their settings in."""
+    """Stand in, as an empty dict, for a trainer's settings object while a checkpoint is unpickled."""
     return {}
 
 
 def checked_dict(pairs: Any = ()) -> dict[str, Any]:
-    """Build a dict in place of an OrderedDict, and refuse keys that are neither text nor numbers."""
+    """Stand in for OrderedDict during unpickling, and refuse keys that are neither text nor numbers."""
     if not all(isinstance(key, str | int | float | None) or key is setting for key, _ in pairs):
         raise ValueError("a dictionary key is neither text nor a number")
     return {str(key): value for key, value in pairs}

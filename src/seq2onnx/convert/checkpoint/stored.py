@@ -27,7 +27,7 @@ _WRAPPERS = re.compile(r"^(_orig_mod\.|module\.|model\.)+")
 
 @dataclass
 class Stored:
-    """Holds the tensors of some weights files by name, and the reason for each that cannot be used."""
+    """Holds the tensors read from weights files, by name, and the reason why any others are unusable."""
 
     tensors: dict[str, Tensor] = field(default_factory=dict)
     # Name to reason. Kept rather than raised, so that one message can list every fault.

@@ -41,7 +41,7 @@ def tie_as_transformers_5(config: Json, stored: Stored) -> Stored:
 
 
 def tie_as_transformers_4(name: str, config: Json, stored: Stored) -> Stored:
-    """Drop the tensors that Transformers 4 would overwrite with the one that they are tied to."""
+    """Drop the copies of a tied weight, which Transformers 4 would overwrite on loading a checkpoint."""
     saved_names = {plain_name(saved): saved for saved in stored.tensors}
     present = [saved_names[plain] for plain in _tied_names(config) if plain in saved_names]
     if not present:

@@ -126,7 +126,7 @@ def refuse_other_formats(source: Source) -> None:
 
 
 def _weight_map(source: Source, index: str) -> dict[str, str]:
-    """Return the shard that an index names for each tensor, having checked that they are all there."""
+    """Return the shard file of each tensor in a checkpoint's index, and refuse a missing shard."""
     places = read_json(source, index).get("weight_map")
     if not isinstance(places, dict) or not all(isinstance(shard, str) for shard in places.values()):
         raise CheckpointError(f"{index} in {source.label} has no valid weight_map. Download it again.")

@@ -36,7 +36,7 @@ def unwrap(label: str, stored: Stored) -> Stored:
 
 
 def _prefix(label: str, names: list[str]) -> str:
-    """Return the prefix that a training module put on the names, or "" if `plain_name` removes it anyway."""
+    """Return a training module's prefix on the tensor names, or "" if `plain_name` removes it anyway."""
     found = sorted({layer["prefix"] for layer in map(_DECODER_LAYER.match, names) if layer})
     if not any(map(plain_name, found)):
         return ""

@@ -1,4 +1,4 @@
-"""Builds a spec from a checkpoint's config and tensors. Each architecture has one module here."""
+"""Builds a spec, a model's layers and weights, from a checkpoint. Each architecture has one module here."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from seq2onnx.formats.families import FAMILIES
 
 
 def build_spec(checkpoint: Checkpoint) -> Spec:
-    """Build a checkpoint's spec with the class that its row of the family table names."""
+    """Describe a checkpoint's layers and weights as a `Spec`, using the builder class for its model type."""
     family = FAMILIES[checkpoint.config["model_type"]]
     builder = getattr(import_module(f"{__name__}.{family.architecture}"), family.name)
     spec: Spec = builder(checkpoint).build()

@@ -68,7 +68,7 @@ class Bart:
         return self.weights.get(f"{name}.weight", self.length + 2, self.hidden_size).skip(2)
 
     def skipped_token(self) -> int | None:
-        """Return the token that takes up no position, if the family has one."""
+        """Return the id of the token that position numbering skips, such as M2M100's padding, or None."""
         return None
 
     def layer(self, side: str, index: int) -> Layer:

@@ -29,7 +29,7 @@ class ModelConfig:
     """Gives typed values from config.json, and raises an error that names any key with a bad value."""
 
     def __init__(self, checkpoint: Checkpoint, *section: str) -> None:
-        """Read the whole config, or the nested one that the keys in `section` lead to."""
+        """Wrap a model's config, or the nested config that the keys in `section` lead to."""
         self._name, self._prefix, saved = checkpoint.base.label, "", checkpoint.config
         for key in section:
             self._values = saved
@@ -45,18 +45,18 @@ class ModelConfig:
         return self._values.get(key, default)
 
     def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = 1 << 24) -> int:
-        """Return a setting that must be a whole number from `least` to `most`."""
+        """Return a config value that must be a whole number from `least` to `most`."""
         value = self.get(key, default)
         if type(value) is not int or not least <= value <= most:
             self.refuse(key, f"a whole number from {least} to {most}")
         return value
 
     def depth(self, key: str, default: int | None = None) -> int:
-        """Return a setting that is a number of layers."""
+        """Return a config value that must be a valid number of layers."""
         return self.count(key, default, most=_MAX_LAYERS)
 
     def epsilon(self, key: str) -> float:
-        """Return a setting that is a norm's epsilon."""
+        """Return a config value that must be a valid epsilon for a norm."""
         value = self.get(key)
         if type(value) not in (int, float) or not 0 <= value < 1:
             self.refuse(key, "a small positive number")
@@ -66,7 +66,7 @@ class ModelConfig:
         return self.checked_positive(key, self.get(key))
 
     def checked_positive(self, key: str, value: Any) -> float:
-        """Return `value` if it is a positive number. The error blames `key`, the setting that holds it."""
+        """Return a config value if it is a positive number, or else raise an error that names `key`."""
         if type(value) not in (int, float) or not 1e-9 < value < 1e12:
             self.refuse(key, "a positive number" if value is self.get(key) else "made of positive numbers")
         return float(value)

@@ -222,7 +222,7 @@ def _settings(config: ModelConfig, key: str, kind: str | None = None) -> dict[st
 
 
 def _frequencies(config: ModelConfig, key: str, settings: dict[str, Any]) -> tuple[float, ...]:
-    """Compute rotary frequencies from their settings. An error blames `key`, which they came from."""
+    """Compute rotary embedding frequencies from a config's settings. An error names the config's `key`."""
     scaling, size = settings.get("rope_type", settings.get("type", "default")), config.count("head_dim")
     remedy = "Export the model from before its positions were changed, or run this one in Transformers."
     if scaling not in ("default", "linear"):

@@ -52,7 +52,7 @@ class T5:
         return Spec(family=family, encoder=encoder, decoder=decoder, output_scale=scale, head=Linear(head))
 
     def scales_output(self, head_is_embedding: bool) -> bool:
-        """Return whether the decoder's output is divided by the root of the hidden size before the head."""
+        """Return whether T5 divides the decoder's output by sqrt(hidden size) before the output head."""
         if not self.from_transformers_5:
             return self.tied
         # Transformers 5 writes tie_word_embeddings: true for every model, so there it says nothing.

@@ -1,4 +1,4 @@
-"""Hands a family its tensors by name, and collects every fault for one error message."""
+"""Looks up a checkpoint's tensors by name, and reports all missing or misshaped ones in one error."""
 
 from __future__ import annotations
 
@@ -46,13 +46,13 @@ class CheckpointWeights:
         return Linear(weight, self.get(f"{name}.bias", outputs) if bias else None)
 
     def tie(self, tensor: Tensor, *others: Tensor) -> Tensor:
-        """Return the first of `others` that equals `tensor`, or else `tensor`, so a copy is stored once."""
+        """Return the first of `others` that equals `tensor`, or else `tensor`, to store duplicates once."""
         if self._faults:
             return tensor
         return next((other for other in others if tensor.equals(other)), tensor)
 
     def ignore(self, *names: str) -> None:
-        """Mark tensors as harmless, so that `finish` does not report them as left over."""
+        """Mark checkpoint tensors as unused on purpose, so that `finish` does not report them."""
         self._explained.update(self._saved_names.get(name, name) for name in names)
 
     def under(self, *prefixes: str) -> list[str]:
@@ -60,7 +60,7 @@ class CheckpointWeights:
         return [name for name in self._saved_names if name.startswith(prefixes)]
 
     def ignore_copy(self, name: str, original: Tensor) -> None:
-        """Mark a tensor as harmless if it only repeats `original`."""
+        """Mark a checkpoint tensor as unused on purpose, if it is a duplicate of `original`."""
         copy = self._checkpoint.tensors.get(self._saved_names.get(name, name))
         if copy and (self._faults or copy.equals(original)):
             self.ignore(name)

@@ -1,1 +1,1 @@
-"""Builds ONNX graphs from a spec."""
+"""Builds the ONNX graphs of a transformer from its layers and weights."""

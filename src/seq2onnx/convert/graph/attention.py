@@ -77,7 +77,7 @@ def _has_fused_operator(block: Attention) -> bool:
 
 
 def head_settings(block: Attention) -> dict[str, float]:
-    """Return the attributes of a MultiHeadAttention node for this block."""
+    """Return the attributes of an attention block's MultiHeadAttention node: head count and scale."""
     return {"num_heads": block.heads, "scale": float(block.scale)}
 
 
@@ -110,7 +110,7 @@ def cached_self_attention(
 def grow_kv_cache(
     nn: LinearLayers, block: Attention, x: Value, past: Sequence[Value], rotation: Rotation | None
 ) -> list[Value]:
-    """Project new tokens, and return their queries, then the cached keys and values with theirs appended."""
+    """Project new tokens for attention. Return their queries, then the KV cache extended with them."""
     query, *new = project(nn, block, x, *QKV, fused=True, rotation=rotation)
     return [query, *join_keys(nn.b, past, [split_heads(nn.b, block, part) for part in new])]
 
@@ -172,7 +172,7 @@ class FullBias:
 
     @classmethod
     def causal(cls, nn: LinearLayers, ids: Value, past_length: Value) -> FullBias:
-        """Create the biases of a decoder, whose tokens see the KV cache and no later token."""
+        """Create a decoder's attention biases, which let a token see the KV cache and no later token."""
         b = nn.b
         queries = b.size(ids, 1)
         offsets = key_offsets(b, queries, b("Add", past_length, queries), past_length)

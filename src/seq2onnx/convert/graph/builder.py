@@ -73,7 +73,10 @@ class Builder:
         return node.outputs
 
     def value(self, operand: Operand) -> Value:
-        """Turn an operand into a graph value. Each constant is stored once, in the outermost graph."""
+        """Turn a number, an array or a tensor into an ONNX value. Equal constants are stored once.
+
+        Constants go in the outermost graph.
+        """
         if isinstance(operand, Value):
             return operand
         key: object
@@ -111,9 +114,9 @@ class Builder:
         return self.multiple("If", outputs, condition, then_branch=then.graph, else_branch=otherwise.graph)
 
     def require(self, x: Value, condition: Value, problem: str) -> Value:
-        """Return `x`, in a way that makes the graph fail with `problem` unless the condition holds.
+        """Add a run-time assertion on `condition` to the graph, and return `x` so that it depends on it.
 
-        ONNX has no assertion, but a failing node's name is in the error.
+        ONNX has no assertion, but a failing node's name is in the error, so the node is named `problem`.
         """
         zero = self("Gather", [0], self.cast(self("Not", condition), np.int64))
         node = zero.producer()

@@ -33,7 +33,7 @@ class DataFile:
         return self._reference(name, offset, onnx_type(block.dtype), ir.Shape((rows, *block.shape[1:])))
 
     def copy(self, tensor: ir.ExternalTensor) -> ir.ExternalTensor:
-        """Append a tensor of another data file, and return a reference to the copy."""
+        """Append a copy of another data file's tensor, and return an ONNX reference to the copy."""
         with self._aligned_end() as file:
             offset = file.tell()
             tensor.tofile(file)
@@ -45,6 +45,6 @@ class DataFile:
         return file
 
     def _reference(self, name: str, offset: int, dtype: ir.DataType, shape: ir.Shape) -> ir.ExternalTensor:
-        """Refer to the tensor that runs from `offset` to the end of the file."""
+        """Return an ONNX reference to the tensor just written, from `offset` to the data file's end."""
         path, size = self.path, self.path.stat().st_size - offset
         return ir.ExternalTensor(path.name, offset, size, dtype, shape=shape, name=name, base_dir=path.parent)

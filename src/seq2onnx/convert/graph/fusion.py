@@ -10,7 +10,7 @@ from seq2onnx.convert.graph.builder import Builder, Value
 
 
 def fuse_skip_norms(b: Builder, sums: Iterable[Value], result: Value) -> Value:
-    """Replace each of these Add nodes and the norm that reads it by one fused node.
+    """Replace each residual Add node in `sums`, and the norm that reads it, by one fused ONNX node.
 
     Return the graph's `result`, or the value that replaced it.
     """

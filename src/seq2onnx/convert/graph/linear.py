@@ -1,4 +1,4 @@
-"""Builds the nodes of linear layers and embeddings. This is the only place where precision shapes a graph."""
+"""Builds the ONNX nodes of linear layers and embeddings. No other nodes depend on the weights' precision."""
 
 from __future__ import annotations
 
@@ -89,7 +89,7 @@ class LinearLayers:
         return self.add_bias(y, head)
 
     def scale_input(self, x: Value, linear: Linear) -> Value:
-        """Multiply a layer's input by its smoothing factors, if it has any."""
+        """Multiply a linear layer's input by its SmoothQuant factors, if it has any."""
         if linear.input_scale is None:
             return x
         if (x, linear.input_scale) not in self._scaled:

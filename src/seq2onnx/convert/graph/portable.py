@@ -1,6 +1,6 @@
 """Builds the encoder and decoder graphs that Optimum and transformers.js load.
 
-Floats enter and leave both as float32, in every precision.
+The float inputs and outputs of both graphs are float32, in every precision.
 """
 
 from __future__ import annotations
@@ -51,7 +51,10 @@ def build_encoder(model: StoredModel) -> Builder:
 def encode(
     nn: LinearLayers, stack: Stack, ids: Value, mask: Value, table: LinearLayers | None = None
 ) -> Value:
-    """Add the encoder to a graph and return its output. `table` holds an embedding stored elsewhere."""
+    """Add the encoder's nodes to a graph, and return its hidden states.
+
+    `table` holds the embedding when another data file stores it.
+    """
     b = nn.b
     x, first = embed(nn, stack.embedding, ids, table=table), stack.layers[0].attention
     # Rotary models alternate windows with full attention, so chunks would not lower their peak memory.
@@ -117,7 +120,7 @@ def build_decoder(model: StoredModel) -> Builder:
         return attend_to_source(index, query, cross_bias(block))
 
     def attend_to_source(index: int, query: Value, bias: Value, own: Sequence[Value] = ()) -> Value:
-        """Attend to the encoder's output, and to any keys and values in `own`, which go first."""
+        """Add one layer's cross-attention. Keys and values in `own` go before the encoder's."""
         block = stack.layers[index].source_attention
         # Attention sits inside the branches, since a cache that left one would be copied at every step.
         prefill, reuse = b.subgraph("prefill"), b.subgraph("reuse")

@@ -1,4 +1,4 @@
-"""Writes a spec's tensors in one precision. Each is written once, when a graph first asks for it."""
+"""Writes a model's weights to ONNX data files in one precision, each when a graph first asks for it."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ _SPELLINGS = {
 
 
 class Stored(NamedTuple):
-    """Records where and in what form a data file holds some tensors, joined along their first axis."""
+    """Records where and in what form an ONNX data file holds one weight, or several concatenated ones."""
 
     side: Side
     form: Form
@@ -125,7 +125,7 @@ class StoredWeights:
 
 @dataclass(frozen=True)
 class StoredModel:
-    """Holds one precision of a model: its spec, rescaled for that precision, and its two data files."""
+    """Holds a model prepared for one precision: its rescaled weights, and the two data files they go to."""
 
     spec: Spec
     encoder: StoredWeights
@@ -140,7 +140,7 @@ class StoredModel:
         inputs: Mapping[Tensor, rounding.Moments],
         on_stored: Callable[[Tensor], None],
     ) -> StoredModel:
-        """Start the two data files, empty. `on_stored` is called with each tensor as it is written."""
+        """Start empty data files for the encoder and the decoder. `on_stored` gets each tensor written."""
         names: dict[Tensor, str] = {}
         for path, tensor in named_tensors(spec):
             names.setdefault(tensor, _graph_name(path))  # a shared tensor is named for its first use
@@ -155,12 +155,12 @@ class StoredModel:
 
     @property
     def source_embedding(self) -> StoredWeights:
-        """Return the data file from which a reader of both files takes the encoder's embedding."""
+        """Return the data file, the encoder's or the decoder's, to load the encoder's embedding from."""
         return self.decoder if self.spec.encoder.embedding.channel_scales else self.encoder
 
     @property
     def target_embedding(self) -> StoredWeights:
-        """Return the data file from which a reader of both files takes the decoder's embedding."""
+        """Return the data file, the encoder's or the decoder's, to load the decoder's embedding from."""
         is_shared = self.spec.decoder.embedding.table is self.spec.encoder.embedding.table
         return self.source_embedding if is_shared else self.decoder
 
@@ -172,7 +172,7 @@ def _graph_name(path: str) -> str:
 
 
 def _streamed(blocks: Iterable[tuple[NDArray[Any], Floats]]) -> Parts:
-    """Separate blocks of quantized values from their scales, which fill in while the values are read."""
+    """Split a stream of quantized blocks into values and scales. Reading the values collects the scales."""
     scales: list[Floats] = []
 
     def values() -> Iterator[NDArray[Any]]:

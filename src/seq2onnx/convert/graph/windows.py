@@ -55,7 +55,7 @@ class WindowedAttention:
         return b("Slice", b("Reshape", attended, b.join(self._batch, -1, inner_size)), [0], self._length, [1])
 
     def _number_blocks(self, size: int) -> None:
-        """Assign each token to the block whose summary includes it.
+        """Assign each token to the block whose LongT5 global token summarizes it.
 
         Tokens after the last whole block belong to that block. A text with no whole block has none.
         """

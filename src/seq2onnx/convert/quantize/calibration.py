@@ -1,4 +1,4 @@
-"""Measures how large each matmul's inputs and outputs get on a little text."""
+"""Measures the range of each matmul's inputs and outputs on calibration text, for quantization."""
 
 from __future__ import annotations
 

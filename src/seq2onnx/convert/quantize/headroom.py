@@ -17,7 +17,7 @@ _TARGET = 4096.0
 
 
 def fit_fp16(spec: Spec, statistics: Statistics) -> Spec:
-    """Return a spec that computes the same logits, with activations small enough for fp16."""
+    """Rescale a model's weights so that its activations fit fp16 and its logits stay the same."""
     return replace(spec, encoder=_stack(spec.encoder, statistics), decoder=_stack(spec.decoder, statistics))
 
 
@@ -69,7 +69,7 @@ def _largest_write(block: Attention | FeedForward, statistics: Statistics) -> fl
 def _writer(
     linear: Linear, norm: Norm | None, inputs: float, scale: float, statistics: Statistics
 ) -> tuple[Linear, Norm | None]:
-    """Rescale a block's last matmul and its output norm.
+    """Rescale a block's last matmul and its output norm, so that their activations fit fp16.
 
     The matmul's inputs have been multiplied by `inputs`, and the residual stream by `scale`.
     """

@@ -52,7 +52,7 @@ def int8_rows(rows: Floats) -> tuple[NDArray[np.int8], Floats]:
 
 
 def column_scales(blocks: Iterable[Floats]) -> Floats:
-    """Return each column's size relative to the others.
+    """Return the norm of each column of a weight matrix, relative to the mean of those norms.
 
     Dividing by these keeps a few large columns from setting every row's rounding step.
     """

@@ -19,7 +19,7 @@ from seq2onnx.convert.tensor import Floats, Tensor
 
 
 def smooth(spec: Spec, statistics: Statistics) -> tuple[Spec, dict[Tensor, Moments]]:
-    """Return the smoothed spec, and the moments of the inputs that each of its weights then sees."""
+    """Apply SmoothQuant to a model. Return it, with the mean and variance of each weight's new inputs."""
     smoother = _Smoother(statistics, has_layer_norms=spec.decoder.layers[0].attention.norm.kind == "layer")
     return smoother.model(spec), smoother.inputs
 
@@ -38,7 +38,7 @@ def is_linear_in_up(block: FeedForward) -> bool:
 
 
 class _Smoother:
-    """Rebuilds each part of a spec with the smoothing factors folded into its weights."""
+    """Rebuilds each layer of a model with the SmoothQuant factors folded into its weights."""
 
     def __init__(self, statistics: Statistics, has_layer_norms: bool) -> None:
         self.statistics = statistics
@@ -116,7 +116,7 @@ class _Smoother:
         )
 
     def factors(self, *readers: Linear) -> Floats:
-        """Return the factors that balance an input's channels against the weights that read them."""
+        """Return the SmoothQuant factors that balance an input's channels against the weights on them."""
         ranges = self.statistics[readers[0]]
         blocks = (rows for reader in readers for rows in reader.weight.blocks())
         if self.has_layer_norms:
@@ -137,7 +137,7 @@ class _Smoother:
         input_scale: Tensor | None = None,
         outputs: Floats | None = None,
     ) -> Linear:
-        """Return a layer for inputs that were divided by `factors`, and record those inputs' moments."""
+        """Multiply a linear layer's weights by SmoothQuant factors, and record its new input moments."""
         result = Linear(linear.weight.times(factors), linear.bias, input_scale)
         if outputs is not None:
             result = scale_outputs(result, outputs)
@@ -149,13 +149,13 @@ class _Smoother:
 
 
 def _floored(sizes: NDArray[np.floating]) -> Floats:
-    """Raise the smallest channel sizes to a floor, as a quiet channel may be louder on other text."""
+    """Clamp the channels' activation ranges from below, since a small one may be larger on other text."""
     floor = max(float(np.median(sizes)) / 2, float(sizes.mean()) / 100, 1e-12)
     return np.asarray(np.maximum(sizes, floor), np.float32)
 
 
 def _fold(norm: Norm, factors: Floats, feeds_only_the_block: bool) -> tuple[Norm, Tensor | None]:
-    """Divide a norm's output by the factors: in its own gain if possible, or else by a returned scale."""
+    """Divide a norm's output by SmoothQuant factors: in its gain if possible, else by a returned scale."""
     if feeds_only_the_block:
         return scale_norm(norm, np.reciprocal(factors)), None
     return norm, Tensor.of(np.reciprocal(factors))

@@ -1,4 +1,4 @@
-"""Writes the config and tokenizer files beside the graphs, patched so that every consumer loads them."""
+"""Writes an export's config and tokenizer files, patched so that every supported library loads them."""
 
 from seq2onnx.convert.sidecars.folder import write_sidecars
 from seq2onnx.convert.sidecars.tokenizer_files import write_tokenizer_files

@@ -87,7 +87,7 @@ def _saved_generation(checkpoint: Checkpoint) -> Json | None:
 
 
 def _apply_languages(folder: Path, languages: Json, settings: Json, given: Json) -> None:
-    """Check the folder's new default languages, and put the target's first tokens in `settings`."""
+    """Validate an export's default `src_lang` and `tgt_lang`, and put the first tokens in `settings`."""
     tokenizer = Tokenizer.load(folder)
     if "src_lang" in languages:
         tokenizer.encode([], src_lang=languages["src_lang"])  # refuses an unknown code

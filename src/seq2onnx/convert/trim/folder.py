@@ -64,7 +64,7 @@ def trim_export(folder: Path, spec: Spec, wanted: TrimTo) -> Spec:
 
 
 def _phrases(tokenizer: Tokenizer, settings: list[Json]) -> Iterable[str]:
-    """Yield the texts whose tokens must be kept: those in the settings, and the language tags."""
+    """Yield the texts whose tokens vocabulary trimming must keep: those in settings, and language tags."""
     tasks = (task for each in settings for task in (each.get("task_specific_params") or {}).values())
     for each in (*settings, *(task for task in tasks if isinstance(task, dict))):
         yield from (text for key in _TEXT_OPTIONS for text in renumbering.leaves(each.get(key), str))
@@ -72,7 +72,7 @@ def _phrases(tokenizer: Tokenizer, settings: list[Json]) -> Iterable[str]:
 
 
 def _required(vocabulary: Vocabulary, tokenizer: Tokenizer, ids: list[int], phrases: list[str]) -> list[str]:
-    """List the pieces of these ids and phrases, and those that the tokenizer puts around a text."""
+    """List the pieces that trimming must keep for these ids, these phrases and a source's special tokens."""
     frames = [*tokenizer.languages.source_frame(None)]
     if tokenizer.has_chat_template:
         frames += tokenizer.chat_frame(LONE_MESSAGE)

@@ -34,7 +34,7 @@ class Selection(NamedTuple):
 
 
 class _Usage:
-    """Counts the tokens of some texts, and collects their words."""
+    """Counts how often each token occurs in some texts, and collects the texts' words."""
 
     def __init__(self, vocabulary: Vocabulary, texts: Sequence[str]) -> None:
         self.tokens, self.words = Counter[str](), set[str]()
@@ -45,7 +45,7 @@ class _Usage:
 
 
 def select(vocabulary: Vocabulary, wanted: TrimTo, required: Iterable[str]) -> Selection:
-    """Choose the pieces to keep, and estimate their coverage by holding out a tenth of the texts."""
+    """Choose the pieces that a trimmed vocabulary keeps, and estimate their coverage on held-out text."""
     always = {*vocabulary.essential, *required, *_of_scripts(vocabulary, wanted)}
     # In blocks, since neighbouring lines share their rare words.
     block = max(1, min(len(wanted.texts) // _HELD_OUT, _LONGEST_BLOCK))
@@ -62,7 +62,10 @@ def select(vocabulary: Vocabulary, wanted: TrimTo, required: Iterable[str]) -> S
 
 
 def _of_scripts(vocabulary: Vocabulary, wanted: TrimTo) -> set[str]:
-    """Return every piece of a named script, and the single characters of ASCII and of the texts' scripts."""
+    """Return the vocabulary's pieces in the requested Unicode scripts, and the single characters to keep.
+
+    Those characters are ASCII's, and those of the scripts that the given texts are written in.
+    """
     texts = {piece: vocabulary.text(piece) for piece in vocabulary.ids}
     alphabet = set().union(*texts.values())
     singles = characters_in(alphabet, wanted.scripts | scripts_of(wanted.texts)) | set(string.printable)
@@ -74,7 +77,7 @@ def _of_scripts(vocabulary: Vocabulary, wanted: TrimTo) -> set[str]:
 
 
 def _other_spellings(vocabulary: Vocabulary, words: set[str], kept: set[str]) -> set[str]:
-    """Return further pieces that occur inside these words, preferring the common ones with low ids.
+    """Return vocabulary pieces that occur inside these words but are not yet `kept`, lowest ids first.
 
     A model sometimes writes a word in other pieces than its tokenizer would.
     """

@@ -1,4 +1,4 @@
-"""Declares a single file's inputs, applies their defaults and limits, and builds the decoder's prompt."""
+"""Declares the inputs of `model.onnx`, applies their defaults and limits, and builds the decoder's prompt."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _LONGEST = 2**31
 
 @dataclass(frozen=True)
 class LoopInputs:
-    """Holds the checked graph values that the decoding loop starts from.
+    """Holds the validated inputs of an in-graph decoding loop: source ids, prompt, beam count and lengths.
 
     Sizes and lengths have shape [1], and a length includes the decoder's prompt.
     """
@@ -38,7 +38,7 @@ def declare_inputs(b: Builder, spec: Spec, settings: LoopSettings) -> LoopInputs
     """Add the inputs of `model.onnx` to a graph, with nodes that check them."""
 
     def optional(name: str, shape: Shape) -> Value:
-        """Declare an input for which an empty tensor stands for the default."""
+        """Declare a graph input for which an empty tensor selects the default value."""
         value = b.input(name, np.int64, shape)
         if not settings.required_inputs:
             value.const_value = ir.Tensor(np.zeros([0] * len(shape), np.int64), name=name)

@@ -1,4 +1,4 @@
-"""Builds a single file's graph: the encoder, and then a Loop around one copy of the decoder.
+"""Builds the graph of `model.onnx`: the encoder, and then a Loop around one copy of the decoder.
 
 A source's beams are the queries of one row, for self-attention as well as for cross-attention. They append to
 one cache and each sees only its own ancestors' entries, so a cache is never reordered and a prefix is read
@@ -32,7 +32,10 @@ def build_loop(model: StoredModel, settings: LoopSettings) -> Builder:
 
 
 def generate(b: Builder, model: StoredModel, settings: LoopSettings, inputs: LoopInputs) -> Value:
-    """Add the encoder, the decoding loop and the outputs `sequences` and `scores`. Return `sequences`."""
+    """Add the encoder, the decoding loop and the outputs `sequences` and `scores` to a graph.
+
+    Return `sequences`.
+    """
     decoder = _Decoder(b, model, inputs)
     searcher = Searcher(b, inputs, settings, model.spec.head.weight.shape[0])
     start = searcher.start(b, decoder.first_visible)
@@ -63,7 +66,7 @@ def generate(b: Builder, model: StoredModel, settings: LoopSettings, inputs: Loo
 
 
 def _positions(b: Builder, state: SearchState) -> Value:
-    """Return the positions of the tokens fed at this step, [1, fed tokens], which all beams share."""
+    """Return the positions of the tokens that one decoding step reads, [1, tokens], for all beams alike."""
     fed = b.size(state.decoder_ids, 1)
     return b("Unsqueeze", b("Add", b.count_to(fed), b("Sub", b.size(state.tokens, 1), fed)), [0])
 

@@ -1,4 +1,4 @@
-"""Builds a single file's logits processors, which ban and force tokens in Transformers' order."""
+"""Builds the logits processors of `model.onnx`, which ban and force tokens in Transformers' order."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _NO_TOKEN = -1
 def process_logits(
     b: Builder, log_probs: Value, tokens: Value, inputs: LoopInputs, options: GenerationOptions
 ) -> Value:
-    """Return `log_probs` [rows, vocabulary] with the bans and forced tokens that follow `tokens`."""
+    """Ban and force next tokens in `log_probs` [rows, vocabulary], given the `tokens` generated so far."""
     if bans := list(_bans(b, tokens, inputs, options)):
         ids = b("Concat", *(b("Expand", ids, b("Shape", banned)) for ids, banned in bans), axis=1)
         penalties = b("Where", b("Concat", *(banned for _, banned in bans), axis=1), -inf, 0.0)
@@ -49,7 +49,7 @@ def _bans(b: Builder, tokens: Value, inputs: LoopInputs, options: GenerationOpti
 
 
 def _repeats(b: Builder, tokens: Value, context: int) -> Value:
-    """Mark each token so far that would complete a repeated n-gram, where n is `context` + 1."""
+    """Mark each earlier token that would repeat an n-gram if generated next, where n is `context` + 1."""
     if context == 0:
         return b("Equal", tokens, tokens)
     padded = _pad_left(b, tokens, context)
@@ -58,7 +58,7 @@ def _repeats(b: Builder, tokens: Value, context: int) -> Value:
 
 
 def _completes(b: Builder, tokens: Value, phrases: Sequence[Sequence[int]]) -> Value:
-    """Mark each phrase that one more token would complete, in each row."""
+    """Mark, for each row of generated tokens, the banned phrases that one more token would complete."""
     context = max(map(len, phrases)) - 1
     if context == 0:
         return b("Expand", np.array(True), b.join(b.size(tokens, 0), len(phrases)))

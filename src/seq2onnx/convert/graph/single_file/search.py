@@ -1,4 +1,4 @@
-"""Builds one step of a single file's greedy or beam search, which ranks and stops as Transformers does."""
+"""Builds one step of greedy or beam search as ONNX nodes, which rank and stop as Transformers does."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _UNUSED = -1e9
 
 
 class SearchState(NamedTuple):
-    """Holds the graph values that the search carries from one step of the loop to the next.
+    """Holds the tokens, scores and finished hypotheses that an in-graph search carries between steps.
 
     There is one row for each source at the first step, and one for each beam afterwards.
     """
@@ -41,7 +41,7 @@ STATE_TYPES = (
 
 
 class Searcher:
-    """Adds greedy and beam search to a graph, which picks one of them when it runs.
+    """Adds greedy and beam search to an ONNX graph, which chooses between them by its beam count.
 
     What does not change from step to step is built once, in the graph around the loop.
     """
@@ -57,7 +57,7 @@ class Searcher:
         self._itself = b("Expand", itself, b.join(inputs.batch, 1, 1, 1))
 
     def start(self, b: Builder, visible: Value) -> SearchState:
-        """Return the state before the first step, in which only the first beam of each source is in use."""
+        """Return the search's initial state, in which only the first beam of each source is in use."""
         prompt = self._inputs.prompt
         return SearchState(
             tokens=prompt,
@@ -71,7 +71,7 @@ class Searcher:
         )
 
     def advance(self, b: Builder, state: SearchState, logits: Value) -> SearchState:
-        """Choose the next tokens from `logits` [rows, vocabulary], and return the new state."""
+        """Choose the next tokens from `logits` [rows, vocabulary], and return the search's new state."""
         log_probs = b("LogSoftmax", logits, axis=-1)
         greedy, beams = b.subgraph("greedy"), b.subgraph("beams")
         for branch, step in ((greedy, self._greedy_step), (beams, self._beam_step)):
@@ -124,7 +124,7 @@ class Searcher:
         return state._replace(is_open=b("And", state.is_open, self._can_improve(b, state, length)))
 
     def _record(self, b: Builder, state: SearchState, candidates: _Candidates) -> SearchState:
-        """Add to the finished hypotheses those of the best candidates that end at this step."""
+        """Add the top beam candidates that end at this decoding step to the finished hypotheses."""
         beams = self._inputs.beams
         scores, ends = (b("Slice", part, [0], beams, [1]) for part in (candidates.scores, candidates.ends))
         finishes = b("And", ends, state.is_open)
@@ -142,7 +142,7 @@ class Searcher:
         )
 
     def _continue(self, b: Builder, state: SearchState, candidates: _Candidates) -> SearchState:
-        """Make the best unfinished candidates the beams. Each sees what its parent saw, and itself."""
+        """Make the best unfinished candidates the next beams. Each attends to its parent's KV cache."""
         inputs = self._inputs
         running = b("Add", candidates.scores, b("Where", candidates.ends, _UNUSED, 0.0))
         scores, kept = b.multiple("TopK", 2, running, inputs.beams)

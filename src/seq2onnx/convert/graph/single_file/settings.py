@@ -1,4 +1,4 @@
-"""Defines the generation settings that are built into a single file."""
+"""Defines the generation settings that are built into `model.onnx` and `text_model.onnx`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _IDLE = {*SAMPLING, "seed", "diversity_penalty"}
 
 @dataclass(frozen=True)
 class LoopSettings:
-    """Holds the generation options and the special tokens that are fixed in a single file's graph."""
+    """Holds the generation options and special tokens that are built into an in-graph decoding loop."""
 
     options: GenerationOptions  # with the target language applied
     start: int
@@ -34,7 +34,7 @@ class LoopSettings:
 
 
 def refuse_unhonoured(saved: dict[str, Any], with_tokenizer: bool) -> None:
-    """Refuse the settings in a generation_config.json that a single file's graph cannot honour."""
+    """Refuse the settings in a generation_config.json that the in-graph decoding loop cannot apply."""
     honoured = {*options_with(BUILT_IN), *_IDLE, *(options_with(TOKENIZING) if with_tokenizer else ())}
     off = {**UNSUPPORTED, **{name: option.default for name, option in OPTIONS.items()}}
     refused = [

@@ -16,7 +16,7 @@ _END = 2**31
 
 
 class Step(NamedTuple):
-    """Holds the results of a loop's iteration: whether to go on, the new state, and values to collect."""
+    """Holds one ONNX Loop iteration's results: whether to continue, the new state, and values to collect."""
 
     again: Array
     state: Sequence[Array]
@@ -24,7 +24,7 @@ class Step(NamedTuple):
 
 
 class Scope:
-    """Appends nodes to the graph, or to the body of the loop that is being built."""
+    """Appends nodes to an ONNX graph, or to the body of the Loop that is being built."""
 
     def __init__(self, b: Builder) -> None:
         self.b = b
@@ -45,7 +45,7 @@ class Scope:
         return self("Concat", dtype, *parts, axis=axis)
 
     def repeat(self, step: Callable[..., Step], *state: Array) -> list[Array]:
-        """Add a loop that runs `step(iteration, *state)` at least once.
+        """Add an ONNX Loop that runs `step(iteration, *state)` at least once.
 
         Return the last state, and then the values that were collected.
         """
@@ -182,7 +182,7 @@ class Array:
         return self.nonzero()[self.cumsum(exclusive=1)]
 
     def checked(self, condition: Array, problem: str) -> Array:
-        """Return this array, in a way that makes the graph fail with `problem` unless the condition holds."""
+        """Return this array with a run-time assertion: the graph fails with `problem` unless `condition`."""
         return Array(self.scope, self.scope.b.require(self.value, condition.value, problem), self.dtype)
 
 
@@ -196,7 +196,7 @@ def where(condition: Array, then: Like, otherwise: Like) -> Array:
 
 
 def follow(jumps: Array, start: Array) -> Array:
-    """Mark the indices that are visited by following `jumps` from `start`, until one jumps to itself.
+    """Mark the indices on the path from `start`, where index i leads to `jumps[i]`, up to a fixed point.
 
     Each round doubles the length of the jumps, so the number of rounds is logarithmic.
     """

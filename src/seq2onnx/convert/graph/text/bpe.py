@@ -56,7 +56,7 @@ class Bpe:
         return where(tokens < 0, tokens, symbols[positions])
 
     def _by_windows(self, characters: Array) -> tuple[Array, Array]:
-        """Merge characters one window at a time, and return the pieces and the position of each.
+        """Apply BPE merges in overlapping windows of text, and return the pieces and their positions.
 
         Merging takes a round for each pair of a word, so a whole endless word would take quadratic time. But
         a split is right if every two neighbours in it are. So overlapping windows give the right one when

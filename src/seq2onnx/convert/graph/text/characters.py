@@ -19,7 +19,7 @@ WORD = r"[\p{Alphabetic}\p{M}\p{Nd}\p{Pc}\p{Join_Control}]"
 
 
 def is_in(symbols: Array, pattern: str) -> Array:
-    """Mark the symbols that match a regular expression for one character."""
+    """Mark the characters that match a regular expression for one character."""
     return classify(members(pattern), symbols)
 
 
@@ -36,7 +36,7 @@ def members(pattern: str) -> NDArray[np.bool_]:
 
 @cache
 def _too_new() -> NDArray[np.bool_]:
-    """Mark the characters that `regex` knows and `tokenizers` does not yet, and so has in no class."""
+    """Mark the code points that the `regex` package has in its Unicode data, but `tokenizers` lacks."""
     assigned = np.flatnonzero(_matching(r"[^\p{Cn}\p{Cs}\p{Co}]"))
     remover = tokenizers.normalizers.Replace(tokenizers.Regex(r"\P{Cn}+"), "")
     unknown = np.zeros(CODE_POINTS, bool)
@@ -68,7 +68,7 @@ def grapheme_starts(symbols: Array) -> Array:
         return is_among(classes, [names.index(name) + 1 for name in chosen])
 
     def continues(base: Array, between: Array) -> Array:
-        """Mark the symbols that follow a `base` character and any number of `between` characters."""
+        """Mark each character that follows a `base` character and any number of `between` ones."""
         return base[(~between).last_true()].before()
 
     is_alone = among("CR", "LF", "Control") | (symbols < 0)

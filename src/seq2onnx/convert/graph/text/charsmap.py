@@ -41,7 +41,7 @@ class CharsMap:
         return place ^ (unit >> 10 << ((unit & 1 << 9) >> 6))
 
     def _characters(self, base: int, read: bytes = b"") -> Iterator[tuple[str, int]]:
-        """Yield each whole character that leads on from a state, with the unit where it ends."""
+        """Yield each UTF-8 character that leads on from an automaton state, with the unit it ends at."""
         for byte, place in self._children.get(base, ()):
             spelled = read + bytes([byte])
             utf8_size = 1 + sum(spelled[0] >= lead for lead in (0xC0, 0xE0, 0xF0))
@@ -51,7 +51,7 @@ class CharsMap:
                 yield from self._characters(self._base(place), spelled)
 
     def _by_characters(self) -> Trie:
-        """Convert the automaton over bytes into a trie over characters.
+        """Convert SentencePiece's normalization automaton over bytes into a trie over characters.
 
         States that the automaton shares stay shared, which keeps 200,000 rules in some 30,000 edges.
         """

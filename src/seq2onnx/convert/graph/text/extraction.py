@@ -1,4 +1,4 @@
-"""Cuts the tokenizer and detokenizer out of a text model's file, so that they can be checked quickly."""
+"""Cuts the tokenizer and detokenizer out of `text_model.onnx`, so that they can be checked quickly."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _NAME = onnx.TensorProto.NAME_FIELD_NUMBER
 
 
 def without_loop(path: Path) -> bytes:
-    """Return a text model without its transformer and decoding loop, and with `sequences` as an input."""
+    """Return `text_model.onnx` without its transformer and decoding loop, with `sequences` as an input."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         outer = list(protobuf.fields(data))
         inner = [field for graph in outer if graph.number == _GRAPH for field in protobuf.fields(data, graph)]
@@ -40,7 +40,7 @@ def without_loop(path: Path) -> bytes:
 
 
 def _last_text(data: Buffer, message: Field, number: int) -> str:
-    """Return the last string that a message has in a field, such as a node's last output."""
+    """Return the last string in a protobuf message's repeated field, such as a node's last output."""
     return protobuf.text(data, protobuf.by_number(data, message).get(number))
 
 

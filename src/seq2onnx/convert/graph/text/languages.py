@@ -1,4 +1,4 @@
-"""Builds the nodes that apply a text model's target language, which is chosen at export or for each call."""
+"""Builds the nodes that apply the target language in `text_model.onnx`, set at export or at run time."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ _TAG_FORMS = {">>": (r"[^<>\s]", r"[^<>\s]", "<<"), "<2": ("[A-Za-z]", r"[\p{L}\
 class TargetLanguage:
     """Applies the target language in a graph, as a tag before each text or as the decoder's first tokens.
 
-    `given` holds this call's language code as bytes. If it is None or empty, the options' language is used.
+    `given` holds the graph's `tgt_lang` input as bytes. If it is None or empty, the options' language is
+    used.
     """
 
     def __init__(self, tokenizer: Tokenizer, options: GenerationOptions, given: Array | None) -> None:
@@ -47,7 +48,7 @@ class TargetLanguage:
     def first_tokens(self) -> tuple[Array, Array] | None:
         """Return the decoder's start token and the token forced after it, which may be MISSING.
 
-        Return None if they do not depend on the call's language.
+        Return None if they do not depend on the graph's `tgt_lang` input.
         """
         if self._chosen is None or any(self._tags):
             return None

@@ -1,4 +1,4 @@
-"""Assembles a text model from its three parts: the tokenizer, the decoding loop and the detokenizer."""
+"""Assembles `text_model.onnx` from its three parts: the tokenizer, the decoding loop and the detokenizer."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def _checked(source: Encoded, spec: Spec) -> Encoded:
 def _decoder_prompt(
     source: Encoded, language: TargetLanguage, settings: LoopSettings
 ) -> tuple[tuple[Value, Value], Operand]:
-    """Return each row's start token with its mask, and the token that is forced after it."""
+    """Return the decoder's start token for each text, with a mask, and the token forced after it."""
     forced, rows = settings.options.forced_bos_token_id, source.is_blank.column()
     start: Like = settings.start
     first: Operand = None if forced is None else [forced]

@@ -1,4 +1,4 @@
-"""Defines the error for a tokenizer that a graph could only approximate."""
+"""Defines the error for a tokenizer that cannot be reproduced exactly as an ONNX graph."""
 
 from __future__ import annotations
 

@@ -28,7 +28,7 @@ from seq2onnx.tokenizer.vocabulary import BYTE_PIECES
 
 
 def split_pieces(symbols: Array, model: Any, ids: Mapping[str, int], unknown_id: int) -> Array:
-    """Split each segment into tokens with a parsed SentencePiece model, and number them by `ids`."""
+    """Add the nodes that tokenize text with a parsed SentencePiece model. `ids` gives each piece's id."""
     trainer = model.trainer_spec
     if trainer.model_type not in (UNIGRAM, BPE) or trainer.treat_whitespace_as_suffix:
         raise inexpressible("a SentencePiece model that is not unigram or BPE with spaces before words")

@@ -47,7 +47,7 @@ class SlowGraph:
         self._unknown_id = self._ids[self._config.unknown_token]
 
     def split(self, symbols: Array) -> Array:
-        """Turn characters into tokens."""
+        """Add the nodes that turn characters into tokens, as a slow Transformers tokenizer does."""
         codec = self._codec
         symbols = self._match_added_tokens(self._prepared(symbols))
         if isinstance(codec, ByteLevelCodec):

@@ -16,19 +16,19 @@ _BYTES = {piece: bytes([byte]) for byte, piece in enumerate(BYTE_PIECES)}
 
 
 def is_token_among(symbols: Array, ids: Collection[int]) -> Array:
-    """Mark the symbols that are tokens with one of these ids."""
+    """Mark the tokens that have one of these ids, in an array of characters and tokens."""
     table = np.zeros(max(ids, default=0) + 2, bool)
     table[list(ids)] = True
     return look_up(table, where(symbols <= FIRST_TOKEN, token(symbols).at_most(len(table) - 1), MISSING))
 
 
 def without_tokens(symbols: Array, kept: Collection[int]) -> Array:
-    """Drop every token whose id is not in `kept`. Other symbols stay."""
+    """Drop each token whose id is not in `kept`, from an array of characters and tokens."""
     return symbols[(symbols > FIRST_TOKEN) | is_token_among(symbols, kept)]
 
 
 def spell(symbols: Array, surfaces: Mapping[int, bytes]) -> Array:
-    """Replace each token that has an entry in `surfaces` by those bytes. Other symbols stay."""
+    """Replace each token that has an entry in `surfaces` by that entry's bytes, and keep everything else."""
     strings = [surfaces.get(index, b"") for index in range(max(surfaces, default=0) + 1)]
     is_spelled = is_token_among(symbols, surfaces)
     return rewrite(symbols, strings, where(is_spelled, token(symbols), MISSING), ~is_spelled)

@@ -24,12 +24,12 @@ Ids = TypeVar("Ids", int, Array)
 
 
 def token(ids: Ids) -> Ids:
-    """Convert a token id to its symbol, or such a symbol back to the id."""
+    """Convert a token id to the negative number that stands for it among code points, or back again."""
     return ids * -1 + FIRST_TOKEN
 
 
 def from_rows(rows: Array, kept: Array) -> Array:
-    """Flatten the kept entries of [batch, width] into one array of symbols, with a ROW around each text."""
+    """Flatten the `kept` entries of a batch [batch, width] into one array, with ROW around each text."""
     scope = rows.scope
     ends = rows.indices().column().filled(ROW)
     flat, kept = (scope.join(*pair, axis=1).reshape(-1) for pair in ((rows, ends), (kept, ends < 0)))
@@ -37,7 +37,7 @@ def from_rows(rows: Array, kept: Array) -> Array:
 
 
 def to_rows(symbols: Array, fill: int) -> tuple[Array, Array]:
-    """Turn an array of symbols into padded rows, [batch, width], and a mask that is false for the padding."""
+    """Split a flat array of texts into padded rows, [batch, width], and a mask that is false for padding."""
     bounds = (symbols == ROW).nonzero()
     starts, stops = bounds[:-1] + 1, bounds[1:]
     places = starts.column() + (stops - starts).max().count_to()
@@ -46,15 +46,15 @@ def to_rows(symbols: Array, fill: int) -> tuple[Array, Array]:
 
 
 def row_numbers(symbols: Array) -> Array:
-    """Return the index of the text that each symbol is in.
+    """Return the index of the text that each element belongs to, in a flat array of several texts.
 
-    A ROW counts with the text before it, and the first ROW with the first text.
+    A ROW separator counts with the text before it, and the first one with the first text.
     """
     return ((symbols == ROW).cumsum(exclusive=1) - 1).at_least(0)
 
 
 def is_row_start(symbols: Array) -> Array:
-    """Mark the ROW that stands before each text."""
+    """Mark the ROW separator that stands before each text, in a flat array of several texts."""
     return (symbols == ROW) & (symbols.indices() < symbols.size() - 1)
 
 
@@ -78,19 +78,19 @@ def interleave(*columns: tuple[Like, Array | None]) -> Array:
 
 
 def insert_before(symbols: Array, mask: Array, inserted: Like) -> Array:
-    """Insert a symbol before each one that the mask marks."""
+    """Insert a value before each element of an array that the mask marks."""
     return interleave((inserted, mask), (symbols, None))
 
 
 def spread(lengths: Array) -> tuple[Array, Array]:
-    """Repeat each position `lengths` times, and return each repeat's position and its number from 0."""
+    """Repeat each index i `lengths[i]` times. Return the indices, and each one's repeat number from 0."""
     ends = lengths.cumsum()
     owners = (ends[-1:] + 1).count_to().filled(0).scatter(ends, ends.filled(1), "add").cumsum()[:-1]
     return owners, owners.indices() - (ends - lengths)[owners]
 
 
 def rewrite(symbols: Array, strings: Sequence[Sequence[int]], chosen: Array, kept: Array) -> Array:
-    """Drop the symbols that are not `kept`, and insert a string after any position.
+    """Edit an array of characters and tokens: drop those not `kept`, and insert strings after any of them.
 
     `chosen` gives each position's index into `strings`, or MISSING to insert nothing.
     """
@@ -104,7 +104,7 @@ def rewrite(symbols: Array, strings: Sequence[Sequence[int]], chosen: Array, kep
 
 
 def insert_after(symbols: Array, mask: Array, inserted: Sequence[int]) -> Array:
-    """Insert some symbols after each one that the mask marks."""
+    """Insert a sequence of values after each element of an array that the mask marks."""
     if not inserted:
         return symbols
     chosen = where(mask, 0, MISSING)
@@ -113,12 +113,12 @@ def insert_after(symbols: Array, mask: Array, inserted: Sequence[int]) -> Array:
 
 
 def leading(symbols: Array, mask: Array) -> Array:
-    """Narrow a mask to its runs that start a segment."""
+    """Keep only the runs of a mask that start a text segment, such as its leading whitespace."""
     return mask & (symbols[(~mask).last_true()] < 0)
 
 
 def trailing(symbols: Array, mask: Array) -> Array:
-    """Narrow a mask to its runs that end a segment."""
+    """Keep only the runs of a mask that end a text segment, such as its trailing whitespace."""
     return mask & (symbols[(~mask).next_true()] < 0)
 
 
@@ -134,7 +134,7 @@ def leftmost(lengths: Array) -> tuple[Array, Array]:
 
 
 def starts_with(symbols: Array, text: str) -> Array:
-    """Mark each position at which this text begins."""
+    """Mark each position in an array of code points at which the string `text` begins."""
     shifted = [symbols]
     for _ in text[1:]:
         shifted.append(shifted[-1].after())
@@ -142,7 +142,10 @@ def starts_with(symbols: Array, text: str) -> Array:
 
 
 def find(symbols: Array, text: str) -> tuple[Array, Array]:
-    """Find a text as `str.replace` does. Return masks of the matches' starts and of all that they cover."""
+    """Find a string's non-overlapping matches in an array of code points, as `str.replace` does.
+
+    Return a mask of the matches' starts, and a mask of all that they cover.
+    """
     starts = covered = starts_with(symbols, text)
     if any(text.endswith(text[:size]) for size in range(1, len(text))):
         return leftmost(where(starts, len(text), 0))
@@ -152,7 +155,7 @@ def find(symbols: Array, text: str) -> tuple[Array, Array]:
 
 
 def find_runs(mask: Array, shortest: int) -> tuple[Array, Array]:
-    """Find a mask's runs of at least `shortest`. Return masks of their starts and of all that they cover."""
+    """Find a mask's runs of at least `shortest` true values. Return masks of their starts and extents."""
     covered = mask & ((~mask).next_true() - (~mask).last_true() > shortest)
     return covered & ~covered.before(), covered
 

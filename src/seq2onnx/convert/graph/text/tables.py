@@ -32,7 +32,7 @@ def look_up(table: ArrayLike, indices: Array) -> Array:
 
 
 def classify(table: NDArray[np.integer] | NDArray[np.bool_], symbols: Array) -> Array:
-    """Look up each symbol in a table of all code points. A negative symbol gives 0 or false."""
+    """Look up each character in a table indexed by code point. A negative value gives 0 or false."""
     blocks = np.append(table, np.zeros(_BLOCK, table.dtype)).reshape(-1, _BLOCK)
     numbers: dict[bytes, int] = {}
     index = [numbers.setdefault(block.tobytes(), len(numbers)) for block in blocks]
@@ -90,14 +90,14 @@ def _prime_above(number: int) -> int:
 
 
 class Match(NamedTuple):
-    """Holds the length and the value of the string that starts at each position, or else 0 and MISSING."""
+    """Holds the length and value of the longest trie match at each text position, or else 0 and MISSING."""
 
     lengths: Array
     values: Array
 
 
 class Trie:
-    """Finds the strings of a fixed set, each of which has a value, in an array of symbols.
+    """Finds the strings of a fixed set in a text, inside an ONNX graph. Each string has a value.
 
     Node 1 is the root, and node 0 is where a walk ends.
     """
@@ -118,7 +118,7 @@ class Trie:
         return cls(edges, [MISSING, *(strings.get(prefix, MISSING) for prefix in nodes)])
 
     def walk(self, symbols: Array) -> Array:
-        """Return the value of the string of each length at each position, or MISSING.
+        """Return the trie's value for the substring of each length at each text position, or MISSING.
 
         The result is indexed by [length - 1, position]. The last symbol must be negative.
         """
@@ -133,14 +133,17 @@ class Trie:
         return look_up(self._values, symbols.scope.repeat(descend, symbols.filled(1))[1])
 
     def longest(self, symbols: Array) -> Match:
-        """Find the longest string that starts at each position."""
+        """Find the longest of the trie's strings that starts at each position of a text."""
         found = self.walk(symbols)
         lengths = where(found >= 0, (found.indices() + 1).column(), 0).max(axis=0)
         return Match(lengths, of_length(found, lengths))
 
 
 def of_length(found: Array, lengths: Array) -> Array:
-    """Pick from a trie's walk the value of the string of a given length at each position, or MISSING."""
+    """Pick from `Trie.walk`'s result the value of the match of a given length at each position.
+
+    It is MISSING where there is no such match.
+    """
     fits = (lengths > 0) & (lengths <= found.size())
     places = where(fits, lengths - 1, 0) * lengths.size() + lengths.indices()
     return where(fits, found.reshape(-1)[places], MISSING)

@@ -26,7 +26,7 @@ def split_unigram(
     ids: Sequence[int | None],
     unknown_score: float,
 ) -> Array:
-    """Split characters into tokens. Those in no piece, or in a piece without an id, stay as they are.
+    """Tokenize with a unigram model. Characters in no piece, or in a piece without an id, stay as they are.
 
     The scores' type must be the library's own, because rounding decides between splits of equal pieces.
     """
@@ -69,7 +69,7 @@ def _best_last_lengths(lattice: Array, is_barrier: Array) -> Array:
         return leaving, scope.join(staying, entering, axis=1)
 
     def advance(step: Array, cost: Array, best: Array, lengths: Array) -> Step:
-        """Move every lane on by one position.
+        """Advance the Viterbi search by one position in each of the text's parallel chunks (lanes).
 
         `cost` [lanes, 1] is the least cost up to here. `best` and `lengths` [lanes, sizes] hold the best cost
         so far, and its last piece's length, for each position ahead.

@@ -11,7 +11,7 @@ from seq2onnx.convert.graph.text.tables import Trie, look_up, of_length
 
 
 def match_whole_segments(symbols: Array, ids: Mapping[str, int]) -> Array:
-    """Replace each segment that is exactly one of these strings by that string's token."""
+    """Replace each text segment that exactly equals a key of `ids` by the token with that id."""
     if not ids:
         return symbols
     is_start, is_barrier = is_segment_start(symbols), symbols < 0
@@ -22,12 +22,12 @@ def match_whole_segments(symbols: Array, ids: Mapping[str, int]) -> Array:
 
 
 def as_unknown(symbols: Array, unknown_id: int, fused: bool = True) -> Array:
-    """Replace the remaining characters by the unknown token. With `fused`, a whole run becomes one token."""
+    """Replace the characters not yet tokenized by the unknown token: one for each run, with `fused`."""
     tokens = where(symbols < 0, symbols, token(unknown_id))
     return tokens[(symbols < 0) | is_segment_start(symbols)] if fused else tokens
 
 
 def as_bytes(symbols: Array, ids: Sequence[int]) -> Array:
-    """Replace the remaining characters by the tokens of their UTF-8 bytes. `ids` has one for each byte."""
+    """Replace the characters not yet tokenized by the tokens of their UTF-8 bytes, whose ids are `ids`."""
     encoded = utf8.encode(symbols)
     return where(encoded < 0, encoded, token(look_up(ids, encoded.at_least(0))))

@@ -1,4 +1,4 @@
-"""Converts between UTF-8 bytes and code points in a graph. Barriers pass through unchanged."""
+"""Converts between UTF-8 bytes and code points in a graph. Negative values pass through unchanged."""
 
 from __future__ import annotations
 
