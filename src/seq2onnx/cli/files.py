@@ -40,7 +40,7 @@ RayWorkers = Annotated[int | None, _file("N", "Copies of the model. Default: as 
 
 
 def refuse_flags(reason: str, **flags: object) -> None:
-    """Raise an error that gives the reason if any of these flags is set. An argument is in capitals."""
+    """Raise an error with `reason` if any of these flags is set. Capitals name a positional argument."""
     for name, value in flags.items():
         if value:
             raise OptionError(f"{name if name.isupper() else flag_for(name)} {reason}.")

@@ -133,7 +133,7 @@ def _option_parameter(field: Field[Any]) -> Parameter:
 
 
 def _given_options(flags: dict[str, Any]) -> dict[str, Any]:
-    """Turn the generation flags that were given into options."""
+    """Parse the generation flags that the user typed into a dict of validated generation options."""
     if patterns := flags.pop("protect_pattern"):
         flags["protect"] = [True, *patterns] if flags["protect"] else patterns
     if flags.get("glossary"):

@@ -175,7 +175,7 @@ class AutoModelForSeq2SeqLM:
         return result
 
     def _settings(self, given: Any, use_model_defaults: bool | None) -> Json:
-        """Return the settings that a call's arguments override: the model's, or the call's own config."""
+        """Return the base settings for `generate`: the generation config passed to it, or the model's."""
         if given is not None:
             return with_generation_config(read_settings(self.generation_config), given, use_model_defaults)
         self.generation_config = self.configs.follow(self.config, self.generation_config)
@@ -233,7 +233,7 @@ def _sources(input_ids: Any, attention_mask: Any, call: Call, model_type: str) -
 
 
 def _prompts(decoder_input_ids: Any, mask: Any, inputs: int, call: Call) -> list[list[int]]:
-    """Return the tokens that each input's decoder starts with, or none without `decoder_input_ids`."""
+    """Turn `decoder_input_ids` into a list of first decoder tokens for each input. None gives no lists."""
     if decoder_input_ids is None:
         return []
     ids, start = _matrix(decoder_input_ids, "decoder_input_ids"), call.options.decoder_start_token_id

@@ -1,4 +1,4 @@
-"""Runs one call in Transformers' style, and adapts its callbacks to the runner's."""
+"""Runs one call to a Transformers-style `generate` or pipeline, with its processors and streamer."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class Call:
     def decode(
         self, items: Sequence[object], prompts: Sequence[list[int]] = (), *, records: bool = False
     ) -> list[RequestGroup]:
-        """Decode the inputs, and return a finished group for each.
+        """Generate for a batch of inputs, and return each input's finished decoding requests.
 
         `prompts` are the first tokens of their decoders. `records` fills `histories`, with one for each
         input, or for each of its samples.
@@ -86,7 +86,7 @@ class Call:
     def _decode_rows(
         self, items: Sequence[object], prompts: Sequence[list[int]], records: bool
     ) -> list[RequestGroup]:
-        """Decode with separate settings for each row of Transformers' batch: an input or a sample."""
+        """Generate with a separate seed, prompt and callbacks for each input, or for each of its samples."""
         runner, options = self._runner, self.options
         samples = options.num_return_sequences if options.num_beams == 1 else 1
         rows = len(items) * samples

@@ -34,7 +34,7 @@ class Lockstep:
         return processed
 
     def run(self, decodes: Sequence[Callable[[], None]]) -> None:
-        """Decode all the inputs to their ends. Each of `decodes` is a function that decodes one."""
+        """Run each input's decoding function in a thread, step by step together, until all have ended."""
         with ThreadPoolExecutor(len(decodes), "seq2onnx-lockstep") as threads:
             futures: list[Future[None]] = []
             running: dict[int, Rows] = {}

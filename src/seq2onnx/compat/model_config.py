@@ -34,11 +34,11 @@ class ModelConfig(SimpleNamespace):
     """Holds the checkpoint's config.json as attributes, which a caller may change between calls."""
 
     def to_dict(self) -> Json:
-        """Return the values as a new dict."""
+        """Return the model config's attributes as a new dict."""
         return dict(vars(self))
 
     def update(self, values: Json) -> None:
-        """Set these values."""
+        """Set the model config's attributes from a dict."""
         vars(self).update(values)
 
     def get_text_config(self, *_: object, **__: object) -> ModelConfig:
@@ -47,7 +47,7 @@ class ModelConfig(SimpleNamespace):
 
 
 class Configs:
-    """Makes a model's two configs as Transformers would load them, and follows a caller's changes to them."""
+    """Builds `model.config` and `model.generation_config` as Transformers would, and tracks their edits."""
 
     def __init__(self, model: Model, name: str) -> None:
         tokenizer = model.runner.tokenizer
@@ -71,7 +71,7 @@ class Configs:
         return GenerationConfig(**copy.deepcopy(self._generation))
 
     def follow(self, config: Any, generation_config: Any) -> Any:
-        """Return the generation config for a call to `generate` that brings none.
+        """Return the model's generation config, updated for the caller's edits to `model.config`.
 
         One that was made from the model's config is made from it again, unless the caller has changed it.
         """
@@ -102,7 +102,7 @@ class Configs:
             )
 
     def _changes(self, values: Json) -> Json:
-        """Return the values that a caller has changed. None unsets a setting, but never a token id."""
+        """Return the model config's entries that the caller changed. None unsets any but a token id."""
         stated = {key: value for key, value in values.items() if value is not None or key not in TOKEN_KEYS}
         changed = {key: value for key, value in stated.items() if value != self._config.get(key)}
         return {key: UNSET.get(key) if value is None else value for key, value in changed.items()}
@@ -124,7 +124,7 @@ def _settings_in(config: Json) -> Json:
 
 
 def _checkpoint_files(config: Json, generation: Json) -> tuple[Json, Json | None]:
-    """Recover the checkpoint's config.json and generation_config.json, if it had one, from an export's."""
+    """Recover a checkpoint's config.json and generation_config.json, if any, from the exported copies."""
     if isinstance(record := config.get(CHECKPOINT_KEY), dict):
         return config | record.get("config", {}), record.get("generation_config")
     if defaults.recorded_overrides(config) is not None:  # an earlier release, which kept no record

@@ -80,7 +80,7 @@ def open_model(model: Any, arguments: Json) -> Model:
 
 
 def loaded_with(model: Model) -> Json:
-    """Return the arguments that a model was loaded with, as its pickle holds them."""
+    """Return the keyword arguments that a model was loaded with, which it keeps for pickling."""
     if not isinstance(reload := model.reload, partial):
         return {}
     return (loaded_with(reload.args[0]) if reload.func is with_tokenizer else {}) | reload.keywords

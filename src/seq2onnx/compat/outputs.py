@@ -88,7 +88,7 @@ class ScoreHistory:
         return _log_softmax(scores) if options.renormalize_logits else scores
 
     def _best_first(self, input_ids: Array, scores: Array) -> Array:
-        """Return the order of the beams from best to worst, and remember it for the next step."""
+        """Return the indices that sort the beams by score, best first, and keep them for the next step."""
         beams = [tuple(tokens) for tokens in input_ids.tolist()]
         totals = np.zeros(len(beams), np.float32)
         if self._totals is not None:

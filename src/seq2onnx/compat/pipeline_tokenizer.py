@@ -19,20 +19,20 @@ _NEEDS_TRANSFORMERS = "For all of a tokenizer's methods and settings, run `pip i
 
 
 class PipelineTokenizer:
-    """Keeps our tokenizer in step with the one that a caller holds, which is made on first use.
+    """Keeps a pipeline's internal tokenizer in step with `pipe.tokenizer`, which a caller may change.
 
     Each call reads the few settings that callers change often. After any other change that alters its ids,
     the tokenizer is saved and read again.
     """
 
     def __init__(self, model: Model, given: Any) -> None:
-        """Start from `given`, a tokenizer of Transformers that `model` already follows, or from None."""
+        """Track `given`, the Transformers tokenizer that `model` uses. With None, one is made on demand."""
         self._original = self._model = model
         self.held = given
         self._behaviour = None if given is None else _behaviour(given)
 
     def get(self) -> Any:
-        """Return the caller's tokenizer: one of Transformers where that is installed."""
+        """Return `pipe.tokenizer`, made on first use. It is Transformers' own where that is installed."""
         if self.held is None:
             if (theirs := _transformers_tokenizer(self._model)) is None:
                 self.held = BasicTokenizer(self._model)
@@ -41,7 +41,7 @@ class PipelineTokenizer:
         return self.held
 
     def current(self) -> Tokenizer:
-        """Return our tokenizer, with every change that the caller has made to theirs."""
+        """Return the model's internal tokenizer, with the caller's changes to `pipe.tokenizer` applied."""
         if self.held is None:
             return self._model.runner.tokenizer
         if not isinstance(self.held, BasicTokenizer) and (found := _behaviour(self.held)) != self._behaviour:
@@ -139,7 +139,7 @@ def _transformers_tokenizer(model: Model) -> Any:
 
 
 def _encode(model: Model, theirs: Any, *texts: Any, **arguments: Any) -> Any:
-    """Encode as Transformers does, or with our tokenizer if the call has one of our own arguments."""
+    """Encode text with Transformers' tokenizer, or with seq2onnx's if given an argument only that takes."""
     if arguments.keys().isdisjoint(_OUR_ARGUMENTS):
         return type(theirs).encode(theirs, *texts, **arguments)
     return ModelTokenizer(_with_settings_of(model, theirs)).encode(*texts, **arguments)

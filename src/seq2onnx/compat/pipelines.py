@@ -76,7 +76,10 @@ def pipeline(task: str | None = None, model: Any = None, **arguments: Any) -> Pi
 
 
 class Pipeline:
-    """Generates from texts for one task. Each call reads its model's and its tokenizer's current settings."""
+    """A stand-in for Transformers' translation, summarization and text2text-generation pipelines.
+
+    Each call reads the current settings of its model and its tokenizer.
+    """
 
     def __init__(
         self, task: str, model: AutoModelForSeq2SeqLM, tokenizer: PipelineTokenizer, arguments: Json
@@ -151,7 +154,7 @@ class Pipeline:
         return [self._records(runner, group, call.fill if as_ids else None) for group in groups]
 
     def _settings(self, given: Json) -> Json:
-        """Return the settings that a call's arguments override, with later changes to the model's."""
+        """Return a pipeline call's base generation settings, including later edits to the model's config."""
         of_model, config = read_settings(self.model.generation_config), given.get("generation_config")
         if config is not None or not isinstance(self.generation_config, GenerationConfig):
             config = self.generation_config if config is None else config
@@ -182,7 +185,7 @@ class Pipeline:
         return [{f"{name}_token_ids": row} for row in rows]
 
     def _translate_input_arguments(self, given: Json, tokenizer: Tokenizer) -> None:
-        """Turn the pipeline's own arguments into options."""
+        """Rewrite pipeline arguments, such as `truncation` and `stop_sequence`, as generation options."""
         is_translation = self.task.startswith("translation")
         if is_translation and tokenizer.has_language_codes:
             if given.get("src_lang") is None and given.get("tgt_lang") is None:

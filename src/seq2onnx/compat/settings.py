@@ -50,7 +50,7 @@ class GenerationConfig(SimpleNamespace):
     """Holds generation settings as attributes, which a caller may change between calls."""
 
     def __getattr__(self, name: str) -> Any:
-        """Give the unset value of a setting that Transformers has and we lack."""
+        """Return the default, usually None, of a Transformers generation setting that seq2onnx lacks."""
         if not explain_transformers_name(name):
             raise AttributeError(f"A generation config has no {name}.")
         return True if name == "use_cache" else None
@@ -60,7 +60,7 @@ class GenerationConfig(SimpleNamespace):
         return dict(vars(self))
 
     def update(self, **settings: Any) -> Json:
-        """Set these values. Transformers' method returns those that it did not use, so this returns none."""
+        """Set generation settings by name. Return an empty dict, where Transformers returns unused ones."""
         vars(self).update(settings)
         return {}
 
@@ -149,7 +149,7 @@ def as_options(standing: Json, given: Json) -> GenerationOptions:
 
 
 def _options_among(settings: Json, samples: bool) -> Json:
-    """Pick out the options, and refuse by name whatever else would change the output."""
+    """Extract the generation options from Transformers-style settings, and refuse unsupported settings."""
     options = {}
     for name, value in settings.items():
         value = value.tolist() if hasattr(value, "tolist") else value

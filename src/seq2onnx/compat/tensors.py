@@ -66,12 +66,12 @@ def to_torch(array: Array) -> Any:
 
 
 def default_converter() -> Convert:
-    """Return the converter for a call that brought no array: to tensors if the program uses PyTorch."""
+    """Return a function that converts arrays to tensors if PyTorch is imported, and else copies them."""
     return to_torch if has_torch() else np.array
 
 
 def converter_for(callback: object, callers: Convert) -> Convert:
-    """Return the converter for a callback's arguments: the caller's, unless the callback needs tensors.
+    """Return the function that converts a callback's arguments to NumPy arrays or to PyTorch tensors.
 
     Transformers' own classes, and those derived from them, work only on tensors.
     """

@@ -33,7 +33,7 @@ _CONNECT_SECONDS, _PATIENCE_SECONDS = 10, 60
 def open_cluster(
     address: str, workers: int | None, model: ModelChoice, options: Mapping[str, Any]
 ) -> Iterator[Backend]:
-    """Join a cluster, start workers on it, and yield the backend that uses them.
+    """Join a Ray cluster, start workers on it, and yield a backend that generates texts on them.
 
     It yields once one worker has loaded the model and accepted the options.
     """
@@ -113,7 +113,7 @@ class ChunkWorker:
         return [str(notice.message) for notice in caught if notice.category is Seq2OnnxWarning]
 
     def generate(self, texts: list[str]) -> list[Outcome]:
-        """Return an outcome for each text."""
+        """Generate on this Ray worker, and return each input text's output or error."""
         if self._generator is None:
             self._generator = Generator(self._model.load(), self._options)
         return self._generator.generate(texts)
@@ -166,7 +166,7 @@ class _Pool:
         self._calls[actor.get_ready.remote()] = (actor, None)
 
     def _collect(self) -> None:
-        """Wait for one call to end, and take its answer or recover from its failure."""
+        """Wait for one Ray actor's pending call to end, and store its result or recover from its failure."""
         ended, _ = ray.wait(list(self._calls), timeout=_PATIENCE_SECONDS)
         if not ended:
             if all(number is None for _, number in self._calls.values()):

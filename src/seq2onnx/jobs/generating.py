@@ -1,4 +1,4 @@
-"""Turns texts into outcomes. This part of a job runs either in this process or on a Ray worker."""
+"""Generates the output, or an error, for each text of a file job, in this process or on a Ray worker."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Generator:
         return (self.generate(texts, progress) for texts in chunks)
 
     def generate(self, texts: Sequence[object], progress: OnDone | None = None) -> list[Outcome]:
-        """Return an outcome for each text. A blank text gives an empty result, and a bad one an error."""
+        """Return each input text's generated output, or its error. A blank text gives an empty output."""
         groups = list(self._runner.groups(texts, self._settings))
         self._runner.decode([group for group in groups if isinstance(group, RequestGroup)], progress)
         return list(map(self._outcome, groups))

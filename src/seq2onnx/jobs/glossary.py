@@ -84,7 +84,7 @@ def _read_rows(path: Path) -> tuple[list[_Row], str | None]:
 
 
 def _fit(records: list[Record]) -> tuple[int, int]:
-    """Rate a delimiter by the rows that it splits. One that a space follows is more likely punctuation."""
+    """Score a candidate delimiter by how many rows it splits, and lower if spaces follow it as in prose."""
     split = [record for record in records if record.filled > 1]
     return len(split), -sum(record.cells[1].startswith(" ") for record in split)
 
@@ -120,7 +120,7 @@ def _refuse_split_terms(rows: list[_Row], path: Path) -> None:
 def _pairs(
     rows: list[_Row], columns: tuple[int, int], allows_gaps: bool, path: Path
 ) -> list[tuple[str, str]]:
-    """Take each row's pair. A table of many columns may have gaps, where a term has no translation yet."""
+    """Return each glossary row's source and target term. With `allows_gaps`, incomplete rows are skipped."""
     pairs, gaps = [], []
     for row in rows:
         if problem := next((row.problems[index] for index in columns if index in row.problems), None):

@@ -33,7 +33,7 @@ _ROW_NUMBERS = ("id", "no", "nr")  # in the first of several columns, these are 
 
 @dataclass(frozen=True)
 class Heading:
-    """The role and the language that a cell gives its column, if the cell's row is the header."""
+    """A glossary cell read as a column heading, with the role (source or target) and language it names."""
 
     text: str
     role: str | None = None
@@ -54,12 +54,15 @@ class Header:
 
     @property
     def is_possible(self) -> bool:
-        """Whether two cells read as different headings. `German,Deutsch` and `source,source` are terms."""
+        """Whether a row could be a glossary's header: two of its cells name different languages or roles.
+
+        `German,Deutsch` and `source,source` are terms.
+        """
         return len({each.language or each.role for each in self._headings} - {None}) > 1
 
     @property
     def is_likely(self) -> bool:
-        """Whether the row is more likely a header than a term."""
+        """Whether a glossary's row is more likely its header than a pair of terms."""
         if {"source", "target"} <= {each.role for each in self._headings}:
             return True
         named = [each for each in self._headings if each.language or each.role]
@@ -88,7 +91,7 @@ class Header:
         return source, target
 
     def _find(self, role: str, path: Path) -> int | None:
-        """Return the column with this side's language, or else the one headed with its role."""
+        """Return the index of a glossary's source or target column, found by its language or its heading."""
         code = self._codes[role]
         wanted = _parse_code(code)
         names = listing([each.text for each in self._headings if each.text])
@@ -148,7 +151,7 @@ def _read_heading(cell: str, wanted: set[str]) -> Heading:
 
 
 def _parse_code(code: str) -> Language | None:
-    """Split a code, and give its language one spelling: de, deu and ger are the same."""
+    """Split a language code into subtags, and normalize the language: de, deu and ger are the same."""
     code = code.lower().strip("<>_")  # a model may spell it >>deu<< or __de__
     if not _CODE.fullmatch(code):
         return None

@@ -17,7 +17,7 @@ _BETWEEN = re.compile(r"[\s,:]*")
 
 
 def read_json_lines(file: InputFile, column: str | None) -> Sheet:
-    """Open a JSON Lines file as a sheet. It is read once for its field names, as any row may add one."""
+    """Open a JSON Lines file as a job's input. A first pass gathers field names, as any row may add one."""
     found: dict[str, None] = {}
     first_problem = None
     for line in _filled_lines(file):
@@ -36,7 +36,7 @@ def read_json_lines(file: InputFile, column: str | None) -> Sheet:
 
 
 def _choose_field(file: InputFile, names: list[str], wanted: str | None) -> str:
-    """Return the path to the text: a field's name, and what leads on from there if the field is nested."""
+    """Return the dotted path of the JSON field that holds the input text, such as translation.en."""
     rest = ""
     if wanted is not None:
         wanted, rest = first_step(names, wanted) or (wanted, "")

@@ -41,7 +41,7 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True)
 class InputFile:
-    """A job's input file, with its encoding and the facts that one pass over its bytes gave."""
+    """A job's input file, with its encoding, hash, line count and kind of line ending."""
 
     path: Path
     encoding: str

@@ -19,7 +19,7 @@ _SAMPLE_ROWS, _SAMPLE_VALUES = 100, 1000
 
 
 def first_step(names: Iterable[str], path: str) -> tuple[str, str] | None:
-    """Return the name that a path starts with, and the rest of the path.
+    """Split a dotted path into the field name that it starts with and the rest, or return None.
 
     A name may hold dots itself, so the longest wins. Letter case and spacing only break ties.
     """
@@ -32,7 +32,7 @@ def first_step(names: Iterable[str], path: str) -> tuple[str, str] | None:
 
 
 def follow(row: object, path: str, unwrap: Unwrap) -> tuple[object, str]:
-    """Go down a path for as long as a row has its names. Return the unwrapped value and the path's rest."""
+    """Follow a dotted path into a nested row. Return the value reached, and any unmatched end of the path."""
     value = unwrap(row)
     while isinstance(value, dict):
         step = (path, "") if path in value else first_step(value, path)
@@ -45,7 +45,7 @@ def follow(row: object, path: str, unwrap: Unwrap) -> tuple[object, str]:
 
 
 def text_at(row: object, path: str, unwrap: Unwrap) -> tuple[str, str | None]:
-    """Return a row's text at a path, and what is wrong if it has none. A null on the way is an empty text."""
+    """Return the text at a dotted path in a nested row, and why if there is none. A null is empty text."""
     value, rest = follow(row, path, unwrap)
     if value is None:
         return "", None
@@ -57,7 +57,7 @@ def text_at(row: object, path: str, unwrap: Unwrap) -> tuple[str, str | None]:
 
 
 def check_path(rows: Iterable[object], path: str, unwrap: Unwrap, file: Path) -> None:
-    """Refuse a path at which no row has text, and name the paths that do.
+    """Refuse a dotted field path at which no row has text, and name the paths that do.
 
     Each row need hold only the field that the path starts with.
     """

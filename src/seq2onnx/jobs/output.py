@@ -76,11 +76,11 @@ class OutputFile:
         self.done, self.resumed_version = record.done, record.format_version
 
     def start_again(self) -> None:
-        """Forget the rows that are done, so that `begin` empties the file."""
+        """Reset a job's progress to zero rows, so that `begin` empties the output file."""
         self.done, self._digest = Tally(), hashlib.sha256()
 
     def begin(self, header: str) -> None:
-        """Prepare the file for rows: drop what the record does not count, and add a new file's header."""
+        """Truncate the output to the rows that the resume record counts, and write the header if it is new."""
         # The record comes first, so that there is never an output without one.
         self._write_record()
         with _explained(self._path, self.done.rows), self._growing.open("ab") as file:
@@ -89,7 +89,7 @@ class OutputFile:
             self.commit(header)
 
     def commit(self, text: str) -> None:
-        """Append rows to the file and save the record. The caller has already counted them in `done`."""
+        """Append rows to the output, and save the resume record. The caller has counted them in `done`."""
         data = text.encode(errors="backslashreplace")  # JSON can spell a lone surrogate
         with _explained(self._path, self.done.rows), self._growing.open("r+b") as file:
             file.seek(self.done.output_bytes)

@@ -15,7 +15,7 @@ _IS_CSV = {None: None, "csv": True, "none": False}
 def read_sheet(
     file: InputFile, column: str | None, quoting: str | None, sheet: str | None, output: Format
 ) -> Sheet:
-    """Open an input file of any format as a sheet, and refuse flags that do not apply to that format."""
+    """Open an input file of any format as a table of rows, and refuse flags that do not fit that format."""
     kind = format_of(file.path)
     if quoting not in _IS_CSV:
         raise OptionError(f"--quoting takes csv or none, not {quoting!r}.")

@@ -96,7 +96,7 @@ def fold(name: str) -> str:
 
 
 def listing(names: Sequence[str]) -> str:
-    """List the first few names for a message."""
+    """Join the first few column names, quoted, for an error message."""
     more = ", ..." if len(names) > _NAMES_LISTED else ""
     return ", ".join(repr(name[:60]) for name in names[:_NAMES_LISTED]) + more
 

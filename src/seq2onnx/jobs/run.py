@@ -132,7 +132,7 @@ def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
 def _generate(
     backend: Backend, chunks: Iterator[list[Row]], reach_line: Callable[[int], None]
 ) -> Iterator[tuple[list[Row], list[Outcome]]]:
-    """Send the chunks' texts through the backend, and yield each chunk with its outcomes."""
+    """Generate for each chunk of rows, locally or on Ray, and yield it with each row's output or error."""
     sent: deque[list[Row]] = deque()
 
     def texts() -> Iterator[list[str]]:

@@ -37,7 +37,7 @@ class Answer:
 
 @dataclass(eq=False)
 class _Task:
-    """One line that has been read and not yet answered."""
+    """One input line that awaits its generated output, with its decoding requests or its error."""
 
     line: Line
     group: RequestGroup | None = None
@@ -47,7 +47,7 @@ class _Task:
 
 @dataclass
 class _Window:
-    """A queue of tasks that is full at a number of lines or of characters."""
+    """A queue of input lines, bounded by both their number and their total characters."""
 
     tasks: deque[_Task] = field(default_factory=deque)
     characters: int = 0
@@ -66,7 +66,7 @@ class _Window:
 
 
 class LineStream:
-    """Reads lines on a thread of its own, and answers them in order.
+    """Reads input lines on a background thread, and yields the model's output for each in input order.
 
     It starts to read at once, so that lines gather while the model loads.
     """
@@ -81,7 +81,7 @@ class LineStream:
         threading.Thread(None, self._read, "seq2onnx-reader", [lines], daemon=True).start()
 
     def answers(self, runner: Runner, settings: DecodingSettings) -> Generator[list[Answer], None, None]:
-        """Decode the lines with continuous batching, and yield lists of answers as they become ready."""
+        """Generate for the input lines with continuous batching, and yield lists of results when ready."""
         pool = Pool(runner.engine, settings.beam_size, self._count, self._fail)
         try:
             for finished, new in self._rounds():
@@ -94,19 +94,19 @@ class LineStream:
             pool.close()
 
     def batch_answers(self, generate: GenerateBatch) -> Generator[list[Answer], None, None]:
-        """Answer the lines one batch at a time, for a single file, whose graph cannot add rows as it runs."""
+        """Generate for the input lines batch by batch, for a model whose whole search is one ONNX graph."""
         for _, new in self._rounds():
             if new:
                 yield _answer_batch([task.line for task in new], generate)
 
     def _rounds(self) -> Iterator[tuple[list[_Task], list[_Task]]]:
-        """Yield the finished tasks and the new ones until the input ends, and then raise any read error."""
+        """Yield the lines just finished and those just read until input ends, then raise any read error."""
         yield from iter(self._wait, ([], []))
         if self._read_error:
             raise self._read_error
 
     def _wait(self) -> tuple[list[_Task], list[_Task]]:
-        """Wait for work, and return the finished tasks and the new ones. At the end both are empty."""
+        """Block until input lines finish or arrive, and return both lists. At the end both are empty."""
         finished, new, running = list[_Task](), list[_Task](), self._running
         with self._changed:
             while True:
@@ -147,7 +147,7 @@ class LineStream:
 
 
 def _prepare(tasks: list[_Task], runner: Runner, settings: DecodingSettings) -> dict[Request, _Task]:
-    """Tokenize the tasks' lines, and return each decoding request with its task."""
+    """Tokenize input lines into decoding requests, and map each request to the line that it came from."""
     task_of: dict[Request, _Task] = {}
     texts = ["" if task.line.problem else task.line.text for task in tasks]
     for task, group in zip(tasks, runner.groups(texts, settings), strict=True):
@@ -173,7 +173,7 @@ def _answer(task: _Task, runner: Runner) -> Answer:
 
 
 def _answer_batch(lines: list[Line], generate: GenerateBatch) -> list[Answer]:
-    """Answer a batch of lines. One bad line fails a whole batch, so it is halved until that line is alone."""
+    """Generate for a batch of lines. One bad line fails a batch, so it is halved until that line is alone."""
     try:
         results = generate(["" if line.problem else line.text for line in lines])
     except InputError as error:

@@ -14,12 +14,12 @@ _MOST_LIGHT_SOURCES, _MOST_LIGHT_TOKENS = 8, 512
 
 
 def is_bulk(lengths: Sequence[int]) -> bool:
-    """Tell whether inputs of these lengths would hold up others, by a long prefill or by filling a batch."""
+    """Tell whether a request's inputs are so many or so long that they would delay other clients."""
     return len(lengths) > _MOST_LIGHT_SOURCES or sum(lengths) > _MOST_LIGHT_TOKENS
 
 
 class Batcher:
-    """Runs tasks on shared decoding pools, and tells each task of its progress.
+    """Batches the prompts of all HTTP requests on shared decoding threads, and reports their progress.
 
     Each beam size has one pool for bulk requests and one for the others. Call the batcher from one thread.
     The tasks and `observe_batch_size` are called from the workers' threads.
@@ -36,7 +36,7 @@ class Batcher:
         return sum(running for running, _ in loads), sum(waiting for _, waiting in loads)
 
     def submit(self, tasks: Sequence[Task]) -> Callable[[], None]:
-        """Start the tasks of one HTTP request. Return a function to call when that request ends.
+        """Queue one HTTP request's prompts for decoding. Return a function to call when the request ends.
 
         The function cancels the tasks that are still unfinished.
         """

@@ -1,4 +1,4 @@
-"""Reads a chat request's own fields. The rest are those of a completion.
+"""Parses the fields that a chat request has and a completion request lacks, such as its messages.
 
 Chat programs send tools, hints and other servers' settings with every request, and their users cannot turn
 that off. So what the reply can do without is answered with a warning, where a completion would be refused.
@@ -73,7 +73,7 @@ _KNOWN = {*ChatBody.option_of, *ChatBody.model_fields, *_UNSUPPORTED} - {"model"
 
 
 def parse_chat(body: bytes, config: Config) -> Completion:
-    """Turn the body of a chat request into a completion, with a notice of what it does not use."""
+    """Parse and validate the body of a chat request, and note a warning for the fields that go unused."""
     fields = read_fields(body, config)
     unused = _take_unused(fields)
     match fields.get("tool_choice"):
@@ -95,7 +95,7 @@ def parse_chat(body: bytes, config: Config) -> Completion:
 
 
 def _take_unused(fields: dict[str, Any]) -> list[str]:
-    """Remove the fields that this server does not use, and return the names of those that ask for something.
+    """Remove a chat request's unused fields, and return the names of those that merit a warning.
 
     A field that looks like a misspelling stays, so that it is refused.
     """
@@ -111,7 +111,10 @@ def _take_unused(fields: dict[str, Any]) -> list[str]:
 
 
 def _chat(messages: list[Any]) -> tuple[list[dict[str, str]], list[Notice]]:
-    """Check the messages. Tools and attachments are left out of earlier turns, and refused in the last."""
+    """Validate a chat request's messages, and return them with any warnings.
+
+    Tools and attachments are left out of earlier turns, and refused in the last.
+    """
     roles = [message.get("role") if isinstance(message, dict) else None for message in messages]
     last_turn = max((index for index, role in enumerate(roles) if role == "user"), default=0)
     readable = dict(enumerate(messages))

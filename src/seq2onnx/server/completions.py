@@ -44,7 +44,7 @@ class Completions:
         request: Request,
         send: Send,
     ) -> int:
-        """Answer one request, and return the status to count it under."""
+        """Answer one completion or chat request, and return its HTTP status for the metrics."""
 
         def plan() -> tuple[Completion, list[RequestGroup]]:
             completion = parse(body, self._config)
@@ -71,7 +71,7 @@ class Completions:
 
 
 async def _stream(inbox: _Inbox, reply: Reply, choices: int, with_usage: bool, send: Send) -> int:
-    """Send the reply as server-sent events, and return the status to count it under.
+    """Send a reply as server-sent events, and return its HTTP status for the metrics.
 
     Once the status has gone out, a failure can only be told as an event.
     """
@@ -109,12 +109,12 @@ class _Inbox:
         self._watcher = asyncio.create_task(self._watch(receive))
 
     def post(self, update: Update) -> None:
-        """Hand an update to the event loop. Any thread may call this."""
+        """Pass a decoding thread's progress update to the event loop. Any thread may call this."""
         with suppress(RuntimeError):  # a forced exit has closed the loop
             self._loop.call_soon_threadsafe(self._queue.put_nowait, update)
 
     async def read(self, reply: Reply) -> AsyncIterator[list[Update]]:
-        """Yield the updates as they arrive, until every prompt has ended.
+        """Yield one HTTP request's decoding updates as they arrive, until all its prompts have ended.
 
         It also counts their tokens in `reply`, and gives it their warnings at the end.
         """

@@ -1,4 +1,4 @@
-"""Keeps a connection from holding the server: by waiting without end, or by being slow to parse."""
+"""Protects the server from HTTP connections that stall, or whose headers are slow to parse."""
 
 from __future__ import annotations
 

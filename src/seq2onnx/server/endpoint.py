@@ -26,7 +26,7 @@ _log = logging.getLogger("seq2onnx.server")
 
 
 class Endpoint:
-    """The ASGI application behind the POST routes. It admits a request, and passes it to its handler."""
+    """The ASGI application behind the POST routes. It queues or refuses a request, and calls its handler."""
 
     def __init__(self, handlers: Mapping[str, Handler], config: Config, metrics: Metrics) -> None:
         self._handlers, self._config, self._metrics = handlers, config, metrics

@@ -80,7 +80,10 @@ class GenerationBody(Body):
     stream_options: Annotated[StreamOptions | None, must_be("an object with only include_usage")] = None
 
     def completion(self, prompts: list[object], given: dict[str, Any]) -> Completion:
-        """Build the completion for these inputs. `given` holds the options, under the client's names."""
+        """Turn this request body and its prompts into a validated request for generated text.
+
+        `given` holds the generation options, under the client's names.
+        """
         if self.best_of not in (None, given.get("n", 1)):
             message = "best_of other than n is not supported. To search among candidates, use num_beams."
             raise ApiError(message, "best_of", code="unsupported_parameter")
@@ -116,7 +119,7 @@ class CompletionBody(GenerationBody):
 
 
 def parse_completion(body: bytes, config: Config) -> Completion:
-    """Turn the body of a request to `/v1/completions` into a completion."""
+    """Parse and validate the body of a request to `/v1/completions`."""
     fields = read_fields(body, config)
     refuse_unsupported(fields, _UNSUPPORTED)
     request, given = CompletionBody.check(fields, config)
@@ -124,7 +127,7 @@ def parse_completion(body: bytes, config: Config) -> Completion:
 
 
 def refuse_unsupported(fields: dict[str, Any], unsupported: Unsupported) -> None:
-    """Remove the fields for features that this server lacks, and refuse any that asks for its feature."""
+    """Refuse a request that turns on a feature this server lacks, and drop the fields that leave one off."""
     for name, (harmless, remedy) in unsupported.items():
         if name in fields and fields.pop(name) not in harmless:
             raise ApiError(f"{name} is not supported. {remedy}", name, code="unsupported_parameter")

@@ -1,4 +1,4 @@
-"""Turns a checked request into work for the batcher, within the server's limits."""
+"""Turns a validated HTTP request into tokenized decoding requests, within the server's limits."""
 
 from __future__ import annotations
 
@@ -104,7 +104,7 @@ class Planner:
         return self._within_limit(self.runner.merge({"task": task}, flags), {})
 
     def _within_limit(self, defaults: GenerationOptions, flags: Collection[str]) -> GenerationOptions:
-        """Lower a default length that came from the checkpoint to the server's limit."""
+        """Cap the checkpoint's default output length at the server's limit on output tokens."""
         most = self._config.max_output_tokens
         if "max_new_tokens" in flags or "max_length" in flags or defaults.length_limits()[1] - 1 <= most:
             return defaults

@@ -29,7 +29,7 @@ class Reply(ABC):
         self._id, self._created, self._model = self.id_prefix + uuid.uuid4().hex, int(time.time()), model
 
     def whole(self, updates: Iterable[Update]) -> Json:
-        """Build the reply that is not streamed, from the updates of all its prompts."""
+        """Build the JSON body of a reply that is not streamed, from the final outputs of all its prompts."""
         choices = sorted((each for update in updates for each in update.choices), key=lambda c: c.index)
         written = (self._choice(choice, is_chunk=False) for choice in choices)
         return self._body(self.whole_object, written, usage(self.input_tokens, self.output_tokens))

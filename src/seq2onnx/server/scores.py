@@ -37,7 +37,7 @@ class ScoreBody(Body):
 
 
 class Scores:
-    """Scores the pairs of each request.
+    """Answers `/v1/score` requests with the log-probability of each target, given its source.
 
     Requests take turns on a thread, a few pairs at a time. Bulk requests have a thread of their own.
     """
@@ -47,7 +47,7 @@ class Scores:
         self._threads = {bulk: ThreadPoolExecutor(1, "seq2onnx-score") for bulk in (False, True)}
 
     async def answer(self, body: bytes, request: Request, send: Send) -> int:
-        """Answer one request, and return the status to count it under."""
+        """Answer one scoring request, and return its HTTP status for the metrics."""
         pairs = await run_in_threadpool(self._plan, body)
         thread = self._threads[is_bulk([pair.tokens for pair in pairs])]
         scores: dict[int, TargetScore] = {}
@@ -96,7 +96,7 @@ class Scores:
 
 
 def _turns(pairs: list[Pair]) -> Iterator[list[int]]:
-    """Split the pairs into small batches of indices, longest first so that a batch needs little padding."""
+    """Yield the indices of source-target pairs in small batches, longest first to reduce padding."""
     turn: list[int] = []
     tokens = 0
     for index in sorted(range(len(pairs)), key=lambda index: -len(pairs[index].source)):

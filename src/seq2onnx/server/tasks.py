@@ -30,7 +30,7 @@ class Choice(NamedTuple):
 
 @dataclass(frozen=True)
 class Update:
-    """A task's report to its HTTP request: pieces of a stream, the final choices, or a failure."""
+    """A progress report on one prompt: newly streamed text, its final outputs, or an error."""
 
     choices: list[Choice] = field(default_factory=list)
     is_last: bool = False
@@ -39,7 +39,7 @@ class Update:
 
 
 class Task:
-    """Turns the decoding of one prompt into updates, and applies the client's stop strings.
+    """Tracks one prompt's decoding, reports its text to the HTTP handler, and applies stop strings.
 
     The workers' threads call `advance`, `finish_one` and `fail`.
     """
@@ -69,7 +69,7 @@ class Task:
         self._streams = [TextStream(runner, group, at) for at in range(len(self._drafts)) if is_followed]
 
     def advance(self) -> None:
-        """Pass on the text that the last step added, and end the task if it holds a stop string."""
+        """Stream the text that the last decoder step added, and end the prompt's output at a stop string."""
         if not self._streams:
             return
         stops, pieces = self._completion.stops, []
@@ -90,7 +90,7 @@ class Task:
             self._notify(Update(pieces))
 
     def finish_one(self) -> None:
-        """Count one decoding request as finished, and send the final choices after the last.
+        """Count one of a prompt's decoding requests as finished, and after the last send its outputs.
 
         A task without any request is finished by one call.
         """
@@ -105,7 +105,7 @@ class Task:
         self._end(list(map(self._choice, self._drafts, outputs)))
 
     def fail(self, error: Exception) -> None:
-        """End the task with an error."""
+        """End a prompt's decoding with an error, which is passed to its HTTP request."""
         # Only decoding can show that a request's options leave no token.
         if isinstance(error, OptionError):
             error = ApiError.from_error(error, self._completion.names)

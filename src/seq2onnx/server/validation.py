@@ -50,7 +50,7 @@ class Body(BaseModel, strict=True):
 
     @classmethod
     def check(cls: type[_Body], fields: dict[str, Any], config: Config) -> tuple[_Body, dict[str, Any]]:
-        """Check a request's fields. Return the body, and the fields that are left to be read as options."""
+        """Validate a request's JSON fields. Return the parsed body, and its generation options apart."""
         for name, value in fields.items():
             if name not in _INPUT_FIELDS and _is_large(value):
                 message = f"{name[:100]} has over {_MAX_FIELD_SIZE:,} characters or ids. Shorten it."
@@ -61,7 +61,7 @@ class Body(BaseModel, strict=True):
         return body, {name: checked[name] for name in fields if name not in own}
 
     def convert(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Turn fields into checked generation options under their Python names."""
+        """Turn a request's JSON fields into validated generation options under their Python names."""
         options, sent_as = {}, dict[str, str]()
         for name, value in given.items():
             option = self.option_of.get(name, name)
@@ -76,7 +76,7 @@ class Body(BaseModel, strict=True):
 
 
 def read_fields(body: bytes, config: Config) -> dict[str, Any]:
-    """Return the fields of a JSON body that are not null, once the model that they name has been checked."""
+    """Parse a request's JSON body, check the model that it names, and return its non-null fields."""
     try:
         fields = json.loads(body)
     except (ValueError, RecursionError) as error:

@@ -20,7 +20,10 @@ def is_text(kind: Any) -> bool:
 
 
 def unwrap(value: Any) -> object:
-    """Open one level of a scalar. Bytes that are not UTF-8 become surrogates, since writers may not check."""
+    """Convert an Arrow scalar one level deep: a struct, map or list to a dict, and a string to `str`.
+
+    Bytes that are not UTF-8 become surrogates, since writers may not check.
+    """
     if not isinstance(value, pa.Scalar):
         return value
     if not value.is_valid:
@@ -50,7 +53,7 @@ def leaves(array: Any) -> Iterator[Any]:
 
 
 def python_values(column: Any, name: str) -> list[object]:
-    """Convert a column for another format. Times that Python cannot hold become text."""
+    """Convert an Arrow column to a list of Python values. Times that Python cannot hold become text."""
     if is_text(column.type):
         plain = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
         encoded = plain.cast(pa.large_binary()).to_pylist()

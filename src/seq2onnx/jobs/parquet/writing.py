@@ -43,7 +43,7 @@ def write_parquet(sheet: Sheet, result_name: str, results: Results, file: Binary
 
 
 def write_groups(writer: Any, batches: Iterable[Any]) -> None:
-    """Write the batches as one row group, or as several if they are many."""
+    """Write Arrow record batches to a Parquet file, gathered into row groups of bounded size."""
     group, rows, size = [], 0, 0
     for batch in batches:
         group.append(batch)
@@ -56,14 +56,14 @@ def write_groups(writer: Any, batches: Iterable[Any]) -> None:
 
 
 def _python_types(value: object) -> list[type]:
-    """List the types that a value asks of its column. `object` marks an integer that a float would round."""
+    """List the Python types a column needs to hold a value. `object` marks an int that floats round."""
     if type(value) is int and abs(value) > 2**53:
         return [int, object] if -(2**63) <= value < 2**63 else [str]
     return [] if value is None else [type(value)]
 
 
 def _arrow_type(examples: dict[type, object]) -> Any:
-    """Choose a column's type, given one example for each of the types that its values ask for."""
+    """Choose a column's Arrow type, given one example value for each Python type that it must hold."""
     types = set(examples)
     is_uniform = len(types) == 1 or types in ({int, object}, {int, float})
     if is_uniform and types.isdisjoint((str, list, dict)):

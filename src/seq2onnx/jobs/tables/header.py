@@ -33,22 +33,25 @@ class Header:
 
     @property
     def width(self) -> int:
-        """The number of columns."""
+        """The number of columns in a candidate header row."""
         return len(self.record.cells)
 
     @property
     def holds_rows(self) -> bool:
-        """Whether it has several columns, and most rows have no more. Some programs omit empty last cells."""
+        """Whether a candidate header has several columns, and most rows below it have no more cells.
+
+        Rows may have fewer, since some programs omit empty last cells.
+        """
         return self._is_backed(sum(row.filled <= self.width for row in self.below))
 
     @property
     def matches_rows(self) -> bool:
-        """Whether it has several columns, and most rows have just as many."""
+        """Whether a candidate header has several columns, and most rows below it have just as many."""
         return self._is_backed(sum(self.width in (len(row.cells), row.filled) for row in self.below))
 
     @property
     def reads_as_names(self) -> bool:
-        """Whether its cells look like names of columns, and not like numbers, prose or repeated values."""
+        """Whether a row's cells look like column names, and not like numbers, prose or repeated values."""
         cells = self.record.cells
         # Joining files repeats the whole header. Otherwise, what recurs in a column is a value.
         others = (row.cells for row in self.below if row.cells != cells)

@@ -68,7 +68,7 @@ class _Evidence:
     bare: int = 0  # cells that hold a quote and are not in quotes
 
     def add(self, row: Record) -> None:
-        """Count the signs in one row, and drop the quoting rules that it contradicts."""
+        """Count one row's evidence for and against CSV quoting, and drop the quoting rules it contradicts."""
         if row.breaks_quoting:
             self.broken += 1
             self.rules = []
@@ -103,7 +103,7 @@ class _Evidence:
             self.rules = []
 
     def verdict(self) -> Quoting:
-        """Weigh the signs that were counted."""
+        """Decide from the counted evidence whether a table's quotes are CSV quoting or literal text."""
         against, support = self.broken + self.bare, self.needed + self.doubled
         if not self.quoted:
             return Quoting(is_csv=not against)

@@ -20,7 +20,7 @@ _NO_HEADER = "If there is no header, rename the file to end in .txt."
 def read_table(
     file: InputFile, column: str | None, usual_delimiter: str, is_csv: bool | None = None
 ) -> Sheet:
-    """Open a CSV or TSV file as a sheet.
+    """Open a CSV or TSV file as a job's input, after finding its delimiter, header and quoting.
 
     `is_csv` says whether its quotes are CSV's. By default the file's own use of quotes decides.
     """
@@ -79,7 +79,7 @@ class _Shaper:
         self._usual_cells = min((len(row.cells) for row in header.below), default=0)
 
     def row(self, record: Record) -> Row:
-        """Turn a record into a row."""
+        """Fit a CSV record's cells to the header's width, and return them as a row with any problem noted."""
         width, problem = self._width, record.problem
         if width == 1 and self._delimiter != "\t" and (len(record.cells) > 1 or record.breaks_quoting):
             record = Record(record.lines, [record.typed])  # one column has nothing to delimit

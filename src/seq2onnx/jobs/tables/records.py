@@ -30,7 +30,7 @@ class Record:
 
     @property
     def problem(self) -> str | None:
-        """What is wrong with the first of its lines that is damaged, if any is."""
+        """The error message for a CSV record's first damaged line, or None if no line is damaged."""
         return next((line.problem for line in self.lines if line.problem), None)
 
     @property

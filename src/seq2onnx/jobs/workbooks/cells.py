@@ -56,7 +56,7 @@ _is_date = lru_cache(is_date_format)
 
 
 def _date(serial: float, code: str, epoch: datetime.datetime) -> tuple[object, str]:
-    """Convert a serial number. One that is no date, such as 20240105, stays a number."""
+    """Convert an Excel serial number to a date or duration and its text. 20240105 and such stay numbers."""
     with suppress(OverflowError, ValueError):
         if is_timedelta_format(code):
             duration = from_excel(serial, epoch, timedelta=True)

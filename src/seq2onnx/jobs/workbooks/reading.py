@@ -197,7 +197,7 @@ def _measure(sheet: Any, header_row: int) -> Extent:
 
 
 def _rows(sheet: Any, first: int, extent: Extent) -> Iterator[tuple[Row, dict[int, str]]]:
-    """Yield each row, and by column index why any of its cells cannot be used as text."""
+    """Yield each worksheet row, with a message for each cell that is an error or an uncalculated formula."""
     found = sheet.iter_rows(first, extent.rows, 1, extent.columns) if extent.rows >= first else ()
     for number, cells in enumerate(found, first):
         values, texts = map(list, zip(*(read_cell(cell, sheet.parent.epoch) for cell in cells), strict=True))

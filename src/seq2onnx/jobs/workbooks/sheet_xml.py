@@ -67,7 +67,10 @@ def has_placeholders(workbook_xml: IO[bytes]) -> bool:
 
 
 def measure(xml: IO[bytes], header_row: int, placeholders: bool) -> Extent:
-    """Find a sheet's extent. With `placeholders`, a formula's stored 0 or empty string is no value."""
+    """Find how many rows and columns of a worksheet hold values, by scanning its XML.
+
+    With `placeholders`, a formula's stored 0 or empty string is no value.
+    """
     extent = Extent()
     is_string, is_formula, value = False, False, None
     # By column, the last row of an array formula, which only its first cell holds.
@@ -101,7 +104,7 @@ def measure(xml: IO[bytes], header_row: int, placeholders: bool) -> Extent:
 def new_column(
     xml: IO[bytes], extent: Extent, text_column: int, texts: Iterator[tuple[int, str]]
 ) -> Iterator[Splice]:
-    """Yield the edits that put each text after the last column, in its row and in the style of its input."""
+    """Yield the XML edits that add a column of results to a worksheet, styled like the input column."""
     column, letter, tags = extent.columns + 1, get_column_letter(extent.columns + 1), _tags(xml)
     yield from _edit_head(tags, column, f"A1:{letter}{extent.rows}")
     row, text = next(texts, (0, ""))
@@ -143,7 +146,7 @@ def unescape_controls(text: str) -> str:
 
 
 def _edit_head(tags: Iterator[_Tag], column: int, dimension: str) -> Iterator[Splice]:
-    """Yield the edits before the cells: the sheet's new size, and what makes the new column visible."""
+    """Yield the XML edits that update a worksheet's declared size and make its new column visible."""
     head = []
     for tag in tags:
         head.append(tag)
