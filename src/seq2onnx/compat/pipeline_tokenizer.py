@@ -139,7 +139,7 @@ def _transformers_tokenizer(model: Model) -> Any:
 
 
 def _encode(model: Model, theirs: Any, *texts: Any, **arguments: Any) -> Any:
-    """Encode text with Transformers' tokenizer, or with seq2onnx's if given an argument only that takes."""
+    """Encode text with Transformers' tokenizer, or with ours if an argument is specific to seq2onnx."""
     if arguments.keys().isdisjoint(_OUR_ARGUMENTS):
         return type(theirs).encode(theirs, *texts, **arguments)
     return ModelTokenizer(_with_settings_of(model, theirs)).encode(*texts, **arguments)

@@ -60,7 +60,7 @@ class GenerationConfig(SimpleNamespace):
         return dict(vars(self))
 
     def update(self, **settings: Any) -> Json:
-        """Set generation settings by name. Return an empty dict, where Transformers returns unused ones."""
+        """Set generation settings by name, and return an empty dict, since none is left unused."""
         vars(self).update(settings)
         return {}
 

@@ -80,7 +80,7 @@ class OutputFile:
         self.done, self._digest = Tally(), hashlib.sha256()
 
     def begin(self, header: str) -> None:
-        """Truncate the output to the rows that the resume record counts, and write the header if it is new."""
+        """Truncate the output to the rows that the resume record counts. A new file gets its header."""
         # The record comes first, so that there is never an output without one.
         self._write_record()
         with _explained(self._path, self.done.rows), self._growing.open("ab") as file:

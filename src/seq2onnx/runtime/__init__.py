@@ -1,1 +1,1 @@
-"""The run side: an exported folder in, tokens out. It never imports onnx."""
+"""Runs an exported model to generate or score tokens. This package never imports onnx."""

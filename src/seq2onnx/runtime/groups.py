@@ -26,7 +26,7 @@ _TOKENIZED_AT_ONCE = 512
 
 @dataclass(eq=False, slots=True)
 class RequestGroup:
-    """The requests of one input, and what is needed to put their outputs together."""
+    """The decoding requests of one input, such as one per sentence, and what rejoins their outputs."""
 
     requests: list[Request]
     options: GenerationOptions
@@ -44,7 +44,7 @@ class RequestGroup:
 
 
 def constraints_for(tokenizer: Tokenizer, settings: DecodingSettings) -> Constraints | None:
-    """Return the call's constraints, if it has any. Those that no input could meet are refused."""
+    """Build the required-phrase constraints that the options ask for, if any, and refuse impossible ones."""
     options = settings.options
     if not (options.glossary or options.protect or options.force_words_ids):
         return None
@@ -54,7 +54,7 @@ def constraints_for(tokenizer: Tokenizer, settings: DecodingSettings) -> Constra
 
 
 class GroupBuilder:
-    """Builds the request groups for the inputs of one call."""
+    """Tokenizes the inputs of one `generate` call, and builds each input's decoding requests."""
 
     def __init__(self, tokenizer: Tokenizer, sources: InputTokenizer, settings: DecodingSettings) -> None:
         self._tokenizer, self._sources, self._settings = tokenizer, sources, settings
@@ -67,7 +67,7 @@ class GroupBuilder:
         self._shared_notices = [notices.unknown_characters(lacking)] if lacking else []
 
     def groups(self, inputs: Sequence[object]) -> Iterator[RequestGroup | InputError]:
-        """Yield a group for each input, or what is wrong with that input."""
+        """Yield each input's group of decoding requests, or the error that makes the input unusable."""
         for start in range(0, len(inputs), _TOKENIZED_AT_ONCE):
             prepared = list(map(self._prepare, inputs[start : start + _TOKENIZED_AT_ONCE]))
             rows = iter(self._sources.tokenize([item for _, items in prepared for item in items]))
@@ -81,7 +81,7 @@ class GroupBuilder:
                     yield error.with_traceback(None)
 
     def _prepare(self, item: object) -> tuple[RequestGroup | InputError, Sequence[object]]:
-        """Return an input's group, as yet without requests, and what the model reads for each request."""
+        """Return an empty request group for an input, and the text or token ids of each of its requests."""
         group = RequestGroup([], self._options)
         try:
             if isinstance(item, str):
@@ -95,7 +95,10 @@ class GroupBuilder:
             return error.with_traceback(None), []
 
     def _texts(self, text: str, group: RequestGroup) -> list[str]:
-        """Mask and split a text. A model makes something up for one with no words, so that gives no text."""
+        """Mask an input's protected spans and split it into sentences, as the options ask.
+
+        An input with no words gives no text, since a model would make something up for it.
+        """
         options = self._options
         instruction, text = self._without_instruction(text)
         if self._constraints and not options.split_sentences:

@@ -179,7 +179,7 @@ class InputTokenizer:
         return ids[start:stop]
 
     def _excerpts(self, text: str) -> Iterator[tuple[str, bool]]:
-        """Yield a short and then a long excerpt of a text, each with whether it is the whole text."""
+        """Yield a short and then a long excerpt of an input text, each with whether it is the whole text."""
         for size in map(self._excerpt_size, (_SHORT_EXCERPT, _LONG_EXCERPT)):
             part = text[-size:] if self._tokenizer.truncates_left else text[:size]
             yield self._prefix + part, len(text) <= size

@@ -35,7 +35,7 @@ def unknown_characters(characters: Sequence[str]) -> Notice:
 def about_outputs(
     tokenizer: Tokenizer, source: Sequence[int], outputs: Sequence[list[int]], options: GenerationOptions
 ) -> list[Notice]:
-    """List what the text of one source's outputs leaves out of their tokens."""
+    """List warnings for generated tokens that the decoded text omits, such as the unknown token."""
     found, unknown = [], tokenizer.unknown_id(target=True)
     missing = [token for ids in outputs for token in tokenizer.missing_ids(ids)]
     if missing := [token for token in dict.fromkeys(missing) if token not in options.eos_token_id]:
@@ -66,7 +66,7 @@ def missing_target_language(advice: str) -> Notice:
 
 
 class Notices(AbstractContextManager["Notices"]):
-    """Gathers the notices of many inputs into one message of each kind."""
+    """Gathers the warnings about many inputs into one message of each kind."""
 
     def __init__(self, each_input: Iterable[Sequence[Notice]] = ()) -> None:
         self._inputs = 0
@@ -92,7 +92,7 @@ class Notices(AbstractContextManager["Notices"]):
         return list(map(self._message, self._examples))
 
     def warn(self, *, finished: bool = True) -> None:
-        """Give the warnings not yet given. One that counts inputs waits until all are `finished`."""
+        """Issue the gathered warnings that are pending. One that counts inputs waits until `finished`."""
         for kind, examples in self._examples.items():
             if kind not in self._told and (finished or not examples):
                 self._told.add(kind)

@@ -33,7 +33,7 @@ ALL_LOGITS = Need()
 
 
 class Logits(NamedTuple):
-    """What an engine returns from a step. The arrays are valid until the batch's next call."""
+    """The logits that an engine returns from a decoder step. They are valid until the batch's next call."""
 
     values: Floats  # [rows * count, the vocabulary or the columns of `ids`]
     logsumexp: Floats | None = None  # [rows * count]: log-probability = logit - logsumexp
@@ -90,7 +90,7 @@ class Batch(Protocol):
         """Make each row continue from its parent, which is a row of the same source."""
 
     def keep(self, sources: Ids) -> None:
-        """Keep these sources, in this order. Cheapest when the last ones move into the gaps."""
+        """Keep only these sources in the batch, in this order. Cheapest when the last ones fill the gaps."""
 
     def rewind(self, count: int) -> None:
         """Forget the last `count` tokens fed to every row."""

@@ -111,11 +111,11 @@ class Runner:
     def groups(
         self, inputs: Sequence[object], settings: DecodingSettings, chat: Sequence[Message] = LONE_MESSAGE
     ) -> Iterator[RequestGroup | InputError]:
-        """Yield a group for each input, or what is wrong with that input."""
+        """Yield each input's group of decoding requests, or the error that makes the input unusable."""
         return GroupBuilder(self.tokenizer, self.sources(settings.options, chat), settings).groups(inputs)
 
     def steps(self, groups: Sequence[RequestGroup], progress: OnDone | None = None) -> Iterator[None]:
-        """Decode groups of one beam size, and yield after each step. Any thread may call `progress`."""
+        """Decode inputs of one beam size, and yield after each step. Any thread may call `progress`."""
         requests = [request for group in groups for request in group.requests]
         done, lock = 0, threading.Lock()
 
@@ -135,14 +135,14 @@ class Runner:
             pass
 
     def run(self, groups: Sequence[RequestGroup], progress: OnDone | None = None) -> list[Result]:
-        """Decode the groups of one call, give its warnings, and return its results."""
+        """Decode tokenized inputs to their ends, issue their warnings, and return a result for each."""
         notices.warn([group.notices for group in groups])
         self.decode(groups, progress)
         notices.warn([self.output_notices(group) for group in groups])
         return [self.result(group) for group in groups]
 
     def output_notices(self, group: RequestGroup) -> list[Notice]:
-        """List what the caller should know about the outputs that a group has so far."""
+        """List the warnings about the outputs that one input has produced so far."""
         found = []
         for request in group.requests:
             outputs = [output.token_ids for output in request.outputs or ()]
@@ -150,7 +150,7 @@ class Runner:
         return found
 
     def result(self, group: RequestGroup, *, ranked: bool = True) -> Result:
-        """Build a finished group's result. Samples that are not `ranked` keep the order of their streams."""
+        """Detokenize an input's finished outputs into a result. Samples keep their order unless `ranked`."""
         options = group.options
         outputs = [output for request in group.requests for output in request.outputs or ()]
         if options.do_sample and options.num_beams == 1 and group.sentences is None:
@@ -174,7 +174,7 @@ class Runner:
 
 
 class TextStream:
-    """Reads one of a group's outputs piece by piece. One that is joined from parts arrives whole."""
+    """Streams the text of one output as it is generated. An output joined from sentences arrives whole."""
 
     def __init__(self, runner: Runner, group: RequestGroup, index: int = 0) -> None:
         self._runner, self._group, self._index = runner, group, index
@@ -183,7 +183,7 @@ class TextStream:
         self._closed = False
 
     def read(self) -> str:
-        """Return the text that has settled since the last call, or the rest once the group has finished."""
+        """Return the output text that became final since the last read, or the rest once it has ended."""
         group = self._group
         if self._closed:
             return ""

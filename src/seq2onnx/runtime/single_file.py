@@ -35,7 +35,7 @@ _BATCH_SIZE = 16
 
 @dataclass(frozen=True)
 class SingleFileLocation:
-    """A single file that the user named, with the record that it keeps of its own export."""
+    """The location of a model.onnx or text_model.onnx, with the export record stored in that file."""
 
     location: Location
     name: str
@@ -44,7 +44,7 @@ class SingleFileLocation:
 
     @classmethod
     def at(cls, location: Location) -> SingleFileLocation | None:
-        """Return the single file that a location names, or None if it names anything else.
+        """Return the model.onnx or text_model.onnx that a location names, or None for anything else.
 
         A file on the Hub is downloaded only if it is likely to be ours.
         """
@@ -65,15 +65,15 @@ class SingleFileLocation:
 
     @cached_property
     def graph(self) -> Graph:
-        """Read the outline of the single file's graph."""
+        """Read the inputs, outputs and nodes of a one-file model's ONNX graph, without its weights."""
         return Graph(self.name, read_outline(self.location.source.fetch(self.name)))
 
     def fetch(self) -> Path:
-        """Return the single file's local path, after fetching it and its data file, if it has one."""
+        """Fetch a one-file model's ONNX graph and any external data, and return the graph's local path."""
         return fetch_whole(self.location, [self.graph]) / self.name
 
     def tokenizer(self, supplier: Source | None) -> Tokenizer | None:
-        """Load the supplier's tokenizer, or else the one beside the single file.
+        """Load the tokenizer of a one-file model: that of `supplier`, or else the one beside the file.
 
         Return None for a text model that has only its built-in tokenizer.
         """
@@ -88,12 +88,12 @@ class SingleFileLocation:
 
 
 def built_in_search(options: GenerationOptions, limits: Limits) -> DecodingSettings:
-    """Return the settings that a single file really decodes with: it never samples, and gives one output."""
+    """Return the options that a one-file model's built-in search really uses: no sampling, and one output."""
     return DecodingSettings(replace(options, do_sample=False, num_return_sequences=1), limits)
 
 
 class SingleFileRunner:
-    """Generates with one single file. `settable` names the options that a caller may change."""
+    """Generates with an ONNX file that holds its own search. A caller may change the `settable` options."""
 
     def __init__(
         self, file: SingleFileLocation, session: SessionSettings, tokenizer: Tokenizer | None
@@ -113,7 +113,7 @@ class SingleFileRunner:
             self.settable.add("prefix")
 
     def settings(self, given: Mapping[str, Any]) -> DecodingSettings:
-        """Merge a caller's options with a single file's own, and refuse any that the file cannot change."""
+        """Merge a caller's options with a one-file model's defaults, and refuse any that it cannot change."""
         options = self.defaults.merge(given)
         differing = [name for name in given if getattr(options, name) != getattr(self.defaults, name)]
         if fixed := ", ".join(f"`{name}`" for name in differing if name not in self.settable):
@@ -153,14 +153,14 @@ class SingleFileRunner:
         return [results.get(at, blank) for at in range(len(texts))]
 
     def _answer_alone(self, texts: Sequence[object], at: int, settings: DecodingSettings) -> Answer:
-        """Answer one text of a refused batch, since the graph does not say which row it refuses."""
+        """Rerun one text of a batch that the ONNX graph refused, since its error does not name the row."""
         try:
             return self.answers([texts[at]], settings)[0]
         except InputError as error:
             raise error if len(texts) == 1 else InputError(f"At index {at}: {error}") from None
 
     def answers(self, texts: Sequence[object], settings: DecodingSettings) -> list[Answer]:
-        """Generate an answer for each text, in one run of the single file."""
+        """Generate an output for each text, in one run of model.onnx or text_model.onnx."""
         options = settings.options
         if not self.file.record.with_tokenizer:
             return self._answer_through_ids(texts, options)

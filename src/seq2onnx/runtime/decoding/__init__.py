@@ -1,1 +1,1 @@
-"""Search, sampling and scheduling, in token ids, over any engine."""
+"""Implements search, sampling and batch scheduling on token ids, for any inference engine."""

@@ -32,7 +32,7 @@ class BeamSearch(Search):
     """Keeps the `num_beams` likeliest sequences at every step, and the best of those that have ended."""
 
     def __init__(self, request: Request, sequences: Sequences, own: range | None = None) -> None:
-        """`own` are the source's beams that this search has, if not all."""
+        """Start a beam search for one request. `own` limits it to some beams, as in diverse beam search."""
         super().__init__(request, sequences)
         self._own = own or range(sequences.beam_size)
         self._size = len(self._own)
@@ -85,7 +85,7 @@ class BeamSearch(Search):
     def _sift(
         self, candidates: Iterable[Candidate], beams: list[list[int]], scores: Scores
     ) -> list[Candidate]:
-        """Record the candidates that end here, and return the others."""
+        """Record the beam candidates that end their sequence at this step, and return those that continue."""
         going_on = []
         for rank, candidate in enumerate(candidates):
             reason = self._stopping.reason(beams[candidate.beam], candidate.token)
@@ -121,7 +121,7 @@ class BeamSearch(Search):
         return self._penalized(best_total, length) > self._finished[-1].score
 
     def _move(self, children: list[Candidate], scores: Scores) -> Move:
-        """Make the children the next beams. Any beams that are left over are unused copies of the first."""
+        """Turn chosen candidates into the next beams' tokens, parents and scores. Spare beams score -inf."""
         children = children + [children[0]._replace(total=-inf)] * (self._size - len(children))
         self._trails = [self._trail(child, scores) for child in children]
         totals, parents, tokens = zip(*children, strict=True)

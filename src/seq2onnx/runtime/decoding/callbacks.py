@@ -1,4 +1,4 @@
-"""The caller's own functions, which see whole rows of scores as NumPy arrays, for one input at a time."""
+"""Runs the caller's logits processors and stopping criteria on NumPy arrays, for one input at a time."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from seq2onnx.runtime.protocol import Floats, Ids
 
 @dataclass(frozen=True)
 class Callbacks:
-    """The functions that one call brings.
+    """The logits processors, stopping criteria and other hooks that a caller passes to `generate`.
 
     Token ids begin with the start token. Under beam search, scores are log-probabilities.
     """
@@ -60,7 +60,7 @@ class Callbacks:
         scores: Floats,
         logits: Floats,
     ) -> Floats:
-        """Run the functions on the rows of the input with this index, and return their new scores."""
+        """Run the caller's logits processors on one input's beams, and return the new scores."""
         ids = histories.tokens()
         if ids.shape[1] < prompt_length:
             return scores

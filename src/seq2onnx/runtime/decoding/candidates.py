@@ -29,12 +29,12 @@ class Candidates(NamedTuple):
     tokens: Ids
 
     def of(self, source: int, count: int) -> list[Candidate]:
-        """List one source's candidates, up to `count`."""
+        """List one source's best beam continuations, up to `count`."""
         totals, beams, tokens = (column[source, :count].tolist() for column in self)
         return [Candidate(*each) for each in zip(totals, beams, tokens, strict=True) if each[0] > -np.inf]
 
     def as_moves(self, sources: int, beam_size: int) -> Moves:
-        """Make each source's best candidates its next beams. The moves share these arrays' memory."""
+        """Take each source's best continuations as its next beams. The result shares these arrays' memory."""
         best = slice(sources), slice(beam_size)
         moves = Moves(self.totals[best], self.beams[best], self.tokens[best])
         if beam_size > 1 and -np.inf in moves.totals[:, -1].tolist():  # an unused beam follows the best one
@@ -57,7 +57,7 @@ def best_candidates(scores: Floats, ids: Ids | None, totals: Floats, count: int)
 
 
 def _best_blocks(scores: Floats, count: int) -> tuple[Floats, Ids]:
-    """Cut whole rows down to a few columns that hold their `count` best scores, and return their tokens too.
+    """Narrow rows of vocabulary scores to a few columns that hold their top `count`, with the token ids.
 
     None of those scores is below the lowest of the `count` highest maxima of the vocabulary's blocks.
     """

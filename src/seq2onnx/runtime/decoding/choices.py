@@ -32,7 +32,7 @@ class Trie:
 
 @dataclass(frozen=True)
 class FollowTrie:
-    """A logits processor that allows only the trie's sequences, which begin at the first of its `lengths`."""
+    """A logits processor that keeps an output to the token sequences of a trie, from `lengths.start` on."""
 
     lengths: range
     trie: Trie

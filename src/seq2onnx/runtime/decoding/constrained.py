@@ -1,4 +1,4 @@
-"""Beam search for an output that must hold some phrases.
+"""Implements constrained beam search, for an output that must contain some required phrases.
 
 As in dynamic beam allocation (Post and Vilar, 2018), every beam is offered the next token of each phrase that
 it lacks, and beams that have come further are kept beside likelier ones. So the model places each phrase.
@@ -32,7 +32,7 @@ _MOST_OFFERS = 17  # free tokens for each beam, so that a step's cost is linear 
 
 
 class _State(NamedTuple):
-    """What the search knows of a beam, besides its tokens and its score."""
+    """A beam's state in constrained search: its progress through the required phrases."""
 
     progress: Progress = Progress()
     steered_until: int = 0  # its length at the end of the last phrase that had an unlikely token
@@ -40,7 +40,7 @@ class _State(NamedTuple):
 
 
 class _Offer(NamedTuple):
-    """A candidate, with what the search would know of it as a beam."""
+    """A candidate beam in constrained search, with its state and how many required tokens it lacks."""
 
     child: Candidate
     state: _State
@@ -101,7 +101,7 @@ class ConstrainedBeams(BeamSearch):
         return ending if is_overdue and not missing and ending else allowed
 
     def _offers(self, beam: int, tokens: list[int], totals: list[float], scores: Scores) -> list[_Offer]:
-        """List the ways in which one beam may go on."""
+        """List one beam's candidate next tokens that still leave room for all the required phrases."""
         matcher, state, length = self._matcher, self._states[beam], len(tokens) + 1
         missing, leads = matcher.outlook(state.progress)
         continuations = self._continuations(beam, tokens, scores)
@@ -124,7 +124,10 @@ class ConstrainedBeams(BeamSearch):
         return found
 
     def _without_finished(self, offers: list[_Offer], beams: list[list[int]], scores: Scores) -> list[_Offer]:
-        """Record the offers that end here, and return the others. None ends while it lacks a phrase."""
+        """Record the candidate beams that end at this step, and return those that continue.
+
+        None ends while it lacks a required phrase.
+        """
         going_on, complete = [], 0
         for offer in sorted(offers, reverse=True):
             child = offer.child
@@ -137,7 +140,7 @@ class ConstrainedBeams(BeamSearch):
         return going_on
 
     def _choose(self, offers: list[_Offer]) -> list[_Offer]:
-        """Choose the next beams, first those that are further than every likelier one.
+        """Choose the next beams, favouring those that lack fewer required tokens than any likelier one.
 
         The offers come likeliest first.
         """
@@ -152,7 +155,10 @@ class ConstrainedBeams(BeamSearch):
         return chosen
 
     def _is_decided(self, best_total: float, length: int) -> bool:
-        """Tell whether to stop. Beams that hold every phrase are few, so not every row has to finish."""
+        """Tell whether a constrained beam search can stop, as no running beam is likely to win.
+
+        Beams that hold every phrase are few, so not every row has to finish.
+        """
         wanted = self._options.num_return_sequences
         if not self._can_improve(best_total, length):
             return True

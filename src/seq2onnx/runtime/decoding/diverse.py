@@ -17,7 +17,7 @@ from seq2onnx.runtime.protocol import Floats, Ids
 
 
 class DiverseBeams(Search):
-    """Groups of beams choose in turn, and each is penalized for the tokens that earlier ones just took."""
+    """A diverse beam search: each group of beams is penalized for the tokens earlier groups just chose."""
 
     def __init__(self, request: Request, sequences: Sequences) -> None:
         super().__init__(request, sequences)

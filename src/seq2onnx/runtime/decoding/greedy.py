@@ -39,7 +39,7 @@ class GreedySearch(Search):
         return self._beams()[index][1:]
 
     def _take(self, beam: int, tokens: list[int], token: int, scores: Scores, row: int) -> Output | None:
-        """Account for a beam's next token, and return the output if that token ends it."""
+        """Record a chosen token's score, and return the finished output if that token ends the sequence."""
         if self._settings.needs_a_token and scores.values[row].max() == -inf:
             raise OptionError(NO_TOKEN_LEFT)
         self._trails[beam] = extended(self._trails[beam], scores, row, token, self._options)

@@ -11,7 +11,7 @@ from seq2onnx.runtime.decoding.scores import Scores
 
 @dataclass(frozen=True, slots=True)
 class Trail:
-    """An output's last token, linked to those before it, so that beams share what they have in common."""
+    """A node in a linked list of an output's token log-probabilities. Beams share their common prefix."""
 
     earlier: Trail | None
     logprob: float
@@ -21,14 +21,14 @@ class Trail:
 def extended(
     trail: Trail | None, scores: Scores, row: int, token: int, options: GenerationOptions
 ) -> Trail | None:
-    """Add a token to a trail, if the options ask for one."""
+    """Append a token's log-probability to an output's linked list of them, if `logprobs` is set."""
     if options.logprobs is None:
         return None
     return Trail(trail, scores.log_probability(row, token), scores.likeliest(row, options.logprobs))
 
 
 def with_logprobs(output: Output, trail: Trail | None) -> Output:
-    """Add a trail's log-probabilities to its output."""
+    """Return a finished output with the log-probabilities that were recorded for its tokens."""
     entries = []
     while trail is not None:
         entries.append(trail)

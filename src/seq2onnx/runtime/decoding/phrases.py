@@ -1,4 +1,4 @@
-"""Follows an output's progress through the phrases that it must hold."""
+"""Tracks which of the phrases required by constrained beam search an output contains so far."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _SENTENCE_START, _AFTER_STAND_IN = -1, -2
 
 
 class Phrase(NamedTuple):
-    """Something that an output must hold, in any one of its spellings."""
+    """A word or phrase that an output is required to contain, in any one of its tokenizations."""
 
     spellings: tuple[Tokens, ...]
     once: bool = False  # for a stand-in: a second time is forbidden, and so is a digit that would extend it
@@ -26,14 +26,14 @@ class Phrase(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """How far an output has come."""
+    """Records which required phrases an output already contains, and the partial match at its end."""
 
     met: int = 0  # a bit for each phrase
     begun: Tokens = (_SENTENCE_START,)  # the longest ending of the output that begins a spelling
 
 
 class PhraseMatcher:
-    """An automaton over tokens, whose states are made as the search reaches them."""
+    """An automaton that finds required phrases in an output's tokens. Its states are made on demand."""
 
     def __init__(self, phrases: Sequence[Phrase], text_of: Callable[[int], str]) -> None:
         self._phrases = phrases
@@ -49,7 +49,7 @@ class PhraseMatcher:
         self.outlook = cache(self._outlook)
 
     def after(self, progress: Progress, token: int) -> Progress | None:
-        """Return the progress with one more token, or None if that ends a phrase that may not come here."""
+        """Advance the matching of required phrases by one token, or return None if it may not come here."""
         if progress.begun == (_AFTER_STAND_IN,) and self._text_of(token)[:1].isdigit():
             return None
         met, mark = progress.met, self._sentence_start(progress, token)
@@ -63,13 +63,16 @@ class PhraseMatcher:
         return Progress(met, next(ending for ending in endings if ending in self._continuations) or mark)
 
     def _sentence_start(self, progress: Progress, token: int) -> Tokens:
-        """Mark the place after a full stop, or after the quotation marks and special tokens that follow."""
+        """Return the start-of-sentence marker if the next word after this token would open a sentence."""
         text = self._text_of(token).strip()
         stays = progress.begun == (_SENTENCE_START,) and not any(map(str.isalnum, text))
         return (_SENTENCE_START,) if stays or text.endswith((".", "!", "?", ":")) else ()
 
     def _outlook(self, progress: Progress) -> tuple[int, list[int]]:
-        """Return how many tokens the unmet phrases need, overlaps aside, and the tokens that lead to one."""
+        """Estimate the tokens needed to add an output's missing phrases, and list those that advance one.
+
+        The estimate ignores overlaps between phrases.
+        """
         saved, leads = 0, dict[int, None]()
         for ending in _endings(progress.begun):
             for index, rest in self._continuations.get(ending, ()):
@@ -84,5 +87,5 @@ class PhraseMatcher:
 
 
 def _endings(tokens: Tokens) -> list[Tokens]:
-    """List the endings of a sequence, from the whole of it down to the empty one."""
+    """List the suffixes of a token sequence, from the whole of it down to the empty one."""
     return [tokens[start:] for start in range(len(tokens) + 1)]

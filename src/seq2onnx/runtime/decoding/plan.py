@@ -27,12 +27,12 @@ class Edit(NamedTuple):
 
     @classmethod
     def of_lists(cls, rows: Ids, lists: Sequence[Sequence[int]]) -> Edit:
-        """Name a list of tokens for each row."""
+        """Build a score edit that applies to a separate list of tokens in each row of logits."""
         tokens = np.array([token for tokens in lists for token in tokens], np.int64)
         return cls(rows.repeat(list(map(len, lists))), tokens)
 
     def apply(self, scores: Floats, columns: Ids) -> None:
-        """Make the change. `columns` says where each of the tokens is in its row of scores."""
+        """Apply this edit to an array of token scores. `columns` gives each edited token's column."""
         new = self.change if isinstance(self.change, float) else scores[self.rows, columns]
         if callable(self.change):
             new = self.change(np.asarray(new))
@@ -46,14 +46,14 @@ class LogitsProcessor(Protocol):
 
     @property
     def lengths(self) -> range:
-        """The lengths of the output at which it applies."""
+        """The output lengths at which this logits processor applies."""
 
     def __call__(self, histories: Histories) -> Edit:
-        """Describe the edit for the logits that follow these tokens."""
+        """Return the change to make to the next-token logits, given each row's tokens so far."""
 
 
 class Rules(NamedTuple):
-    """How the logits of a request's rows become scores. Requests with the same settings share one."""
+    """The logits processors and normalization of a request. Requests with equal settings share one."""
 
     need: Need
     processors: Sequence[LogitsProcessor]
@@ -111,7 +111,7 @@ class Plan:
         return Scores(values, logits)
 
     def _name_tokens(self, rows: int, vocabulary: int) -> None:
-        """Add the edited tokens to the need, unless there are so many that whole rows are cheaper."""
+        """Ask the engine for the logits of the tokens that processors edit, or for all if that is cheaper."""
         count = sum(np.broadcast(edit.rows, edit.tokens).size for edit in self._edits)
         # With a shortlist, whole rows would change the results of the batch's other requests.
         if count > MOST_NAMED * rows and not self.need.shortlist:
@@ -128,7 +128,7 @@ class Plan:
         self.need = self.need._replace(named=named)
 
     def _shifts(self, logits: Logits) -> Floats | None:
-        """Return what to take from each row's logits: the logsumexp where the rules normalize."""
+        """Return what to subtract from each row's logits: its logsumexp if it needs log-probabilities."""
         if len(self._groups) == 1:
             return logits.logsumexp if self._groups[0][0].normalizes else None
         plain = [histories.rows for rules, histories in self._groups if not rules.normalizes]
@@ -151,7 +151,7 @@ class Plan:
 
 
 def _edits(rules: Rules, histories: Histories) -> list[Edit]:
-    """Run each processor on the rows whose length it applies to."""
+    """Run each logits processor on the rows whose length it applies to, to get its score edits."""
     if not rules.processors:
         return []
     lengths, edits = histories.lengths.tolist(), []

@@ -21,7 +21,7 @@ _BUSY_SOURCES, _STEPS_BETWEEN_PREFILLS = 8, 3
 
 
 class Pool:
-    """Decodes requests of one beam size. Its callbacks come from the workers' threads.
+    """A pool of threads that decodes queued requests of one beam size, and calls back from those threads.
 
     Submissions take turns: each has one request admitted before any has its next.
 

@@ -19,7 +19,7 @@ _LARGEST_GAIN = np.float32(1e30)
 
 
 def from_length(length: int) -> range:
-    """Return every length from this one on."""
+    """Return the range of all output lengths from this one upward."""
     return range(length, sys.maxsize)
 
 

@@ -1,4 +1,4 @@
-"""What is asked of a scheduler, and what it answers."""
+"""Defines a decoding request for one source, and the finished outputs that it produces."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from seq2onnx.runtime.decoding.settings import DecodingSettings, FinishReason
 
 
 class Output(NamedTuple):
-    """One finished sequence."""
+    """One finished sequence of generated tokens, with its score and the reason that it ended."""
 
     token_ids: list[int]  # without the start token
     score: float | None
@@ -21,15 +21,15 @@ class Output(NamedTuple):
 
 
 class Running(Protocol):
-    """A request's search, while the request is in a batch."""
+    """The interface to a request's search while it is being decoded, for reading its partial output."""
 
     def settled(self, index: int = 0) -> list[int]:
-        """Return the tokens that this one of the outputs is by now certain to start with."""
+        """Return the tokens that the output with this index is by now certain to start with."""
 
 
 @dataclass(eq=False, slots=True)
 class Request:
-    """One source to decode. It holds no search state while it waits."""
+    """A request to decode one tokenized source. It holds no search state while it waits in the queue."""
 
     source: Sequence[int]
     settings: DecodingSettings

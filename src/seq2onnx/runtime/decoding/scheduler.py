@@ -24,7 +24,7 @@ WINDOW = 256  # how many waiting sources an engine is shown at once
 
 
 class Scheduler:
-    """Runs requests of one beam size, with any mix of options, on one thread.
+    """Decodes requests of one beam size and any options by continuous batching, on one thread.
 
     After `step` raises, the batch is in an unknown state: fail `requests()` and open a new scheduler.
     """
@@ -91,7 +91,7 @@ class Scheduler:
         return sequences.last_tokens[:, None], Plan(groups, len(every.rows), self._vocabulary, watched)
 
     def _choose(self, scores: Scores, top_k: int) -> tuple[Moves, list[int]]:
-        """Return every source's move, and the drafted tokens that were right."""
+        """Choose every beam's next token and parent. Also return the draft tokens that were accepted."""
         sequences, size = self._sequences, self._beam_size
         if size == 1:
             tokens = scores.best_tokens()[:, None]
@@ -114,7 +114,7 @@ class Scheduler:
         return moves, accepted
 
     def _advance(self, moves: Moves, accepted: list[int], drafted: int) -> None:
-        """Make the moves, in the sequences and in the KV cache."""
+        """Reorder the beams and their KV cache, append the chosen tokens, and drop rejected draft tokens."""
         sequences = self._sequences
         if self._beam_size > 1:
             self._batch.reorder(sequences.reorder(moves.parents))
@@ -140,7 +140,7 @@ class Scheduler:
         return [search.request for search in left]
 
     def _group_rows(self) -> list[tuple[Rules, Ids | None]]:
-        """List the rules that are in use, each with its rows, or with None if it has them all."""
+        """Group the batch's rows by the logits processors that they use. None stands for all rows."""
         first = self._searches[0].rules
         if all(search.rules is first and not search.idle_beams for search in self._searches):
             return [(first, None)]

@@ -40,7 +40,7 @@ class Scores(NamedTuple):
         return ids[columns], self.values[row, columns]
 
     def best(self, row: int, count: int, also: Sequence[int] = ()) -> dict[int, float]:
-        """Return a row's best tokens with their scores, best first, and then `also`, which were named."""
+        """Map a row's `count` best tokens to their scores, best first, followed by the tokens in `also`."""
         values = self.values[row]
         found = dict(self._best(row, values, count))
         found.update(zip(also, values[self._columns(row, also)].tolist(), strict=True))

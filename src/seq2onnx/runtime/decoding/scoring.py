@@ -34,7 +34,10 @@ def score_targets(
 
 
 def _score_group(batch: Batch, rows: list[tuple[Tokens, list[float]]], start: int, budget: int) -> None:
-    """Extend each row's list with its target's log-probabilities, leaving the batch empty."""
+    """Teacher-force a batch of targets, and append their tokens' log-probabilities to each row's list.
+
+    It leaves the batch empty.
+    """
     longest = max(len(target) for target, _ in rows)
     tokens = np.full((len(rows), longest + 1), start, np.int64)
     for row, (target, _) in enumerate(rows):

@@ -1,4 +1,4 @@
-"""What every search has in common, and what the scheduler asks of one."""
+"""Defines the base class of greedy search, sampling and beam search, which the scheduler drives."""
 
 from __future__ import annotations
 
@@ -49,11 +49,11 @@ class Search(ABC):
 
     @abstractmethod
     def choose(self, scores: Scores, candidates: Candidates) -> Move | None:
-        """Choose how to go on, or else set `outputs`. None accepts the best candidates."""
+        """Choose a request's next tokens, or set `outputs` if it ended. None takes the best candidates."""
 
     @abstractmethod
     def settled(self, index: int = 0) -> list[int]:
-        """Return the tokens that this one of the outputs is by now certain to start with."""
+        """Return the tokens that the output with this index is by now certain to start with."""
 
     @property
     def _first_row(self) -> int:

@@ -1,4 +1,4 @@
-"""The tokens that each row of a batch has so far, and the moves that extend them."""
+"""Stores the tokens generated so far in each row of a batch, and each step's choice of new ones."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _FIRST_CAPACITY = 64
 
 
 class Histories(NamedTuple):
-    """Some of a step's rows of logits, each with the tokens that it follows. Logits processors read these."""
+    """The tokens generated so far in some rows of a batch, which are a logits processor's input."""
 
     rows: Ids
     lengths: Ids
@@ -46,7 +46,7 @@ class Histories(NamedTuple):
 
 
 class Move(NamedTuple):
-    """How one source's beams go on. Each new beam is one of the old ones with one more token."""
+    """The result of one search step for one source: each new beam's token, parent beam and score."""
 
     tokens: Sequence[int]
     parents: Sequence[int] = (0,)
@@ -55,7 +55,7 @@ class Move(NamedTuple):
 
 
 class Moves(NamedTuple):
-    """The move of every source in a batch, as arrays of [sources, beam_size]."""
+    """The new tokens, parent beams and scores of one search step, as arrays of [sources, beam_size]."""
 
     totals: Floats
     parents: Ids
@@ -89,7 +89,7 @@ class Sequences:
         self.rows = np.arange(len(self.table))
 
     def keep(self, sources: Ids) -> None:
-        """Keep these sources, in this order."""
+        """Keep only these sources' tokens and beam scores in the batch, in this order."""
         rows = self.rows.reshape(-1, self.beam_size).take(sources, 0).ravel()
         self.table, self.lengths = self.table.take(rows, 0), self.lengths.take(rows)
         self.last_tokens, self.totals = self.last_tokens.take(rows), self.totals.take(sources, 0)

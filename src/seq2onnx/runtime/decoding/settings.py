@@ -100,7 +100,7 @@ class DecodingSettings:
         return "stop" if token in self.end_tokens and not self.options.forced_eos_token_id else "length"
 
     def is_forced(self, length: int) -> bool:
-        """Tell whether the token that follows so many is forced."""
+        """Tell whether the options force the next token of an output that has `length` tokens."""
         return length < self.first_free or (
             length == self.max_length - 1 and bool(self.options.forced_eos_token_id)
         )

@@ -33,7 +33,7 @@ class Parts:
 
 
 class PrefixBatch:
-    """Feeds the whole prefix at every step."""
+    """A batch for a decoder graph with no KV cache, which is fed all its earlier tokens at every step."""
 
     def __init__(self, parts: Parts, beam_size: int) -> None:
         self._parts, self._beam_size = parts, beam_size
@@ -80,7 +80,7 @@ class PrefixBatch:
         return states[:, -tokens.shape[1] :]
 
     def _offer(self, graph: Graph, tokens: Ids) -> dict[str, Array]:
-        """Every input that a decoder might declare. `tokens` are the last ones of `_decoder_ids`."""
+        """Build every input that a decoder graph might declare, for a step that feeds it `tokens`."""
         length, decoder_mask = self._decoder_ids.shape[1], np.ones_like(self._decoder_ids)
         offer = self._source | {
             graph.tokens: tokens,
@@ -95,7 +95,10 @@ class PrefixBatch:
 
 
 class CachedBatch(PrefixBatch):
-    """The source's keys and values come from the first step: later steps return placeholders, or nothing."""
+    """A batch for another tool's decoder graph that takes a KV cache.
+
+    The cross-attention cache comes from the first step: later steps return placeholders, or nothing.
+    """
 
     def __init__(self, parts: Parts, beam_size: int) -> None:
         super().__init__(parts, beam_size)
@@ -151,7 +154,7 @@ class CachedBatch(PrefixBatch):
 
 
 def _feeders(giver: Graph, taker: Graph) -> dict[str, str]:
-    """For each cache input of `taker`, the output of `giver` that feeds it."""
+    """Map each KV cache input of the graph `taker` to the output of the graph `giver` that feeds it."""
     inputs, outputs = ([value.name for value in values] for values in (taker.past, giver.present))
     if not (giver.has_named_caches and taker.has_named_caches):
         return dict(zip(inputs, outputs, strict=False))
@@ -166,6 +169,6 @@ def _self_kv_inputs(graph: Graph) -> list[str]:
 
 
 def caches_connect(first: Graph, later: Graph) -> bool:
-    """Whether every cache input of `later` has an output to feed it."""
+    """Tell whether every KV cache input of the decoder graph `later` has an output to feed it."""
     fed_again = _feeders(later, later).keys() >= set(_self_kv_inputs(later))
     return fed_again and len(_feeders(first, later)) == len(later.past)

@@ -1,4 +1,4 @@
-"""The external data files of another tool's graphs."""
+"""Finds, checks and fetches the external data files of ONNX graphs that another tool exported."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from seq2onnx.sources.location import Location
 
 
 def data_names(location: Location, graph: Graph) -> list[str]:
-    """The graph's external data files, checked as far as can be without downloading them."""
+    """List an ONNX graph's external data files, checked as far as they can be without a download."""
     return [_data_name(location, graph, *entry) for entry in graph.outline.data_files.items()]
 
 
 def fetch_whole(location: Location, graphs: Iterable[Graph]) -> Path:
-    """A folder from which ONNX Runtime can load these graphs, by their names."""
+    """Fetch ONNX graphs and their external data into a folder that ONNX Runtime can load, and return it."""
     names = []
     for graph in graphs:
         data = data_names(location, graph)
@@ -56,7 +56,10 @@ def _outside(location: Location, graph: Graph, stored_as: str) -> FolderError:
 
 
 def _is_linked_elsewhere(data: Path, graph: Path) -> bool:
-    """In the Hub's cache, the graph and its data are both links into one store of blobs."""
+    """Tell whether a graph's external data file is a link to somewhere outside the graph's folder.
+
+    The Hub's cache is allowed, where the graph and its data are both links into one store of blobs.
+    """
     target, real_graph = data.resolve(), graph.resolve()
     stores = [parent for parent in real_graph.parents if parent.name == "blobs" and graph.is_symlink()]
     return not any(map(target.is_relative_to, [graph.parent.resolve(), real_graph.parent, *stores]))

@@ -1,4 +1,4 @@
-"""A copy of a graph, in memory, without the batch sizes and lengths that its exporter declared."""
+"""Copies an ONNX graph in memory, with its fixed batch sizes and lengths declared as dynamic axes."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def _dynamic_field(data: Buffer, field: Field, outline: Outline) -> bytes:
 
 
 def _declare(value: GraphValue, shape: tuple[int | str, ...]) -> bytes:
-    """A ValueInfoProto."""
+    """Serialize the ONNX ValueInfoProto that declares a graph's input or output with this shape."""
     axes = b"".join(encode(1, encode(1 if isinstance(size, int) else 2, size)) for size in shape)
     tensor_type = encode(1, value.element) + (encode(2, axes) if shape else b"")
     return encode(1, value.name) + encode(2, encode(1, tensor_type))

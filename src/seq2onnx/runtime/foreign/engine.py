@@ -63,7 +63,10 @@ class ForeignEngine:
         return batch.step(np.tile(np.arange(3, 3 + length), (rows, 1)), ALL_LOGITS).values
 
     def _check_dynamic_axes(self) -> None:
-        """Usually only the declaration is frozen, but tracing can also bake a length into the nodes."""
+        """Refuse a graph exported with fixed sizes if its results change at another batch size and length.
+
+        Usually only the declaration is fixed, but tracing can also bake a length into the nodes.
+        """
         short, long = self._probe(1, 1), self._probe(2, 4)
         tolerance = _DYNAMIC_AXES_TOLERANCE[self.plan.precision] * np.ptp(short)
         if len(long) != 8 or np.abs(long[0] - short[0]).max() > tolerance:

@@ -1,4 +1,4 @@
-"""What a graph is for, told from its inputs, outputs and nodes. Its file name proves nothing."""
+"""Infers an ONNX graph's role, such as encoder or decoder, from its contents and never its file name."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ class Graph:
 
     @cached_property
     def past(self) -> list[GraphValue]:
-        """For each layer: the self-attention KV cache, then the cross-attention one."""
+        """The graph's KV cache inputs: for each layer, those of self-attention and then cross-attention."""
         return [value for name, value in self.outline.inputs.items() if _PAST.match(name)]
 
     @cached_property
@@ -85,12 +85,12 @@ class Graph:
 
     @property
     def tokens(self) -> str:
-        """The input that takes the decoder's tokens. For an encoder, the source's."""
+        """The name of the graph input that takes token ids: a decoder's own, or an encoder's source."""
         return "decoder_input_ids" if "decoder_input_ids" in self.outline.inputs else "input_ids"
 
     @cached_property
     def result(self) -> GraphValue:
-        """The logits, or else the last hidden states."""
+        """The graph's main output: its logits, or else its last hidden states."""
         outputs = self.outline.outputs
         named = [outputs[name] for name in ("logits", *_STATES) if name in outputs]
         return next(iter(named or outputs.values()))
@@ -104,13 +104,13 @@ class Graph:
 
     @property
     def hidden_size(self) -> int | None:
-        """Of the states that pass from the encoder to the decoder."""
+        """The width of the hidden states that pass from the encoder to the decoder, if it is declared."""
         value = self.result if self.role is Role.ENCODER else self.outline.inputs.get(MEMORY)
         return value.size(-1) if value else None
 
     @cached_property
     def frozen(self) -> list[tuple[GraphValue, int]]:
-        """The inputs of token ids whose batch size (axis 0) or length (axis 1) is a fixed number."""
+        """The graph's token id inputs that lack a dynamic axis, each with that axis: 0 batch, 1 length."""
         found = [
             (value, axis)
             for value in self.outline.inputs.values()
@@ -137,7 +137,7 @@ class Graph:
         return "fp16" if sizes[FLOAT16] + sizes[BFLOAT16] > sizes[FLOAT] else "fp32"
 
     def embedding(self, ids: str) -> Weight | None:
-        """The table [vocabulary, hidden_size] in which this input is looked up."""
+        """Find the embedding table, [vocabulary, hidden_size], in which a graph looks up the input `ids`."""
         carriers, origins = {ids}, dict[str, str]()
         for node in self.outline.nodes:
             if not node.inputs or not node.outputs:

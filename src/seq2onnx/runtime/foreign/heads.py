@@ -36,7 +36,7 @@ class TiedHead:
 
 
 def why_head_is_lost(graph: Graph, config: Json) -> str | None:
-    """None when the head is the graph's own embedding."""
+    """Say why a graph's embedding cannot replace its missing output head, or return None if it can."""
     family = family_of(config)
     if family is None:
         return f"how the head of model type {config.get('model_type')!r} uses the embedding is not known"

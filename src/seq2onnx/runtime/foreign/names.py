@@ -1,4 +1,4 @@
-"""Hints from file names. They order downloads and break ties, and never decide what a graph is."""
+"""Guesses from ONNX file names, to order downloads and break ties but never to decide a graph's role."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def likely_precision(name: str) -> str:
 
 
 def model_label(name: str) -> str:
-    """What is left of a name without the words for roles and variants, such as "t5-small"."""
+    """Return an ONNX file's name without its words for roles and variants, such as "t5-small"."""
     return "-".join(word for word in _words(name) if word not in _ROLE_WORDS and word not in _VARIANT_WORDS)
 
 
@@ -31,7 +31,7 @@ def role_words(name: str) -> set[str]:
 
 
 def variant(name: str) -> tuple[int, str, str, list[int]]:
-    """Equal for files that seem to belong together, and lower for the plainer ones."""
+    """Return a sort key that is equal for ONNX files that seem to be one set, and lower for plainer names."""
     ranks = [list(_VARIANT_WORDS).index(word) for word in _words(name) if word in _VARIANT_WORDS]
     return name.count("/"), posixpath.dirname(name), model_label(name), ranks
 

@@ -1,4 +1,4 @@
-"""From another tool's files to everything that a model needs."""
+"""Opens the ONNX files that another tool exported as an engine, a tokenizer and generation defaults."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from seq2onnx.tokenizer import Tokenizer
 
 
 class Opened(NamedTuple):
-    """In the order that `Model` takes them. `engine.plan` has the `kind`, `precision` and `graphs`."""
+    """The engine, tokenizer and generation defaults of another tool's export, as `Model` takes them."""
 
     engine: ForeignEngine
     tokenizer: Tokenizer

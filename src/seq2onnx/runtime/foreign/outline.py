@@ -29,7 +29,7 @@ _BLOCK_ELEMENTS = 1 << 22
 
 
 class GraphValue(NamedTuple):
-    """An input or an output."""
+    """An input or output of an ONNX graph, with its name, element type and declared shape."""
 
     name: str
     element: int
@@ -70,7 +70,7 @@ class Outline:
         return self.path.stat().st_size + sum(self.data_files.values())
 
     def blocks(self, matrix: Weight) -> Iterator[NDArray[Any]]:
-        """A stored matrix in runs of an even number of rows, so that little of it is in memory at once."""
+        """Read a weight matrix from disk in blocks of an even number of rows, to keep memory use low."""
         assert matrix.offset is not None
         (rows, columns), dtype = matrix.shape, np.dtype(DTYPES[matrix.element])
         path = self.path if matrix.location is None else self.path.parent / matrix.location

@@ -47,7 +47,7 @@ class Plan:
 
 @dataclass
 class Scan:
-    """The files read so far."""
+    """The ONNX graphs read so far from a folder or repository, and the errors of unreadable files."""
 
     location: Location
     graphs: list[Graph] = field(default_factory=list)
@@ -72,7 +72,7 @@ class Scan:
             self.unreadable[name] = error
 
     def plans(self, precision: str | None = None) -> list[Plan]:
-        """Best first. They all use the file that the user named, if any."""
+        """List the sets of ONNX graphs that can generate, best first. All use any file the user named."""
         named = self.location.file
         return sorted(
             (
@@ -104,13 +104,16 @@ class Scan:
         return FolderError(_obstacle(min(graphs, key=lambda graph: list(Role).index(graph.role)), self))
 
     def is_conclusive(self) -> bool:
-        """Whether the named file is of a kind that no other file could complete."""
+        """Tell whether the user's ONNX file is neither encoder nor decoder, so no partner need be sought."""
         parts = (Role.ENCODER, *_DECODERS, Role.LATER)
         return any(graph.name == self.location.file and graph.role not in parts for graph in self.graphs)
 
 
 def scan(location: Location, precision: str | None) -> Scan:
-    """Read likely files first, and stop once no better plan is likely: on the Hub, each is a download."""
+    """Read a folder's ONNX graphs, likeliest first, until a good set for generation is found.
+
+    It stops early because on the Hub each file is a download.
+    """
     found, is_local = Scan(location), location.source.is_local
     waiting = location.graph_names()
     if location.file:

@@ -39,7 +39,7 @@ class Session:
             self._session = settings.open(self._path, entries, data)
 
     def run(self, outputs: Sequence[str], offered: Mapping[str, Array]) -> list[Array]:
-        """The graph takes those of the offered inputs that it declares, in its own types."""
+        """Run the ONNX graph on those `offered` inputs that it declares, cast to its own types."""
         feed = {name: np.asarray(offered[name], dtype, "C") for name, dtype in self._dtypes.items()}
         try:
             return list(self._session.run(outputs, feed))

@@ -51,7 +51,10 @@ class Sidecars:
         return Tokenizer(files, config, generation)
 
     def _settings(self) -> dict[str, Path]:
-        """Optimum's quantizer leaves generation_config.json behind, so a supplied one is better than none."""
+        """Locate config.json and generation_config.json, in the export or in a model that the user names.
+
+        Optimum's quantizer leaves generation_config.json behind, so a supplied one is better than none.
+        """
         self.config()
         own = self.own([CONFIG, GENERATION_CONFIG])
         supplied = {} if len(own) == 2 else self._supplied([CONFIG, GENERATION_CONFIG])

@@ -164,7 +164,10 @@ class NativeBatch:
         lengths: list[int],
         workspace: Workspace | None = None,
     ) -> None:
-        """Write the token ids and positions of a call. `ids` holds texts of these `lengths`, end to end."""
+        """Check token ids and positions, and copy them into the buffers that the C kernels read.
+
+        `ids` holds texts of these `lengths`, end to end.
+        """
         workspace, ids = workspace or self._workspace, ids.reshape(-1)
         workspace.token_ids[: len(ids)] = ids
         if _largest(workspace.token_ids[: len(ids)].view(np.uint64)) >= embedding.table.outputs:

@@ -52,7 +52,7 @@ class NativeEngine:
         stamps.require_unchanged()
 
     def workers(self, lengths: Sequence[int], beam_size: int) -> int:
-        """Count one worker for each thread or, where rows are too few, for each equal team of threads."""
+        """Return how many batches to decode in parallel: one per thread, or fewer if there are few rows."""
         most = max(1, min(_MAX_WORKERS, len(lengths) * beam_size // _ROWS_PER_WORKER))
         team = -(-self.threads.count // most)
         return -(-self.threads.count // team)

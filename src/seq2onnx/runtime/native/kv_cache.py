@@ -89,7 +89,7 @@ class PagedCache:
         self._number_beams()
 
     def _number_beams(self) -> None:
-        """Work out what every step needs, and what changes only when sources come, go or are rewound."""
+        """Recompute each beam's index, source and next KV position, after sources join, leave or rewind."""
         self._beams = np.arange(len(self.slots))[:, None]
         self._source_of_each_beam = (self._beams // self._beam_size).tobytes()
         self._next = self.lengths.repeat(self._beam_size)[:, None]

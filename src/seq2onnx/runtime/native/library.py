@@ -12,7 +12,7 @@ from seq2onnx.runtime.native import abi
 
 
 class Kernels:
-    """One library, and its pool of helper threads, which every model in the process shares."""
+    """A loaded library of C kernels and its pool of helper threads, shared by all models in the process."""
 
     def __init__(self, path: Path) -> None:
         self._library = library = ctypes.CDLL(str(path))
@@ -34,13 +34,13 @@ class Kernels:
         return instruction_set == "generic" or bool(self._library.supports(instruction_set.encode()))
 
     def run(self, operations: ctypes.Array[abi.Operation], call: abi.Call, helpers: int = 0) -> None:
-        """Run a program, with the GIL released, once the pool has at least so many helper threads."""
+        """Run a list of kernel operations with the GIL released, once the pool has enough helper threads."""
         if self._helpers < helpers:
             self._start_helpers(helpers)
         self._library.run_program(operations, len(operations), ctypes.addressof(call))
 
     def sum_weights(self, matrix: abi.Matrix) -> None:
-        """Fill in what the kernels derive from an integer matrix, once it is packed."""
+        """Store a packed integer matrix's weight sum for each output, to cancel an input's zero point."""
         self._library.sum_weights(abi.address_of(matrix))
 
     def sketch_matrix(self, *arguments: object) -> None:

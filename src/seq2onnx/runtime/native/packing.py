@@ -27,7 +27,7 @@ _SKETCH_DEVIATIONS = 6
 
 
 class Strip(NamedTuple):
-    """Part of a matrix. It starts at a whole panel, and at a multiple of 4 inputs."""
+    """A block of a weight matrix to be packed. It starts at a whole panel, and at a multiple of 4 inputs."""
 
     first_input: int
     first_output: int
@@ -144,7 +144,7 @@ def _allocate_integers(
 
 
 def _pack_floats_as(matrix: abi.Matrix, kind: Format, strips: Iterable[Strip], allocate: Allocate) -> bool:
-    """Pack floats in one format, or return False if too many weights would need corrections."""
+    """Pack a weight matrix in one float format, or return False if too many weights are inexact in it."""
     shape = (panel_count(matrix.outputs), matrix.inputs, PANEL)
     panels = allocate(shape, np.float32 if kind == Format.FLOAT32 else np.uint16)
     corrections, room = [], 10 * _MOST_CORRECTED * matrix.inputs * matrix.outputs

@@ -70,7 +70,7 @@ class Programs:
             self._screen(model.head.weight, head)
 
     def top_k(self, rows: int, need: Need) -> Operations:
-        """Choose the decoder step that gives so many rows their top-k at the least cost."""
+        """Choose the cheapest decoder step program that gives the top-k logits for this many rows."""
         if self.shortlisted and need.shortlist:
             return self.shortlisted
         is_few = rows <= self.screened_rows and need.top_k <= _MOST_SCREENED
@@ -229,7 +229,7 @@ class Programs:
         return head
 
     def _screen(self, exact: layout.Matrix, head: abi.Head) -> None:
-        """End the decoder step with bounds from a sketch of the head, and then the panels that matter."""
+        """Add decoder step endings that bound all logits in low precision, then recompute the contenders."""
         size, spreads = self._hidden_size, np.ones(self._hidden_size, np.float32)
         self._weights.add_sketch(exact, head.point(spreads=spreads))
         screening = (Kind.SCREEN_VOCABULARY, head), (Kind.RESCORE, head)
@@ -242,7 +242,7 @@ class Programs:
         self.screened = self._finish(*screening)
 
     def _shortlist(self, shortlist: layout.Shortlist, exact: layout.Matrix, head: abi.Head) -> None:
-        """End the decoder step with estimates from the low-rank head, and then the exact candidates."""
+        """Add a decoder step ending that estimates all logits at low rank, then computes the best exactly."""
         rank = shortlist.projection.weight.outputs
         require(self._is_quantized, "a shortlist has no int8 head")
         require(shortlist.head.weight.outputs == exact.outputs, "the shortlist has another vocabulary")

@@ -15,14 +15,14 @@ _SECONDS_KEPT = 0.02
 
 
 class Threads:
-    """Runs programs, each on its caller's share of `count` threads. A caller that pauses loses its share."""
+    """Divides a model's threads among concurrent calls to the C kernels. An idle caller loses its share."""
 
     def __init__(self, kernels: Kernels, count: int) -> None:
         self._kernels, self.count = kernels, count
         self._kept_until: dict[int, float] = {}  # by calling thread
 
     def run(self, operations: Operations, call: abi.Call, most: int, interruptible: bool = False) -> None:
-        """Run a program on at most so many threads.
+        """Run a list of kernel operations on the caller's share of the threads, up to a given number.
 
         An interruptible program takes many calls, because Python sees Ctrl-C only between them.
         """
@@ -37,7 +37,7 @@ class Threads:
                 kept_until[caller] = time.monotonic() + _SECONDS_KEPT
 
     def leave(self) -> None:
-        """Give up the calling thread's share at once."""
+        """Release the calling thread's share of the kernel threads, so that other callers get it at once."""
         self._kept_until.pop(get_ident(), None)
 
     def _count_callers(self) -> int:

@@ -16,7 +16,7 @@ FIRST_ROW, ROWS, KV = range(3)
 
 
 class Workspace:
-    """The buffers of one batch's calls. They grow to the largest call, and are then used again."""
+    """The scratch buffers that the C kernels use for one batch. They grow as needed, and are reused."""
 
     def __init__(self, programs: Programs, threads: int) -> None:
         # An odd number of cache lines, so that the rows of a tile do not compete for one set of the cache.
@@ -29,7 +29,7 @@ class Workspace:
         self._partial = np.empty(0, np.float32)
 
     def set_sources(self, count: int) -> None:
-        """Make the spans for so many sources, which the caller then fills in."""
+        """Allocate the array that tells the kernels where each source's rows lie. The caller fills it in."""
         self.spans = np.zeros((SpanSet.PAGED, count, 3), np.int64)
         self.call.sources = count
         self.call.point(spans=self.spans)

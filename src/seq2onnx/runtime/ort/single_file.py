@@ -19,7 +19,7 @@ _OPTION_INPUTS = re.compile("max_new_tokens|num_beams|tgt_lang")  # the graph's 
 
 
 class Answer(NamedTuple):
-    """What a single file generated for one input."""
+    """The output that model.onnx or text_model.onnx generated for one input."""
 
     source: list[int]
     tokens: list[int]  # from the start token to the end token
@@ -63,7 +63,7 @@ def run(
     max_new_tokens: int | None = None,
     num_beams: int | None = None,
 ) -> dict[str, NDArray[Any]]:
-    """Run a single file once, and return its outputs by name.
+    """Run model.onnx or text_model.onnx once, and return its outputs by name.
 
     Inputs that this file does not have are left out, and None stands for the file's own default.
     """
@@ -82,7 +82,7 @@ def run(
 def read_answers(
     outputs: dict[str, NDArray[Any]], end_tokens: Sequence[int], sources: Sequence[list[int]]
 ) -> list[Answer]:
-    """Split the outputs of one run of a single file into an answer for each source."""
+    """Split the batched outputs of model.onnx or text_model.onnx into one result for each source."""
     rows = [without_padding(row, end_tokens) for row in outputs["sequences"].tolist()]
     texts = from_bytes(outputs["output"]) if "output" in outputs else [""] * len(rows)
     return [Answer(*fields) for fields in zip(sources, rows, outputs["scores"].tolist(), texts, strict=True)]

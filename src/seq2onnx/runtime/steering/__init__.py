@@ -1,1 +1,1 @@
-"""From the options that speak of text (choices, glossary, protect) to constraints on tokens."""
+"""Turns the `choices`, `glossary` and `protect` options into constraints on the generated tokens."""

@@ -10,7 +10,7 @@ from seq2onnx.tokenizer import Tokenizer
 
 
 class Choices:
-    """A list of choices as token sequences. `opening` is the special tokens that come before each."""
+    """The outputs that the `choices` option allows, as token ids, after the special tokens in `opening`."""
 
     def __init__(
         self, tokenizer: Tokenizer, texts: Sequence[str], opening: Sequence[int], end_tokens: Sequence[int]

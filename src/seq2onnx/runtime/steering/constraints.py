@@ -18,7 +18,7 @@ _CONTEXTS = ("a ", "(", "")
 
 
 class Constraints:
-    """The constraints of one call. Making it refuses those that no input could meet."""
+    """The glossary terms, protected spans and forced words of one call. Impossible ones are refused."""
 
     def __init__(self, tokenizer: Tokenizer, settings: DecodingSettings) -> None:
         self._tokenizer, self._settings, options = tokenizer, settings, settings.options
@@ -36,14 +36,14 @@ class Constraints:
         self._reserved = [options.prefix, options.target_prefix, *map(tokenizer.decode, spellings)]
 
     def mask(self, text: str) -> Masked | None:
-        """Hide the text's protected spans, if the call protects any."""
+        """Replace a text's protected spans with placeholders, if the `protect` option is set."""
         if not self._patterns:
             return None
         terms = self._glossary.targets(text) if self._glossary else ()
         return Masked(text, self._patterns, "\n".join([*self._reserved, *set(terms)]))
 
     def phrases(self, text: str | None, masked: Masked | None) -> list[Phrase]:
-        """List the phrases for the text that the model reads, which is None for an input of token ids."""
+        """List the phrases that the output for a source text must contain. The text is None for token ids."""
         phrases = list(self._forced)
         if not (self._glossary or self._patterns):
             return phrases
@@ -63,7 +63,7 @@ class Constraints:
         return phrases
 
     def _term(self, term: str) -> Phrase:
-        """Make a target term's phrase. A first word in lower case may open a sentence with a capital."""
+        """Tokenize a glossary's target term as a required phrase. It may open a sentence with a capital."""
         if not term.split()[0].islower():
             return self._phrase(term)
         return self._phrase(term)._replace(capitalized=self._spellings(term[0].title() + term[1:]))

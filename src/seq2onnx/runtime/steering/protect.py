@@ -114,7 +114,11 @@ def _if_in_a_word(character: str) -> str:
 
 
 def _touches(in_source: str, in_output: str) -> bool:
-    """Tell whether a span touches its neighbour. That Chinese did says nothing about a script with spaces."""
+    """Tell whether a protected span should join the next or previous output character without a space.
+
+    It does if it had no space in the source, unless that was in a script without spaces, such as Chinese, and
+    the output's script has them.
+    """
     return bool(in_source) and (not _ATTACHES.match(in_source) or bool(_ATTACHES.match(in_output)))
 
 
@@ -145,7 +149,10 @@ def _matches(pattern: bool | str, text: str) -> Iterator[tuple[int, int]]:
 
 
 def _unused_stem(text: str) -> str:
-    """Choose the fewest capitals that no digit follows in the text, however a tokenizer normalizes it."""
+    """Choose the shortest run of capitals for numbered placeholders that cannot clash with the text.
+
+    No digit follows it in the text, however a tokenizer normalizes that.
+    """
     # One character at a time, because normalizing a run of combining marks takes quadratic time.
     normalized = "".join(unicodedata.normalize("NFKC", character) for character in text)
     words = _BEFORE_A_DIGIT.findall(normalized.casefold())
