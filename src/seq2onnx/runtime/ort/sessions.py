@@ -17,6 +17,9 @@ from seq2onnx.runtime.ort.failures import machine_failures
 from seq2onnx.runtime.ort.forking import ForkSafeSession
 from seq2onnx.runtime.stamps import Stamps
 
+# ONNX Runtime 1.23, the last for Python 3.10, can only map the data files.
+_CAN_COPY_FILES = hasattr(ort.SessionOptions, "add_external_initializers_from_files_in_memory")
+
 
 @dataclass(frozen=True)
 class Device:
@@ -75,7 +78,7 @@ class SessionSettings:
         data_files: Mapping[str, Path] | None = None,
     ) -> ort.InferenceSession:
         """Open a graph. Its `data_files` are copied in, so that they may change afterwards."""
-        copied = dict(data_files or {}) if self.pack_weights else {}
+        copied = dict(data_files or {}) if self.pack_weights and _CAN_COPY_FILES else {}
         start = partial(self._start, graph, entries, copied)
         if self.threads == 1:
             return start()
