@@ -18,7 +18,7 @@ Side = Literal["encoder", "decoder"]
 
 
 class Array(schema.Part, eq=True, frozen=True):
-    """The place, type and shape of an array in the encoder's, the decoder's or the shortlist's data file."""
+    """The file, byte offset, type and shape of an array in one of an export's data files."""
 
     file: Literal[Side, "shortlist"]
     offset: schema.Size

@@ -5,9 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from seq2onnx.runtime.native import abi, threads
-from seq2onnx.runtime.native.engine import NativeEngine
+from seq2onnx.formats.manifest import Manifest
+from seq2onnx.runtime.engines import open_native
+from seq2onnx.runtime.native import abi, engine, threads
 from seq2onnx.runtime.native.threads import Threads
+from tests.support import tiny
 
 
 @pytest.fixture
@@ -51,8 +53,10 @@ def test_a_call_takes_no_more_threads_than_it_has_work_for():
 
 
 @pytest.mark.parametrize(
-    ("cores", "rows", "workers"), [(2, 31, 1), (2, 32, 2), (24, 999, 24), (8, 80, 4), (96, 9999, 32)]
+    ("cores", "count", "rows", "workers"),
+    [(2, 2, 31, 1), (2, 2, 32, 2), (2, 8, 999, 2), (24, 24, 999, 24), (8, 8, 80, 4), (96, 96, 9999, 32)],
 )
-def test_workers_are_sized_from_the_cores(cores, rows, workers):
-    engine = SimpleNamespace(threads=SimpleNamespace(count=cores))
-    assert NativeEngine.workers(engine, [10] * rows, 1) == workers
+def test_workers_are_sized_from_the_cores(monkeypatch, cores, count, rows, workers):
+    monkeypatch.setattr(engine, "usable_cores", lambda: cores)
+    folder = tiny.export("t5")
+    assert open_native(folder, Manifest.read(folder), "int8", count).workers([10] * rows, 1) == workers

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from seq2onnx.formats.layout import Layout, damaged_layout
+from seq2onnx.runtime.cores import usable_cores
 from seq2onnx.runtime.native.batch import NativeBatch
 from seq2onnx.runtime.native.library import Kernels
 from seq2onnx.runtime.native.programs import Programs
@@ -37,6 +38,8 @@ class NativeEngine:
     ) -> None:
         """Read the encoder's, the decoder's and any shortlist's data file. `Weights` explains `scratch`."""
         self.threads = Threads(kernels, threads)
+        # More batches than cores would only make each one smaller.
+        self._most_workers = min(_MAX_WORKERS, usable_cores())
         stamps = Stamps([layout, *data_files])
         self.layout = Layout.read(layout)
         self.limits = replace(limits, has_shortlist=self.layout.shortlist is not None)
@@ -53,7 +56,7 @@ class NativeEngine:
 
     def workers(self, lengths: Sequence[int], beam_size: int) -> int:
         """Return how many batches to decode in parallel: one per thread, or fewer if there are few rows."""
-        most = max(1, min(_MAX_WORKERS, len(lengths) * beam_size // _ROWS_PER_WORKER))
+        most = max(1, min(self._most_workers, len(lengths) * beam_size // _ROWS_PER_WORKER))
         team = -(-self.threads.count // most)
         return -(-self.threads.count // team)
 
