@@ -2,7 +2,7 @@ import os
 import shutil
 
 import pytest
-from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import AutoTokenizer, T5ForConditionalGeneration
 
 import seq2onnx
 from seq2onnx.errors import HubError
@@ -84,9 +84,8 @@ def test_transformers_finds_the_last_download_offline(hub, checkpoint, retrained
     def found():
         offline = {"cache_dir": tmp_path / "downloads", "local_files_only": True}
         assert AutoTokenizer.from_pretrained("org/model", **offline)("the house").input_ids
-        # Transformers does not pass these on to its search for an adapter.
-        model = AutoModelForSeq2SeqLM.from_pretrained("org/model", adapter_kwargs=dict(offline), **offline)
-        return model.config._commit_hash
+        # The Auto class would ask the Hub for an adapter, despite local_files_only.
+        return T5ForConditionalGeneration.from_pretrained("org/model", **offline).config._commit_hash
 
     first = hub.publish("org/model", contents(checkpoint))
     score("org/model")

@@ -61,8 +61,11 @@ def test_the_kl_ceiling_rejects_one_weight_scale_for_a_whole_matrix_without_smoo
         scale = np.abs(rows).max() / np.float32(63)
         return np.rint(rows / scale).astype(np.int8), np.full(len(rows), scale)
 
+    def only_untie(spec, *_, **__):  # smoothing is also what lets a tied table be stored in one form
+        return replace(spec, head=replace(spec.head, weight=spec.head.weight.times(1))), {}
+
     monkeypatch.setattr(rounding, "pair_limited", one_scale)
-    monkeypatch.setattr("seq2onnx.convert.write.smooth", lambda spec, *_, **__: (spec, {}))
+    monkeypatch.setattr("seq2onnx.convert.write.smooth", only_untie)
     assert_refused("google-t5/t5-small", tmp_path, "int8", "KL divergence")
 
 
