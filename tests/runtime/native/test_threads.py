@@ -2,6 +2,7 @@
 
 import threading
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -30,8 +31,9 @@ def elsewhere(function):
     thread.join()
 
 
-def eight_threads():
-    return Threads(SimpleNamespace(run=lambda *_: None), 8)
+def eight_threads(cpus=8):
+    with mock.patch("os.cpu_count", return_value=cpus):
+        return Threads(SimpleNamespace(run=lambda *_: None), 8)
 
 
 def test_a_paused_caller_gives_its_threads_to_the_others(clock):
@@ -50,6 +52,10 @@ def test_a_caller_that_has_finished_gives_them_at_once(clock):
 
 def test_a_call_takes_no_more_threads_than_it_has_work_for():
     assert share(eight_threads(), most=3) == 3
+
+
+def test_no_more_threads_run_than_the_machine_has_cpus():
+    assert share(eight_threads(cpus=2)) == 2
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import time
 from threading import get_ident
 
@@ -19,6 +20,7 @@ class Threads:
 
     def __init__(self, kernels: Kernels, count: int) -> None:
         self._kernels, self.count = kernels, count
+        self._at_once = min(count, os.cpu_count() or count)  # more would only take turns
         self._kept_until: dict[int, float] = {}  # by calling thread
 
     def run(self, operations: Operations, call: abi.Call, most: int, interruptible: bool = False) -> None:
@@ -31,8 +33,8 @@ class Threads:
             kept_until[caller] = math.inf
             try:
                 callers = self._count_callers() if len(kept_until) > 1 else 1
-                call.threads = max(1, min(most, round(self.count / callers)))
-                self._kernels.run(part, call, min(self.count - 1, callers * (call.threads - 1)))
+                call.threads = max(1, min(most, round(self._at_once / callers)))
+                self._kernels.run(part, call, min(self._at_once - 1, callers * (call.threads - 1)))
             finally:
                 kept_until[caller] = time.monotonic() + _SECONDS_KEPT
 
