@@ -133,7 +133,7 @@ def warn_of_overruled_lengths(settings: Json, given: Json) -> None:
 
 
 def as_options(standing: Json, given: Json) -> GenerationOptions:
-    """Turn the settings of every call, overridden by one call's arguments, into generation options."""
+    """Merge a model's default settings with one call's arguments, into generation options."""
     merged = standing | given
     samples = bool(merged.get("do_sample"))
     settings, given = _options_among(merged, samples), _options_among(given, samples)

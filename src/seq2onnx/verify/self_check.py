@@ -52,8 +52,9 @@ def check_export(
 ) -> dict[str, dict[str, float]]:
     """Check a new export against its checkpoint, and raise `CheckError` if they differ.
 
-    Return each precision's figures on its worse engine, rounded so that they do not vary between runs.
-    A shortlist's misses are counted on the `held_out` pairs.
+    Return each precision's error, such as its KL divergence, on its worst engine. The figures are rounded so
+    that they do not vary between runs. `held_out` is inputs with their outputs, on which a low-rank output
+    head is checked for the best tokens that it misses.
     """
     sources, decoder_ids = samples.encode_pairs(tokenizer, defaults, samples.CHECK, manifest.shapes, _TOKENS)
     # Nothing reads the scores for a forced first token, and a model is free to make them erratic.

@@ -27,7 +27,7 @@ from seq2onnx.formats.schema import Activation
 
 
 class T5:
-    """Builds the spec of a T5 checkpoint. Each variant is a subclass that overrides what differs."""
+    """Reads a T5 checkpoint into a spec of its layers and weights. Each variant of T5 is a subclass."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.config = ModelConfig(checkpoint)

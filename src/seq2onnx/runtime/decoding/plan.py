@@ -17,7 +17,10 @@ from seq2onnx.runtime.protocol import MOST_NAMED, Floats, Ids, Logits, Need
 
 
 class Edit(NamedTuple):
-    """A change to the scores of some tokens. `rows` and `tokens` broadcast into pairs."""
+    """Describes how a logits processor replaces some tokens' scores, in some of a batch's sequences.
+
+    `rows`, one for each sequence, and `tokens` broadcast into pairs.
+    """
 
     rows: Ids
     tokens: Ids

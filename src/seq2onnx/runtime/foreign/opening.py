@@ -38,7 +38,10 @@ def open_foreign(
     threads: int | None = None,
     supplier: Source | None = None,
 ) -> Opened:
-    """Open a folder or an ONNX file, on disk or on the Hub. `supplier` has its tokenizer or config."""
+    """Open another tool's ONNX export, on disk or on the Hub, and return its engine with its settings.
+
+    `supplier` is a second folder or Hub model, which gives the tokenizer or config that the export lacks.
+    """
     settings = SessionSettings(threads or usable_cores(), Device.named(device), fuse=True)
     found = scan(location, precision)
     plan = found.best_plan(precision)
