@@ -93,4 +93,4 @@ def _assigned_resources() -> dict[str, float] | None:
     """Return the CPUs and GPUs that Ray gave this worker, or None outside a Ray worker."""
     if not ray.is_initialized() or ray.get_runtime_context().get_task_id() is None:
         return None
-    return dict(ray.get_runtime_context().get_assigned_resources())  # type: ignore[no-untyped-call]
+    return dict(ray.get_runtime_context().get_assigned_resources())  # type: ignore[no-untyped-call, unused-ignore]

@@ -40,7 +40,7 @@ def open_cluster(
     _connect(address)
     try:
         uses_gpu = is_cuda(model.device)
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call, unused-ignore]
         workers, cpus = plan_workers(nodes, workers, model.threads, uses_gpu)
         model = replace(model.with_absolute_paths(), threads=cpus, device=device_on_worker(model.device))
         worker: Any = ray.remote(num_cpus=cpus, num_gpus=int(uses_gpu))(ChunkWorker)
