@@ -3,7 +3,15 @@ import warnings
 
 import pytest
 
-from seq2onnx.errors import InputError, OptionError, OptionMessage, notify, options_in, respell
+from seq2onnx.errors import (
+    InputError,
+    OptionError,
+    OptionMessage,
+    Seq2OnnxWarning,
+    notify,
+    options_in,
+    respell,
+)
 
 NAMES = {"num_beams": "--num-beams", "top_k": "--top-k"}
 
@@ -34,3 +42,9 @@ def test_the_names_survive_wrapping_pickling_and_warning():
         caught[0].message,
     ):
         assert respell(message, NAMES) == "Line 3: Raise --num-beams above 1."
+
+
+def test_a_warnings_arguments_are_plain_text_that_any_tool_can_serialize():
+    warning = Seq2OnnxWarning(OptionMessage("Raise `max_length`."))
+    assert [type(each) for each in warning.args] == [str]
+    assert options_in(pickle.loads(pickle.dumps(warning))) == ["max_length"]

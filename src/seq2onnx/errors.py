@@ -101,6 +101,15 @@ class InputError(Seq2OnnxError, ValueError):
 class Seq2OnnxWarning(UserWarning):
     """Warns of something that the user should know about, but that does not stop seq2onnx."""
 
+    def __init__(self, *args: object) -> None:
+        # `args` stays plain for tools that serialize it, such as pytest-xdist.
+        super().__init__(*(str.__str__(each) if isinstance(each, OptionMessage) else each for each in args))
+        self._message = args[0] if len(args) == 1 and isinstance(args[0], OptionMessage) else None
+
+    def __str__(self) -> str:
+        """Return the message, with the names of its options if it has any."""
+        return self._message or super().__str__()
+
 
 def notify(message: str) -> None:
     """Issue a `Seq2OnnxWarning`, attributed to the nearest caller outside this package."""

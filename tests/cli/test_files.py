@@ -97,7 +97,7 @@ def test_resume_notices_a_change_in_a_model_that_has_no_manifest(cli, checkpoint
         (["some text"], "TEXT cannot be used"),
         (["--resume"], "only one"),
         (["--ray-workers", 2], "needs a cluster"),
-        (["--ray", "local"], "running cluster"),
+        pytest.param(["--ray", "local"], "running cluster", marks=pytest.mark.external),
         (["--num-beams", 2, "--num-return-sequences", 2], "one result"),
         (["--eos-token-id", 10**6], "outside the model's vocabulary"),
     ],
