@@ -34,7 +34,7 @@ class OptionMessage(str):
 
 def options_in(message: object) -> list[str]:
     """List the keywords of the options that a message, an error or a warning mentions."""
-    text = str(message)
+    text = message_of(message)
     if not isinstance(text, OptionMessage):
         return []
     return text.template.split("`")[1::2] + [name for value in text.values for name in options_in(value)]
@@ -42,8 +42,13 @@ def options_in(message: object) -> list[str]:
 
 def respell(message: object, names: Mapping[str, str]) -> str:
     """Return the text of a message, an error or a warning, with each option's keyword replaced by `names`."""
-    text = str(message)
+    text = message_of(message)
     return _fill(text.template, text.values, names) if isinstance(text, OptionMessage) else text
+
+
+def message_of(message: object) -> str:
+    """Return the text of a message, an error or a warning, still with the names of its options."""
+    return str(message.args[0] if isinstance(message, Seq2OnnxWarning) else message)
 
 
 def _fill(template: str, values: tuple[object, ...], names: Mapping[str, str]) -> str:
@@ -101,14 +106,9 @@ class InputError(Seq2OnnxError, ValueError):
 class Seq2OnnxWarning(UserWarning):
     """Warns of something that the user should know about, but that does not stop seq2onnx."""
 
-    def __init__(self, *args: object) -> None:
-        # `args` stays plain for tools that serialize it, such as pytest-xdist.
-        super().__init__(*(str.__str__(each) if isinstance(each, OptionMessage) else each for each in args))
-        self._message = args[0] if len(args) == 1 and isinstance(args[0], OptionMessage) else None
-
     def __str__(self) -> str:
-        """Return the message, with the names of its options if it has any."""
-        return self._message or super().__str__()
+        """Return the message as a plain string, which tools such as pytest-xdist can serialize."""
+        return str.__str__(super().__str__())
 
 
 def notify(message: str) -> None:

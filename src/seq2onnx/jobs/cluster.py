@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from seq2onnx.errors import OptionError, Seq2OnnxError, Seq2OnnxWarning, notify
+from seq2onnx.errors import OptionError, Seq2OnnxError, Seq2OnnxWarning, message_of, notify
 from seq2onnx.jobs.generating import Backend, Generator, Outcome
 from seq2onnx.loading.api import ModelChoice
 from seq2onnx.runtime.cores import usable_cores
@@ -110,7 +110,7 @@ class ChunkWorker:
         """Load the model, and return the warnings that loading gave."""
         with warnings.catch_warnings(record=True) as caught:
             self.generate([])
-        return [str(notice.message) for notice in caught if notice.category is Seq2OnnxWarning]
+        return [message_of(notice.message) for notice in caught if notice.category is Seq2OnnxWarning]
 
     def generate(self, texts: list[str]) -> list[Outcome]:
         """Generate on this Ray worker, and return each input text's output or error."""
