@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from seq2onnx.errors import OptionMessage, notify
 
 if TYPE_CHECKING:
-    from seq2onnx.options import GenerationOptions
+    from seq2onnx.runtime.decoding.settings import DecodingSettings
     from seq2onnx.tokenizer import Tokenizer
 
 _EXAMPLES_SHOWN = 8
@@ -33,17 +33,18 @@ def unknown_characters(characters: Sequence[str]) -> Notice:
 
 
 def about_outputs(
-    tokenizer: Tokenizer, source: Sequence[int], outputs: Sequence[list[int]], options: GenerationOptions
+    tokenizer: Tokenizer, source: Sequence[int], outputs: Sequence[list[int]], settings: DecodingSettings
 ) -> list[Notice]:
     """List warnings for generated tokens that the decoded text omits, such as the unknown token."""
-    found, unknown = [], tokenizer.unknown_id(target=True)
+    found, unknown, options = [], tokenizer.unknown_id(target=True), settings.options
     missing = [token for ids in outputs for token in tokenizer.missing_ids(ids)]
     if missing := [token for token in dict.fromkeys(missing) if token not in options.eos_token_id]:
         text = "had token ids that the tokenizer lacks, which are left out of the text: {}."
         remedy = "Use the tokenizer that the model was trained with (--tokenizer)."
         found.append(Notice(f"{text} {remedy}", "output", missing[: _EXAMPLES_SHOWN + 1]))
     if options.skip_special_tokens and unknown is not None and unknown not in options.eos_token_id:
-        copied = source.count(tokenizer.unknown_id())  # the input's own notice tells of these
+        # The input's own notice tells of those in the source and the target prefix.
+        copied = source.count(tokenizer.unknown_id()) + settings.prompt.count(unknown)
         places = [(ids, ids.index(unknown)) for ids in outputs if ids.count(unknown) > copied]
         excerpts = [ids[max(0, at - _CONTEXT_TOKENS) : at + _CONTEXT_TOKENS] for ids, at in places]
         if examples := [tokenizer.decode(ids, skip_special_tokens=False) for ids in excerpts]:

@@ -146,7 +146,7 @@ class Runner:
         found = []
         for request in group.requests:
             outputs = [output.token_ids for output in request.outputs or ()]
-            found += notices.about_outputs(self.tokenizer, request.source, outputs, group.options)
+            found += notices.about_outputs(self.tokenizer, request.source, outputs, request.settings)
         return found
 
     def result(self, group: RequestGroup, *, ranked: bool = True) -> Result:

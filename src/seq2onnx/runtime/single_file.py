@@ -143,7 +143,7 @@ class SingleFileRunner:
             results |= {at: _result(answer, settings) for at, answer in zip(batch, answers, strict=True)}
             if self.tokenizer:
                 found += [
-                    notices.about_outputs(self.tokenizer, each.source, [each.tokens[1:]], settings.options)
+                    notices.about_outputs(self.tokenizer, each.source, [each.tokens[1:]], settings)
                     for each in answers
                 ]
             if progress:
