@@ -9,6 +9,8 @@ from seq2onnx.sources.hub import locate, read_json
 from seq2onnx.tokenizer import Tokenizer
 from tests.support.tokenizer_folders import PLAIN_TEXTS, export_folder
 
+pytestmark = pytest.mark.external
+
 
 @pytest.mark.parametrize(
     ("model", "names"),
