@@ -82,7 +82,7 @@ class LineStream:
 
     def answers(self, runner: Runner, settings: DecodingSettings) -> Generator[list[Answer], None, None]:
         """Generate for the input lines with continuous batching, and yield lists of results when ready."""
-        pool = Pool(runner.engine, settings.beam_size, self._count, self._fail)
+        pool = Pool(runner.engine, settings.beam_size, self._count, self._fail, is_shared=True)
         try:
             for finished, new in self._rounds():
                 if finished:

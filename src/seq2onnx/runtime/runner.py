@@ -14,6 +14,7 @@ from seq2onnx.options.generation import convert
 from seq2onnx.options.tasks import language_pair, task_preset
 from seq2onnx.results import Hypothesis, Result
 from seq2onnx.runtime import notices
+from seq2onnx.runtime.batcher import Batcher
 from seq2onnx.runtime.decoding.callbacks import Callbacks
 from seq2onnx.runtime.decoding.pool import Pool
 from seq2onnx.runtime.decoding.request import Output, Request
@@ -45,6 +46,7 @@ class Runner:
         self.engine = engine
         self.tokenizer = tokenizer
         self.defaults = defaults
+        self.batcher = Batcher(engine)
         self._text_of = lru_cache(1 << 14)(partial(_token_text, tokenizer))
         self._spelled_choices = lru_cache(4)(partial(Choices, tokenizer))
 

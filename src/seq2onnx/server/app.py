@@ -17,8 +17,8 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from seq2onnx.runtime.batcher import Batcher
 from seq2onnx.runtime.runner import Runner
-from seq2onnx.server.batcher import Batcher
 from seq2onnx.server.chat import ChatBody, parse_chat
 from seq2onnx.server.completions import Completions
 from seq2onnx.server.config import ApiError, Config

@@ -10,9 +10,9 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Send
 
+from seq2onnx.runtime.batcher import Batcher
 from seq2onnx.runtime.groups import RequestGroup
 from seq2onnx.runtime.notices import Notices
-from seq2onnx.server.batcher import Batcher
 from seq2onnx.server.config import Config
 from seq2onnx.server.endpoint import as_refusal
 from seq2onnx.server.fields import Completion

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import copy
-import secrets
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -60,8 +57,6 @@ class Planner:
         groups[0].notices += completion.notices
         if settings.options.do_sample and _is_greedy(completion.options):
             groups[0].notices.append(_SAME_CHOICES)
-        if settings.options.do_sample and settings.options.seed is None:
-            _fix_seeds(groups)
         return groups
 
     def with_end_token(self, item: object, options: GenerationOptions) -> tuple[object, list[Notice]]:
@@ -188,13 +183,3 @@ def _check_limit(name: str, asked: int, most: int, flag: str, counted: str = "")
             f"Lower it, or start the server with a higher {flag}."
         )
         raise ApiError(message, name)
-
-
-def _fix_seeds(groups: list[RequestGroup]) -> None:
-    """Give each sampled input a random seed, so that a rerun after a failed batch repeats its stream."""
-    for group in groups:
-        if group.sentences is None and group.requests:
-            settings = copy.copy(group.requests[0].settings)
-            settings.options = replace(settings.options, seed=secrets.randbits(63))
-            for request in group.requests:
-                request.settings = settings

@@ -14,9 +14,9 @@ from starlette.types import Send
 
 from seq2onnx.errors import Seq2OnnxError
 from seq2onnx.results import TargetScore
+from seq2onnx.runtime.batcher import is_bulk
 from seq2onnx.runtime.notices import Notices
 from seq2onnx.runtime.pairs import SCORE_OPTIONS, Pair, score_pairs, tokenize_pairs
-from seq2onnx.server.batcher import is_bulk
 from seq2onnx.server.config import ApiError, Config
 from seq2onnx.server.metrics import Metrics
 from seq2onnx.server.planning import Planner

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from seq2onnx.errors import OptionError
+from seq2onnx.errors import InputError, OptionError
 from seq2onnx.results import Hypothesis
+from seq2onnx.runtime import batcher
 from seq2onnx.runtime.groups import RequestGroup
 from seq2onnx.runtime.notices import Notice
 from seq2onnx.runtime.runner import Runner, TextStream
@@ -34,15 +34,12 @@ class Update:
 
     choices: list[Choice] = field(default_factory=list)
     is_last: bool = False
-    error: Exception | None = None
+    error: BaseException | None = None
     notices: Sequence[Notice] = ()
 
 
-class Task:
-    """Tracks one prompt's decoding, reports its text to the HTTP handler, and applies stop strings.
-
-    The workers' threads call `advance`, `finish_one` and `fail`.
-    """
+class Task(batcher.Task):
+    """Tracks one prompt's decoding, reports its text to the HTTP handler, and applies stop strings."""
 
     def __init__(
         self,
@@ -53,22 +50,18 @@ class Task:
         notify: Callable[[Update], None],
     ) -> None:
         options = group.options
-        self.requests = group.requests if completion.generates else []
-        self.is_over = False
+        decoded = group if completion.generates else RequestGroup([], options)
+        super().__init__(decoded, self._send_outputs, self._send_pieces)
         self._runner, self._group, self._completion, self._notify = runner, group, completion, notify
-        self._left, self._lock = len(self.requests), threading.Lock()
         first = index * options.num_return_sequences
         self._drafts = [_Draft(first + rank) for rank in range(options.num_return_sequences)]
         # Scores, log-probabilities and ranks belong to whole outputs, so those run on past a stop string.
         is_ranked = options.num_beams > 1 or options.num_return_sequences > 1
         self._ends_at_stop = not (is_ranked or options.output_scores or options.logprobs is not None)
-        # A document's sentences may be on several threads, so it is read only when all have finished.
-        is_followed = group.sentences is None and (
-            completion.stream or (completion.stops and self._ends_at_stop)
-        )
+        is_followed = completion.stream or (completion.stops and self._ends_at_stop)
         self._streams = [TextStream(runner, group, at) for at in range(len(self._drafts)) if is_followed]
 
-    def advance(self) -> None:
+    def _send_pieces(self) -> None:
         """Stream the text that the last decoder step added, and end the prompt's output at a stop string."""
         if not self._streams:
             return
@@ -79,8 +72,9 @@ class Task:
             draft.text += piece
             end = _first_stop(draft.text, stops)
             if end is not None and self._ends_at_stop:
-                tokens = len(self.requests[0].settled())
-                self._end([Choice(draft.index, draft.text[draft.sent : end], "stop", tokens)])
+                tokens = len(self.group.requests[0].settled())
+                if self.cancel():
+                    self._send_last([Choice(draft.index, draft.text[draft.sent : end], "stop", tokens)])
             elif self._completion.stream:
                 safe = _before_possible_stop(draft.text, draft.sent, stops) if end is None else end
                 if safe > draft.sent:
@@ -89,27 +83,20 @@ class Task:
         if pieces:
             self._notify(Update(pieces))
 
-    def finish_one(self) -> None:
-        """Count one of a prompt's decoding requests as finished, and after the last send its outputs.
-
-        A task without any request is finished by one call.
-        """
-        with self._lock:
-            self._left -= 1
-            if self._left > 0:
-                return
-        if self._completion.generates:
-            outputs = self._runner.result(self._group, ranked=not self._completion.stream).hypotheses
-        else:
-            outputs = [Hypothesis("", [], None, "length")] * len(self._drafts)
-        self._end(list(map(self._choice, self._drafts, outputs)))
-
-    def fail(self, error: Exception) -> None:
-        """End a prompt's decoding with an error, which is passed to its HTTP request."""
-        # Only decoding can show that a request's options leave no token.
-        if isinstance(error, OptionError):
-            error = ApiError.from_error(error, self._completion.names)
-        self._end([], error)
+    def _send_outputs(self, _: batcher.Task) -> None:
+        """Send a prompt's finished outputs to its HTTP request, or the error that ended it."""
+        try:
+            if self.error:
+                raise self.error
+            if self._completion.generates:
+                outputs = self._runner.result(self._group, ranked=not self._completion.stream).hypotheses
+            else:
+                outputs = [Hypothesis("", [], None, "length")] * len(self._drafts)
+            self._send_last(list(map(self._choice, self._drafts, outputs)))
+        except (OptionError, InputError) as error:  # only decoding can show that options leave no token
+            self._notify(Update(error=ApiError.from_error(error, self._completion.names)))
+        except BaseException as error:
+            self._notify(Update(error=error))
 
     def _choice(self, draft: _Draft, output: Hypothesis) -> Choice:
         end = _first_stop(output.text, self._completion.stops)
@@ -120,13 +107,9 @@ class Task:
         text = output.text[draft.sent : end]
         return Choice(draft.index, text, reason, len(output.token_ids), output.score, logprobs)
 
-    def _end(self, choices: list[Choice], error: Exception | None = None) -> None:
-        if not self.is_over:
-            self.is_over = True
-            for request in self.requests:
-                request.cancelled = True
-            notices = self._group.notices + self._runner.output_notices(self._group)
-            self._notify(Update(choices, True, error, notices))
+    def _send_last(self, choices: list[Choice]) -> None:
+        notices = self._group.notices + self._runner.output_notices(self._group)
+        self._notify(Update(choices, True, notices=notices))
 
 
 @dataclass(slots=True)

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import atexit
 import math
+import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, count
+from itertools import chain, count, islice
 
 from seq2onnx.runtime.decoding.request import Request
 from seq2onnx.runtime.decoding.scheduler import Scheduler
 from seq2onnx.runtime.protocol import Engine
 
 OnStep = Callable[[Scheduler, list[Request]], None]  # a worker's batch, and the requests that just left it
-OnFailure = Callable[[Request, Exception], None]
+OnFailure = Callable[[Request, BaseException], None]
 
 _IDLE_SECONDS = 2.0
 # A prefill stalls a batch, and costs less per source for several. So a busy batch admits every few steps.
 _BUSY_SOURCES, _STEPS_BETWEEN_PREFILLS = 8, 3
+_ENOUGH_FOR_ANY_TEAM = 1024  # requests
 
 
 class Pool:
@@ -25,27 +29,36 @@ class Pool:
 
     Submissions take turns: each has one request admitted before any has its next.
 
-    With `on_failure`, the requests of a batch that fails are run again one at a time, and only those that
-    fail alone are reported. Without it, the first failure stops every worker.
+    A pool that `is_shared` waits for more submissions. The requests of a batch that fails there are run again
+    one at a time, and only those that fail alone go to `on_failure`. In any other pool the first failure
+    stops every worker.
     """
 
     def __init__(
-        self, engine: Engine, beam_size: int, on_step: OnStep, on_failure: OnFailure | None = None
+        self,
+        engine: Engine,
+        beam_size: int,
+        on_step: OnStep,
+        on_failure: OnFailure = lambda request, error: None,
+        is_shared: bool = False,
     ) -> None:
-        self._engine, self._beam_size = engine, beam_size
+        self._engine, self._beam_size, self._is_shared = engine, beam_size, is_shared
         self._on_step, self._on_failure = on_step, on_failure
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget all work and all threads, as the child of a fork must."""
         self._changed = threading.Condition()  # guards the fields below
         self._waiting: deque[Request] = deque()
         self._unfinished: dict[Request, int] = {}  # the waiting and the running, each with its turn
         self._turn = 0  # that of the last request admitted
         self._team: list[_Worker] = []  # any other worker only finishes its batch
         self._threads: list[threading.Thread] = []
-        self._expects_more = True
-        self._errors: list[BaseException] = []
+        self._has_cancelled = False  # whether any that are waiting may be
+        self._error: BaseException | None = None
 
     def run(self, requests: Sequence[Request]) -> Iterator[None]:
         """Decode these requests and close. The calling thread is a worker too, and yields after its steps."""
-        self._expects_more = False
         try:
             with self._changed:
                 own, *others = self._enqueue(requests)
@@ -54,27 +67,27 @@ class Pool:
             self._join()
         finally:
             self.close()
-        if self._errors:
-            raise self._errors[0]
+        if self._error:
+            raise self._error
 
     def submit(self, requests: Sequence[Request]) -> None:
         """Decode these requests in the background."""
+        _IN_BACKGROUND.add(self)
         with self._changed:
             self._start(self._enqueue(requests))
             self._changed.notify_all()
 
     def cancel(self, requests: Iterable[Request]) -> None:
-        """Cancel requests. Waiting ones go now, and running ones after their next step."""
+        """Cancel requests. Waiting ones never start, and running ones leave after their next step."""
         with self._changed:
-            for request in self._unfinished.keys() & requests:
-                request.cancelled = True
-            self._release([request for request in self._waiting if request.cancelled])
-            self._waiting = deque(request for request in self._waiting if not request.cancelled)
+            for request in filter(self._unfinished.__contains__, requests):
+                request.cancelled = self._has_cancelled = True
 
     def close(self) -> None:
         """Cancel what is left, and wait for the workers."""
         with self._changed:
-            self.cancel(list(self._unfinished))
+            self.cancel(self._unfinished)
+            self._drop_cancelled()
             self._team = []
             self._changed.notify_all()
         self._join()
@@ -82,12 +95,21 @@ class Pool:
     def load(self) -> tuple[int, int]:
         """Count the requests that are running, and those that are waiting."""
         with self._changed:
+            self._drop_cancelled()
             return len(self._unfinished) - len(self._waiting), len(self._waiting)
+
+    def _drop_cancelled(self) -> None:
+        """Take the cancelled requests out of the queue, in one pass however many callers have cancelled."""
+        if self._has_cancelled:
+            self._release([request for request in self._waiting if request.cancelled])
+            self._waiting = deque(request for request in self._waiting if not request.cancelled)
+            self._has_cancelled = False
 
     def _enqueue(self, requests: Sequence[Request]) -> list[_Worker]:
         """Queue requests, and return a new team of workers if the load now needs one of another size."""
-        lengths = [len(request.source) for request in chain(self._unfinished, requests)]
-        if self._expects_more:
+        load = islice(chain(self._unfinished, requests), _ENOUGH_FOR_ANY_TEAM)
+        lengths = [len(request.source) for request in load]
+        if self._is_shared:
             # Some clients are always between requests, so the load is rounded up. A team is kept down to a
             # lower load than it is formed at, because changing over runs two sets of batches for a while.
             lengths += lengths if len(self._team) > 1 else lengths[: len(lengths) // 3]
@@ -125,17 +147,21 @@ class Pool:
             deque(self._work(worker), maxlen=0)
         except BaseException as error:
             with self._changed:
-                self._errors.append(error)
-                self.cancel(list(self._unfinished))
+                failed = list(self._unfinished)
+                self.cancel(failed)
+                self._release(list(worker.held))
+                self._error, self._team = self._error or error, []
+            for request in failed:
+                self._on_failure(request, error)
 
     def _work(self, worker: _Worker) -> Iterator[None]:
         while True:
             try:
                 yield from self._drain(worker)
             except Exception:
-                if self._on_failure is None:
+                if not self._is_shared:
                     raise
-                self._isolate(worker, self._on_failure)
+                self._isolate(worker)
             if not self._wait_for_work(worker):
                 return
 
@@ -146,7 +172,7 @@ class Pool:
         left: list[Request] = []
         scheduler.prefill([alone] if alone else [])
         while True:
-            if self._expects_more:
+            if self._is_shared:
                 is_due = len(scheduler) < _BUSY_SOURCES or steps >= _STEPS_BETWEEN_PREFILLS
             else:  # only a request that leaves makes room
                 is_due = bool(left) or not len(scheduler)
@@ -167,6 +193,7 @@ class Pool:
     def _take(self, worker: _Worker, scheduler: Scheduler) -> list[Request]:
         """Take a worker's even share of the waiting requests, as far as its batch has room."""
         with self._changed:
+            self._drop_cancelled()
             if not self._waiting or worker not in self._team:
                 return []
             share = math.ceil(len(self._unfinished) / len(self._team)) - len(scheduler)
@@ -175,7 +202,7 @@ class Pool:
                 self._turn = self._unfinished[taken[-1]]
             return taken
 
-    def _isolate(self, worker: _Worker, on_failure: OnFailure) -> None:
+    def _isolate(self, worker: _Worker) -> None:
         with self._changed:
             # With nothing held, the batch could not even be opened. The queue must still move.
             suspects = list(worker.held) or ([self._waiting.popleft()] if self._waiting else [])
@@ -184,14 +211,14 @@ class Pool:
             try:
                 deque(self._drain(worker, request), maxlen=0)
             except Exception as error:
-                on_failure(request, error)
+                self._on_failure(request, error)
                 self._release([request])
         worker.scheduler, worker.held = None, set()
 
     def _wait_for_work(self, worker: _Worker) -> bool:
         """Wait for a request. Return False if the worker should leave, which frees its buffers."""
         with self._changed:
-            while self._expects_more and worker in self._team and not self._waiting:
+            while self._is_shared and worker in self._team and not self._waiting:
                 if not self._changed.wait(_IDLE_SECONDS) and not self._unfinished:
                     self._team = []
             return worker in self._team and bool(self._waiting)
@@ -208,3 +235,17 @@ class _Worker:
     def __init__(self) -> None:
         self.scheduler: Scheduler | None = None
         self.held: set[Request] = set()
+
+
+_IN_BACKGROUND: weakref.WeakSet[Pool] = weakref.WeakSet()
+
+
+def _for_each_pool(method: Callable[[Pool], None]) -> None:
+    for pool in list(_IN_BACKGROUND):
+        method(pool)
+
+
+# A worker that is still inside an engine when the interpreter ends can crash the process.
+atexit.register(_for_each_pool, Pool.close)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _for_each_pool(Pool.reset))

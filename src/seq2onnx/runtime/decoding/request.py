@@ -27,6 +27,19 @@ class Running(Protocol):
         """Return the tokens that the output with this index is by now certain to start with."""
 
 
+class Follower(Protocol):
+    """The interface to whoever waits for a request that is decoded in the background."""
+
+    def advance(self) -> None:
+        """Hear that the request has taken a step, and goes on."""
+
+    def finish_one(self) -> None:
+        """Hear that the request has its outputs."""
+
+    def end(self, error: BaseException | None = None) -> None:
+        """Stop waiting, because all the work is done or because of an error."""
+
+
 @dataclass(eq=False, slots=True)
 class Request:
     """A request to decode one tokenized source. It holds no search state while it waits in the queue."""
@@ -36,6 +49,8 @@ class Request:
     index: int = 0  # of its input, for the caller's callbacks
     phrases: Sequence[Phrase] = ()  # that the output must hold
     cancelled: bool = False
+    seed: int | None = None  # drawn once if the options have none, so that a rerun repeats the samples
+    follower: Follower | None = None
     running: Running | None = None
     outputs: list[Output] | None = None  # once finished: beams best first, samples as drawn
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import zlib
 
 import numpy as np
@@ -21,7 +22,7 @@ def random_stream(request: Request) -> np.random.Generator:
     """Make a request's random numbers from its seed and its source, so that inputs' draws are unrelated."""
     seed = request.settings.options.seed
     if seed is None:
-        return np.random.default_rng()
+        seed = request.seed = request.seed or int.from_bytes(os.urandom(8), "little")
     return np.random.default_rng([seed, zlib.crc32(np.array(request.source, "<i8").tobytes())])
 
 

@@ -73,6 +73,8 @@ class DecodingSettings:
         self.stopping_criteria = [stop_strings] if stop_strings else []
         if callbacks and callbacks.stopping_criteria:
             self.stopping_criteria.append(callbacks.stops)
+        # That code may block, fail or keep state, so its requests never share a batch with another caller's.
+        self.runs_callers_code = bool(self.callbacks or (callbacks and callbacks.stopping_criteria))
 
         self.need = self._need(limits)
         self._choices = choices

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from seq2onnx.runtime.batcher import Batcher
 from seq2onnx.runtime.groups import RequestGroup
 from seq2onnx.runtime.runner import Runner
-from seq2onnx.server.batcher import Batcher
 from seq2onnx.server.fields import Completion
 from seq2onnx.server.tasks import Task
 from tests.support.engines import decode, make_request, random_engine
