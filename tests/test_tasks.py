@@ -64,11 +64,11 @@ def test_a_translation_task_names_the_language_codes():
 
 
 def test_a_requests_task_replaces_the_servers_within_its_limits(model):
-    config = Config(name="m", options={"task": "summarization", "length_penalty": 2.0}, max_output_tokens=99)
+    config = Config(options={"task": "summarization", "length_penalty": 2.0}, max_output_tokens=99)
     planner = Planner(model.runner, config)
 
     def options(**fields):
-        (group,) = planner.groups(parse_completion(json.dumps({"prompt": "a", **fields}).encode(), config))
+        (group,) = planner.groups(parse_completion({"prompt": "a", **fields}, config))
         return group.options.prefix, group.options.num_beams, group.options.length_limits()[1]
 
     assert options() == ("sum: ", 2, 8)

@@ -37,14 +37,14 @@ def post(app, fields, *, ends_body=True):
 
 
 def test_a_stalled_client_loses_its_place(runner):
-    app = create_app(runner, Config("tiny", max_queue=1, client_timeout=0.05))
+    app = create_app({"tiny": lambda: runner}, Config(max_queue=1, client_timeout=0.05))
     assert post(app, {"prompt": "a"}, ends_body=False)[0] == 408
     assert post(app, {"prompt": []})[0] == 400  # not 429
 
 
 def test_a_failure_has_openais_shape_whole_or_in_a_stream(runner, monkeypatch):
     monkeypatch.setattr(runner.engine, "open", lambda *_: 1 / 0)
-    app = create_app(runner, Config("tiny"))
+    app = create_app({"tiny": lambda: runner}, Config())
     status, body = post(app, {"prompt": "a"})
     assert (status, json.loads(body)["error"]["type"]) == (500, "server_error")
     assert post(app, {"prompt": "a", "stream": True}) == (200, f"data: {body}\n\n")
@@ -73,13 +73,13 @@ def test_a_failure_has_openais_shape_whole_or_in_a_stream(runner, monkeypatch):
 )
 def test_a_request_overrides_the_flags_which_override_the_checkpoint(runner, flags, fields, beams, samples):
     defaults = runner.defaults.merge({"num_beams": 4, "max_length": 500})
-    config = Config("tiny", options=flags, max_output_tokens=100)
+    config = Config(options=flags, max_output_tokens=100)
     planner = Planner(Runner(runner.engine, runner.tokenizer, defaults), config)
-    (group,) = planner.groups(parse_completion(json.dumps({"prompt": "a"} | fields).encode(), config))
+    (group,) = planner.groups(parse_completion({"prompt": "a"} | fields, config))
     options = group.requests[0].settings.options
     assert (options.num_beams, options.do_sample, options.max_new_tokens) == (beams, samples, 100)
 
 
 def test_flags_that_contradict_the_limits_stop_the_start(runner):
     with pytest.raises(OptionError, match="--max-width"):
-        create_app(runner, Config("tiny", options={"num_beams": 20}))
+        create_app({"tiny": lambda: runner}, Config(options={"num_beams": 20}))

@@ -150,7 +150,7 @@ def test_a_connection_is_parsed_a_little_at_a_time(model, monkeypatch):
     monkeypatch.setattr(
         h11.Connection, "receive_data", lambda self, data: sizes.append(len(data)) or receive_data(self, data)
     )
-    config = uvicorn.Config(create_app(model.runner, Config("tiny")), log_config=None, ws="none")
+    config = uvicorn.Config(create_app({"tiny": lambda: model.runner}, Config()), log_config=None, ws="none")
     body = b'{"prompt": "a", "max_tokens": 0}'.ljust(20_000)
 
     async def post():
@@ -195,7 +195,9 @@ def test_the_event_loop_has_turns_while_a_long_reply_is_encoded(model, monkeypat
 
     async def post():
         scope = {"type": "http", "method": "POST", "path": path, "headers": [], "query_string": b""}
-        answering = asyncio.create_task(create_app(model.runner, Config("tiny"))(scope, receive, send))
+        answering = asyncio.create_task(
+            create_app({"tiny": lambda: model.runner}, Config())(scope, receive, send)
+        )
         while not answering.done():
             if encoded_in_turn[-1]:
                 encoded_in_turn.append(0)

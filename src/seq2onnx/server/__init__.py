@@ -1,1 +1,1 @@
-"""Serves a model over HTTP with OpenAI's completions and chat API. It needs the `serve` extra."""
+"""Serves models over HTTP with OpenAI's completions and chat API. It needs the `serve` extra."""

@@ -7,7 +7,6 @@ import hmac
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import partial
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -17,54 +16,31 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from seq2onnx.runtime.batcher import Batcher
-from seq2onnx.runtime.runner import Runner
-from seq2onnx.server.chat import ChatBody, parse_chat
-from seq2onnx.server.completions import Completions
 from seq2onnx.server.config import ApiError, Config
-from seq2onnx.server.endpoint import Endpoint, Handler
-from seq2onnx.server.fields import CompletionBody, parse_completion
-from seq2onnx.server.metrics import Metrics
+from seq2onnx.server.endpoint import Endpoint
+from seq2onnx.server.loaded import MODEL_ROUTES
+from seq2onnx.server.models import Loaders, Models
 from seq2onnx.server.openapi import describe
-from seq2onnx.server.planning import Planner
-from seq2onnx.server.replies import ChatReply, TextReply
 from seq2onnx.server.responses import error_response, json_response
-from seq2onnx.server.scores import ScoreBody, Scores
-from seq2onnx.server.validation import Body, check_model
 from seq2onnx.version import __version__
 
 _ROUTES = "POST /v1/completions, /v1/chat/completions and /v1/score, and others that GET /openapi.json lists"
-_BODIES: dict[str, type[Body]] = {
-    "/v1/completions": CompletionBody,
-    "/v1/chat/completions": ChatBody,
-    "/v1/score": ScoreBody,
-}
 
 
-def create_app(runner: Runner, config: Config) -> FastAPI:
-    """Build the ASGI application that serves one model."""
-    metrics, planner = Metrics(), Planner(runner, config)
-    batcher = Batcher(runner.engine, metrics.batch_inputs.observe)
-    completions, scores = Completions(planner, config, batcher, metrics), Scores(planner, config, metrics)
-    handlers: dict[str, Handler] = {
-        "/v1/completions": partial(completions.answer, parse_completion, TextReply),
-        "/v1/chat/completions": partial(completions.answer, parse_chat, ChatReply),
-        "/v1/score": scores.answer,
-    }
-    metrics.running.set_function(lambda: batcher.load()[0])
-    metrics.waiting.set_function(lambda: batcher.load()[1])
-    card = {"id": config.name, "object": "model", "created": int(time.time()), "owned_by": "seq2onnx"}
+def create_app(loaders: Loaders, config: Config) -> FastAPI:
+    """Load the models, and build the ASGI application that serves them."""
+    models = Models(loaders, config)
+    card = {"object": "model", "created": int(time.time()), "owned_by": "seq2onnx"}
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         yield
         # Off the event loop, which may still be telling clients that the server is stopping.
-        await asyncio.to_thread(batcher.close)
-        await asyncio.to_thread(scores.close)
+        await asyncio.to_thread(models.close)
 
     app = FastAPI(title="seq2onnx", version=__version__, lifespan=lifespan, openapi_url=None)
-    endpoint = Endpoint(handlers, config, metrics)
-    app.router.routes += [Route(path, endpoint, methods=["POST"]) for path in handlers]
+    endpoint = Endpoint(models, config)
+    app.router.routes += [Route(path, endpoint, methods=["POST"]) for path in MODEL_ROUTES]
     app.add_exception_handler(HTTPException, _explain)
     app.add_exception_handler(ApiError, _explain)
     if config.api_key:
@@ -80,12 +56,11 @@ def create_app(runner: Runner, config: Config) -> FastAPI:
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": [card]})
+        return json_response({"object": "list", "data": [{"id": name} | card for name in models.served]})
 
     @app.get("/v1/models/{name:path}")
     async def get_model(name: str) -> Response:
-        check_model(name, config)
-        return json_response(card)
+        return json_response({"id": models.find(name).name} | card)
 
     @app.get("/health")
     @app.head("/health", include_in_schema=False)
@@ -94,11 +69,11 @@ def create_app(runner: Runner, config: Config) -> FastAPI:
 
     @app.get("/metrics")
     async def report_metrics() -> Response:
-        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(models.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/openapi.json", include_in_schema=False)
     def describe_routes() -> Response:
-        return json_response(describe(app, _BODIES))
+        return json_response(describe(app, MODEL_ROUTES))
 
     return app
 

@@ -24,7 +24,7 @@ from seq2onnx.server.fields import (
     Unsupported,
     refuse_unsupported,
 )
-from seq2onnx.server.validation import Flag, must_be, read_fields, refuse_many_marks
+from seq2onnx.server.validation import Flag, must_be, refuse_many_marks
 from seq2onnx.tokenizer.tokenizer import last_user_index
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
@@ -72,9 +72,8 @@ class ChatBody(GenerationBody):
 _KNOWN = {*ChatBody.option_of, *ChatBody.model_fields, *_UNSUPPORTED} - {"model", "messages"}
 
 
-def parse_chat(body: bytes, config: Config) -> Completion:
-    """Parse and validate the body of a chat request, and note a warning for the fields that go unused."""
-    fields = read_fields(body, config)
+def parse_chat(fields: dict[str, Any], config: Config) -> Completion:
+    """Validate the fields of a chat request, and note a warning for those that go unused."""
     unused = _take_unused(fields)
     match fields.get("tool_choice"):
         case {"allowed_tools": {"mode": "auto"}}:

@@ -14,12 +14,17 @@ from seq2onnx.runtime.batcher import Batcher
 from seq2onnx.runtime.groups import RequestGroup
 from seq2onnx.runtime.notices import Notices
 from seq2onnx.server.config import Config
-from seq2onnx.server.endpoint import as_refusal
 from seq2onnx.server.fields import Completion
 from seq2onnx.server.metrics import Metrics
 from seq2onnx.server.planning import Planner
 from seq2onnx.server.replies import Json, Reply
-from seq2onnx.server.responses import END_OF_STREAM, encoded_events, error_event, long_json_response
+from seq2onnx.server.responses import (
+    END_OF_STREAM,
+    as_refusal,
+    encoded_events,
+    error_event,
+    long_json_response,
+)
 from seq2onnx.server.tasks import Task, Update
 
 _STREAM_HEADERS = [
@@ -33,25 +38,28 @@ _MOST_UPDATES_AT_ONCE = 256  # a client that reads slowly can leave a backlog of
 class Completions:
     """Generates the text for a completion or a chat, and sends it whole or as a stream."""
 
-    def __init__(self, planner: Planner, config: Config, batcher: Batcher, metrics: Metrics) -> None:
-        self._planner, self._config, self._batcher, self._metrics = planner, config, batcher, metrics
+    def __init__(
+        self, name: str, planner: Planner, config: Config, batcher: Batcher, metrics: Metrics
+    ) -> None:
+        self._name, self._planner, self._config = name, planner, config
+        self._batcher, self._metrics = batcher, metrics
 
     async def answer(
         self,
-        parse: Callable[[bytes, Config], Completion],
+        parse: Callable[[Json, Config], Completion],
         reply_type: type[Reply],
-        body: bytes,
+        fields: Json,
         request: Request,
         send: Send,
     ) -> int:
         """Answer one completion or chat request, and return its HTTP status for the metrics."""
 
         def plan() -> tuple[Completion, list[RequestGroup]]:
-            completion = parse(body, self._config)
+            completion = parse(fields, self._config)
             return completion, self._planner.groups(completion)
 
         completion, groups = await run_in_threadpool(plan)
-        reply = reply_type(self._config.name, sum(group.input_tokens for group in groups))
+        reply = reply_type(self._name, sum(group.input_tokens for group in groups))
         runner, inbox = self._planner.runner, _Inbox(len(groups), request.receive)
         with ExitStack() as cleanup:
             cleanup.callback(inbox.close)

@@ -16,16 +16,16 @@ _ERROR_TYPES = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Config:
     """The settings and limits that the server was started with."""
 
-    name: str
-    checks_name: bool = False
+    checks_name: bool = False  # a lone model answers only to its name
     api_key: str | None = None
     allowed_origins: Sequence[str] = ()
     options: Mapping[str, Any] = field(default_factory=dict)  # over the checkpoint's, under a request's
-    max_queue: int = 256  # requests, running or waiting
+    max_loaded: int | None = None  # models in memory
+    max_queue: int = 256  # each model's requests, running or waiting
     max_body_bytes: int = 1 << 20
     max_inputs: int = 256  # prompts or sentences in a request
     max_output_tokens: int = 1024
@@ -51,3 +51,9 @@ class ApiError(Exception):
         """Return the error as a JSON object in OpenAI's shape."""
         kind = _ERROR_TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+
+def queue_full(config: Config) -> ApiError:
+    """Make the error for a request that the server has no room for."""
+    message = f"The queue is full: it holds {config.max_queue:,}. Try again in a moment."
+    return ApiError(message, status=429, code="queue_full")

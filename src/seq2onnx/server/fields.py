@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BaseModel, Field
 from seq2onnx.options.generation import OPTIONS
 from seq2onnx.runtime.notices import Notice
 from seq2onnx.server.config import ApiError, Config
-from seq2onnx.server.validation import Body, Flag, Inputs, must_be, read_fields
+from seq2onnx.server.validation import Body, Flag, Inputs, must_be
 
 # OpenAI's fields that we lack, with the values that ask for nothing, and what to do instead.
 Unsupported = Mapping[str, tuple[list[object], str]]
@@ -118,9 +118,8 @@ class CompletionBody(GenerationBody):
     logprobs: TopCount = None
 
 
-def parse_completion(body: bytes, config: Config) -> Completion:
-    """Parse and validate the body of a request to `/v1/completions`."""
-    fields = read_fields(body, config)
+def parse_completion(fields: dict[str, Any], config: Config) -> Completion:
+    """Validate the fields of a request to `/v1/completions`."""
     refuse_unsupported(fields, _UNSUPPORTED)
     request, given = CompletionBody.check(fields, config)
     return request.completion(request.prompt, given)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import logging
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -23,11 +24,27 @@ _ERROR_HEADERS = {
     503: {"Connection": "close"},
 }
 
+_log = logging.getLogger("seq2onnx.server")
+
 
 def json_response(body: Mapping[str, Any], status: int = 200) -> Response:
     """Build the response for a short JSON body."""
     # ASCII escapes keep a lone surrogate, quoted from a bad request, from failing the reply.
     return Response(json.dumps(body), status, _ERROR_HEADERS.get(status), "application/json")
+
+
+def as_refusal(error: BaseException) -> ApiError:
+    """Turn any failure into the error that the client is sent, and log one that was not expected.
+
+    uvicorn cancels a request only when the server stops.
+    """
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, asyncio.CancelledError):
+        return ApiError("The server is stopping. Send the request again.", status=503, code="stopping")
+    _log.error("A request failed.", exc_info=error)
+    message = f"The request failed with {type(error).__name__}. The server's log has the cause."
+    return ApiError(message, status=500)
 
 
 def error_response(error: ApiError) -> Response:

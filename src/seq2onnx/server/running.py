@@ -11,10 +11,9 @@ from collections.abc import Callable
 from types import FrameType
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from seq2onnx.errors import Seq2OnnxError
-from seq2onnx.runtime.runner import Runner
-from seq2onnx.server.app import create_app
 from seq2onnx.server.config import Config
 from seq2onnx.server.connections import guarded_protocol, make_h11_linear
 
@@ -47,15 +46,15 @@ def is_loopback(listener: socket.socket) -> bool:
 
 
 def run_server(
-    runner: Runner, config: Config, listener: socket.socket, on_ready: Callable[[str], None]
+    app: ASGIApp, config: Config, listener: socket.socket, on_ready: Callable[[str], None]
 ) -> None:
-    """Serve a model until a signal stops it. `on_ready` is given the URL once the socket listens.
+    """Run an application until a signal stops it. `on_ready` is given the URL once the socket listens.
 
     After SIGTERM it returns when every queued request has been answered or has run out of time.
     """
     make_h11_linear()
     settings = uvicorn.Config(
-        create_app(runner, config),
+        app,
         log_level="warning",
         access_log=False,
         ws="none",

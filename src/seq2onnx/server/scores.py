@@ -22,7 +22,7 @@ from seq2onnx.server.metrics import Metrics
 from seq2onnx.server.planning import Planner
 from seq2onnx.server.replies import Json, finite, usage
 from seq2onnx.server.responses import long_json_response
-from seq2onnx.server.validation import Body, Inputs, read_fields
+from seq2onnx.server.validation import Body, Inputs
 
 _TOKENS_IN_A_TURN = 2048
 
@@ -42,13 +42,13 @@ class Scores:
     Requests take turns on a thread, a few pairs at a time. Bulk requests have a thread of their own.
     """
 
-    def __init__(self, planner: Planner, config: Config, metrics: Metrics) -> None:
-        self._planner, self._config, self._metrics = planner, config, metrics
+    def __init__(self, name: str, planner: Planner, config: Config, metrics: Metrics) -> None:
+        self._name, self._planner, self._config, self._metrics = name, planner, config, metrics
         self._threads = {bulk: ThreadPoolExecutor(1, "seq2onnx-score") for bulk in (False, True)}
 
-    async def answer(self, body: bytes, request: Request, send: Send) -> int:
+    async def answer(self, fields: Json, request: Request, send: Send) -> int:
         """Answer one scoring request, and return its HTTP status for the metrics."""
-        pairs = await run_in_threadpool(self._plan, body)
+        pairs = await run_in_threadpool(self._plan, fields)
         thread = self._threads[is_bulk([pair.tokens for pair in pairs])]
         scores: dict[int, TargetScore] = {}
         for turn in _turns(pairs):
@@ -58,7 +58,7 @@ class Scores:
                 raise ClientDisconnect
         tokens = sum(pair.tokens for pair in pairs)
         data = (_written(index, scores[index]) for index in range(len(pairs)))
-        reply = {"object": "list", "model": self._config.name, "data": data, "usage": usage(tokens, 0)}
+        reply = {"object": "list", "model": self._name, "data": data, "usage": usage(tokens, 0)}
         if warnings := Notices(pair.notices for pair in pairs).messages():
             reply["warnings"] = warnings
         response = await long_json_response(reply)
@@ -71,8 +71,8 @@ class Scores:
         for thread in self._threads.values():
             thread.shutdown(cancel_futures=True)
 
-    def _plan(self, body: bytes) -> list[Pair]:
-        request, fields = ScoreBody.check(read_fields(body, self._config), self._config)
+    def _plan(self, fields: Json) -> list[Pair]:
+        request, fields = ScoreBody.check(fields, self._config)
         sources, targets, planner = request.sources, request.targets, self._planner
         if len(sources) != len(targets) and 1 not in (len(sources), len(targets)):
             counts = f"There are {len(sources)} sources and {len(targets)} targets."

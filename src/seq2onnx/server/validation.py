@@ -75,8 +75,8 @@ class Body(BaseModel, strict=True):
         return options
 
 
-def read_fields(body: bytes, config: Config) -> dict[str, Any]:
-    """Parse a request's JSON body, check the model that it names, and return its non-null fields."""
+def read_fields(body: bytes) -> dict[str, Any]:
+    """Parse a request's JSON body, and return its non-null fields."""
     try:
         fields = json.loads(body)
     except (ValueError, RecursionError) as error:
@@ -85,18 +85,7 @@ def read_fields(body: bytes, config: Config) -> dict[str, Any]:
         raise ApiError("The body must be a JSON object that holds the request's fields.")
     if (count := len(fields)) > _MAX_FIELDS:
         raise ApiError(f"The body has {count:,} fields, and this server takes {_MAX_FIELDS}. Send fewer.")
-    fields = {name: value for name, value in fields.items() if value is not None}
-    check_model(fields.pop("model", config.name), config)
-    return fields
-
-
-def check_model(name: object, config: Config) -> None:
-    """Refuse the name of a model that this server does not answer to."""
-    if not isinstance(name, str):
-        raise ApiError("model must be a string.", "model")
-    if config.checks_name and name != config.name:
-        message = f"There is no model {reprlib.repr(name)}. This server has {config.name!r}."
-        raise ApiError(message, "model", 404, "model_not_found")
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def refuse_many_marks(inputs: Iterable[object], name: str | None) -> None:

@@ -1,6 +1,5 @@
 """Finding terms and spans in text, with no model."""
 
-import json
 import re
 import unicodedata
 
@@ -127,8 +126,8 @@ def test_a_stand_in_that_comes_twice_is_restored_once():
 
 def test_a_clients_patterns_are_never_regular_expressions():
     for sent in ("(a+)+$", [True, "(a+)+$"]):
-        body = json.dumps({"prompt": "a", "protect": sent}).encode()
-        assert parse_completion(body, Config("tiny")).options["protect"][-1] == re.escape("(a+)+$")
+        fields = {"prompt": "a", "protect": sent}
+        assert parse_completion(fields, Config()).options["protect"][-1] == re.escape("(a+)+$")
 
 
 PAIRS = [("ferry", "Fährschiff"), ("stone bridge", "Brücke, steinern")]

@@ -38,6 +38,10 @@ class Threads:
             finally:
                 kept_until[caller] = time.monotonic() + _SECONDS_KEPT
 
+    def share(self, callers: dict[int, float]) -> None:
+        """Take turns with other models on one set of threads. Give each of them the same empty dict."""
+        self._kept_until = callers
+
     def leave(self) -> None:
         """Release the calling thread's share of the kernel threads, so that other callers get it at once."""
         self._kept_until.pop(get_ident(), None)
