@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 from seq2onnx.doctor.saturation import can_saturate, int8_matrices
-from seq2onnx.runtime.foreign.reader import read_outline
+from seq2onnx.runtime.foreign.reader import read_graph
 from tests.support.other_exports import write_signature
 
 
@@ -24,5 +24,5 @@ def test_the_limit_is_on_each_even_odd_pair_of_inputs(tmp_path, start, values, s
     matrix[start : start + 2, 7] = values
     weight = onnx.numpy_helper.from_array(matrix, "w")
     path = write_signature(tmp_path / "m.onnx", {"x": [], "w": []}, {"y": []}, "MatMulInteger", [weight])
-    outline = read_outline(path)
-    assert [can_saturate(outline, found) for found in int8_matrices(outline)] == [saturates]
+    graph = read_graph(path)
+    assert [can_saturate(graph, found) for found in int8_matrices(graph)] == [saturates]

@@ -16,9 +16,9 @@ from seq2onnx.doctor.transformers_js import check_transformers_js, is_made_for_t
 from seq2onnx.doctor.trial import Trial
 from seq2onnx.errors import FolderError, InputError, OptionError, TokenizerError
 from seq2onnx.formats.manifest import parse_precision
-from seq2onnx.runtime.foreign.data_files import data_names
 from seq2onnx.runtime.foreign.graphs import Graph
 from seq2onnx.runtime.foreign.plans import Plan
+from seq2onnx.runtime.foreign.sidecars import data_names
 from seq2onnx.runtime.single_file import SingleFileLocation
 from seq2onnx.sources.hub import locate
 from seq2onnx.sources.location import Location, find_location
@@ -78,9 +78,7 @@ class _Examination:
         report.findings.append(Finding("whole-loop", _WHOLE_LOOP, in_libraries(Effect.FAILS)))
         try:
             graph = file.graph
-            report.files = [
-                FileSummary(file.name, graph.role.value, record.precision, graph.outline.total_bytes)
-            ]
+            report.files = [FileSummary(file.name, graph.role.value, record.precision, graph.total_bytes)]
             data_names(file.location, graph)
             report.findings += check_optional_inputs(self.subject, file)
             if self._may_load([graph]):
@@ -98,9 +96,7 @@ class _Examination:
         nothing_to_examine = not (subject.manifest or found.graphs or found.unreadable)
         if subject.plan is None and (nothing_to_examine or found.plans()):
             raise found.why_none(subject.precision)
-        report.files = [
-            FileSummary(g.name, g.role.value, g.precision, g.outline.total_bytes) for g in subject.graphs
-        ]
+        report.files = [FileSummary(g.name, g.role.value, g.precision, g.total_bytes) for g in subject.graphs]
         report.made_for = {Runtime.ONNX_RUNTIME}
         report.findings += [*check_storage(subject), *check_manifest(subject)]
         if subject.plan:
@@ -150,4 +146,4 @@ class _Examination:
 
 
 def _size(graphs: list[Graph]) -> int:
-    return sum(graph.outline.total_bytes for graph in graphs)
+    return sum(graph.total_bytes for graph in graphs)

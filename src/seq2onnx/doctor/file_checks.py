@@ -9,7 +9,7 @@ from seq2onnx.doctor.mending import export_again
 from seq2onnx.errors import FolderError
 from seq2onnx.formats.manifest import FileRecord, Manifest, faulty_files
 from seq2onnx.loading.exported import check_files, fetch_export
-from seq2onnx.runtime.foreign.data_files import data_names
+from seq2onnx.runtime.foreign.sidecars import data_names
 from seq2onnx.verify.report import Effect, Finding, Report, Runtime, everywhere
 from seq2onnx.verify.subjects import Subject
 

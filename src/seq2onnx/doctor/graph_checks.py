@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from seq2onnx.doctor.mending import export_again
 from seq2onnx.errors import Seq2OnnxError
+from seq2onnx.runtime.foreign.engine import why_head_is_lost
 from seq2onnx.runtime.foreign.graphs import Role
-from seq2onnx.runtime.foreign.heads import why_head_is_lost
 from seq2onnx.runtime.foreign.plans import Plan
 from seq2onnx.runtime.single_file import SingleFileLocation
 from seq2onnx.verify.report import Effect, Finding, Runtime, everywhere
@@ -65,7 +65,7 @@ def check_graphs(subject: Subject, plan: Plan) -> Iterator[Finding]:
 
 def check_optional_inputs(subject: Subject, file: SingleFileLocation) -> Iterator[Finding]:
     """Report a model.onnx whose options are optional inputs, which JavaScript cannot set."""
-    if not file.record.with_tokenizer and "num_beams" not in file.graph.outline.inputs:
+    if not file.record.with_tokenizer and "num_beams" not in file.graph.inputs:
         cause = "JavaScript cannot set its optional inputs: Node ignores them, and the web build throws."
         mend = export_again(subject, "--required-inputs")
         yield Finding("optional-inputs", cause, {Runtime.ONNX_RUNTIME: Effect.CAVEAT}, mend)

@@ -9,9 +9,8 @@ from __future__ import annotations
 import numpy as np
 
 from seq2onnx.doctor.mending import export_again
-from seq2onnx.runtime.foreign.data_files import fetch_whole
-from seq2onnx.runtime.foreign.graphs import Graph
-from seq2onnx.runtime.foreign.outline import INT8, Outline, Weight
+from seq2onnx.runtime.foreign.graphs import INT8, Graph, Weight
+from seq2onnx.runtime.foreign.sidecars import fetch_whole
 from seq2onnx.verify.report import Effect, Finding, Report, everywhere
 from seq2onnx.verify.subjects import Subject
 
@@ -27,15 +26,15 @@ def check_saturation(subject: Subject, report: Report, downloaded: list[Graph]) 
     """Add to a report the int8 matrices that can saturate. On the Hub, only `downloaded` graphs are read."""
     counts = []
     for graph in subject.graphs:
-        matrices = int8_matrices(graph.outline)
-        if matrices and graph.outline.data_files and not subject.location.source.is_local:
+        matrices = int8_matrices(graph)
+        if matrices and graph.data_files and not subject.location.source.is_local:
             if graph not in downloaded:
                 report.notes.append(
                     f"The weights of {graph.name} were not downloaded to check them for saturation."
                 )
                 continue
             fetch_whole(subject.location, [graph])
-        if unsafe := sum(can_saturate(graph.outline, matrix) for matrix in matrices):
+        if unsafe := sum(can_saturate(graph, matrix) for matrix in matrices):
             counts.append(f"{unsafe} of {len(matrices)} in {graph.name}")
     if counts:
         cause = (
@@ -46,22 +45,22 @@ def check_saturation(subject: Subject, report: Report, downloaded: list[Graph]) 
         report.findings.append(Finding("int8-saturation", cause, everywhere(Effect.UNRELIABLE), mend))
 
 
-def int8_matrices(outline: Outline) -> set[Weight]:
+def int8_matrices(graph: Graph) -> set[Weight]:
     """Return the int8 weights that a graph multiplies with integer activations."""
-    dequantized = {n.outputs[0]: n.inputs[0] for n in outline.nodes if n.operator == "DequantizeLinear"}
+    dequantized = {n.outputs[0]: n.inputs[0] for n in graph.nodes if n.operator == "DequantizeLinear"}
     names = []
-    for node in outline.nodes:
+    for node in graph.nodes:
         if (index := _MATRIX_INPUT.get(node.operator)) is not None:
             names += node.inputs[index : index + 1]
         elif node.operator == "MatMul" and all(name in dequantized for name in node.inputs):
             names.append(dequantized[node.inputs[1]])  # ONNX Runtime fuses this into an integer matmul
-    weights = filter(None, map(outline.weights.get, names))
+    weights = filter(None, map(graph.weights.get, names))
     return {w for w in weights if w.element == INT8 and len(w.shape) == 2 and w.offset is not None}
 
 
-def can_saturate(outline: Outline, matrix: Weight) -> bool:
+def can_saturate(graph: Graph, matrix: Weight) -> bool:
     """Say whether any even-odd pair of a matrix's rows has a sum that can overflow 16 bits."""
-    for block in outline.blocks(matrix):
+    for block in graph.blocks(matrix):
         sums = block[0 : len(block) // 2 * 2 : 2].astype(np.int16) + block[1::2]
         if np.abs(sums).max(initial=0) > _SAFE_SUM:
             return True

@@ -80,7 +80,7 @@ def _layout(subject: Subject, plan: Plan) -> Finding:
         plan.decoder.name: f"onnx/decoder_model_merged{suffix}.onnx",
     }
     targets = {name: target for name, target in targets.items() if name != target}
-    can_copy = subject.settings_folder == "" and not any(graph.outline.data_files for graph in plan.graphs)
+    can_copy = subject.settings_folder == "" and not any(graph.data_files for graph in plan.graphs)
     mend = copy_files(subject, targets) if can_copy else export_again(subject)
     return Finding("js-layout", cause + "and the graphs are elsewhere.", _FAILS, mend)
 
@@ -95,16 +95,16 @@ def _check_roles(subject: Subject, opened: list[Graph]) -> Iterator[Finding]:
 
 
 def _check_versions(subject: Subject, graphs: list[Graph]) -> Iterator[Finding]:
-    if newer := [graph for graph in graphs if graph.outline.ir_version > _NEWEST_IR_VERSION]:
+    if newer := [graph for graph in graphs if graph.ir_version > _NEWEST_IR_VERSION]:
         names = [graph.name for graph in newer]
         yield Finding(
             "ir-version",
-            f"IR version {max(graph.outline.ir_version for graph in newer)} ({', '.join(names)}) is too new "
+            f"IR version {max(graph.ir_version for graph in newer)} ({', '.join(names)}) is too new "
             f"for browsers. Only versions up to {_NEWEST_IR_VERSION} load in every transformers.js.",
             _UNRELIABLE,
             set_ir_version(subject, names, _NEWEST_IR_VERSION),
         )
-    if (opset := max(graph.outline.opset for graph in graphs)) > _NEWEST_OPSET:
+    if (opset := max(graph.opset for graph in graphs)) > _NEWEST_OPSET:
         cause = f"Opset {opset} is too new for transformers.js 3, which reads up to {_NEWEST_OPSET}."
         yield Finding("opset", cause, _UNRELIABLE, export_again(subject))
 
@@ -137,7 +137,7 @@ def _check_external_data(subject: Subject, opened: list[Graph], config: Json) ->
     declared = settings.get("use_external_data_format")
     needed, wrong = {}, []
     for graph in opened:
-        name, locations = posixpath.basename(graph.name), graph.outline.data_files.keys()
+        name, locations = posixpath.basename(graph.name), graph.data_files.keys()
         fetched = {f"{name}_data_{index}" if index else f"{name}_data" for index in range(len(locations))}
         if locations != fetched:
             cause = (

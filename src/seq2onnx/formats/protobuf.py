@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import mmap
 from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
+
+from seq2onnx.errors import FolderError
 
 Buffer = mmap.mmap | bytes
 
@@ -29,6 +33,20 @@ class Field(NamedTuple):
     start: int  # `start:end` is the payload, and `tag:end` the whole field
     end: int
     tag: int
+
+
+@contextmanager
+def mapped(path: Path) -> Iterator[Buffer]:
+    """Map a protobuf file into memory, read-only."""
+    try:
+        with path.open("rb") as file:
+            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else None
+    except OSError as error:
+        raise FolderError(f"Cannot read {path}: {error.strerror}. Check the path and its access.") from error
+    if data is None:
+        raise FolderError(f"{path} is empty. Copy or download it again.")
+    with data:
+        yield data
 
 
 def fields(data: Buffer, message: Field | None = None) -> Iterator[Field]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import mmap
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -43,13 +42,13 @@ class SingleFile:
     def read(cls, path: Path) -> SingleFile | None:
         """Read seq2onnx's metadata from an ONNX file, or return None if the file has none."""
         try:
-            with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            with protobuf.mapped(path) as data:
                 entries = (field for field in protobuf.fields(data) if field.number == _METADATA_FIELD)
                 pairs = [protobuf.by_number(data, entry) for entry in entries]
                 metadata = {
                     protobuf.text(data, pair.get(1)): protobuf.text(data, pair.get(2)) for pair in pairs
                 }
-        except (OSError, ValueError):
+        except (FolderError, ValueError):
             return None
         if METADATA_KEY not in metadata:
             return None

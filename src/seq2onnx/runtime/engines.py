@@ -91,10 +91,9 @@ def open_step(folder: Path, manifest: Manifest, precision: str, settings: Sessio
 def open_portable(folder: Path, manifest: Manifest, precision: str, settings: SessionSettings) -> Engine:
     """Open the encoder and decoder that other runtimes use, as if another tool had exported them."""
     from seq2onnx.runtime.foreign.engine import ForeignEngine
-    from seq2onnx.runtime.foreign.graphs import Graph
     from seq2onnx.runtime.foreign.plans import Plan
-    from seq2onnx.runtime.foreign.reader import read_outline
+    from seq2onnx.runtime.foreign.reader import read_graph
 
     graphs = manifest.precisions[precision]
-    decoder, encoder = (Graph(name, read_outline(folder / name)) for name in (graphs.decoder, graphs.encoder))
+    decoder, encoder = (read_graph(folder / name, name) for name in (graphs.decoder, graphs.encoder))
     return ForeignEngine(Plan(decoder, encoder), folder, {}, settings, Limits.of(manifest.shapes))

@@ -16,10 +16,9 @@ from seq2onnx.options import GenerationOptions, read_defaults
 from seq2onnx.results import Hypothesis, Result
 from seq2onnx.runtime import notices
 from seq2onnx.runtime.decoding.settings import DecodingSettings
-from seq2onnx.runtime.foreign.data_files import fetch_whole
 from seq2onnx.runtime.foreign.graphs import Graph
-from seq2onnx.runtime.foreign.reader import read_outline
-from seq2onnx.runtime.foreign.sidecars import Sidecars
+from seq2onnx.runtime.foreign.reader import read_graph
+from seq2onnx.runtime.foreign.sidecars import Sidecars, fetch_whole
 from seq2onnx.runtime.inputs import InputTokenizer, all_usable, is_blank, is_missing
 from seq2onnx.runtime.ort.sessions import SessionSettings
 from seq2onnx.runtime.ort.single_file import Answer, ids_feed, input_names, read_answers, run, text_feed
@@ -66,7 +65,7 @@ class SingleFileLocation:
     @cached_property
     def graph(self) -> Graph:
         """Read the inputs, outputs and nodes of a one-file model's ONNX graph, without its weights."""
-        return Graph(self.name, read_outline(self.location.source.fetch(self.name)))
+        return read_graph(self.location.source.fetch(self.name), self.name)
 
     def fetch(self) -> Path:
         """Fetch a one-file model's ONNX graph and any external data, and return the graph's local path."""

@@ -7,8 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from seq2onnx.errors import FolderError
-from seq2onnx.runtime.foreign.graphs import Graph
-from seq2onnx.runtime.foreign.reader import read_outline
+from seq2onnx.runtime.foreign.reader import read_graph
 from tests.support import other_exports as made
 
 
@@ -32,7 +31,7 @@ def test_the_outline_agrees_with_the_onnx_package(is_external):
     folder = made.with_external_data("t5") / "onnx" if is_external else made.optimum("t5", "cached")
     model, outline = (
         onnx.load(folder / "decoder_model_merged.onnx"),
-        read_outline(folder / "decoder_model_merged.onnx"),
+        read_graph(folder / "decoder_model_merged.onnx"),
     )
     assert (outline.ir_version, outline.opset) == (model.ir_version, model.opset_import[0].version)
     assert bool(outline.data_files) == is_external
@@ -66,7 +65,7 @@ def test_the_outline_agrees_with_the_onnx_package(is_external):
 def test_other_files_are_named_for_what_they_are(tmp_path, content, message):
     (tmp_path / "model.onnx").write_bytes(content)
     with pytest.raises(FolderError, match=message):
-        read_outline(tmp_path / "model.onnx")
+        read_graph(tmp_path / "model.onnx")
 
 
 def test_a_file_cut_anywhere_is_called_cut_short(small, tmp_path):
@@ -74,7 +73,7 @@ def test_a_file_cut_anywhere_is_called_cut_short(small, tmp_path):
     for size in range(2, len(content)):
         (tmp_path / "cut.onnx").write_bytes(content[:size])
         with pytest.raises(FolderError, match="cut short"):
-            read_outline(tmp_path / "cut.onnx")
+            read_graph(tmp_path / "cut.onnx")
 
 
 @settings(max_examples=400)
@@ -85,6 +84,6 @@ def test_changed_bytes_raise_nothing_but_our_error(small, changes):
         content[position % len(content)] = byte
     path.write_bytes(content)
     with contextlib.suppress(FolderError):
-        graph = Graph("changed.onnx", read_outline(path))
+        graph = read_graph(path)
         assert graph.precision in ("fp32", "fp16", "int8")
         assert graph.is_headless in (True, False)

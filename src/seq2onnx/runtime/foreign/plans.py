@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from seq2onnx.errors import FolderError
 from seq2onnx.runtime.foreign import names
 from seq2onnx.runtime.foreign.graphs import Graph, Role
-from seq2onnx.runtime.foreign.reader import read_outline
+from seq2onnx.runtime.foreign.reader import read_graph
 from seq2onnx.sources.location import Location
 
 EXPORT_AGAIN = "Export the checkpoint with `seq2onnx export CHECKPOINT OUT`"
@@ -67,7 +67,7 @@ class Scan:
 
     def read(self, name: str) -> None:
         try:
-            self.graphs.append(Graph(name, read_outline(self.location.source.fetch(name))))
+            self.graphs.append(read_graph(self.location.source.fetch(name), name))
         except FolderError as error:
             self.unreadable[name] = error
 
@@ -199,11 +199,10 @@ def _obstacle(graph: Graph, found: Scan) -> str:
             "exported."
         )
     if role in (Role.DECODER_ONLY, Role.OTHER):
-        outline = graph.outline
         what = "a decoder-only language model" if role is Role.DECODER_ONLY else "another kind of model"
         return (
-            f"{subject} is not an encoder-decoder text model but {what}: it takes {_some(outline.inputs)} "
-            f"and gives {_some(outline.outputs)}. Pass a model such as T5, BART, Marian or NLLB."
+            f"{subject} is not an encoder-decoder text model but {what}: it takes {_some(graph.inputs)} "
+            f"and gives {_some(graph.outputs)}. Pass a model such as T5, BART, Marian or NLLB."
         )
     if Role.ENCODER not in roles:
         return f"{subject} is a decoder, and there is no encoder beside it. Copy the encoder's file there."

@@ -1,24 +1,29 @@
-"""Reading an ONNX file's outline without its weights. The field numbers are those of onnx.proto."""
+"""Reads an ONNX file without its weights, and frees its fixed axes. The field numbers are onnx.proto's."""
 
 from __future__ import annotations
 
 import math
-import mmap
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from seq2onnx.errors import FolderError
-from seq2onnx.formats.protobuf import Buffer, CutShortError, Field, by_number, fields, integers, text
-from seq2onnx.runtime.foreign.outline import DTYPES, GraphValue, Node, Outline, Weight
+from seq2onnx.formats.protobuf import (
+    Buffer,
+    CutShortError,
+    Field,
+    by_number,
+    encode,
+    encode_header,
+    fields,
+    integers,
+    mapped,
+    text,
+)
+from seq2onnx.runtime.foreign.graphs import DTYPES, Graph, GraphValue, Node, Weight
 
-MODEL_GRAPH = 7
-GRAPH_INPUT, GRAPH_OUTPUT, GRAPH_VALUE_INFO = 11, 12, 13
-
-_MODEL_IR_VERSION, _MODEL_OPSET = 1, 8
-_GRAPH_NODE, _GRAPH_INITIALIZER = 1, 5
+_MODEL_IR_VERSION, _MODEL_GRAPH, _MODEL_OPSET = 1, 7, 8
+_GRAPH_NODE, _GRAPH_INITIALIZER, _GRAPH_INPUT, _GRAPH_OUTPUT, _GRAPH_VALUE_INFO = 1, 5, 11, 12, 13
 _NODE_INPUT, _NODE_OUTPUT, _NODE_OPERATOR, _NODE_ATTRIBUTE = 1, 2, 4, 5
 _ATTRIBUTE_NAME, _ATTRIBUTE_INTEGER, _ATTRIBUTE_TENSOR, _ATTRIBUTE_GRAPH = 1, 3, 5, 6
 _TENSOR_DIMS, _TENSOR_TYPE, _TENSOR_FLOATS, _TENSOR_NAME = 1, 2, 4, 8
@@ -35,7 +40,8 @@ _LOOKALIKES = (
 )
 
 
-def read_outline(path: Path) -> Outline:
+def read_graph(path: Path, name: str = "") -> Graph:
+    """Read the structure of an ONNX file, whose path inside its source is `name`."""
     with mapped(path) as data:
         # Every writer puts the IR version first, and it is a small number.
         if len(data) < 2 or data[0] != _MODEL_IR_VERSION << 3 or not 0 < data[1] < 64 or data[8:10] == b'{"':
@@ -46,28 +52,15 @@ def read_outline(path: Path) -> Outline:
             raise _cut_short(path, len(data), f"at least {error.needed:,}") from error
         except ValueError as error:
             raise _not_onnx(path, data[:64]) from error
-        if not {MODEL_GRAPH, _MODEL_OPSET} <= {field.number for field in top}:
+        if not {_MODEL_GRAPH, _MODEL_OPSET} <= {field.number for field in top}:
             raise _cut_short(path, len(data), "more")
         try:
-            return _read_model(data, top, Outline(path))
+            return _read_model(data, top, Graph(name, path))
         except (ValueError, RecursionError) as error:
             raise FolderError(f"{path} is damaged ({error}). Copy or download it again.") from error
 
 
-@contextmanager
-def mapped(path: Path) -> Iterator[Buffer]:
-    try:
-        with path.open("rb") as file:
-            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else None
-    except OSError as error:
-        raise FolderError(f"Cannot read {path}: {error.strerror}. Check the path and its access.") from error
-    if data is None:
-        raise FolderError(f"{path} is empty. Copy or download it again.")
-    with data:
-        yield data
-
-
-def read_graph_value(data: Buffer, message: Field) -> GraphValue:
+def _read_graph_value(data: Buffer, message: Field) -> GraphValue:
     info = by_number(data, message)
     tensor_type = by_number(data, by_number(data, info.get(2)).get(1))
     axes = [by_number(data, axis) for axis in fields(data, tensor_type[2])] if 2 in tensor_type else []
@@ -76,33 +69,33 @@ def read_graph_value(data: Buffer, message: Field) -> GraphValue:
     return GraphValue(text(data, info.get(1)), tensor_type[1].value if 1 in tensor_type else 0, shape)
 
 
-def _read_model(data: Buffer, top: list[Field], outline: Outline) -> Outline:
+def _read_model(data: Buffer, top: list[Field], graph: Graph) -> Graph:
     for field in top:
         if field.number == _MODEL_IR_VERSION:
-            outline.ir_version = field.value
+            graph.ir_version = field.value
         elif field.number == _MODEL_OPSET:
             opset = by_number(data, field)
             if text(data, opset.get(1)) in ("", "ai.onnx") and 2 in opset:
-                outline.opset = opset[2].value
-        elif field.number == MODEL_GRAPH:
-            _read_graph(data, field, outline, is_main=True)
+                graph.opset = opset[2].value
+        elif field.number == _MODEL_GRAPH:
+            _read_graph(data, field, graph, is_main=True)
     # Old exporters list every weight as an input too.
-    outline.inputs = {name: value for name, value in outline.inputs.items() if name not in outline.weights}
-    return outline
+    graph.inputs = {name: value for name, value in graph.inputs.items() if name not in graph.weights}
+    return graph
 
 
-def _read_graph(data: Buffer, graph: Field, outline: Outline, is_main: bool = False) -> None:
-    for field in fields(data, graph):
+def _read_graph(data: Buffer, message: Field, graph: Graph, is_main: bool = False) -> None:
+    for field in fields(data, message):
         if field.number == _GRAPH_NODE:
-            _read_node(data, field, outline)
+            _read_node(data, field, graph)
         elif field.number == _GRAPH_INITIALIZER:
-            _read_weight(data, field, outline)
-        elif is_main and field.number in (GRAPH_INPUT, GRAPH_OUTPUT):
-            value = read_graph_value(data, field)
-            (outline.inputs if field.number == GRAPH_INPUT else outline.outputs)[value.name] = value
+            _read_weight(data, field, graph)
+        elif is_main and field.number in (_GRAPH_INPUT, _GRAPH_OUTPUT):
+            value = _read_graph_value(data, field)
+            (graph.inputs if field.number == _GRAPH_INPUT else graph.outputs)[value.name] = value
 
 
-def _read_node(data: Buffer, message: Field, outline: Outline) -> None:
+def _read_node(data: Buffer, message: Field, graph: Graph) -> None:
     operator, inputs, outputs, settings = "", [], [], {}
     for field in fields(data, message):
         if field.number == _NODE_INPUT:
@@ -114,15 +107,15 @@ def _read_node(data: Buffer, message: Field, outline: Outline) -> None:
         elif field.number == _NODE_ATTRIBUTE:
             attribute = by_number(data, field)
             if _ATTRIBUTE_GRAPH in attribute:
-                _read_graph(data, attribute[_ATTRIBUTE_GRAPH], outline)
+                _read_graph(data, attribute[_ATTRIBUTE_GRAPH], graph)
             elif _ATTRIBUTE_TENSOR in attribute:
-                _read_weight(data, attribute[_ATTRIBUTE_TENSOR], outline, "".join(outputs))
+                _read_weight(data, attribute[_ATTRIBUTE_TENSOR], graph, "".join(outputs))
             elif _ATTRIBUTE_INTEGER in attribute:
                 settings[text(data, attribute.get(_ATTRIBUTE_NAME))] = attribute[_ATTRIBUTE_INTEGER].value
-    outline.nodes.append(Node(operator, inputs, outputs, settings))
+    graph.nodes.append(Node(operator, inputs, outputs, settings))
 
 
-def _read_weight(data: Buffer, message: Field, outline: Outline, name: str = "") -> None:
+def _read_weight(data: Buffer, message: Field, graph: Graph, name: str = "") -> None:
     shape: list[int] = []
     single: dict[int, Field] = {}
     external: dict[str, str] = {}
@@ -141,11 +134,11 @@ def _read_weight(data: Buffer, message: Field, outline: Outline, name: str = "")
         length = int(external.get("length", implied))
         if min(offset, length) < 0:
             raise ValueError("a weight has a negative offset or length")
-        outline.data_files[location] = max(outline.data_files.get(location, 0), offset + length)
+        graph.data_files[location] = max(graph.data_files.get(location, 0), offset + length)
     elif values := single.get(_TENSOR_BYTES) or single.get(_TENSOR_FLOATS):
         offset = values.start
     name = name or text(data, single.get(_TENSOR_NAME))
-    outline.weights[name] = Weight(element, tuple(shape), location, offset)
+    graph.weights[name] = Weight(element, tuple(shape), location, offset)
 
 
 def _not_onnx(path: Path, start: bytes) -> FolderError:
@@ -158,3 +151,37 @@ def _cut_short(path: Path, size: int, needed: str) -> FolderError:
     return FolderError(
         f"{path} is cut short: it has {size:,} bytes and should have {needed}. Copy or download it again."
     )
+
+
+def with_dynamic_axes(path: Path, graph: Graph) -> bytes:
+    """Copy an ONNX graph in memory, with its fixed batch sizes and lengths declared as dynamic axes."""
+    parts: list[bytes] = []
+    with mapped(path) as data:
+        for field in fields(data):
+            if field.number == _MODEL_GRAPH:
+                freed = [_dynamic_field(data, inner, graph) for inner in fields(data, field)]
+                parts += [encode_header(_MODEL_GRAPH, sum(map(len, freed))), *freed]
+            else:
+                parts.append(data[field.tag : field.end])
+    return b"".join(parts)
+
+
+def _dynamic_field(data: Buffer, field: Field, graph: Graph) -> bytes:
+    if field.number == _GRAPH_VALUE_INFO:  # inferred from the old declarations
+        return b""
+    if field.number == _GRAPH_OUTPUT:
+        return encode(_GRAPH_OUTPUT, _declare(_read_graph_value(data, field), ()))
+    if field.number == _GRAPH_INPUT and (value := _read_graph_value(data, field)).name in graph.inputs:
+        free = {2: (0, 1), 3: (0, 1), 4: (0, 2)}.get(len(value.shape), ())
+        shape = tuple(
+            f"{value.name}_{axis}" if axis in free else size for axis, size in enumerate(value.shape)
+        )
+        return encode(_GRAPH_INPUT, _declare(value, shape))
+    return data[field.tag : field.end]
+
+
+def _declare(value: GraphValue, shape: tuple[int | str, ...]) -> bytes:
+    """Serialize the ONNX ValueInfoProto that declares a graph's input or output with this shape."""
+    axes = b"".join(encode(1, encode(1 if isinstance(size, int) else 2, size)) for size in shape)
+    tensor_type = encode(1, value.element) + (encode(2, axes) if shape else b"")
+    return encode(1, value.name) + encode(2, encode(1, tensor_type))

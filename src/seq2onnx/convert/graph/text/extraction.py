@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 from pathlib import Path
 
 import onnx
@@ -18,7 +17,7 @@ _NAME = onnx.TensorProto.NAME_FIELD_NUMBER
 
 def without_loop(path: Path) -> bytes:
     """Return `text_model.onnx` without its transformer and decoding loop, with `sequences` as an input."""
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+    with protobuf.mapped(path) as data:
         outer = list(protobuf.fields(data))
         inner = [field for graph in outer if graph.number == _GRAPH for field in protobuf.fields(data, graph)]
         nodes = [field for field in inner if field.number == _NODE]
