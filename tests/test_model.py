@@ -94,8 +94,10 @@ def test_score_covers_the_labels(model):
     assert same.token_ids == ids_of(model, "cat") and same.score == pytest.approx(0, abs=1e-3)
     assert [value < -10 for value in other.token_logprobs] == [False, True, False, False]
     assert model.score("cat", "cot") == [other] and model.score([], []) == []
-    with pytest.raises(InputError, match="2 sources and 1 targets"):
-        model.score(["a", "b"], ["a"])
+    assert model.score("cat", ["cat", "cot"]) == [same, other]
+    assert model.score(["cot", "cat"], "cot")[1] == other
+    with pytest.raises(InputError, match="2 sources and 3 targets"):
+        model.score(["a", "b"], ["a"] * 3)
     with pytest.raises(OptionError, match="does not use num_beams"):
         model.score("a", "b", num_beams=2)
 

@@ -99,14 +99,18 @@ class Model:
     def score(
         self, sources: Input | Sequence[Input], targets: Input | Sequence[Input], **options: Any
     ) -> list[TargetScore]:
-        """Compute the log-probability of each target's tokens, end token included, given its source."""
+        """Compute the log-probability of each target's tokens, end token included, given its source.
+
+        A lone source or target is paired with each of the others. Equal sources are encoded once.
+        """
         chosen = self.defaults.merge(options)
         if unused := sorted(options.keys() - set(SCORE_OPTIONS)):
             raise OptionError(f"score does not use {', '.join(unused)}. It takes {', '.join(SCORE_OPTIONS)}.")
-        (source_items, single), (target_items, _) = as_batch(sources), as_batch(targets)
-        if len(source_items) != len(target_items):
+        (source_items, one_source), (target_items, one_target) = as_batch(sources), as_batch(targets)
+        counts, single = (len(source_items), len(target_items)), one_source and one_target
+        if counts[0] != counts[1] and 1 not in counts:
             raise InputError(
-                f"There are {len(source_items)} sources and {len(target_items)} targets. Pass them in pairs."
+                f"There are {counts[0]} sources and {counts[1]} targets. Pass pairs, or only one of either."
             )
         pairs = tokenize_pairs(self.runner, source_items, target_items, chosen, options, single=single)
         warn([pair.notices for pair in pairs])
