@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import aclosing, closing
 from itertools import chain
 from typing import Any, overload
 
 from seq2onnx.errors import InputError, OptionError, notify
 from seq2onnx.options import GenerationOptions
 from seq2onnx.results import Result, TargetScore
+from seq2onnx.runtime import calls
 from seq2onnx.runtime.decoding.callbacks import Callbacks
 from seq2onnx.runtime.decoding.settings import DecodingSettings
 from seq2onnx.runtime.groups import RequestGroup
-from seq2onnx.runtime.inputs import Input, all_usable, as_batch, is_missing
-from seq2onnx.runtime.notices import cut_outputs, warn
+from seq2onnx.runtime.inputs import Input, all_usable, as_batch, as_iterator, at_index, is_missing
+from seq2onnx.runtime.notices import Notices, cut_outputs, warn
 from seq2onnx.runtime.pairs import SCORE_OPTIONS, score_pairs, tokenize_pairs
 from seq2onnx.runtime.protocol import Engine
 from seq2onnx.runtime.runner import Runner, TextStream
@@ -25,10 +27,10 @@ _RAISE_THE_LIMIT = "Raise max_new_tokens to get the rest."
 
 
 class Model:
-    """A model that `seq2onnx.load` has opened. Several threads may call it at once.
+    """A model that `seq2onnx.load` has opened. Calls from several threads or tasks share its batches.
 
     Keyword options are the fields of `GenerationOptions`, and override the checkpoint's `defaults`.
-    `generate` and `stream` also take the functions `logits_processor` and `prefix_allowed_tokens_fn`.
+    The calls that generate also take the functions `logits_processor` and `prefix_allowed_tokens_fn`.
     """
 
     def __init__(self, engine: Engine, tokenizer: Tokenizer, defaults: GenerationOptions) -> None:
@@ -73,28 +75,52 @@ class Model:
 
         None or NaN in a list gives an empty result. `progress` shows a bar.
         """
+        groups, finish = self._begin(inputs, options)
+        if progress:
+            _decode_with_bar(self.runner, groups)
+        else:
+            self.runner.decode(groups)
+        return finish()
+
+    @overload
+    async def agenerate(self, inputs: Input, **options: Any) -> Result: ...
+
+    @overload
+    async def agenerate(self, inputs: Sequence[Input | None], **options: Any) -> list[Result]: ...
+
+    async def agenerate(
+        self, inputs: Input | Sequence[Input | None], **options: Any
+    ) -> Result | list[Result]:
+        """Generate as `generate` does, without blocking the event loop. Cancelling it stops the work."""
+        groups, finish = await calls.in_thread(self._begin, inputs, options)
+        await calls.decode_async(self.runner.batcher, groups)
+        return await calls.in_thread(finish)
+
+    def generate_iter(self, inputs: Iterable[Input | None], **options: Any) -> Generator[Result, None, None]:
+        """Yield a result for each input, in order, reading only a bounded way ahead of the results.
+
+        A bad input raises its error, with its index, after the results before it.
+        """
         settings = self._settings(options)
-        items, single = as_batch(inputs)
-        items = ["" if is_missing(item) else item for item in items]
-        groups = all_usable(self.runner.groups(items, settings), single)
-        results = _run_with_bar(self.runner, groups) if progress else self.runner.run(groups)
-        self._warn_if_cut(results, settings, options)
-        return results[0] if single else results
+        batches = self.runner.batches(calls.read_ahead(as_iterator(inputs)), settings)
+        return self._results_in_order(batches, settings, options)
 
     def stream(self, text: Input, **options: Any) -> Iterator[str]:
         """Yield the output's text in pieces, as it is generated.
 
         The pieces join to the text of `generate`. With beams, a piece comes once every beam agrees on it.
         """
-        settings = self._settings(options)
-        if settings.options.num_return_sequences > 1:
-            raise OptionError("stream gives one output. Set num_return_sequences to 1, or call generate.")
-        items, single = as_batch(text)
-        if not single:
-            raise InputError("stream takes one string or one list of token ids. For several, call generate.")
-        group = self.runner.group(items[0], settings)
-        warn([group.notices])
-        return self._pieces(group)
+        return self._pieces(*self._begin_stream(text, options))
+
+    async def astream(self, text: Input, **options: Any) -> AsyncGenerator[str, None]:
+        """Yield the pieces that `stream` does, without blocking the event loop. Closing it stops the work."""
+        group, stream = await calls.in_thread(self._begin_stream, text, options)
+        async with aclosing(calls.follow_async(self.runner.batcher, [group], stream.read)) as pieces:
+            async for piece in pieces:
+                yield piece
+        if rest := await calls.in_thread(stream.read):
+            yield rest
+        await calls.in_thread(self._warn_after_stream, group)
 
     def score(
         self, sources: Input | Sequence[Input], targets: Input | Sequence[Input], **options: Any
@@ -120,11 +146,57 @@ class Model:
         callbacks = {name: options.pop(name) for name in _CALLBACKS if name in options}
         return self.runner.settings(options, Callbacks(**callbacks) if callbacks else None)
 
-    def _pieces(self, group: RequestGroup) -> Iterator[str]:
-        stream = TextStream(self.runner, group)
-        for _ in chain(self.runner.steps([group]), [None]):  # once more, when other workers are done too
-            if piece := stream.read():
-                yield piece
+    def _begin(
+        self, inputs: object, options: dict[str, Any]
+    ) -> tuple[list[RequestGroup], Callable[[], Result | list[Result]]]:
+        """Tokenize a call's inputs. Also return a function that gives its results once they are decoded."""
+        settings = self._settings(options)
+        items, single = as_batch(inputs)
+        items = ["" if is_missing(item) else item for item in items]
+        groups = all_usable(self.runner.groups(items, settings), single)
+        warn([group.notices for group in groups])
+
+        def finish() -> Result | list[Result]:
+            results = self.runner.results(groups, single)
+            self._warn_if_cut(results, settings, options)
+            return results[0] if single else results
+
+        return groups, finish
+
+    def _results_in_order(
+        self, batches: Iterator[list[RequestGroup]], settings: DecodingSettings, given: Mapping[str, Any]
+    ) -> Generator[Result, None, None]:
+        runner, has_cut = self.runner, False
+        with Notices() as notices, closing(calls.decode_in_order(runner.batcher, batches)) as ended:
+            for index, task in enumerate(chain.from_iterable(ended)):
+                if error := task.error or task.group.error:
+                    raise at_index(index, error) if isinstance(error, InputError) else error
+                result = runner.result(task.group)
+                notices.add([task.group.notices + runner.output_notices(task.group)])
+                notices.warn(finished=False)
+                if result.finish_reason == "length" and not has_cut:
+                    has_cut = True
+                    self._warn_if_cut([result], settings, given)
+                yield result
+
+    def _begin_stream(self, text: object, options: dict[str, Any]) -> tuple[RequestGroup, TextStream]:
+        settings = self._settings(options)
+        if settings.options.num_return_sequences > 1:
+            raise OptionError("stream gives one output. Set num_return_sequences to 1, or call generate.")
+        items, single = as_batch(text)
+        if not single:
+            raise InputError("stream takes one string or one list of token ids. For several, call generate.")
+        group = self.runner.group(items[0], settings)
+        warn([group.notices])
+        return group, TextStream(self.runner, group)
+
+    def _pieces(self, group: RequestGroup, stream: TextStream) -> Iterator[str]:
+        yield from self.runner.pieces([group], stream.read)
+        if rest := stream.read():
+            yield rest
+        self._warn_after_stream(group)
+
+    def _warn_after_stream(self, group: RequestGroup) -> None:
         warn([self.runner.output_notices(group)])
         # A stream has no finish_reason to say so.
         if any(output.finish_reason == "length" for r in group.requests for output in r.outputs or ()):
@@ -143,8 +215,8 @@ class Model:
             notify(f"{cut_outputs(cut, len(results))} {_RAISE_THE_LIMIT}")
 
 
-def _run_with_bar(runner: Runner, groups: list[RequestGroup]) -> list[Result]:
+def _decode_with_bar(runner: Runner, groups: list[RequestGroup]) -> None:
     from tqdm.auto import tqdm  # a widget in a notebook, and text elsewhere
 
     with tqdm(total=sum(len(group.requests) for group in groups), unit=" inputs") as bar:
-        return runner.run(groups, lambda done, total: bar.update())
+        runner.decode(groups, lambda done, total: bar.update())

@@ -5,9 +5,9 @@ import pytest
 
 import seq2onnx
 from seq2onnx.errors import InputError
-from seq2onnx.jobs import streaming
 from seq2onnx.jobs.lines import Line
 from seq2onnx.jobs.streaming import LineStream
+from seq2onnx.runtime import calls
 from seq2onnx.runtime.decoding.scheduler import Scheduler
 from tests.support.workloads import sentences, tiny_export
 
@@ -34,14 +34,14 @@ def answers(model, lines, **options):
     "options", [{}, {"num_beams": 2}, {"split_sentences": True}, {"do_sample": True, "seed": 3}]
 )
 def test_answers_are_generates_and_in_order(model, monkeypatch, options):
-    monkeypatch.setattr(streaming, "WINDOW_LINES", 8)
+    monkeypatch.setattr(calls, "WINDOW_INPUTS", 8)
     texts = [*sentences(40), "", "The house is red. The cat is old."]
     expected = [result.text for result in model.generate(texts, max_new_tokens=5, **options)]
     assert [answer.result.text for answer in answers(model, numbered(texts), **options)] == expected
 
 
 def test_an_endless_producer_fills_batches_and_is_held_back(model, monkeypatch):
-    monkeypatch.setattr(streaming, "WINDOW_LINES", 64)
+    monkeypatch.setattr(calls, "WINDOW_INPUTS", 64)
     produced, sizes, step = count(), [], Scheduler.step
     monkeypatch.setattr(Scheduler, "step", lambda batch: sizes.append(len(batch)) or step(batch))
     with closing(answers(model, numbered("the house" for _ in produced))) as endless:

@@ -79,6 +79,7 @@ class Call:
             settings = self._prepare(options, None, prompts[0] if prompts else ())
             groups = all_usable(runner.groups(items, settings), len(items) == 1)
             runner.decode(groups)
+        all_usable((group.error for group in groups), len(items) == 1)
         notices.warn([group.notices + runner.output_notices(group) for group in groups])
         self._warn_if_cut(groups)
         return groups

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from seq2onnx.errors import InputError, OptionError
+from seq2onnx.errors import OptionError
 from seq2onnx.model import Model
 from seq2onnx.runtime.groups import RequestGroup
 from seq2onnx.runtime.notices import Notice
@@ -42,13 +42,13 @@ class Generator:
 
     def generate(self, texts: Sequence[object], progress: OnDone | None = None) -> list[Outcome]:
         """Return each input text's generated output, or its error. A blank text gives an empty output."""
-        groups = list(self._runner.groups(texts, self._settings))
-        self._runner.decode([group for group in groups if isinstance(group, RequestGroup)], progress)
+        [groups] = self._runner.batches([texts], self._settings)
+        self._runner.decode(groups, progress)
         return list(map(self._outcome, groups))
 
-    def _outcome(self, group: RequestGroup | InputError) -> Outcome:
-        if isinstance(group, InputError):
-            return Outcome(None, error=str(group))
+    def _outcome(self, group: RequestGroup) -> Outcome:
+        if group.error:
+            return Outcome(None, error=str(group.error))
         if not group.requests:
             return Outcome(self._runner.result(group).text if group.masked else "")
         result, notices = self._runner.result(group), group.notices + self._runner.output_notices(group)

@@ -44,6 +44,7 @@ _FOR_FREE_TEXT = (*_MINIMUM, "no_repeat_ngram_size", "encoder_no_repeat_ngram_si
 # The first cannot be used with any of the others.
 _EXCLUSIVE = (
     ("choices", *CONSTRAINTS, "target_prefix", "stop_strings"),
+    ("chunk_tokens", "split_sentences", "choices", *CONSTRAINTS, "target_prefix"),
     ("do_sample", *CONSTRAINTS, "num_beam_groups"),
     ("num_beam_groups", *CONSTRAINTS),
 )
@@ -167,6 +168,9 @@ class GenerationOptions:
     tgt_lang: str | None = _input(None, TEXT, "The output's language code.", EVERYDAY, OURS, BUILT_IN)
     split_sentences: bool = _input(
         False, FLAG, "Work sentence by sentence, keeping paragraphs.", EVERYDAY, OURS
+    )
+    chunk_tokens: int | None = _input(
+        None, integer(1), "Summarize a long text in chunks of this many tokens, then their summaries.", OURS
     )
     max_input_tokens: int | None = _input(
         None,

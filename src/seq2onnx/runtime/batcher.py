@@ -35,11 +35,12 @@ class Task:
         self.is_over = False
         self.error: BaseException | None = None
         self._lock, self._unfinished = threading.Lock(), 0
+        self._batcher: Batcher | None = None
         self._pool: Pool | None = None
 
-    def enter(self, pool: Pool) -> None:
+    def enter(self, batcher: Batcher, pool: Pool) -> None:
         """Start to follow the input's requests, which are about to be queued in this pool."""
-        self._pool, self._unfinished = pool, len(self.group.requests)
+        self._batcher, self._pool, self._unfinished = batcher, pool, len(self.group.requests)
         for request in self.group.requests:
             request.follower = self
 
@@ -55,7 +56,13 @@ class Task:
             self._unfinished -= 1
             if self._unfinished:
                 return
-        self.end()
+        try:
+            if self._batcher and self.group.start_next_round():
+                self._batcher.submit([self])
+            else:
+                self.end()
+        except Exception as error:
+            self.end(error)
 
     def end(self, error: BaseException | None = None) -> None:
         if self.cancel(error):
@@ -104,7 +111,7 @@ class Batcher:
         if requests := [request for task in tasks for request in task.group.requests]:
             pool = self._pool_for(requests)
             for task in tasks:
-                task.enter(pool)
+                task.enter(self, pool)
             pool.submit(requests)
         for task in tasks:
             if task.is_over or not task.group.requests:  # another thread may have cancelled it meanwhile

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -33,6 +34,10 @@ class RequestGroup:
     sentences: Document | None = None  # puts the sentences' outputs back into paragraphs
     masked: Masked | None = None  # puts protected spans back
     notices: list[Notice] = field(default_factory=list)  # about the input
+    # Once the requests have finished, this puts others in their place, and tells whether there are any.
+    next_round: Callable[[RequestGroup], bool] | None = None
+    earlier_notices: list[Notice] = field(default_factory=list)  # about the outputs of earlier rounds
+    error: InputError | None = None  # why the input has no result
 
     @property
     def finished(self) -> bool:
@@ -41,6 +46,15 @@ class RequestGroup:
     @property
     def input_tokens(self) -> int:
         return sum(len(request.source) for request in self.requests)
+
+    def start_next_round(self) -> bool:
+        """Replace the finished requests with those that follow from their outputs. Tell whether any do."""
+        next_round, self.next_round = self.next_round, None
+        try:
+            return bool(next_round and next_round(self))
+        except InputError as error:
+            self.error = error.with_traceback(None)
+            return False
 
 
 def constraints_for(tokenizer: Tokenizer, settings: DecodingSettings) -> Constraints | None:
@@ -61,17 +75,17 @@ class GroupBuilder:
         self._options = options = settings.options
         self._constraints = constraints_for(tokenizer, settings)
         # With these options, a text is taken apart. An instruction at its start is no part of its content.
-        takes_apart = options.split_sentences or options.glossary or options.protect
+        takes_apart = options.split_sentences or options.glossary or options.protect or options.chunk_tokens
         self._instructions = tokenizer.instructions if takes_apart else ()
         lacking = options.target_prefix and tokenizer.unknown_characters(options.target_prefix, target=True)
         self._shared_notices = [notices.unknown_characters(lacking)] if lacking else []
 
-    def groups(self, inputs: Sequence[object]) -> Iterator[RequestGroup | InputError]:
-        """Yield each input's group of decoding requests, or the error that makes the input unusable."""
+    def groups(self, inputs: Sequence[object], first: int = 0) -> Iterator[RequestGroup | InputError]:
+        """Yield each input's group of decoding requests, or its error. The inputs count from `first`."""
         for start in range(0, len(inputs), _TOKENIZED_AT_ONCE):
             prepared = list(map(self._prepare, inputs[start : start + _TOKENIZED_AT_ONCE]))
             rows = iter(self._sources.tokenize([item for _, items in prepared for item in items]))
-            for index, (group, items) in enumerate(prepared, start):
+            for index, (group, items) in enumerate(prepared, first + start):
                 own_rows = list(islice(rows, len(items)))
                 try:
                     yield (
@@ -86,10 +100,9 @@ class GroupBuilder:
         try:
             if isinstance(item, str):
                 return group, self._texts(item, group)
-            if self._options.split_sentences:
-                raise InputError.naming(
-                    "`split_sentences` needs text. Pass a string, or turn the option off."
-                )
+            for name in ("split_sentences", "chunk_tokens"):
+                if getattr(self._options, name):
+                    raise InputError.naming(f"`{name}` needs text. Pass a string, or turn the option off.")
             return group, [item]
         except InputError as error:
             return error.with_traceback(None), []
@@ -101,6 +114,8 @@ class GroupBuilder:
         """
         options = self._options
         instruction, text = self._without_instruction(text)
+        if options.chunk_tokens:
+            return self._chunks(instruction, text, group)
         if self._constraints and not options.split_sentences:
             text = self._sources.within_reach(text)
         if masked := self._constraints and self._constraints.mask(text):
@@ -125,6 +140,27 @@ class GroupBuilder:
             instruction = own or instruction
             texts.append(instruction + sentence)
         return texts
+
+    def _chunks(self, instruction: str, text: str, group: RequestGroup, before: int = 0) -> list[str]:
+        """Cut a text to `chunk_tokens`. If there are several chunks, plan to summarize their summaries."""
+        from seq2onnx.runtime.chunks import chunks_of
+
+        if is_blank(text):
+            return []
+        language = self._tokenizer.source_language(self._options)
+        chunks = chunks_of(instruction, text, self._sources, self._settings, language, before)
+        if len(chunks) > 1:
+            group.next_round = partial(self._summarize_summaries, instruction)
+        return chunks
+
+    def _summarize_summaries(self, instruction: str, group: RequestGroup) -> bool:
+        outputs = [request.outputs[0] for request in group.requests if request.outputs]
+        if any(output.finish_reason == "length" for output in outputs):
+            group.earlier_notices.append(notices.CUT_CHUNK)
+        text = "\n\n".join(self._tokenizer.decode(output.token_ids) for output in outputs)
+        chunks = self._chunks(instruction, text, group, group.input_tokens)
+        index, group.requests = group.requests[0].index, []
+        return bool(self._fill(group, index, chunks, self._sources.tokenize(chunks)).requests)
 
     def _without_instruction(self, text: str) -> tuple[str, str]:
         """Part a text into the language tag or task prefix that it starts with, if any, and the rest."""

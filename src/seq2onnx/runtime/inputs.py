@@ -6,6 +6,7 @@ import re
 import reprlib
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -93,6 +94,12 @@ class InputTokenizer:
         if len(text) > size and not self._options.truncation:
             raise self._too_long(f"{len(text):,} characters")
         return text[-size:] if self._tokenizer.truncates_left else text[:size]
+
+    def count(self, text: str) -> int:
+        """Count the tokens of an input of any length. The count of a very long one is a little high."""
+        size = self._excerpt_size(_SHORT_EXCERPT)
+        starts = range(0, len(text) + 1, size)
+        return sum(len(self._encode([self._prefix + text[at : at + size]])[0]) for at in starts)
 
     def kept_text(self, text: str, ids: list[int]) -> str:
         """Return the words of a text that are in its `ids`, which is all of them unless it was truncated."""
@@ -231,7 +238,8 @@ class InputTokenizer:
             reason, remedy = "`max_input_tokens` allows", "Raise `max_input_tokens`"
         return InputError.naming(
             f"The {self._noun} has {size}, and {reason} {self.limit:,} tokens. {remedy}, or cut it with "
-            "`truncation`. To translate a document, use `split_sentences`."
+            "`truncation`. To translate a document, use `split_sentences`, and to summarize one, "
+            "`chunk_tokens`."
         )
 
 
@@ -243,10 +251,14 @@ def all_usable(items: Iterable[T | InputError], single: bool, noun: str | None =
     usable: list[T] = []
     for index, item in enumerate(items):
         if isinstance(item, InputError):
-            place = f"{noun} {index + 1}" if noun else f"At index {index}"
-            raise item if single else InputError.naming("{}: {}", place, item)
+            raise item if single else at_index(index, item, noun)
         usable.append(item)
     return usable
+
+
+def at_index(index: int, error: InputError, noun: str | None = None) -> InputError:
+    """Return an input's error with its place among several inputs."""
+    return InputError.naming("{}: {}", f"{noun} {index + 1}" if noun else f"At index {index}", error)
 
 
 def is_blank(item: object) -> bool:
@@ -259,16 +271,21 @@ def is_missing(item: object) -> bool:
     return item is None or is_nan or type(item).__name__ == "NAType"
 
 
+def as_iterator(inputs: Any) -> Iterator[object]:
+    """Iterate over several inputs, and refuse a collection whose items would not be those in order."""
+    if isinstance(inputs, str):
+        raise InputError("This call takes an iterable of inputs. For one string, call generate.")
+    with suppress(TypeError):
+        if not (isinstance(inputs, bytes | bytearray | dict | set) or hasattr(inputs, "columns")):
+            return iter(inputs)
+    raise InputError(
+        f"Cannot read a {type(inputs).__name__}. Pass a string, a list of token ids, or a list of either."
+    )
+
+
 def as_batch(inputs: object) -> tuple[list[object], bool]:
     """Return the inputs as a list, and whether they were a single string or list of token ids."""
     if isinstance(inputs, str):
         return [inputs], True
-    try:
-        if isinstance(inputs, bytes | bytearray | dict | set) or hasattr(inputs, "columns"):
-            raise TypeError
-        items = list(inputs)  # type: ignore[call-overload]
-    except TypeError:
-        raise InputError(
-            f"Cannot read a {type(inputs).__name__}. Pass a string, a list of token ids, or a list of either."
-        ) from None
+    items = list(as_iterator(inputs))
     return ([items], True) if items and isinstance(items[0], Integral) else (items, False)

@@ -26,6 +26,13 @@ class Notice(NamedTuple):
     examples: Sequence[object] = ()
 
 
+CUT_CHUNK = Notice(
+    OptionMessage(
+        "The summary of a chunk was cut at the length limit. Raise `max_new_tokens` to keep it whole."
+    )
+)
+
+
 def unknown_characters(characters: Sequence[str]) -> Notice:
     text = "had characters that the model's vocabulary lacks, so the model never saw them: {}."
     remedy = "Replace them, or use a model that has them."

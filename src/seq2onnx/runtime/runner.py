@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ from seq2onnx.options import GenerationOptions
 from seq2onnx.options.generation import convert
 from seq2onnx.options.tasks import language_pair, task_preset
 from seq2onnx.results import Hypothesis, Result
-from seq2onnx.runtime import notices
+from seq2onnx.runtime import calls, notices
 from seq2onnx.runtime.batcher import Batcher
 from seq2onnx.runtime.decoding.callbacks import Callbacks
 from seq2onnx.runtime.decoding.pool import Pool
@@ -22,7 +22,7 @@ from seq2onnx.runtime.decoding.scheduler import Scheduler
 from seq2onnx.runtime.decoding.settings import DecodingSettings
 from seq2onnx.runtime.decoding.stopping import StopStrings
 from seq2onnx.runtime.groups import GroupBuilder, RequestGroup, constraints_for
-from seq2onnx.runtime.inputs import InputTokenizer, all_usable
+from seq2onnx.runtime.inputs import InputTokenizer, all_usable, is_missing
 from seq2onnx.runtime.notices import Notice
 from seq2onnx.runtime.protocol import Engine
 from seq2onnx.runtime.steering.choices import Choices
@@ -116,9 +116,46 @@ class Runner:
         """Yield each input's group of decoding requests, or the error that makes the input unusable."""
         return GroupBuilder(self.tokenizer, self.sources(settings.options, chat), settings).groups(inputs)
 
+    def batches(
+        self, inputs: Iterable[Sequence[object]], settings: DecodingSettings
+    ) -> Iterator[list[RequestGroup]]:
+        """Yield the groups of each list of inputs. An unusable input gives a group that holds its error."""
+        builder, first = GroupBuilder(self.tokenizer, self.sources(settings.options), settings), 0
+        for items in inputs:
+            groups = builder.groups(["" if is_missing(item) else item for item in items], first)
+            first += len(items)
+            yield [
+                RequestGroup([], settings.options, error=each) if isinstance(each, InputError) else each
+                for each in groups
+            ]
+
+    def decode(self, groups: Sequence[RequestGroup], progress: OnDone | None = None) -> None:
+        """Decode tokenized inputs to their ends. With `progress`, they have a batch of their own."""
+        for _ in self.steps(groups, progress) if progress else self.pieces(groups):
+            pass
+
+    def pieces(self, groups: Sequence[RequestGroup], read: calls.Read = str) -> Iterator[str]:
+        """Decode inputs, and yield the text that `read` gives after a step. The last may be left to read.
+
+        They join the model's other calls in the batcher. A lone call is quicker on its own thread.
+        """
+        with self.batcher.has_company() as has_company:
+            first = next((request for group in groups for request in group.requests), None)
+            if has_company and first and not first.settings.runs_callers_code:
+                yield from calls.follow(self.batcher, groups, read)
+            else:
+                yield from filter(None, (read() for _ in self.steps(groups)))
+
     def steps(self, groups: Sequence[RequestGroup], progress: OnDone | None = None) -> Iterator[None]:
-        """Decode inputs of one beam size, and yield after each step. Any thread may call `progress`."""
-        requests = [request for group in groups for request in group.requests]
+        """Decode inputs of one beam size in their own batches, and yield after each of this thread's steps.
+
+        Any thread may call `progress`, which counts the requests of the first round.
+        """
+        while groups:
+            yield from self._round([request for group in groups for request in group.requests], progress)
+            groups, progress = [group for group in groups if group.start_next_round()], None
+
+    def _round(self, requests: list[Request], progress: OnDone | None) -> Iterator[None]:
         done, lock = 0, threading.Lock()
 
         def count(_: Scheduler, left: list[Request]) -> None:
@@ -132,20 +169,21 @@ class Runner:
         if requests:
             yield from Pool(self.engine, requests[0].settings.beam_size, count).run(requests)
 
-    def decode(self, groups: Sequence[RequestGroup], progress: OnDone | None = None) -> None:
-        for _ in self.steps(groups, progress):
-            pass
-
     def run(self, groups: Sequence[RequestGroup], progress: OnDone | None = None) -> list[Result]:
         """Decode tokenized inputs to their ends, issue their warnings, and return a result for each."""
         notices.warn([group.notices for group in groups])
         self.decode(groups, progress)
+        return self.results(groups, len(groups) == 1)
+
+    def results(self, groups: Sequence[RequestGroup], single: bool) -> list[Result]:
+        """Return a result for each decoded input, and issue the warnings about the outputs."""
+        all_usable((group.error for group in groups), single)
         notices.warn([self.output_notices(group) for group in groups])
         return [self.result(group) for group in groups]
 
     def output_notices(self, group: RequestGroup) -> list[Notice]:
         """List the warnings about the outputs that one input has produced so far."""
-        found = []
+        found = list(group.earlier_notices)
         for request in group.requests:
             outputs = [output.token_ids for output in request.outputs or ()]
             found += notices.about_outputs(self.tokenizer, request.source, outputs, request.settings)
@@ -153,6 +191,8 @@ class Runner:
 
     def result(self, group: RequestGroup, *, ranked: bool = True) -> Result:
         """Detokenize an input's finished outputs into a result. Samples keep their order unless `ranked`."""
+        if group.error:
+            raise group.error
         options = group.options
         outputs = [output for request in group.requests for output in request.outputs or ()]
         if options.do_sample and options.num_beams == 1 and group.sentences is None:
@@ -187,10 +227,10 @@ class TextStream:
     def read(self) -> str:
         """Return the output text that became final since the last read, or the rest once it has ended."""
         group = self._group
-        if self._closed:
+        if self._closed or group.next_round:
             return ""
         self._closed = group.finished
-        if group.sentences or group.masked or group.options.choices or not group.requests:
+        if group.sentences or group.masked or group.options.choices or group.error or not group.requests:
             return (
                 self._runner.result(group, ranked=False).hypotheses[self._index].text if self._closed else ""
             )
