@@ -34,6 +34,7 @@ class Mark:
     # What the model reads in its place. For a POINT that is nothing, a space, or a newline, which may end a
     # sentence. For a WORD it is a sample number, or by default a name such as X1.
     reads: str = ""
+    is_ordered: bool = False  # such WORDs keep their order among themselves, as all POINTs do
 
 
 Piece = str | Mark
@@ -102,6 +103,19 @@ class Slot:
         )
 
 
+class Quoted:
+    """A text document that needs quoting or indenting to stand in its file, where it was read as `source`."""
+
+    def __init__(self, inner: Document[str], source: str, quote: Callable[[str], str]) -> None:
+        self._inner, self._source, self._quote = inner, source, quote
+        self.segments = inner.segments
+
+    def write(self, translations: Translations) -> str:
+        if all(joined(translations.get(each, each.pieces)) == each.pieces for each in self.segments):
+            return self._source
+        return self._quote(self._inner.write(translations))
+
+
 def written(part: str | Document[str], translations: Translations) -> str:
     return part if isinstance(part, str) else part.write(translations)
 
@@ -110,7 +124,8 @@ def joined(pieces: Iterable[Piece]) -> list[Piece]:
     """Join each run of strings among the pieces into one, and drop those that are empty."""
     result: list[Piece] = []
     for is_text, run in groupby(filter(None, pieces), lambda piece: isinstance(piece, str)):
-        result += ["".join(map(str, run))] if is_text else run
+        found = list(run)
+        result += ["".join(map(str, found))] if is_text else found
     return result
 
 

@@ -8,13 +8,10 @@ from functools import lru_cache
 
 import regex
 
+from seq2onnx.documents.placeholders import UNSPACED
 from seq2onnx.errors import OptionError
 
-# Thai, Lao, Myanmar, Khmer, kana and Han put no spaces between words, so each of their characters is a unit.
-UNSPACED = (
-    "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
-)
-
+# In a script without spaces, each character is a unit.
 _WORD = regex.compile(rf"[^\W{UNSPACED}]++|\S")
 _LONGEST_WORD = 256  # normalizing a longer one could take quadratic time
 # Korean writes its particles and light verbs onto the end of a word.
