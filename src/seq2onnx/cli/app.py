@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from seq2onnx.cli import doctor, export, generate, serve, verify
+from seq2onnx.cli import doctor, evaluate, export, generate, serve, verify
 from seq2onnx.cli.command import Command
 from seq2onnx.cli.terminal import say, use_plain_output, with_flags
 from seq2onnx.errors import OptionError, Seq2OnnxError
@@ -24,7 +24,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (export.export, generate.generate, serve.serve, verify.verify, doctor.doctor):
+for command in (
+    export.export,
+    generate.generate,
+    serve.serve,
+    evaluate.evaluate,
+    verify.verify,
+    doctor.doctor,
+):
     app.command(cls=Command)(command)
 
 

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 
 
 _file = partial(flag, panel="Files")
+Column = Annotated[str | None, _file("NAME", "The column that holds the inputs.")]
+Quoting = Annotated[str | None, _file("csv|none", "Whether quotes are CSV's. Default: detect it.")]
+SheetName = Annotated[str | None, _file("NAME", "The sheet, if several hold the column.")]
 
 
 @dataclass(frozen=True)
@@ -26,10 +29,10 @@ class FileFlags:
 
     input: Annotated[Path | None, _file("FILE", "A .csv, .tsv, .xlsx, .parquet, .jsonl or text file.")] = None
     output: Annotated[Path | None, _file("FILE", "The results, in the format of this extension.")] = None
-    column: Annotated[str | None, _file("NAME", "The column that holds the inputs.")] = None
+    column: Column = None
     output_column: Annotated[str | None, _file("NAME", "The new column. Default: output.")] = None
-    quoting: Annotated[str | None, _file("csv|none", "Whether quotes are CSV's. Default: detect it.")] = None
-    sheet: Annotated[str | None, _file("NAME", "The sheet, if several hold the column.")] = None
+    quoting: Quoting = None
+    sheet: SheetName = None
     resume: Annotated[bool, _file(None, "Continue a job that was stopped.", "--resume")] = False
     overwrite: Annotated[bool, _file(None, "Replace an existing output.", "--overwrite")] = False
 
