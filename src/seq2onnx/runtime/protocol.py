@@ -27,6 +27,7 @@ class Need(NamedTuple):
     named: Ids | None = None  # [rows * count, any]: each row's tokens in rising order, then -1
     estimates_tail: bool = False  # whether the logsumexp may estimate its least likely tokens
     shortlist: bool = False  # whether the best of a shortlist's candidates will do
+    heads: tuple[int, ...] = ()  # the cross-attention heads whose weights are wanted, counted through the layers
 
 
 ALL_LOGITS = Need()
@@ -40,6 +41,7 @@ class Logits(NamedTuple):
     # For a top-k: each row's named tokens, then its best others, best first. Without it, ids are columns.
     ids: Ids | None = None
     unnamed_logsumexp: Floats | None = None  # for a top-k, over all the tokens that are not named
+    attention: Floats | None = None  # [rows * count, the heads needed, at least the row's source length]
 
 
 def whole_rows(logits: NDArray[np.floating], need: Need) -> Logits:
@@ -60,6 +62,7 @@ class Limits:
     source_length: int | None = None
     target_length: int | None = None  # how many tokens the decoder can be fed, the start token included
     has_shortlist: bool = False  # whether the engine can cut the vocabulary down to a few candidates
+    attention_heads: int = 0  # how many cross-attention heads can give their weights, in all layers together
 
     @classmethod
     def of(cls, shapes: Shapes) -> Limits:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from seq2onnx.runtime.decoding.attention import Recorder
 from seq2onnx.runtime.decoding.phrases import Phrase
 from seq2onnx.runtime.decoding.settings import DecodingSettings, FinishReason
 
@@ -48,6 +49,7 @@ class Request:
     settings: DecodingSettings
     index: int = 0  # of its input, for the caller's callbacks
     phrases: Sequence[Phrase] = ()  # that the output must hold
+    recorder: Recorder | None = None  # keeps the outputs' attention, for word alignments
     cancelled: bool = False
     seed: int | None = None  # drawn once if the options have none, so that a rerun repeats the samples
     follower: Follower | None = None

@@ -18,7 +18,7 @@ from seq2onnx.runtime.decoding.request import Request
 from seq2onnx.runtime.decoding.scores import Scores
 from seq2onnx.runtime.decoding.search import Search
 from seq2onnx.runtime.decoding.sequences import Histories, Moves, Sequences
-from seq2onnx.runtime.protocol import Batch, Engine, Ids
+from seq2onnx.runtime.protocol import Batch, Engine, Floats, Ids
 
 WINDOW = 256  # how many waiting sources an engine is shown at once
 
@@ -36,6 +36,7 @@ class Scheduler:
         self._searches: list[Search] = []  # in the order of the batch's sources
         self._end_tokens: set[int] = set()  # of every request that has been here
         self._rows_by_rules: list[tuple[Rules, Ids | None]] = []  # empty when it has to be worked out again
+        self._heads: tuple[int, ...] = ()  # those whose attention any request records
 
     def __len__(self) -> int:
         return len(self._searches)
@@ -60,26 +61,28 @@ class Scheduler:
         starts = [request.settings.prompt[0] for request in requests]
         self._sequences.add(starts, [search.first_totals() for search in searches])
         self._rows_by_rules = []
+        self._gather_heads()
         self._batch.add([request.source for request in requests])
 
     def step(self) -> list[Request]:
         """Move every request on by a token, and return those that left: the finished and the cancelled."""
         draft = self._searches[0].draft() if len(self._searches) == 1 else []
-        tokens, plan = self._ask(draft)
-        scores = plan.process(self._batch.step(tokens, plan.need))
-        moves, accepted = self._choose(scores, plan.need.top_k)
+        tokens, histories, plan = self._ask(draft)
+        logits = self._batch.step(tokens, plan.need._replace(heads=self._heads) if self._heads else plan.need)
+        if logits.attention is not None:
+            self._record(histories, logits.attention)
+        moves, accepted = self._choose(plan.process(logits), plan.need.top_k)
         self._advance(moves, accepted, len(draft))
         return self._release()
 
-    def _ask(self, draft: list[int]) -> tuple[Ids, Plan]:
-        """Return the tokens to feed to the decoder, and the plan for their logits."""
+    def _ask(self, draft: list[int]) -> tuple[Ids, Histories, Plan]:
+        """Return the tokens to feed to the decoder, the sequences that they end, and the plan for the logits."""
         sequences = self._sequences
         if draft:
             [known], rules = sequences.beams(0), self._searches[0].rules
             histories = Histories.of_prefixes(known + draft, len(known))
-            return np.array([known[-1:] + draft]), Plan(
-                [(rules, histories)], len(draft) + 1, self._vocabulary
-            )
+            plan = Plan([(rules, histories)], len(draft) + 1, self._vocabulary)
+            return np.array([known[-1:] + draft]), histories, plan
         self._rows_by_rules = self._rows_by_rules or self._group_rows()
         every = sequences.histories()
         groups = [
@@ -88,7 +91,19 @@ class Scheduler:
         watched = [
             edit for search in self._searches if not search.chooses_from and (edit := search.watched())
         ]
-        return sequences.last_tokens[:, None], Plan(groups, len(every.rows), self._vocabulary, watched)
+        return sequences.last_tokens[:, None], every, Plan(groups, len(every.rows), self._vocabulary, watched)
+
+    def _record(self, histories: Histories, attention: Floats) -> None:
+        """Give each request that records attention its own rows of a step's."""
+        sequences, rows = histories.as_bytes(), len(attention) // len(self._searches)
+        for search in self._searches:
+            if recorder := search.request.recorder:
+                own = slice(search.source * rows, (search.source + 1) * rows)
+                recorder.record(sequences[own], attention[own], self._heads)
+
+    def _gather_heads(self) -> None:
+        recorders = (search.request.recorder for search in self._searches)
+        self._heads = tuple({head for each in recorders if each for head in each.heads.numbers})
 
     def _choose(self, scores: Scores, top_k: int) -> tuple[Moves, list[int]]:
         """Choose every beam's next token and parent. Also return the draft tokens that were accepted."""
@@ -131,12 +146,16 @@ class Scheduler:
         if not left:
             return []
         for search in left:
+            if recorder := search.request.recorder:
+                recorder.finish(output.token_ids for output in search.outputs)
             search.request.outputs, search.request.running = search.outputs or None, None
         order = drop_sources(self._batch, len(searches), [search.source for search in left])
         self._sequences.keep(np.array(order, np.int64))
         self._searches, self._rows_by_rules = [searches[source] for source in order], []
         for source, search in enumerate(self._searches):
             search.source = source
+        if self._heads:
+            self._gather_heads()
         return [search.request for search in left]
 
     def _group_rows(self) -> list[tuple[Rules, Ids | None]]:

@@ -28,6 +28,11 @@ class Histories(NamedTuple):
         """Return each row's tokens as a list."""
         return [row[:length] for row, length in zip(self.tokens().tolist(), self.lengths, strict=True)]
 
+    def as_bytes(self) -> list[bytes]:
+        """Return each row's tokens after the start token as bytes, which can be a dictionary's keys."""
+        rows = zip(self.rows.tolist(), self.lengths.tolist(), strict=True)
+        return [self.table[row, 1:length].tobytes() for row, length in rows]
+
     def last(self, count: int) -> Ids:
         """Return each row's last tokens as [rows, count]. Every row must have that many."""
         last: Ids = self.table[self.rows[:, None], self.lengths[:, None] + np.arange(-count, 0)]

@@ -89,6 +89,9 @@ class Call(Struct):
         # Its TopK.
         *_integers("named top_k"),
         *_pointers("ids logits logsumexp candidates partial floors"),
+        # Its Recording.
+        *_pointers("weights places"),
+        *_integers("heads tokens"),
     )
 
 
@@ -146,6 +149,7 @@ class Attention(Struct):
         ("scale", c_float),
         *_integers("heads"),
         ("cap", c_float),
+        *_integers("first_head"),
     )
 
 

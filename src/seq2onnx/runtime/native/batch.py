@@ -63,7 +63,7 @@ class NativeBatch:
 
     def step(self, tokens: Ids, need: Need) -> Logits:
         workspace, cache = self._workspace, self._cache
-        rows, count, vocabulary = tokens.size, tokens.shape[1], self._vocabulary
+        rows, count = tokens.size, tokens.shape[1]
         if not rows or len(tokens) != len(cache.slots) or (count > 1 and self._beam_size > 1):
             raise ValueError(
                 f"A batch of {len(cache.slots)} rows cannot take tokens of shape {tokens.shape}."
@@ -73,7 +73,12 @@ class NativeBatch:
             self._bind_step(count)
         workspace.fit(rows, self._longest_source + cache.slots.shape[1])
         self._set_inputs(self._layout.decoder.embedding, tokens, positions, [tokens.shape[1]] * len(tokens))
+        attention = workspace.attention(rows, need.heads, self._longest_source)
+        logits = self._run_step(rows, need)
+        return logits if attention is None else logits._replace(attention=attention)
 
+    def _run_step(self, rows: int, need: Need) -> Logits:
+        workspace, vocabulary = self._workspace, self._vocabulary
         named = 0 if need.named is None else need.named.shape[1]
         names_too_many = named > MOST_NAMED and not need.shortlist
         if not 0 < need.top_k <= min(MOST_TOP_K, vocabulary - named - 1) or names_too_many:

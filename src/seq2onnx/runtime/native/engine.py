@@ -53,6 +53,7 @@ class NativeEngine:
         except ValueError as error:
             raise damaged_layout(layout, error) from error
         stamps.require_unchanged()
+        self.limits = replace(self.limits, attention_heads=self.programs.cross_attention_heads)
 
     def workers(self, lengths: Sequence[int], beam_size: int) -> int:
         """Return how many batches to decode in parallel: one per thread, or fewer if there are few rows."""

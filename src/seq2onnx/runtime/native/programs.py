@@ -45,6 +45,7 @@ class Programs:
         self.caches: dict[SpanSet, abi.KvCache] = {}  # the last layer's of each set
         self._source_format = Format.SCALED_BYTES if model.int8_cross_attention else self._cache_format
         self.lists_nonzeros = False
+        self.cross_attention_heads = 0  # in all layers together
         self.summary_size: int | None = None
         self.screened_rows = _INT4_SCREENED_ROWS if self._is_quantized else math.inf
         hidden_sizes = model.encoder.hidden_size, model.decoder.hidden_size
@@ -189,6 +190,9 @@ class Programs:
         self._kept += parts
         operation = abi.Attention(self._wide, self._wide, len(parts), tuple(parts), block.scale, block.heads)
         operation.cap = _cap(block.score_cap)
+        if parts[-1].cache.set == SpanSet.SOURCE:
+            operation.first_head = self.cross_attention_heads
+            self.cross_attention_heads += block.heads
         self._add(Kind.ATTENTION, operation)
         self._add_to_residual(block.output, block.output.weight.inputs, block.output_norm)
 

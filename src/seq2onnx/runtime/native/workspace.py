@@ -9,7 +9,7 @@ from seq2onnx.runtime.native.abi import PANEL, QUERY_ROWS, SEGMENTS, SpanSet
 from seq2onnx.runtime.native.kv_cache import aligned_bytes
 from seq2onnx.runtime.native.packing import panel_count
 from seq2onnx.runtime.native.programs import Programs
-from seq2onnx.runtime.protocol import Logits, Need
+from seq2onnx.runtime.protocol import Floats, Logits, Need
 
 # The axes of `spans`' last dimension.
 FIRST_ROW, ROWS, KV = range(3)
@@ -27,6 +27,7 @@ class Workspace:
         self._rows = self._keys = 0
         self._top_k_size = (0, 0, 0, False, False)
         self._partial = np.empty(0, np.float32)
+        self._all_heads = programs.cross_attention_heads
 
     def set_sources(self, count: int) -> None:
         """Allocate the array that tells the kernels where each source's rows lie. The caller fills it in."""
@@ -53,6 +54,18 @@ class Workspace:
             stride = (panel_count(self._head_size) + panel_count(room) + 2 | 1) * PANEL
             call.point(scratch=aligned_bytes(self._threads * QUERY_ROWS * stride * 4))
             call.scratch_stride, self._keys = stride, room
+
+    def attention(self, rows: int, heads: tuple[int, ...], tokens: int) -> Floats | None:
+        """Return the array that the next call fills with these heads' weights, or None without any heads."""
+        if not heads:
+            self.call.weights = None
+            return None
+        places = np.full(self._all_heads, -1, np.int64)
+        places.put(heads, range(len(heads)))
+        weights = np.empty((rows, len(heads), tokens), np.float32)
+        self.call.point(weights=weights, places=places)
+        self.call.heads, self.call.tokens = len(heads), tokens
+        return weights
 
     def all_logits(self, rows: int, vocabulary: int) -> Logits:
         logits = np.empty((rows, vocabulary), np.float32)

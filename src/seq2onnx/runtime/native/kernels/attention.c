@@ -167,6 +167,20 @@ static float softmax(float *scores, int64_t count) {
     return sum_of(sum);
 }
 
+// Copies out the chunk's weights on the source's tokens, if the call asks for this head's.
+static void record(const Attention *attention, const Chunk *chunk, Range keys, const float *weights,
+                   const float *sums) {
+    const Recording *recording = &chunk->call->recording;
+    const int64_t place = recording->places[attention->first_head + chunk->head];
+    assert(place < recording->heads && keys.start == 0 && keys.stop <= recording->tokens);
+    for (int64_t row = 0; place >= 0 && row < length_of(chunk->rows); row++) {
+        float *output =
+            recording->weights + ((chunk->rows.start + row) * recording->heads + place) * recording->tokens;
+        for (int64_t i = 0; i < keys.stop; i += LANES)
+            store_up_to(output + i, load(weights + row * chunk->stride + i) * (1 / sums[row]), keys.stop - i);
+    }
+}
+
 static void attend(const Attention *attention, const Chunk *chunk) {
     float *scratch = chunk->scratch;
     const int64_t size = attention->keys[0].cache.head_size, rows = length_of(chunk->rows);
@@ -185,6 +199,8 @@ static void attend(const Attention *attention, const Chunk *chunk) {
     for (int64_t row = 0; row < rows; row++)
         sums[row] = softmax(scores[0] + row * chunk->stride, scores[attention->parts] - scores[0]);
     for (int64_t part = 0; part < attention->parts; part++) {
+        if (chunk->call->recording.weights && attention->keys[part].cache.set == SOURCE)
+            record(attention, chunk, keys[part], scores[part], sums);
         mix(chunk, &attention->keys[part].cache, keys[part], scores[part]);
         for (int64_t row = 0; row < rows; row++) {
             float *output =

@@ -93,6 +93,13 @@ typedef struct {
     _Atomic(float) *floors; // scratch, [rows]: what a logit must reach to be among the best
 } TopK;
 
+// The weights of some cross-attention heads, which are counted through the decoder's layers.
+typedef struct {
+    float *weights;        // null, or [rows][heads][tokens]
+    const int64_t *places; // for each of the decoder's heads, its place among those recorded, or -1
+    int64_t heads, tokens;
+} Recording;
+
 typedef struct {
     int64_t threads, sources;
     const Span *spans; // [SPAN_SETS][sources]
@@ -111,6 +118,7 @@ typedef struct {
     float *scratch; // [threads][QUERY_ROWS][scratch_stride]
     int64_t scratch_stride;
     TopK top;
+    Recording recording;
 } Call;
 
 typedef struct {
@@ -178,8 +186,9 @@ typedef struct {
     int64_t queries, output, parts;
     Keys keys[2];
     float scale;
-    int64_t heads; // of the queries
-    float cap;     // 0, or a soft cap on the scaled scores
+    int64_t heads;      // of the queries
+    float cap;          // 0, or a soft cap on the scaled scores
+    int64_t first_head; // over SOURCE keys, how many heads the earlier layers have
 } Attention;
 
 // A sketch holds (weights - centre) / spreads, and reads the int8 form of input * spreads. With that input,
