@@ -9,14 +9,14 @@ from typing import Any, overload
 
 from seq2onnx.errors import InputError, OptionError, notify
 from seq2onnx.options import GenerationOptions
-from seq2onnx.results import Result, TargetScore
+from seq2onnx.results import Link, Result, TargetScore
 from seq2onnx.runtime import calls
 from seq2onnx.runtime.decoding.callbacks import Callbacks
 from seq2onnx.runtime.decoding.settings import DecodingSettings
 from seq2onnx.runtime.groups import RequestGroup
 from seq2onnx.runtime.inputs import Input, all_usable, as_batch, as_iterator, at_index, is_missing
 from seq2onnx.runtime.notices import Notices, cut_outputs, warn
-from seq2onnx.runtime.pairs import SCORE_OPTIONS, score_pairs, tokenize_pairs
+from seq2onnx.runtime.pairs import SCORE_OPTIONS, Pair, score_pairs, tokenize_pairs
 from seq2onnx.runtime.protocol import Engine
 from seq2onnx.runtime.runner import Runner, TextStream
 from seq2onnx.tokenizer import Tokenizer
@@ -129,18 +129,36 @@ class Model:
 
         A lone source or target is paired with each of the others. Equal sources are encoded once.
         """
+        pairs = self._pairs("score", sources, targets, options)
+        warn([pair.notices for pair in pairs])
+        return score_pairs(self.runner, pairs)
+
+    def align(
+        self, sources: str | Sequence[str], targets: str | Sequence[str], **options: Any
+    ) -> list[list[Link]]:
+        """Link the words of each target to those of its source, as `generate` does with `alignments`.
+
+        It takes the options of `score`, and pairs its texts in the same way.
+        """
+        aligner, pairs = self.runner.aligner, self._pairs("align", sources, targets, options)
+        chosen = self.runner.prepare(self.defaults.merge(options), options).options
+        links = [aligner.given_links(pair, chosen) for pair in pairs]
+        warn([pair.notices for pair in pairs])
+        return links
+
+    def _pairs(self, method: str, sources: object, targets: object, options: dict[str, Any]) -> list[Pair]:
         chosen = self.defaults.merge(options)
         if unused := sorted(options.keys() - set(SCORE_OPTIONS)):
-            raise OptionError(f"score does not use {', '.join(unused)}. It takes {', '.join(SCORE_OPTIONS)}.")
+            raise OptionError(
+                f"{method} does not use {', '.join(unused)}. It takes {', '.join(SCORE_OPTIONS)}."
+            )
         (source_items, one_source), (target_items, one_target) = as_batch(sources), as_batch(targets)
         counts, single = (len(source_items), len(target_items)), one_source and one_target
         if counts[0] != counts[1] and 1 not in counts:
             raise InputError(
                 f"There are {counts[0]} sources and {counts[1]} targets. Pass pairs, or only one of either."
             )
-        pairs = tokenize_pairs(self.runner, source_items, target_items, chosen, options, single=single)
-        warn([pair.notices for pair in pairs])
-        return score_pairs(self.runner, pairs)
+        return tokenize_pairs(self.runner, source_items, target_items, chosen, options, single=single)
 
     def _settings(self, options: dict[str, Any]) -> DecodingSettings:
         callbacks = {name: options.pop(name) for name in _CALLBACKS if name in options}
@@ -183,6 +201,8 @@ class Model:
         settings = self._settings(options)
         if settings.options.num_return_sequences > 1:
             raise OptionError("stream gives one output. Set num_return_sequences to 1, or call generate.")
+        if options.get("alignments"):
+            raise OptionError("stream gives only text. For alignments, call generate.")
         items, single = as_batch(text)
         if not single:
             raise InputError("stream takes one string or one list of token ids. For several, call generate.")

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+Link = tuple[int, int, int, int]  # a source word's start and end, then an output word's, in characters
+
 
 @dataclass(frozen=True)
 class _Output:
@@ -23,6 +25,9 @@ class Hypothesis(_Output):
     # With `logprobs`, one entry for each token, as the model gave them before any penalty or ban.
     token_logprobs: list[float] | None = field(default=None, repr=False)
     top_logprobs: list[list[tuple[int, float]]] | None = field(default=None, repr=False)
+    alignments: list[Link] | None = field(
+        default=None, repr=False
+    )  # with `alignments`, in the output's order
 
 
 # A class of its own, so that this field comes before Hypothesis' optional ones.

@@ -18,8 +18,8 @@ def test_t5_small_translates(cli, exported):
     assert done == (0, "Wie alt sind Sie?\n", "")
 
 
-def without_logprobs(fields):
-    return {name: value for name, value in fields if "logprobs" not in name}
+def without_optional_fields(fields):
+    return {name: value for name, value in fields if "logprobs" not in name and name != "alignments"}
 
 
 def test_json_holds_what_python_returns(cli, checkpoint):
@@ -28,7 +28,7 @@ def test_json_holds_what_python_returns(cli, checkpoint):
     options = {"num_beams": 3, "num_return_sequences": 2, "max_new_tokens": 6}
     expected = seq2onnx.load(checkpoint).generate([text and f"say: {text}" for text in TEXTS], **options)
     assert [json.loads(line) for line in done.out.splitlines()] == [
-        asdict(result, dict_factory=without_logprobs) for result in expected
+        asdict(result, dict_factory=without_optional_fields) for result in expected
     ]
 
 

@@ -124,8 +124,8 @@ def _generate(
 
 
 def _asked_for(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Make a dict of a result's fields, without the log-probabilities unless they were asked for."""
-    return {name: value for name, value in fields if value is not None or not name.endswith("logprobs")}
+    """Make a dict of a result's fields, without the optional ones that were not asked for."""
+    return {name: value for name, value in fields if value is not None or name == "score"}
 
 
 def _format(result: Result, as_json: bool, one_line: bool) -> str:

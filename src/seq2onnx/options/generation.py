@@ -44,7 +44,7 @@ _FOR_FREE_TEXT = (*_MINIMUM, "no_repeat_ngram_size", "encoder_no_repeat_ngram_si
 # The first cannot be used with any of the others.
 _EXCLUSIVE = (
     ("choices", *CONSTRAINTS, "target_prefix", "stop_strings"),
-    ("chunk_tokens", "split_sentences", "choices", *CONSTRAINTS, "target_prefix"),
+    ("chunk_tokens", "split_sentences", "choices", *CONSTRAINTS, "target_prefix", "alignments"),
     ("do_sample", *CONSTRAINTS, "num_beam_groups"),
     ("num_beam_groups", *CONSTRAINTS),
 )
@@ -159,6 +159,7 @@ class GenerationOptions:
     logprobs: int | None = _output(
         None, integer(0, 100), "Report each token's log-probability, and this many likeliest tokens.", OURS
     )
+    alignments: bool = _output(False, FLAG, "Link the output's words to the input's, by characters.", OURS)
     skip_special_tokens: bool = _output(True, FLAG, "Leave special tokens out of the text.", OURS)
 
     task: str | None = _input(None, TEXT, "Use a task's preset, such as summarization.", EVERYDAY)

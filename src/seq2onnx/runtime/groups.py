@@ -18,6 +18,7 @@ from seq2onnx.runtime.notices import Notice
 from seq2onnx.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
+    from seq2onnx.runtime.alignment.aligner import InputAligner, ModelAligner
     from seq2onnx.runtime.steering.constraints import Constraints
     from seq2onnx.runtime.steering.protect import Masked
     from seq2onnx.tokenizer.sentences import Document
@@ -38,6 +39,7 @@ class RequestGroup:
     next_round: Callable[[RequestGroup], bool] | None = None
     earlier_notices: list[Notice] = field(default_factory=list)  # about the outputs of earlier rounds
     error: InputError | None = None  # why the input has no result
+    aligner: InputAligner | None = None  # links the words, with `alignments`
 
     @property
     def finished(self) -> bool:
@@ -70,13 +72,20 @@ def constraints_for(tokenizer: Tokenizer, settings: DecodingSettings) -> Constra
 class GroupBuilder:
     """Tokenizes the inputs of one `generate` call, and builds each input's decoding requests."""
 
-    def __init__(self, tokenizer: Tokenizer, sources: InputTokenizer, settings: DecodingSettings) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        sources: InputTokenizer,
+        settings: DecodingSettings,
+        aligner: ModelAligner | None = None,
+    ) -> None:
         self._tokenizer, self._sources, self._settings = tokenizer, sources, settings
+        self._aligner = aligner
         self._options = options = settings.options
         self._constraints = constraints_for(tokenizer, settings)
         # With these options, a text is taken apart. An instruction at its start is no part of its content.
         takes_apart = options.split_sentences or options.glossary or options.protect or options.chunk_tokens
-        self._instructions = tokenizer.instructions if takes_apart else ()
+        self._takes_apart = takes_apart or options.alignments
         lacking = options.target_prefix and tokenizer.unknown_characters(options.target_prefix, target=True)
         self._shared_notices = [notices.unknown_characters(lacking)] if lacking else []
 
@@ -100,7 +109,7 @@ class GroupBuilder:
         try:
             if isinstance(item, str):
                 return group, self._texts(item, group)
-            for name in ("split_sentences", "chunk_tokens"):
+            for name in ("split_sentences", "chunk_tokens", "alignments"):
                 if getattr(self._options, name):
                     raise InputError.naming(f"`{name}` needs text. Pass a string, or turn the option off.")
             return group, [item]
@@ -112,18 +121,22 @@ class GroupBuilder:
 
         An input with no words gives no text, since a model would make something up for it.
         """
-        options = self._options
-        instruction, text = self._without_instruction(text)
+        options, whole = self._options, text
+        instruction, text = self._without_instruction(whole)
+        start = len(whole) - len(text)
         if options.chunk_tokens:
             return self._chunks(instruction, text, group)
         if self._constraints and not options.split_sentences:
             text = self._sources.within_reach(text)
-        if masked := self._constraints and self._constraints.mask(text):
-            group.masked, text = masked, masked.text
+        group.masked = masked = self._constraints.mask(text) if self._constraints else None
+        if self._aligner:
+            group.aligner = self._aligner.for_input(self._sources, whole, whole.index(text, start), masked)
+        if masked:
+            text = masked.text
             if masked.is_all_protected:
                 return []
         if not options.split_sentences:
-            return [] if is_blank(instruction + text) else [instruction + text]
+            return [] if is_blank(instruction + text) else [_source_text(group, "", instruction, text)]
 
         from seq2onnx.tokenizer.sentences import Document, split_document
 
@@ -138,7 +151,7 @@ class GroupBuilder:
         for sentence in group.sentences.sentences:
             own, sentence = self._without_instruction(sentence)
             instruction = own or instruction
-            texts.append(instruction + sentence)
+            texts.append(_source_text(group, own, instruction, sentence))
         return texts
 
     def _chunks(self, instruction: str, text: str, group: RequestGroup, before: int = 0) -> list[str]:
@@ -163,12 +176,7 @@ class GroupBuilder:
         return bool(self._fill(group, index, chunks, self._sources.tokenize(chunks)).requests)
 
     def _without_instruction(self, text: str) -> tuple[str, str]:
-        """Part a text into the language tag or task prefix that it starts with, if any, and the rest."""
-        stripped = text.lstrip()
-        if not stripped.startswith(self._instructions):
-            return "", text
-        rest = stripped.removeprefix(next(filter(stripped.startswith, self._instructions))).lstrip()
-        return stripped[: len(stripped) - len(rest)], rest
+        return self._tokenizer.split_instruction(text) if self._takes_apart else ("", text)
 
     def _fill(
         self, group: RequestGroup, index: int, items: Sequence[object], rows: list[list[int] | InputError]
@@ -182,7 +190,18 @@ class GroupBuilder:
                 seen = self._sources.kept_text(item, ids) if isinstance(item, str) else None
                 content = seen and self._without_instruction(seen)[1]
                 request.phrases = self._constraints.phrases(content, group.masked)
+            if group.aligner:
+                group.aligner.follow(request)
             group.requests.append(request)
             group.notices += self._sources.notices(item, ids)
         group.notices += self._shared_notices if items else []
+        if group.aligner and not group.aligner.aligns:
+            group.notices.append(notices.NO_HEAD_ALIGNS)
         return group
+
+
+def _source_text(group: RequestGroup, skipped: str, instruction: str, content: str) -> str:
+    """Return what the model reads for an input's next sentence, which follows `skipped` in that input."""
+    if group.aligner:
+        group.aligner.add_sentence(skipped, instruction, content)
+    return instruction + content

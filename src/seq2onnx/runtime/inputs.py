@@ -114,6 +114,13 @@ class InputTokenizer:
         kept = bisect_right(counts, self.limit, key=lambda count: len(self._encode_excerpt(first(count))))
         return first(kept) if kept else ""
 
+    def kept_part(self, text: str, ids: list[int]) -> tuple[str, list[int]]:
+        """Return a text's `kept_text`, and its ids without any ordinary token that follows those words."""
+        kept = self.kept_text(text, ids)
+        if kept != text and not self._tokenizer.truncates_left:
+            ids = self._encode_excerpt(kept)
+        return kept, ids[: len(ids) - len(self._chat_frame[1])] if self._chat_frame else ids
+
     def _unknown_characters(self, item: object, ids: list[int]) -> Iterator[Notice]:
         if isinstance(item, str) and self._tokenizer.unknown_id(self._is_target) in ids:
             for excerpt, _ in self._excerpts(item):

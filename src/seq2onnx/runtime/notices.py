@@ -33,6 +33,12 @@ CUT_CHUNK = Notice(
 )
 
 
+NO_HEAD_ALIGNS = Notice(
+    "None of this model's attention heads follows the words of its input, so word alignments and the places "
+    "of tags are unreliable. Use a translation model, with its prefix and languages."
+)
+
+
 def unknown_characters(characters: Sequence[str]) -> Notice:
     text = "had characters that the model's vocabulary lacks, so the model never saw them: {}."
     remedy = "Replace them, or use a model that has them."

@@ -25,6 +25,7 @@ class Pair(NamedTuple):
     target: list[int]
     start: int  # the decoder's start token
     notices: list[Notice]
+    items: tuple[object, object]  # the two as the caller gave them
 
     @property
     def tokens(self) -> int:
@@ -49,12 +50,12 @@ def tokenize_pairs(
     labels = InputTokenizer(runner.tokenizer, runner.engine.limits, options, target=True)
     source_ids = all_usable(inputs.tokenize(sources), single)
     target_ids = all_usable(labels.tokenize(targets), single)
-    read = [(ids, inputs.notices(source, ids)) for source, ids in zip(sources, source_ids, strict=True)]
-    written = [(ids, labels.notices(target, ids)) for target, ids in zip(targets, target_ids, strict=True)]
+    read = [(item, ids, inputs.notices(item, ids)) for item, ids in zip(sources, source_ids, strict=True)]
+    written = [(item, ids, labels.notices(item, ids)) for item, ids in zip(targets, target_ids, strict=True)]
     combined = product(read, written) if 1 in (len(read), len(written)) else zip(read, written, strict=True)
     return [
-        Pair(source, target, settings.prompt[0], about_source + about_target)
-        for (source, about_source), (target, about_target) in combined
+        Pair(source, target, settings.prompt[0], about_source + about_target, (first, second))
+        for (first, source, about_source), (second, target, about_target) in combined
     ]
 
 

@@ -27,7 +27,9 @@ class Need(NamedTuple):
     named: Ids | None = None  # [rows * count, any]: each row's tokens in rising order, then -1
     estimates_tail: bool = False  # whether the logsumexp may estimate its least likely tokens
     shortlist: bool = False  # whether the best of a shortlist's candidates will do
-    heads: tuple[int, ...] = ()  # the cross-attention heads whose weights are wanted, counted through the layers
+    heads: tuple[
+        int, ...
+    ] = ()  # the cross-attention heads whose weights are wanted, counted through the layers
 
 
 ALL_LOGITS = Need()

@@ -8,7 +8,8 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
-from seq2onnx.errors import InputError
+from seq2onnx.caching import cached_property
+from seq2onnx.errors import InputError, OptionError
 from seq2onnx.options import GenerationOptions
 from seq2onnx.options.generation import convert
 from seq2onnx.options.tasks import language_pair, task_preset
@@ -30,6 +31,7 @@ from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.tokenizer.tokenizer import LONE_MESSAGE
 
 if TYPE_CHECKING:
+    from seq2onnx.runtime.alignment.aligner import ModelAligner
     from seq2onnx.tokenizer.chat import Message
 
 OnDone = Callable[[int, int], None]  # done, total
@@ -49,6 +51,18 @@ class Runner:
         self.batcher = Batcher(engine)
         self._text_of = lru_cache(1 << 14)(partial(_token_text, tokenizer))
         self._spelled_choices = lru_cache(4)(partial(Choices, tokenizer))
+
+    @cached_property
+    def aligner(self) -> ModelAligner:
+        """What aligns this model's words. Asking for it is an error if the engine cannot give attention."""
+        from seq2onnx.runtime.alignment.aligner import ModelAligner  # its patterns are slow to compile
+
+        if not self.engine.limits.attention_heads:
+            raise OptionError(
+                "Word alignments need attention weights, which only the native engine gives. Run a folder "
+                'that this release of seq2onnx exported, on "cpu", with the engine "native".'
+            )
+        return ModelAligner(self.engine, self.tokenizer)
 
     def settings(self, overrides: Mapping[str, Any], callbacks: Callbacks | None = None) -> DecodingSettings:
         """Merge a caller's options with the model's defaults, and prepare them for decoding."""
@@ -95,6 +109,8 @@ class Runner:
             text_of=self._text_of,
         )
         constraints_for(self.tokenizer, settings)  # refuses those that no input could meet
+        if options.alignments:
+            _ = self.aligner  # refuses an engine that cannot align
         return settings
 
     def _choices(self, options: GenerationOptions) -> Choices:
@@ -114,13 +130,17 @@ class Runner:
         self, inputs: Sequence[object], settings: DecodingSettings, chat: Sequence[Message] = LONE_MESSAGE
     ) -> Iterator[RequestGroup | InputError]:
         """Yield each input's group of decoding requests, or the error that makes the input unusable."""
-        return GroupBuilder(self.tokenizer, self.sources(settings.options, chat), settings).groups(inputs)
+        return self._builder(settings, chat).groups(inputs)
+
+    def _builder(self, settings: DecodingSettings, chat: Sequence[Message] = LONE_MESSAGE) -> GroupBuilder:
+        aligner = self.aligner if settings.options.alignments else None
+        return GroupBuilder(self.tokenizer, self.sources(settings.options, chat), settings, aligner)
 
     def batches(
         self, inputs: Iterable[Sequence[object]], settings: DecodingSettings
     ) -> Iterator[list[RequestGroup]]:
         """Yield the groups of each list of inputs. An unusable input gives a group that holds its error."""
-        builder, first = GroupBuilder(self.tokenizer, self.sources(settings.options), settings), 0
+        builder, first = self._builder(settings), 0
         for items in inputs:
             groups = builder.groups(["" if is_missing(item) else item for item in items], first)
             first += len(items)
@@ -197,7 +217,7 @@ class Runner:
         outputs = [output for request in group.requests for output in request.outputs or ()]
         if options.do_sample and options.num_beams == 1 and group.sentences is None:
             outputs = _samples(outputs, ranked, options.output_scores)
-        hypotheses = [self._hypothesis(output, options) for output in outputs]
+        hypotheses = parts = [self._hypothesis(output, options) for output in outputs]
         if group.sentences is not None:
             hypotheses = [_joined(hypotheses, group.sentences.join, options)]
         hypotheses = hypotheses or [_joined([], "".join, options)] * options.num_return_sequences
@@ -206,6 +226,8 @@ class Runner:
                 replace(each, text=masked.restore(each.text if outputs else masked.text))
                 for each in hypotheses
             ]
+        if group.aligner:
+            hypotheses = group.aligner.with_links(hypotheses, parts)
         return Result(**vars(hypotheses[0]), hypotheses=hypotheses)
 
     def _hypothesis(self, output: Output, options: GenerationOptions) -> Hypothesis:

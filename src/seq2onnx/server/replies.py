@@ -57,6 +57,8 @@ class Reply(ABC):
         fields |= {"index": choice.index, "finish_reason": choice.finish_reason}
         if choice.score is not None and math.isfinite(choice.score):
             fields["score"] = choice.score
+        if choice.alignments is not None:
+            fields["alignments"] = choice.alignments
         return fields
 
     def _body(self, kind: str, choices: Iterable[Json], usage: Json | None) -> Json:

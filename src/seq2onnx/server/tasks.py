@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from seq2onnx.errors import InputError, OptionError
-from seq2onnx.results import Hypothesis
+from seq2onnx.results import Hypothesis, Link
 from seq2onnx.runtime import batcher
 from seq2onnx.runtime.groups import RequestGroup
 from seq2onnx.runtime.notices import Notice
@@ -26,6 +26,7 @@ class Choice(NamedTuple):
     tokens: int = 0
     score: float | None = None
     logprobs: list[TokenLogprob] | None = None
+    alignments: list[Link] | None = None
 
 
 @dataclass(frozen=True)
@@ -55,9 +56,10 @@ class Task(batcher.Task):
         self._runner, self._group, self._completion, self._notify = runner, group, completion, notify
         first = index * options.num_return_sequences
         self._drafts = [_Draft(first + rank) for rank in range(options.num_return_sequences)]
-        # Scores, log-probabilities and ranks belong to whole outputs, so those run on past a stop string.
+        # Scores, alignments and ranks belong to whole outputs, so those run on past a stop string.
         is_ranked = options.num_beams > 1 or options.num_return_sequences > 1
-        self._ends_at_stop = not (is_ranked or options.output_scores or options.logprobs is not None)
+        is_scored = options.output_scores or options.logprobs is not None
+        self._ends_at_stop = not (is_ranked or is_scored or options.alignments)
         is_followed = completion.stream or (completion.stops and self._ends_at_stop)
         self._streams = [TextStream(runner, group, at) for at in range(len(self._drafts)) if is_followed]
 
@@ -105,7 +107,8 @@ class Task(batcher.Task):
         if options.logprobs is not None:
             logprobs = token_logprobs(self._runner.tokenizer, output, end, options.skip_special_tokens)
         text = output.text[draft.sent : end]
-        return Choice(draft.index, text, reason, len(output.token_ids), output.score, logprobs)
+        links = output.alignments and [link for link in output.alignments if end is None or link[-1] <= end]
+        return Choice(draft.index, text, reason, len(output.token_ids), output.score, logprobs, links)
 
     def _send_last(self, choices: list[Choice]) -> None:
         notices = self._group.notices + self._runner.output_notices(self._group)

@@ -12,6 +12,7 @@ from seq2onnx.errors import TokenizerError
 from seq2onnx.formats.json_files import Json
 from seq2onnx.tokenizer.config import AddedToken, Files, TokenizerConfig, damaged
 from seq2onnx.tokenizer.conversion import bert_rules, convert
+from seq2onnx.tokenizer.vocabulary import BYTE_CHARACTERS, piece_bytes
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _LONG_TEXT = 4096
@@ -143,6 +144,13 @@ class JsonCodec:
     def join(self, ids: Sequence[int], skip_special: bool = True) -> str:
         known = [index for index in ids if 0 <= index < 1 << 32]
         return str(self._backend.decode(known, skip_special_tokens=skip_special))
+
+    def spell(self, index: int, target: bool) -> bytes:
+        text, token = self.join([index]), self._backend.id_to_token(index)
+        if "\ufffd" in text and "\ufffd" not in token:  # a part of a character
+            return piece_bytes(token) if _BYTE.fullmatch(token) else bytes(map(BYTE_CHARACTERS.index, token))
+        # WordPiece marks the tokens inside a word.
+        return text.removeprefix(getattr(self._backend.decoder, "prefix", "")).encode()
 
     def frame(self) -> tuple[list[int], list[int]]:
         probe = self._backend.encode("a")

@@ -22,6 +22,9 @@ class Codec(Protocol):
     def join(self, ids: Sequence[int], skip_special: bool = True) -> str:
         """Return the text of target ids. Ids without a token are left out."""
 
+    def spell(self, index: int, target: bool) -> bytes:
+        """Return the UTF-8 that one token stands for, give or take spaces. A special token has none."""
+
     def frame(self) -> tuple[list[int], list[int]]:
         """Return the special token ids that go before and after a text, apart from language codes."""
 

@@ -15,6 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from seq2onnx.caching import cached_property
 from seq2onnx.tokenizer import vocabulary
 from seq2onnx.tokenizer.backend import JsonCodec
 from seq2onnx.tokenizer.config import Files, TokenizerConfig, damaged
@@ -107,6 +108,19 @@ class SlowCodec(ABC):
                 follows_text = not is_added
         return joined
 
+    def spell(self, index: int, target: bool) -> bytes:
+        token = (self._tokens if target else self._source_tokens).get(index)
+        if token is None or token in self._special or token == self._unknown:
+            return b""
+        return token.encode() if token in self._added else self._spell_plain(index, token)
+
+    def _spell_plain(self, index: int, token: str) -> bytes:
+        return vocabulary.piece_bytes(token)
+
+    @cached_property
+    def _source_tokens(self) -> dict[int, str]:
+        return {index: token for token, index in self.ids[0].items()}
+
     def frame(self) -> tuple[list[int], list[int]]:
         return self._start, [self._end]
 
@@ -145,6 +159,9 @@ class ByteCodec(SlowCodec):
     def _join_plain(self, ids: list[int]) -> str:
         return bytes(index - BYTE_OFFSET for index in ids).decode(errors="ignore")
 
+    def _spell_plain(self, index: int, token: str) -> bytes:
+        return bytes([index - BYTE_OFFSET])
+
 
 class ByteLevelCodec(SlowCodec):
     """The slow tokenizer of BART and its relatives, which run BPE on bytes."""
@@ -167,6 +184,9 @@ class ByteLevelCodec(SlowCodec):
 
     def _join_plain(self, ids: list[int]) -> str:
         return self.plain.join(ids)
+
+    def _spell_plain(self, index: int, token: str) -> bytes:
+        return self.plain.spell(index, target=True)
 
 
 class PieceCodec(SlowCodec):

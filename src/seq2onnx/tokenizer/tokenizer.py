@@ -225,6 +225,14 @@ class Tokenizer:
         found = {text.strip() for text in (*prefixes, *tags) if isinstance(text, str)} - {""}
         return tuple(sorted(found, key=len, reverse=True))
 
+    def split_instruction(self, text: str) -> tuple[str, str]:
+        """Part a text into the language tag or task prefix that it starts with, if any, and the rest."""
+        stripped = text.lstrip()
+        if not stripped.startswith(self.instructions):
+            return "", text
+        rest = stripped.removeprefix(next(filter(stripped.startswith, self.instructions))).lstrip()
+        return stripped[: len(stripped) - len(rest)], rest
+
     def apply_target_language(
         self, options: GenerationOptions, given: Collection[str] = ()
     ) -> GenerationOptions:

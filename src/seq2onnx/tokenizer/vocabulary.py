@@ -8,6 +8,7 @@ from pathlib import Path
 from seq2onnx.errors import TokenizerError
 from seq2onnx.formats.json_files import Json, read_object
 from seq2onnx.tokenizer.config import Files, TokenizerConfig, content, damaged, read_text
+from seq2onnx.tokenizer.pieces import SPACE
 
 BYTE_OFFSET = 3  # ByT5 puts <pad>, </s> and <unk> before the bytes
 BYTE_PIECES = tuple(f"<0x{byte:02X}>" for byte in range(256))
@@ -16,6 +17,11 @@ _UNPRINTABLE = [byte for byte in range(256) if not (0x21 <= byte <= 0x7E or (byt
 BYTE_CHARACTERS = "".join(
     chr(0x100 + _UNPRINTABLE.index(byte) if byte in _UNPRINTABLE else byte) for byte in range(256)
 )
+
+
+def piece_bytes(piece: str) -> bytes:
+    """Return the UTF-8 that a SentencePiece piece stands for."""
+    return bytes([BYTE_PIECES.index(piece)]) if piece in BYTE_PIECES else piece.replace(SPACE, " ").encode()
 
 
 def required(files: Files, config: TokenizerConfig, *names: str) -> Path:

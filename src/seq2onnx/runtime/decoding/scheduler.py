@@ -76,7 +76,7 @@ class Scheduler:
         return self._release()
 
     def _ask(self, draft: list[int]) -> tuple[Ids, Histories, Plan]:
-        """Return the tokens to feed to the decoder, the sequences that they end, and the plan for the logits."""
+        """Return the tokens to feed to the decoder, the sequences that they end, and their logits' plan."""
         sequences = self._sequences
         if draft:
             [known], rules = sequences.beams(0), self._searches[0].rules

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import regex
@@ -36,7 +37,7 @@ class Masked:
             start = stop - len(original[places.pop(0)[1] :].lstrip())
         if places and not original[places[-1][1] :].strip() and _ONLY_TAGS.fullmatch(original, *places[-1]):
             stop = max(start, len(original[: places.pop()[0]].rstrip()))
-        self._opening, self._closing = original[:start], original[stop:]
+        self.opening, self._closing = original[:start], original[stop:]
 
         # All are as long, so that none begins another.
         stem, width = unused_stem(f"{original}\n{reserved}"), len(str(len(places)))
@@ -64,6 +65,14 @@ class Masked:
         """Return a part of `text` with a mark that is no word in place of each stand-in."""
         return str(self._stand_in.sub(" \ufffc", sentence))
 
+    def word_restorer(self) -> Callable[[str], str]:
+        """Make a function that does to the words of one text, in turn, what `restore` does to the whole."""
+        unplaced = {name: span.text.strip() for name, span in self.spans.items()}
+        return partial(
+            self._stand_in.sub,
+            lambda found: unplaced.pop(found[2], "" if found[2] in self.spans else found[2]),
+        )
+
     def restore(self, output: str) -> str:
         """Put each span in place of its stand-in. A stand-in that the model wrote again is dropped."""
         first, *pieces = self._stand_in.split(output)
@@ -78,7 +87,7 @@ class Masked:
                 if following[:1] == " " and _touches(span.right, following[1:2]):
                     following = following[1:]
             parts.append(following)
-        return "".join([self._opening, *parts, self._closing])
+        return "".join([self.opening, *parts, self._closing])
 
 
 def _if_in_a_word(character: str) -> str:

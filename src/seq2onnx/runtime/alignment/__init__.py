@@ -1,0 +1,1 @@
+"""Word alignments, from the cross-attention heads that look at the source of each output token."""
