@@ -8,7 +8,7 @@ import onnx_ir as ir
 from seq2onnx.convert.graph.builder import Builder
 from seq2onnx.convert.graph.text.arrays import Array, Scope
 from seq2onnx.convert.graph.text.languages import TargetLanguage
-from seq2onnx.convert.graph.text.tokenizer import GraphTokenizer
+from seq2onnx.convert.graph.text.model import GraphTokenizer
 from seq2onnx.options import GenerationOptions
 from seq2onnx.runtime.ort.arrays import padded
 from seq2onnx.runtime.ort.single_file import from_bytes, to_bytes

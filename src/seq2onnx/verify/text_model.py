@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from seq2onnx.convert import samples
 from seq2onnx.convert.graph.text.extraction import without_loop
-from seq2onnx.convert.graph.text.tokenizer import CHARACTERS_PER_TOKEN
+from seq2onnx.convert.graph.text.model import CHARACTERS_PER_TOKEN
 from seq2onnx.errors import FolderError, InputError
 from seq2onnx.formats.single_file import SingleFile
 from seq2onnx.options import GenerationOptions
