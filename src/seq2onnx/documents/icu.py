@@ -102,6 +102,13 @@ def locale_of(language: str) -> Locale:
     )
 
 
+def language_tag(language: str) -> str:
+    """Spell a model's language code as files do: "deu_Latn" is de, and "pt_BR" is pt-BR."""
+    locale, given = locale_of(language), regex.findall("[a-z]++", language.lower())
+    subtags = (each for each in (locale.script, locale.territory) if each and each.lower() in given[1:])
+    return "-".join([locale.language, *subtags])
+
+
 @cache
 def plural_samples(language: str, ordinal: bool = False) -> dict[str, int]:
     """Give a sample number for each of a language's plural categories, or 2 if it holds only fractions."""

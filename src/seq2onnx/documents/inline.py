@@ -1,12 +1,12 @@
 """Turns a run of text and inline tags into a segment's items, for the formats that are written in tags."""
 
 import html
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import regex
 
-from seq2onnx.documents.placeholders import ORDERED, VERBATIM
+from seq2onnx.documents.placeholders import ORDERED, TAG, VERBATIM
 from seq2onnx.documents.segments import Document, Kind, Mark, Quoted, Slot, Template, Text, check_depth
 
 Escape = Callable[[str], str]
@@ -20,6 +20,7 @@ ATTRIBUTE = r"""(?P<key>[^\s/>][^\s/>=]*+)(?:\s*+=\s*+(?P<value>"[^"]*+"?|'[^']*
 
 _ATTRIBUTE = regex.compile(ATTRIBUTE)
 _VERBATIM = regex.compile(rf"({VERBATIM}|\{{%[^{{}}]*+\}})")
+_TAG = regex.compile(f"({TAG})")
 _EDGES = regex.compile(r"(\A[ \t\r\n\f]++|(?<![ \t\r\n\f])[ \t\r\n\f]++\Z)")
 _SPACES = regex.compile(r"[ \t\r\n\f]++")
 
@@ -44,6 +45,21 @@ def text_items(source: str, unescape: Escape = html.unescape) -> list[Item]:
         else:
             items += [Text(unescape(_SPACES.sub(" ", each)), each) for each in _EDGES.split(part) if each]
     return items
+
+
+def split_tags(text: str, read: Callable[[str], Iterable[Item]]) -> Iterator[Item | Tag]:
+    """Yield the tags in a text that is not HTML, such as a subtitle, and what `read` makes of the rest."""
+    for index, part in enumerate(_TAG.split(text)):
+        if index % 2:
+            kind = Kind.CLOSE if part[1] == "/" else Kind.WORD if part[-2] == "/" else Kind.OPEN
+            yield Tag(kind, tag_name(part), part)
+        elif part:
+            yield from read(part)
+
+
+def tag_name(tag: str) -> str:
+    """Return a tag's name in lower case, without the classes that WebVTT puts after a dot."""
+    return str(regex.search(r"[\w:-]++", tag)[0].lower())
 
 
 def settled(run: Sequence[Item | Tag], line: int) -> list[Item]:

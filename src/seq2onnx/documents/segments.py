@@ -46,6 +46,7 @@ class Segment:
 
     pieces: Sequence[Piece]
     line: int = 0  # where it starts in its file, if that is known
+    error: InputError | None = None  # why it cannot be translated, if its reader already knows
 
 
 # A segment that is not among the keys stays as it is.

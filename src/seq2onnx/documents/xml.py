@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import html
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 from xml.parsers import expat
@@ -43,6 +43,30 @@ class Element:
     def source(self) -> str:
         inner = (child if isinstance(child, str) else child.source for child in self.children)
         return "".join([self.opening, *inner, self.closing])
+
+    @property
+    def elements(self) -> list[Element]:
+        return [child for child in self.children if isinstance(child, Element)]
+
+    def find(self, name: str) -> Element | None:
+        return next((child for child in self.elements if child.name == name), None)
+
+    def parts(self, read: Callable[[Element], Document[str] | None]) -> Iterator[str | Document[str]]:
+        """Yield the element's source, with a document in place of each element that `read` makes one of."""
+        if document := read(self):
+            yield document
+            return
+        yield self.opening
+        for child in self.children:
+            if isinstance(child, Element):
+                yield from child.parts(read)
+            else:
+                yield child if isinstance(child, str) else child.source
+        yield self.closing
+
+
+# Tells what part an element plays in its sentence if it stays as it is, or None if its text is translated.
+Atoms = Callable[[Element], Kind | None]
 
 
 def parse(text: str) -> Element:
@@ -96,8 +120,8 @@ def read(text: str) -> Document[str]:
     return Template(_blocks(parse(text), True))
 
 
-def inline(element: Element, atoms: Collection[str] = ()) -> Slot:
-    """Make one segment of an element's content. Elements with the names `atoms` stay as they are."""
+def inline(element: Element, atoms: Atoms) -> Slot:
+    """Make one segment of an element's content."""
     return _slot(element, atoms, True)
 
 
@@ -105,7 +129,7 @@ def _blocks(element: Element, inherited: bool) -> Iterator[str | Document[str]]:
     opening, is_translated = _opening(element, inherited)
     yield opening
     if any(isinstance(child, Text) and child.plain.strip() for child in element.children):
-        yield _slot(element, (), is_translated)
+        yield _slot(element, lambda _: None, is_translated)
     else:
         for child in element.children:
             if isinstance(child, Element):
@@ -125,11 +149,11 @@ def _opening(element: Element, inherited: bool) -> tuple[str | Document[str], bo
     return opening, translates(element.name, values, inherited)
 
 
-def _slot(element: Element, atoms: Collection[str], is_translated: bool) -> Slot:
+def _slot(element: Element, atoms: Atoms, is_translated: bool) -> Slot:
     return Slot(settled(list(_run(element, atoms, is_translated)), element.line), escape, element.line)
 
 
-def _run(element: Element, atoms: Collection[str], is_translated: bool) -> Iterator[Item | Tag]:
+def _run(element: Element, atoms: Atoms, is_translated: bool) -> Iterator[Item | Tag]:
     for child in element.children:
         if isinstance(child, str):
             kind = Kind.WORD if child.startswith(("&", _CDATA)) else Kind.POINT
@@ -137,8 +161,8 @@ def _run(element: Element, atoms: Collection[str], is_translated: bool) -> Itera
         elif isinstance(child, Text):
             is_kept = not is_translated and child.plain.strip()
             yield from [Mark(Kind.WORD, child.source)] if is_kept else _text_items(child.source)
-        elif child.name in atoms:
-            yield Tag(Kind.WORD, child.name, child.source)
+        elif atom := atoms(child):
+            yield Tag(atom, "", child.source)
         else:
             opening, is_inner_translated = _opening(child, is_translated)
             yield Tag(Kind.OPEN if child.closing else Kind.WORD, child.name, opening)

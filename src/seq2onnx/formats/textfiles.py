@@ -20,6 +20,16 @@ def read_lines(path: Path) -> list[str]:
     except OSError as error:
         raise InputError(f"{path} cannot be read ({error.strerror}). Name a text file.") from error
     encoding = guess_encoding(io.BytesIO(data))
+    text = decode(data, encoding, path)
+    tell_of_guess(encoding, path)
+    # Joining files leaves byte order marks at the start of later lines too.
+    return [
+        line.lstrip("\ufeff") for line in split_lines(text.lstrip("\ufeff").removesuffix(_DOS_END_OF_FILE))
+    ]
+
+
+def decode(data: bytes, encoding: str, path: object) -> str:
+    """Decode a file's bytes, or raise an error with the first line that is not text."""
     try:
         text = data.decode(encoding)
     except UnicodeError as error:
@@ -30,12 +40,13 @@ def read_lines(path: Path) -> list[str]:
     if "\0" in text:
         line = _next_line(text[: text.index("\0")])
         raise InputError(f"{path} holds binary data, not text: line {line} has a NUL. Save it as UTF-8 text.")
+    return text
+
+
+def tell_of_guess(encoding: str, path: object) -> None:
+    """Warn that a file's encoding was guessed, unless the guess is certain."""
     if not is_certain(encoding):
         notify(f"{path} is not UTF-8, so it is read as {encoding}. If that is wrong, save it as UTF-8.")
-    # Joining files leaves byte order marks at the start of later lines too.
-    return [
-        line.lstrip("\ufeff") for line in split_lines(text.lstrip("\ufeff").removesuffix(_DOS_END_OF_FILE))
-    ]
 
 
 def read_texts(path: Path, purpose: str) -> list[str]:
