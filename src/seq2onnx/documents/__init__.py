@@ -8,11 +8,16 @@ from seq2onnx.errors import InputError
 
 def read(text: str, format: str, language: str | None = None) -> Document[str]:
     """Read a text as "html", "markdown", "xml" or "icu". `language` is the one that it will be put into."""
-    if len(text) > MAX_CHARACTERS:
-        raise InputError(
-            f"The document has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Split it."
-        )
+    check_length(text)
     body, module = text.removeprefix("\ufeff"), import_module(f"{__name__}.{format}")
     return Template(
         [text[: len(text) - len(body)], module.read(body, language) if format == "icu" else module.read(body)]
     )
+
+
+def check_length(text: str) -> None:
+    """Refuse a text that is too long to be a document."""
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(
+            f"The document has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Split it."
+        )

@@ -1,0 +1,200 @@
+"""Reads a gettext catalog, and fills its empty translations. All else in the file keeps its spelling."""
+
+import gettext
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import regex
+
+from seq2onnx.documents.icu import language_tag, locale_of
+from seq2onnx.documents.inline import Item, Tag, settled, split_tags
+from seq2onnx.documents.segments import Document, Kind, Mark, Slot, Template, Text, Translations
+from seq2onnx.errors import InputError, OptionMessage, notify
+
+_STRING = regex.compile(r'"((?:[^"\\\n]++|\\.)*+)"?')
+_STRINGS = r'(?:\s*+"(?:[^"\\\n]++|\\.)*+")++'
+_ENTRY = regex.compile(
+    rf"""(?P<comments>(?:\s*+\#.*+)*+\s*+) (?P<context>msgctxt{_STRINGS}\s*+)?
+    (?: msgid(?P<singular>{_STRINGS}) \s*+ (?:msgid_plural(?P<plural>{_STRINGS}) \s*+)?
+        (?P<forms>(?:\s*+msgstr(?:\[\d++\])?(?P<form>{_STRINGS}))++)? )?""",
+    regex.VERBOSE,
+)
+_FLAGS = regex.compile(r"(?mr)^#([,~])(.*)")  # an obsolete entry's own flags stand before its #~
+_FORMAT = regex.compile(r"(?<![^\s,])(?!no-)([\w+-]{1,20})-format")
+_PREVIOUS = regex.compile(r"(?m)^(?=#\|)|\Z")
+_ESCAPE = regex.compile(r"\\([0-7]{1,3}|.)")
+_ESCAPED = dict(zip('abfnrtv"\\', '\a\b\f\n\r\t\v"\\', strict=True))
+_ESCAPES = dict.fromkeys(range(32)) | {ord(character): f"\\{name}" for name, character in _ESCAPED.items()}
+_RULE = regex.compile(r"\s*+nplurals\s*+=\s*+([1-9])\s*+;\s*+plural\s*+=([^;]++)")
+_ENGLISH_RULE = "nplurals=2; plural=(n != 1);"
+_UTF8 = "text/plain; charset=UTF-8"
+_COUNT = regex.compile(r"%.*[diu]|%n|.*\b(?:n|num|number|count)\b.*")
+_NAMED = regex.compile(r"%(?:[({<]|\d++\$|L?\d++\Z|n\Z)|\{\w|\$")
+
+
+class _Syntax(NamedTuple):
+    """A kind of format string: what its directives look like, and how to escape what would start one."""
+
+    directive: regex.Pattern[str]  # it also matches an escape, which is a doubled character
+    special: str
+    replacement: str = r"\g<0>\g<0>"
+
+    def escape(self, text: str) -> str:
+        return str(regex.sub(self.special, self.replacement, text))
+
+
+_FIELD = r"\{(?:[^{}]++|\{[^{}]*+\})*+\}"
+_CONVERSION = r"(?:\([^()]*+\)|<\w++>|\d++\$)?[-+ #0'_^]*+[\d*.$]*+[hlLqjzt]{0,2}[a-zA-Z@]"
+_PRINTF = _Syntax(regex.compile(rf"(%%|%\{{\w++\}}|%[\d$]*+<PRI\w++>|%{_CONVERSION})"), "%")
+_BRACES = _Syntax(regex.compile(rf"(\{{\{{|\}}\}}|{_FIELD})"), "[{}]")
+_NUMBERED = _Syntax(regex.compile(r"(%L?\d++|%n)"), r"%(?=L?[\dn])", "% ")
+_PLAIN = _Syntax(regex.compile(r"(?!)"), "(?!)")
+# By the flag of an entry, such as c-format. Any other is taken for printf's.
+_SYNTAXES = {
+    **dict.fromkeys(("python-brace", "csharp", "rust", "c++"), _BRACES),
+    **dict.fromkeys(("qt", "qt-plural", "kde", "kde-kuit"), _NUMBERED),
+    "java": _Syntax(regex.compile(f"(''|{_FIELD})"), r"'|([{}]+)", r"'\1'"),
+    "perl-brace": _Syntax(regex.compile(r"(\{\w++\})"), r"\{(?=\w)", "{ "),
+    "sh": _Syntax(regex.compile(r"(\$\{\w++\}|\$\w++)"), r"\$(?! )", "$ "),
+}
+
+
+def read(text: str, language: str | None) -> Document[str]:
+    """Read a .po or .pot file. Its plural forms follow its header, or else the target `language`."""
+    *entries, end = _entries(text)
+    has_header = bool(entries) and not entries[0][0]["context"] and not _decoded(entries[0][0]["singular"])
+    header, line = entries.pop(0) if has_header else (_ENTRY.match('msgid ""\nmsgstr ""'), 1)
+    given = _decoded(header["form"])
+    fields = dict(line.partition(":")[::2] for line in given.splitlines())
+    changes = {} if fields.get("Content-Type", "").lower().endswith("=utf-8") else {"Content-Type": _UTF8}
+    if language and not fields.get("Language", "").strip():
+        changes["Language"] = language_tag(language).replace("-", "_")
+    rule = fields.get("Plural-Forms", "").strip()
+    if "INTEGER" in rule or (not rule and any(entry["plural"] for entry, _ in entries)):
+        rule = changes["Plural-Forms"] = _rule_for(language or fields.get("Language", "").strip())
+    counts = _counts(rule or _ENGLISH_RULE, line)
+    fields |= {name: f" {value}" for name, value in changes.items()}
+    opening = text[: header.start("form")] if has_header else 'msgid ""\nmsgstr'
+    value = _encoded("".join(f"{name}:{value}\n" for name, value in fields.items()))
+    opening += (value if changes else header["form"]) + ("" if has_header else "\n\n")
+    return Template([opening, *(_Entry(entry, line, counts) for entry, line in entries), end[0][0]])
+
+
+def _entries(text: str) -> Iterator[tuple[regex.Match[str], int]]:
+    """Yield each entry with the line of its msgid, and last the comments that end the file."""
+    at, line = 0, 1
+    while True:
+        entry = _ENTRY.match(text, at)
+        yield entry, line + entry["comments"].count("\n")
+        at, line = entry.end(), line + entry[0].count("\n")
+        if not entry["forms"]:
+            if entry.end("comments") == len(text):
+                return
+            raise InputError(f"Line {line}: a msgid or msgstr is missing or badly quoted. Correct it.")
+
+
+def _rule_for(language: str) -> str:
+    from babel.messages.plurals import get_plural
+
+    if language:
+        return str(get_plural(locale_of(language)))
+    notify(OptionMessage("The catalog names no language, so it gets English's plural rule. Set `tgt_lang`."))
+    return _ENGLISH_RULE
+
+
+def _counts(rule: str, line: int) -> list[list[int]]:
+    """List some of the numbers that each plural form is used for."""
+    try:
+        found = _RULE.match(rule)
+        counts, form_of = [list[int]() for _ in range(int(found[1]))], gettext.c2py(found[2].strip())
+        for number in (*range(200), 1_000_000):
+            counts[form_of(number)].append(number)
+    except (TypeError, ValueError, LookupError, ZeroDivisionError) as error:
+        raise InputError(f"Line {line}: the header's Plural-Forms is not valid. Correct it.") from error
+    return counts
+
+
+class _Entry:
+    """One message. Its empty forms get translations, and it is then marked fuzzy for review."""
+
+    def __init__(self, entry: regex.Match[str], line: int, counts: Sequence[Sequence[int]]) -> None:
+        self._entry, self._forms = entry, entry.captures("form")
+        self._flags = flags = _FLAGS.search(entry["comments"])
+        formats = _FORMAT.findall(flags[2]) if flags and flags[1] == "," else []
+        syntax = _SYNTAXES.get(formats[-1], _PRINTF) if formats else _PLAIN
+        singular, messages = _decoded(entry["singular"]), list[tuple[str, int | None]]()
+        if entry["plural"]:
+            messages += [_plural_form(singular, _decoded(entry["plural"]), each, syntax) for each in counts]
+            self._forms += [' ""'] * (len(counts) - len(self._forms))
+        self._slots = {
+            index: _slot(message, syntax, count, line)
+            for index, (message, count) in enumerate(messages or [(singular, None)])
+            if not _decoded(self._forms[index])
+        }
+        self._forms = self._forms[: len(messages) or 1]
+        self.segments = Template(self._slots.values()).segments
+
+    def write(self, translations: Translations) -> str:
+        entry, slots = self._entry, self._slots
+        if not slots or any(slot.segment not in translations for slot in slots.values()):
+            return str(entry[0])
+        forms = (
+            (f"msgstr[{index}]" if entry["plural"] else "msgstr")
+            + (_encoded(slots[index].write(translations)) if index in slots else form)
+            for index, form in enumerate(self._forms)
+        )
+        message = entry.string[entry.end("comments") : entry.start("forms")]
+        return _marked(entry["comments"], self._flags) + message + "\n".join(forms)
+
+
+def _marked(comments: str, flags: regex.Match[str] | None) -> str:
+    """Add the flag fuzzy to an entry's comments, in which `flags` is the last line with #, or #~."""
+    if flags and flags[1] == ",":
+        at, added = flags.start(2), "" if "fuzzy" in flags[2] else " fuzzy,"
+    else:
+        at, added = _PREVIOUS.search(comments, flags.end() if flags else 0).start(), "#, fuzzy\n"
+    return comments[:at] + added + comments[at:]
+
+
+def _plural_form(singular: str, plural: str, counts: Sequence[int], syntax: _Syntax) -> tuple[str, int]:
+    """Choose the message to translate for the plural form of these counts, and a count to show the model."""
+    # A form that also serves 21 must show its number, which "One file" does not.
+    shows_count = syntax.directive.findall(singular) == syntax.directive.findall(plural)
+    if 1 in counts and (max(counts) == 1 or (shows_count and 2 not in counts)):
+        return singular, 1
+    return plural, next((count for count in counts if count > 1), 0)
+
+
+def _slot(message: str, syntax: _Syntax, count: int | None, line: int) -> Slot:
+    """Make a segment of a message. The model reads `count` in place of the directive that shows it."""
+    directives = [each for each in syntax.directive.findall(message) if each != each[0] * 2]
+    counting = [each for each in directives if len(directives) == 1 or _COUNT.fullmatch(each)]
+    is_counted = count is not None and len(counting) == 1
+
+    def items(text: str) -> Iterator[Item]:
+        for index, part in enumerate(syntax.directive.split(text)):
+            if index % 2 and part != part[0] * 2:
+                reads = str(count) if is_counted and part == counting[0] else ""
+                yield Mark(Kind.WORD, part, reads, is_ordered=not _NAMED.match(part))
+            elif part:
+                yield Text(part[0] if index % 2 else part, part)
+
+    run = list(split_tags(message, items))
+    # A tag that holds a directive may not move past an unnamed one.
+    has_order = len(directives) > 1 and not all(map(_NAMED.match, directives))
+    if has_order and any(isinstance(tag, Tag) and syntax.directive.search(tag.source) for tag in run):
+        run = [Mark(Kind.WORD, tag.source, is_ordered=True) if isinstance(tag, Tag) else tag for tag in run]
+    return Slot(settled(run, line), syntax.escape, line)
+
+
+def _decoded(strings: str) -> str:
+    def character(found: regex.Match[str]) -> str:
+        return chr(int(found[1], 8)) if found[1][0] in "01234567" else str(_ESCAPED.get(found[1], found[0]))
+
+    return str(_ESCAPE.sub(character, "".join(_STRING.findall(strings))))
+
+
+def _encoded(text: str) -> str:
+    """Quote a text as gettext does, with a string for each of its lines."""
+    lines = [f'"{line.translate(_ESCAPES)}"' for line in text.splitlines(keepends=True)]
+    return " " + "\n".join(lines if len(lines) == 1 else ['""', *lines])
