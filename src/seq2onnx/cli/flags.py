@@ -69,6 +69,7 @@ _KINDS: dict[str, tuple[Any, str | None, str]] = {
     "integer": (int, "N", ""),
     "number": (float, "X", ""),
     "text": (str, "TEXT", ""),
+    "format": (str, "text|html|markdown|xml|icu", ""),
     "stopping": (str, "true|false|never", ""),
     "tokens": (list[str], "IDS", " Such as 5,8."),
     "phrases": (list[str], "IDS", " Such as 8,9; repeat the flag for each sequence."),

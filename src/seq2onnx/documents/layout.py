@@ -17,7 +17,7 @@ from seq2onnx.documents.segments import Kind, Piece, Segment, check_depth, joine
 from seq2onnx.tokenizer.sentences import split_document
 
 # Few vocabularies have emoji, and they say nothing about the words around them.
-_EMOJI = regex.compile(r"((?:(?![©®™])(?=\p{Extended_Pictographic}|\p{Regional_Indicator})\X)++)")
+_EMOJI = regex.compile(r"((?:(?=\p{Extended_Pictographic}|\p{Regional_Indicator})\X)++)")
 
 
 @dataclass(eq=False)
@@ -61,8 +61,7 @@ class Layout:
         self.children = self._peeled(self._tree(iter(joined(segment.pieces)), 0))
         self.nodes = list(_walk(self.children))
 
-        plain = "".join(piece for piece in segment.pieces if isinstance(piece, str))
-        self.stem = unused_stem(f"{plain}\n{reserved}") if self.nodes else "X"
+        self.stem = unused_stem(f"{segment.text}\n{reserved}") if self.nodes else "X"
         count = sum(1 if node.kind is Kind.WORD else 2 * shows_tags for node in self.nodes)
         # All are as long, so that none begins another.
         self._names = (f"{self.stem}{number:0{len(str(count))}}" for number in range(1, count + 1))

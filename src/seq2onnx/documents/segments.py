@@ -48,6 +48,11 @@ class Segment:
     line: int = 0  # where it starts in its file, if that is known
     error: InputError | None = None  # why it cannot be translated, if its reader already knows
 
+    @property
+    def text(self) -> str:
+        """The segment's text, without its marks."""
+        return "".join(piece for piece in self.pieces if isinstance(piece, str))
+
 
 # A segment that is not among the keys stays as it is.
 Translations = Mapping[Segment, Sequence[Piece]]

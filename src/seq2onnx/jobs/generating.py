@@ -49,7 +49,7 @@ class Generator:
     def _outcome(self, group: RequestGroup) -> Outcome:
         if group.error:
             return Outcome(None, error=str(group.error))
-        if not group.requests:
-            return Outcome(self._runner.result(group).text if group.masked else "")
+        if not group.requests and not group.masked and group.options.format == "text":
+            return Outcome("")
         result, notices = self._runner.result(group), group.notices + self._runner.output_notices(group)
         return Outcome(result.text, len(result.token_ids), result.finish_reason, notices=notices)

@@ -17,6 +17,7 @@ from seq2onnx.options.kinds import (
     CHOICES,
     DECAY,
     FLAG,
+    FORMAT,
     GLOSSARY,
     PATTERNS,
     PHRASES,
@@ -45,6 +46,7 @@ _FOR_FREE_TEXT = (*_MINIMUM, "no_repeat_ngram_size", "encoder_no_repeat_ngram_si
 _EXCLUSIVE = (
     ("choices", *CONSTRAINTS, "target_prefix", "stop_strings"),
     ("chunk_tokens", "split_sentences", "choices", *CONSTRAINTS, "target_prefix", "alignments"),
+    ("format", "chunk_tokens", "choices", "target_prefix", "alignments"),
     ("do_sample", *CONSTRAINTS, "num_beam_groups"),
     ("num_beam_groups", *CONSTRAINTS),
 )
@@ -173,6 +175,9 @@ class GenerationOptions:
     chunk_tokens: int | None = _input(
         None, integer(1), "Summarize a long text in chunks of this many tokens, then their summaries.", OURS
     )
+    format: str = _input(
+        "text", FORMAT, "Translate this kind of markup by sentences, and keep its tags.", EVERYDAY, OURS
+    )
     max_input_tokens: int | None = _input(
         None,
         integer(1),
@@ -271,6 +276,8 @@ class GenerationOptions:
             raise OptionError.naming(
                 "Sampling needs a `temperature` of at least 1e-6. For greedy, turn off `do_sample`."
             )
+        if self.format != "text" and self.num_return_sequences > 1:
+            raise OptionError.naming("`format` gives one output for each input. Drop `num_return_sequences`.")
         if self.split_sentences and (self.target_prefix or self.num_return_sequences > 1):
             raise OptionError.naming(
                 "`split_sentences` gives one output per sentence, so it cannot be used with `target_prefix` "

@@ -159,6 +159,12 @@ def _decay(value: Any) -> tuple[int, float]:
     return _whole(start), number(0, 1000).convert(factor)
 
 
+def _format(value: Any) -> str:
+    _require(value in ("text", "html", "markdown", "xml", "icu"))
+    return str(value)
+
+
+FORMAT = Kind("format", "text, html, markdown, xml or icu", _format)
 FLAG = Kind("flag", "true or false", _flag)
 TEXT = Kind("text", "a string of valid Unicode", _text)
 TOKEN = Kind("integer", "a token id", _whole)

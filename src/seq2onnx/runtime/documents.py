@@ -67,8 +67,8 @@ class DocumentBuilder:
             try:
                 if segment.error:
                     group.failures[segment] = segment.error
-                elif any(isinstance(piece, str) and any(map(str.isalpha, piece)) for piece in segment.pieces):
-                    reserved = self._constraints.reserved("".join(map(str, segment.pieces)))
+                elif any(map(str.isalpha, segment.text)):
+                    reserved = self._constraints.reserved(segment.text)
                     group.layouts.append(Layout(segment, language, patterns, reserved, not self._can_align))
             except InputError as error:
                 group.fail(segment, error)
@@ -80,32 +80,33 @@ class DocumentBuilder:
         )
         sentences = list({each: None for layout in group.layouts for each in layout.sentences.values()})
         built = self._builder_for(settings).groups([instruction + sentence.text for sentence in sentences])
+        refused: dict[Sentence, InputError] = {}
         for sentence, part in zip(sentences, built, strict=True):
-            group.parts[sentence] = part
-            if isinstance(part, RequestGroup):
-                self._adopt(group, part, sentence, index)
+            if isinstance(part, InputError):
+                refused[sentence] = part
+            else:
+                self._add(group, part, sentence, index)
         for layout in group.layouts:
-            for part in map(group.parts.__getitem__, layout.sentences.values()):
-                if isinstance(part, InputError):
-                    group.fail(layout.segment, part)
+            for sentence in filter(refused.__contains__, layout.sentences.values()):
+                group.fail(layout.segment, refused[sentence])
         if not self._can_align and any(layout.has_tags and layout.sentences for layout in group.layouts):
             group.notices.append(_NO_ATTENTION)
         return group
 
-    def _adopt(self, group: RequestGroup, part: RequestGroup, sentence: Sentence, index: int) -> None:
+    def _add(self, group: DocumentGroup, part: RequestGroup, sentence: Sentence, index: int) -> None:
         for request in part.requests:
             request.index = index
             # Where the search cannot be held to the stand-ins, `place` adds those that it leaves out.
             if not self._options.do_sample and self._options.num_beam_groups == 1:
                 with suppress(InputError):
                     request.phrases = self._constraints.with_stand_ins(request.phrases, sentence.stand_ins)
+        group.parts[sentence] = part
         group.requests += part.requests
         group.notices += part.notices
 
     def _patterns(self, document: Document[object]) -> list[bool | str]:
         """List the caller's `protect` patterns, and one for the symbols that the model could not copy."""
-        texts = (piece for each in document.segments for piece in each.pieces if isinstance(piece, str))
-        symbols = _SYMBOL.findall("".join(sorted({character for text in texts for character in text})))
+        symbols = sorted({symbol for each in document.segments for symbol in _SYMBOL.findall(each.text)})
         lacking = "".join(self._tokenizer.unknown_characters(" ".join(symbols), target=True))
         return [*self._constraints.patterns, *([f"[{regex.escape(lacking)}]+"] if lacking else [])]
 
@@ -123,19 +124,18 @@ class DocumentGroup(RequestGroup):
         super().__init__([], settings.options)
         self.document, self._offset, self._result_of = document, offset, result_of
         self.layouts: list[Layout] = []
-        self.parts: dict[Sentence, RequestGroup | InputError] = {}
+        self.parts: dict[Sentence, RequestGroup] = {}
         self.failures: dict[Segment, InputError] = {}
 
     def fail(self, segment: Segment, error: InputError) -> None:
         """Leave a segment in the source language, and note why."""
-        text = "".join(piece for piece in segment.pieces if isinstance(piece, str)).strip()
-        where = f"Line {segment.line}" if segment.line else f"At {text[:40]!r}"
+        where = f"Line {segment.line}" if segment.line else f"At {segment.text.strip()[:40]!r}"
         self.failures.setdefault(segment, InputError.naming("{}: {}", where, error))
 
     @cached_property
     def hypotheses(self) -> dict[Sentence, Hypothesis]:
         """The output of each sentence, once all are decoded."""
-        return {key: self._result_of(part) for key, part in self.parts.items() if isinstance(part, RequestGroup)}
+        return {key: self._result_of(part) for key, part in self.parts.items()}
 
     @cached_property
     def translations(self) -> Translations:
@@ -150,9 +150,21 @@ class DocumentGroup(RequestGroup):
                 self.fail(layout.segment, error)
         return translations
 
+    def errors(self) -> list[InputError]:
+        """List why each segment has no translation, in reading order, once all are decoded."""
+        missing = (segment for segment in self.document.segments if segment not in self.translations)
+        return [self.failures[segment] for segment in missing if segment in self.failures]
+
+    def failure_notices(self) -> list[Notice]:
+        text = "had segments that stay in the source language: {}."
+        return [Notice(text, "input", [str(error)]) for error in self.errors()]
+
+    def text(self) -> str:
+        return str(self.document.write(self.translations))
+
     def _links(self, sentence: Sentence) -> Iterator[tuple[tuple[int, int], list[tuple[int, int, float]]]]:
         part = self.parts[sentence]
-        blocks = part.aligner.word_attention[0] if isinstance(part, RequestGroup) and part.aligner else ()
+        blocks = part.aligner.word_attention[0] if part.aligner else ()
         for source_words, output_words, weights in blocks:
             spans = [(start - self._offset, end - self._offset) for start, end in source_words]
             for word, row in zip(output_words, weights, strict=True):

@@ -6,10 +6,10 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from seq2onnx.caching import cached_property
-from seq2onnx.errors import InputError, OptionError
+from seq2onnx.errors import InputError, OptionError, notify
 from seq2onnx.options import GenerationOptions
 from seq2onnx.options.generation import convert
 from seq2onnx.options.tasks import language_pair, task_preset
@@ -31,7 +31,9 @@ from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.tokenizer.tokenizer import LONE_MESSAGE
 
 if TYPE_CHECKING:
+    from seq2onnx.documents.segments import Document, Translations
     from seq2onnx.runtime.alignment.aligner import ModelAligner
+    from seq2onnx.runtime.documents import DocumentBuilder, DocumentGroup
     from seq2onnx.tokenizer.chat import Message
 
 OnDone = Callable[[int, int], None]  # done, total
@@ -132,9 +134,43 @@ class Runner:
         """Yield each input's group of decoding requests, or the error that makes the input unusable."""
         return self._builder(settings, chat).groups(inputs)
 
-    def _builder(self, settings: DecodingSettings, chat: Sequence[Message] = LONE_MESSAGE) -> GroupBuilder:
+    def _builder(
+        self, settings: DecodingSettings, chat: Sequence[Message] = LONE_MESSAGE
+    ) -> GroupBuilder | DocumentBuilder:
+        return (self._text_builder if settings.options.format == "text" else self._document_builder)(
+            settings, chat
+        )
+
+    def _text_builder(self, settings: DecodingSettings, chat: Sequence[Message]) -> GroupBuilder:
         aligner = self.aligner if settings.options.alignments else None
         return GroupBuilder(self.tokenizer, self.sources(settings.options, chat), settings, aligner)
+
+    def _document_builder(self, settings: DecodingSettings, chat: Sequence[Message]) -> DocumentBuilder:
+        from seq2onnx.runtime.documents import DocumentBuilder  # its patterns are slow to compile
+
+        can_align, for_text = bool(self.engine.limits.attention_heads), partial(self._text_builder, chat=chat)
+        return DocumentBuilder(self.tokenizer, settings, can_align, for_text, self.result)
+
+    def document_group(self, document: Document[object], settings: DecodingSettings) -> DocumentGroup:
+        """Build the requests for a parsed document, whatever the options' `format`."""
+        replace(settings.options, format="xml")  # refuses the options that no document can have
+        return self._document_builder(settings, LONE_MESSAGE).group(document)
+
+    def translations(self, group: DocumentGroup) -> tuple[Translations, list[InputError]]:
+        """Return a decoded document's translations, and the error of each segment that has none."""
+        return group.translations, group.errors()
+
+    def translate(
+        self, document: Document[object], settings: DecodingSettings, progress: OnDone | None = None
+    ) -> tuple[Translations, list[InputError]]:
+        """Decode a parsed document, issue its warnings, and return what `translations` does."""
+        group = self.document_group(document, settings)
+        notices.warn([group.notices])
+        self.decode([group], progress)
+        notices.warn([self.output_notices(part) for part in group.parts.values()])
+        if cut := sum(each.finish_reason == "length" for each in group.hypotheses.values()):
+            notify(f"{notices.cut_outputs(cut, len(group.parts))} Raise max_new_tokens to get the rest.")
+        return self.translations(group)
 
     def batches(
         self, inputs: Iterable[Sequence[object]], settings: DecodingSettings
@@ -204,6 +240,8 @@ class Runner:
     def output_notices(self, group: RequestGroup) -> list[Notice]:
         """List the warnings about the outputs that one input has produced so far."""
         found = list(group.earlier_notices)
+        if (document := _as_document(group)) and group.finished:
+            found += document.failure_notices()
         for request in group.requests:
             outputs = [output.token_ids for output in request.outputs or ()]
             found += notices.about_outputs(self.tokenizer, request.source, outputs, request.settings)
@@ -214,6 +252,9 @@ class Runner:
         if group.error:
             raise group.error
         options = group.options
+        if document := _as_document(group):
+            whole = _joined(list(document.hypotheses.values()), lambda _: document.text(), options)
+            return Result(**vars(whole), hypotheses=[whole])
         outputs = [output for request in group.requests for output in request.outputs or ()]
         if options.do_sample and options.num_beams == 1 and group.sentences is None:
             outputs = _samples(outputs, ranked, options.output_scores)
@@ -252,7 +293,8 @@ class TextStream:
         if self._closed or group.next_round:
             return ""
         self._closed = group.finished
-        if group.sentences or group.masked or group.options.choices or group.error or not group.requests:
+        is_rewritten = group.sentences or group.masked or group.options.choices or _as_document(group)
+        if is_rewritten or group.error or not group.requests:
             return (
                 self._runner.result(group, ranked=False).hypotheses[self._index].text if self._closed else ""
             )
@@ -260,6 +302,10 @@ class TextStream:
         self._seen += len(tokens)
         text = "".join(map(self._streamer.push, tokens))
         return text + self._streamer.finish() if self._closed else text
+
+
+def _as_document(group: RequestGroup) -> DocumentGroup | None:
+    return None if group.options.format == "text" or group.error else cast("DocumentGroup", group)
 
 
 def _token_text(tokenizer: Tokenizer, token: int) -> str:

@@ -73,10 +73,14 @@ class Document:
     def join(self, outputs: Sequence[str]) -> str:
         """Return the text with each sentence replaced by its output."""
         parts = [self.gaps[0]]
-        for index, (sentence, output) in enumerate(zip(self.sentences, outputs, strict=True), 1):
-            is_last = index == len(outputs)
-            parts += [output, self.gaps[index] if is_last else _gap_after(sentence, output, self.gaps[index])]
+        for index, output in enumerate(outputs):
+            parts += [output, self.gap_after(index, output)]
         return "".join(parts)
+
+    def gap_after(self, index: int, output: str) -> str:
+        """Return the whitespace to put after the output of the sentence with this index."""
+        gap = self.gaps[index + 1]
+        return gap if index == len(self.sentences) - 1 else _gap_after(self.sentences[index], output, gap)
 
 
 def split_document(text: str, language: str | None = None) -> Document:

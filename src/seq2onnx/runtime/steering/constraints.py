@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 
 from seq2onnx.errors import InputError, OptionError
@@ -23,7 +23,7 @@ class Constraints:
     def __init__(self, tokenizer: Tokenizer, settings: DecodingSettings) -> None:
         self._tokenizer, self._settings, options = tokenizer, settings, settings.options
         self._glossary = indexed(options.glossary) if options.glossary else None
-        self._patterns = [True] if options.protect is True else options.protect or []
+        self.patterns = [True] if options.protect is True else options.protect or []
         self._forced = list(map(Phrase, options.force_words_ids))
         self._spellings = cache(self._spell)
         spellings = [ids for word in options.force_words_ids for ids in word]
@@ -37,25 +37,33 @@ class Constraints:
 
     def mask(self, text: str) -> Masked | None:
         """Replace a text's protected spans with placeholders, if the `protect` option is set."""
-        if not self._patterns:
-            return None
-        terms = self._glossary.targets(text) if self._glossary else ()
-        return Masked(text, self._patterns, "\n".join([*self._reserved, *set(terms)]))
+        return Masked(text, self.patterns, self.reserved(text)) if self.patterns else None
+
+    def reserved(self, text: str) -> str:
+        """Return what else the options put into the output for a text. No stand-in may resemble it."""
+        return "\n".join([*self._reserved, *set(self._glossary.targets(text) if self._glossary else ())])
 
     def phrases(self, text: str | None, masked: Masked | None) -> list[Phrase]:
         """List the phrases that the output for a source text must contain. The text is None for token ids."""
         phrases = list(self._forced)
-        if not (self._glossary or self._patterns):
+        if not (self._glossary or self.patterns):
             return phrases
         if text is None:
             raise InputError.naming("`glossary` and `protect` need text. Pass a string, not token ids.")
         if self._glossary:
             terms = dict.fromkeys(self._glossary.targets(masked.without_stand_ins(text) if masked else text))
             phrases += map(self._term, terms)
-        last_ordered = None
-        for name in masked.stand_ins(text) if masked else ():
-            is_ordered = bool(masked and masked.spans[name].is_ordered)
-            phrases.append(self._phrase(name)._replace(once=True, after=last_ordered if is_ordered else None))
+        stand_ins = (
+            [(name, masked.spans[name].is_ordered) for name in masked.stand_ins(text)] if masked else []
+        )
+        return self.with_stand_ins(phrases, stand_ins)
+
+    def with_stand_ins(self, others: Sequence[Phrase], stand_ins: Iterable[tuple[str, bool]]) -> list[Phrase]:
+        """Add a phrase for each stand-in. Those marked true keep their order, and only a number may recur."""
+        phrases, last_ordered = list(others), None
+        for name, is_ordered in stand_ins:
+            after = last_ordered if is_ordered else None
+            phrases.append(self._phrase(name)._replace(once=not name.isdigit(), after=after))
             last_ordered = len(phrases) - 1 if is_ordered else last_ordered
         problem = self._settings.lack_of_room(_tokens(phrases), "Placing the terms and spans")
         if phrases and problem:
