@@ -59,8 +59,12 @@ class Tensor:
 
     def skip(self, rows: int) -> Tensor:
         """Return this tensor without its first `rows` rows."""
-        shape = (self.shape[0] - rows, *self.shape[1:])
-        return Tensor(shape, lambda start, stop: self.read_rows(start + rows, stop + rows))
+        return self.rows(rows, self.shape[0] - rows)
+
+    def rows(self, first: int, count: int) -> Tensor:
+        """Return `count` of this tensor's rows, from row `first` on."""
+        shape = (count, *self.shape[1:])
+        return Tensor(shape, lambda start, stop: self.read_rows(first + start, first + min(stop, count)))
 
     def times(self, factor: float | Floats) -> Tensor:
         """Return this tensor multiplied by a factor that broadcasts to its shape."""

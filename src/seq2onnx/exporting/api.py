@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -13,6 +14,7 @@ from threadpoolctl import threadpool_limits
 
 from seq2onnx.convert import samples
 from seq2onnx.convert.checkpoint import open_checkpoint
+from seq2onnx.convert.ctranslate2 import ImportedModel, is_ctranslate2
 from seq2onnx.convert.families import build_spec
 from seq2onnx.convert.shortlist import SHORTLIST_PRECISIONS, ShortlistTexts
 from seq2onnx.convert.single_files import Wanted
@@ -56,7 +58,8 @@ def export(
     """Export a checkpoint to the folder `output`, and return that folder's absolute path.
 
     Args:
-        model: A Hub id, a checkpoint folder, or a Transformers or PEFT model in memory.
+        model: A Hub id or a folder with a checkpoint or a CTranslate2 model, an Argos package, or a
+            Transformers or PEFT model in memory.
         output: A new or empty folder, or an earlier export, which is replaced. Files added to it are kept.
         precision: "fp32", "fp16", "int8" or "int4", or a list of them whose first is the default.
         revision: A branch, tag or commit on the Hub.
@@ -121,12 +124,18 @@ def export_source(
     """
     if Location(source).kind == "export":
         raise ExportError(f"{source.name} is already an export. Name the checkpoint that it was made from.")
-    checkpoint = open_checkpoint(source)
-    spec = build_spec(checkpoint)
+    if is_ctranslate2(source):
+        imported = ImportedModel(source)
+        checkpoint, spec = imported.as_checkpoint(recipe.tokenizer), imported.spec
+        recipe = replace(recipe, tokenizer=None)
+        imported.explain(checkpoint)
+    else:
+        checkpoint = open_checkpoint(source)
+        spec = build_spec(checkpoint)
     with staging(folder) as new:
         if not (reuse and (folder / MANIFEST_NAME).exists()):
             with threadpool_limits(recipe.threads, user_api="blas"):
-                build(new, checkpoint, spec, recipe, progress)
+                build(new, source, checkpoint, spec, recipe, progress)
             publish(new, folder)
 
 

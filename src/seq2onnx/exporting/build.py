@@ -40,7 +40,12 @@ class Recipe:
 
 
 def build(
-    folder: Path, checkpoint: Checkpoint, spec: Spec, recipe: Recipe, progress: Progress | None
+    folder: Path,
+    source: Source,
+    checkpoint: Checkpoint,
+    spec: Spec,
+    recipe: Recipe,
+    progress: Progress | None,
 ) -> None:
     """Write an export's settings, graphs and card into a folder, check them, and write the manifest last."""
     write_sidecars(folder, checkpoint, spec, recipe.precisions, recipe.tokenizer, recipe.generation)
@@ -52,7 +57,6 @@ def build(
     _warn_of_a_larger_tokenizer(tokenizer, shapes_of(spec).source_vocabulary)
     shortlist = _worthwhile(recipe.shortlist, shapes_of(spec).target_vocabulary)
     progress = progress or (lambda label, done, total: None)
-    source = checkpoint.source
     origin = Path(source.name).name if source.is_local else source.name, source.revision
     graphs = write_graphs(
         spec,

@@ -21,7 +21,7 @@ class TokenizerKind:
 
     name: str  # Transformers' class, without "Tokenizer"
     # How it splits text when it has no tokenizer.json. None for a class that needs that file.
-    algorithm: Literal["sentencepiece", "bytes", "byte_level", "word_piece"] | None = None
+    algorithm: Literal["sentencepiece", "bytes", "byte_level", "word_piece", "spaces"] | None = None
     defaults: Json = field(default_factory=dict)  # what the class assumes where its config is silent
 
     # SentencePiece
@@ -78,6 +78,15 @@ _MBART = TokenizerKind(
     code_starts_decoder=True,
 )
 _BARTHEZ = TokenizerKind("Barthez", "sentencepiece", _ROBERTA, opening="cls_token", closing="sep_token")
+_MARIAN = TokenizerKind(
+    "Marian",
+    "sentencepiece",
+    _BASIC,
+    piece_files=("source.spm",),
+    target_piece_file="target.spm",
+    id_file="vocab.json",
+    has_foreign_pieces=True,
+)
 _KINDS = (
     TokenizerKind("PreTrained", tag_pattern=_MADLAD_TAG),
     TokenizerKind(
@@ -130,17 +139,10 @@ _KINDS = (
         code_tokens={"base": _underscored(codes.PLBART), "multi": _underscored(codes.PLBART_MULTI)},
         saves_code_tokens=True,
     ),
-    TokenizerKind(
-        "Marian",
-        "sentencepiece",
-        _BASIC,
-        piece_files=("source.spm",),
-        target_piece_file="target.spm",
-        id_file="vocab.json",
-        has_foreign_pieces=True,
-        tag_pattern=r">>([^<>\s]+)<<",
-        splits_off_tag=True,
-    ),
+    replace(_MARIAN, tag_pattern=r">>([^<>\s]+)<<", splits_off_tag=True),
+    # These two are for models from CTranslate2, and Transformers has no class for them.
+    replace(_MARIAN, name="Pieces"),
+    TokenizerKind("Spaced", "spaces", _BASIC, id_file="vocab.json"),
     TokenizerKind(
         "Pegasus",
         "sentencepiece",

@@ -36,7 +36,7 @@ def load(
     """Load an export, ours or another tool's, or a checkpoint, which is exported into the cache on first use.
 
     Args:
-        model: A Hub id, a folder or an ONNX file.
+        model: A Hub id, a folder, an ONNX file or an Argos package.
         precision: "fp32", "fp16", "int8" or "int4". The default is an export's first that the device
             runs, or else fp32.
         device: "cpu", "cuda" or "cuda:N".

@@ -7,6 +7,7 @@ first digest, so what goes into that one must never change. The second covers th
 from __future__ import annotations
 
 import hashlib
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -70,6 +71,8 @@ def _other_files(source: Source) -> list[str]:
         # An export that needs a damaged index explains the damage itself.
         with suppress(CheckpointError, KeyError, AttributeError):
             wanted.update(map(str, read_json(source, index)["weight_map"].values()))
+    if not source.archive:  # CTranslate2's older vocabularies
+        wanted.update(name for name in files if re.fullmatch(r"(model/)?\w+_vocabulary\.txt", name))
     read = [name for name in files if name in wanted or ".onnx" in name.lower()]
     statuses = {name: Path(source.name, name).stat() for name in read}
     return [repr((name, status.st_size, status.st_mtime_ns)) for name, status in statuses.items()]

@@ -1,14 +1,24 @@
-"""Explains to the user why a path cannot be used."""
+"""Makes temporary folders, and explains to the user why a path cannot be used."""
 
 from __future__ import annotations
 
 import difflib
 import errno
 import os
+import shutil
+import tempfile
+import weakref
 from contextlib import suppress
 from pathlib import Path
 
 from seq2onnx.errors import FolderError
+
+
+def temporary_folder(owner: object) -> Path:
+    """Make a folder that is deleted with its owner, or when the program ends."""
+    folder = Path(tempfile.mkdtemp(prefix="seq2onnx-"))
+    weakref.finalize(owner, shutil.rmtree, folder, ignore_errors=True)
+    return folder
 
 
 def check_path(path: Path, remedy: str = "Rename it, or move it to another folder.") -> None:

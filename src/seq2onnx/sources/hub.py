@@ -18,6 +18,7 @@ from urllib.parse import quote
 from seq2onnx.errors import CheckpointError, FolderError, HubError, notify
 from seq2onnx.formats.json_files import Json, read_object, write_json
 from seq2onnx.formats.manifest import MANIFEST_NAME, Manifest
+from seq2onnx.sources.archive import Archive, is_archive
 from seq2onnx.sources.cache import cache_folder, hold, long_unused, prune
 from seq2onnx.sources.disks import check_path, suggest_folder
 from seq2onnx.sources.refusals import SERVER_ERRORS, TOO_MANY_REQUESTS, Refusal, with_retries
@@ -33,7 +34,7 @@ _LOOKUP_TIMEOUT_SECONDS = 15
 
 @dataclass(frozen=True)
 class Source:
-    """The files of one model: a local folder, or one commit of a Hub repository."""
+    """The files of one model: a local folder, an Argos package's file, or one commit of a Hub repository."""
 
     name: str  # an absolute path, or a Hub id
     revision: str | None = None  # the commit, for a Hub id
@@ -43,6 +44,7 @@ class Source:
     outage: str | None = field(default=None, compare=False)  # why the Hub is not asked for files
     subfolder: str = field(default="", compare=False)  # of a Hub repository; file names are relative to it
     variant: str | None = field(default=None, compare=False)  # which of several sets of weights to read
+    archive: Archive | None = field(default=None, repr=False, compare=False)  # where `name` is a file
 
     @property
     def label(self) -> str:
@@ -65,6 +67,8 @@ class Source:
 
     def files(self) -> list[str]:
         """List the model's file names, with forward slashes. A local folder is listed one subfolder deep."""
+        if self.archive:
+            return list(self.archive.members)
         if self.is_local:
             return _list_folder(Path(self.name))
         start = posixpath.join(self.subfolder, "")
@@ -75,6 +79,8 @@ class Source:
         relative = PurePosixPath(name.replace("\\", "/"))
         if relative.is_absolute() or ".." in relative.parts or ":" in name:
             raise HubError(f"{self.name} refers to {name!r}, which is outside it. Use an intact copy.")
+        if self.archive and name in self.archive.members:
+            return self.archive.unpack(name)
         if self.is_local and Path(self.name, name).is_file():
             return Path(self.name, name)
         name = posixpath.join(self.subfolder, name)
@@ -115,7 +121,7 @@ class Source:
         """Return a digest that changes when the model does. No weights are read for it."""
         facts: list[object] = [self.name, self.revision]
         if self.is_local:
-            for name in filter(_MODEL_FILE.fullmatch, self.files()):
+            for name in [""] if self.archive else filter(_MODEL_FILE.fullmatch, self.files()):
                 status = Path(self.name, name).stat()
                 facts.append((name, status.st_size, status.st_mtime_ns))
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
@@ -202,16 +208,19 @@ def _last_answer_path(name: str, branch: str) -> Path:
 
 
 def _locate_folder(model: str | Path, revision: str | None) -> Source | None:
-    """Find the local folder that a model's name means, or return None if the name can only be a Hub id."""
+    """Find the local folder or package that a name means, or return None if it can only be a Hub id."""
     text = str(model)
     if not text.strip():
         raise HubError("The model's name is empty. Pass a Hub id such as google-t5/t5-small, or a folder.")
     path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
-    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on an overlong name)
+    is_folder = os.path.isdir(path)  # noqa: PTH112 (Path.is_dir raises on an overlong name)
+    if is_folder or is_archive(path):
+        if not os.path.exists(path):  # noqa: PTH110
+            raise HubError(f"There is no file {text}. Check the path.")
         if revision is not None:
-            raise HubError(f"{text} is a local folder, so it has no revision {revision!r}. Leave that out.")
+            raise HubError(f"{text} is local, so it has no revision {revision!r}. Leave that out.")
         check_path(path.resolve())
-        return Source(str(path.resolve()))
+        return Source(str(path.resolve()), archive=None if is_folder else Archive(path.resolve()))
     if os.path.lexists(path):
         raise HubError(f"{text} is a file. Pass the folder that holds the model: {path.absolute().parent}")
     if isinstance(model, str) and _HUB_ID.fullmatch(text):

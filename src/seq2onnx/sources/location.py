@@ -13,6 +13,7 @@ from typing import Literal
 from seq2onnx.caching import cached_property
 from seq2onnx.errors import HubError
 from seq2onnx.formats.manifest import MANIFEST_NAME
+from seq2onnx.sources.archive import is_archive
 from seq2onnx.sources.hub import Source, locate
 
 _HUB_FILE = re.compile(r"\A(\w[\w.-]*/\w[\w.-]*)/(.+\.onnx)", re.ASCII | re.IGNORECASE)
@@ -72,7 +73,7 @@ class Location:
 def find_location(model: str | Path, revision: str | None = None) -> Location:
     """Find what a name means: a folder, a file on disk, a Hub id or `org/repository/path/file.onnx`."""
     path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
-    if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on an overlong name)
+    if os.path.isfile(path) and not is_archive(path):  # noqa: PTH113 (is_file raises on an overlong name)
         source, folder = _with_root(locate(path.absolute().parent, revision))
         return Location(source, posixpath.join(folder, path.name))
     if _is_graph(path.name) and not os.path.isdir(path):  # noqa: PTH112

@@ -39,6 +39,9 @@ _DROPPED = ("name_or_path", "backend", "is_local", "model_specific_special_token
 # Our own key. An export always has a tokenizer.json, so its files alone no longer tell.
 _SLOW_KEY = "seq2onnx_slow_tokenizer"
 _SMALL100_KEY = "seq2onnx_small100_tokenizer"
+# For a tokenizer that Transformers has no class for: its "kind", and the tokens before and after a "source"
+# and a "target".
+IMPORTED_KEY = "seq2onnx_imported_tokenizer"
 # Encoders, whose tokenizers some models borrow.
 _ENCODER_KINDS = {"xlm-roberta": "XLMRoberta", "bert": "Bert", "albert": "Albert"}
 
@@ -83,6 +86,8 @@ class TokenizerConfig:
     @property
     def frame(self) -> tuple[list[str], list[str]]:
         """The special tokens that the tokenizer's class puts around a text, apart from language codes."""
+        if imported := self.values.get(IMPORTED_KEY):
+            return imported["source"][0], imported["source"][1]
         before = [content(self.values[self.kind.opening])] if self.kind.opening else []
         return before, [content(self.values[self.kind.closing])]
 
@@ -120,7 +125,7 @@ def read_tokenizer_config(files: Files, model_config: Json) -> TokenizerConfig:
         name = _name(saved.get("tokenizer_class") or model_config.get("tokenizer_class"), model_config, files)
         if name == "SMALL100" or saved.get(_SMALL100_KEY) or (name == "M2M100" and _SMALL100_FILE in files):
             name, saved = "M2M100", saved | {_SMALL100_KEY: True, "tgt_lang": saved.get("tgt_lang") or "en"}
-        kind = kind_named(name)
+        kind = kind_named(saved[IMPORTED_KEY]["kind"] if IMPORTED_KEY in saved else name)
         if kind.algorithm == "word_piece" and "tokenizer.json" not in files:  # the slow class's default
             saved.setdefault("clean_up_tokenization_spaces", True)
         if "tokenizer.json" in files and _is_for_transformers_5(model_config):  # which drops these flags
@@ -196,7 +201,8 @@ def _complete(kind: TokenizerKind, saved: Json) -> Json:
     values = {"clean_up_tokenization_spaces": False, **kind.defaults, **saved}
     values["clean_up_tokenization_spaces"] = bool(values["clean_up_tokenization_spaces"])
     values["tokenizer_class"] = f"{kind.name}Tokenizer"
-    if kind.name == "PreTrained" or _SMALL100_KEY in values:  # M2M100's class would add the source's code
+    # The nearest class would put other tokens around a text, such as M2M100's the source's code.
+    if kind.name == "PreTrained" or values.keys() & {_SMALL100_KEY, IMPORTED_KEY}:
         values["tokenizer_class"] = "PreTrainedTokenizerFast"
         values.setdefault("model_input_names", ["input_ids", "attention_mask"])
     if "src_lang" in kind.defaults:

@@ -34,6 +34,10 @@ def convert(files: Files, config: TokenizerConfig) -> Json:
     elif kind.algorithm == "word_piece":
         ids = vocabulary.from_lines(required(files, config, "vocab.txt", "tokenizer.json"), config)
         parts = _word_piece_parts(ids, config)
+    elif kind.algorithm == "spaces":
+        ids = vocabulary.from_files(files, config)[0]
+        splitter = {"type": "WordLevel", "vocab": _dense(ids), "unk_token": config.unknown_token}
+        parts = {"pre_tokenizer": {"type": "WhitespaceSplit"}, "decoder": None, "model": splitter}
     else:
         raise TokenizerError(
             f"A {config.values['tokenizer_class']} needs a tokenizer.json, and there is none. If "

@@ -10,7 +10,7 @@ from seq2onnx.errors import InputError, OptionError, OptionMessage
 from seq2onnx.formats.json_files import Json
 from seq2onnx.options import GenerationOptions
 from seq2onnx.tokenizer.codec import Codec
-from seq2onnx.tokenizer.config import TokenizerConfig, content
+from seq2onnx.tokenizer.config import IMPORTED_KEY, TokenizerConfig, content
 
 Frame = tuple[list[int], list[int]]  # the ids before and after a text
 
@@ -42,6 +42,10 @@ class Languages:
     def __init__(self, codec: Codec, config: TokenizerConfig) -> None:
         self._frame = codec.frame()
         self._config = config.values
+        self._target_frame: Frame | None = None  # where it is not the source's
+        if imported := config.values.get(IMPORTED_KEY):
+            before, after = codec.split(["".join(side) for side in imported["target"]], target=True)
+            self._target_frame = before, after
 
     def targets(self) -> list[str]:
         """List the language codes that `tgt_lang` may be."""
@@ -73,7 +77,7 @@ class Languages:
     def target_frame(self, tgt_lang: str | None) -> Frame:
         """Return the special ids before and after a target text."""
         self.check_target(tgt_lang)
-        return self._frame
+        return self._target_frame or self._frame
 
     def check_target(self, tgt_lang: str | None) -> None:
         """Refuse a `tgt_lang` that the model does not have."""

@@ -23,6 +23,8 @@ from seq2onnx.tokenizer.conversion import convert, is_number_and_comma
 from seq2onnx.tokenizer.pieces import SPACE, parse_model
 from seq2onnx.tokenizer.vocabulary import BYTE_OFFSET, required
 
+_WORD = re.compile(r"\S+", re.ASCII)  # a token may be a no-break space
+
 
 def open_slow_codec(files: Files, config: TokenizerConfig) -> SlowCodec | None:
     """Open the slow codec that a tokenizer needs, or return None if its tokenizer.json does the work.
@@ -32,6 +34,8 @@ def open_slow_codec(files: Files, config: TokenizerConfig) -> SlowCodec | None:
     kind = config.kind
     if kind.algorithm == "bytes":
         return ByteCodec(config)
+    if kind.algorithm == "spaces":
+        return SpacedCodec(config, vocabulary.from_files(files, config))
     if kind.algorithm == "byte_level" and config.is_slow and {"vocab.json", "merges.txt"} <= files.keys():
         return ByteLevelCodec(files, config)
     has_pieces = kind.algorithm == "sentencepiece" and any(name in files for name in kind.piece_files)
@@ -50,8 +54,7 @@ class SlowCodec(ABC):
     def __init__(self, config: TokenizerConfig, ids: tuple[dict[str, int], dict[str, int]]) -> None:
         self.config = config
         self.ids = ids  # of the source, then of the target
-        before, [end] = config.frame
-        self._start, self._end = [ids[0][token] for token in before], ids[0][end]
+        self._start, self._end = ([ids[0][token] for token in side] for side in config.frame)
         self._unknown = config.unknown_token
         self._added = {token.content: token for token in config.added}
         self._special = {token.content for token in config.added if token.special}
@@ -72,7 +75,7 @@ class SlowCodec(ABC):
         ids: list[int] = []
         for part in self._parts(text):
             ids += [self.ids[target][part]] if part in self._added else self._split_plain(part, target)
-        return ids[:-1] if self.config.kind.ends_once and ids[-1:] == [self._end] else ids
+        return ids[:-1] if self.config.kind.ends_once and ids[-1:] == self._end else ids
 
     def _parts(self, text: str) -> list[str]:
         """Split a text into its added tokens and the text between them."""
@@ -122,7 +125,7 @@ class SlowCodec(ABC):
         return {index: token for token, index in self.ids[0].items()}
 
     def frame(self) -> tuple[list[int], list[int]]:
-        return self._start, [self._end]
+        return self._start, self._end
 
     def token_id(self, token: str) -> int | None:
         return self.ids[0].get(token)
@@ -187,6 +190,20 @@ class ByteLevelCodec(SlowCodec):
 
     def _spell_plain(self, index: int, token: str) -> bytes:
         return self.plain.spell(index, target=True)
+
+
+class SpacedCodec(SlowCodec):
+    """A tokenizer for text that is already split into tokens, with white space between them."""
+
+    def _split_plain(self, text: str, target: bool) -> list[int]:
+        ids = self.ids[target]
+        return [ids.get(word, ids[self._unknown]) for word in _WORD.findall(text)]
+
+    def _join_plain(self, ids: list[int]) -> str:
+        return " ".join(self._tokens[index] for index in ids)
+
+    def unknown_text(self, text: str, target: bool) -> str:
+        return "".join(word for word in _WORD.findall(text) if word not in self.ids[target])
 
 
 class PieceCodec(SlowCodec):
@@ -281,11 +298,11 @@ def _open_piece_codec(files: Files, config: TokenizerConfig) -> PieceCodec:
     source = target = _load_pieces(required(files, config, *kind.piece_files))
     if kind.target_piece_file:
         target = _load_pieces(required(files, config, kind.target_piece_file))
-    # Listing the pieces is slow, and needless where a file numbers them.
-    pieces = [] if kind.id_file else source.id_to_piece(list(range(len(source))))
-    source_ids = target_ids = vocabulary.from_pieces(pieces, files, config)
-    if kind.id_file and config.values.get("separate_vocabs"):
-        target_ids = vocabulary.from_file(required(files, config, "target_vocab.json"), config)
+    if kind.id_file:
+        source_ids, target_ids = vocabulary.from_files(files, config)
+    else:
+        pieces = source.id_to_piece(list(range(len(source))))
+        source_ids = target_ids = vocabulary.from_pieces(pieces, files, config)
     if kind.has_legacy_mode and config.values.get("legacy") is False:
         return T5Codec(config, source, source_ids)
     codec = AlbertCodec if kind.has_albert_rules else PieceCodec

@@ -43,6 +43,14 @@ def from_file(path: Path, config: TokenizerConfig) -> dict[str, int]:
     return _extend(ids, config.usual_tokens, config)
 
 
+def from_files(files: Files, config: TokenizerConfig) -> tuple[dict[str, int], dict[str, int]]:
+    """Read the source's and the target's ids, for a tokenizer whose class has a file of ids."""
+    source = from_pieces([], files, config)
+    if config.values.get("separate_vocabs"):
+        return source, from_file(required(files, config, "target_vocab.json"), config)
+    return source, source
+
+
 def from_lines(path: Path, config: TokenizerConfig) -> dict[str, int]:
     """Read the ids in BERT's vocab.txt, where a token's id is the number of its line."""
     ids = _numbered(read_lines(path))

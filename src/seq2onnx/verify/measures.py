@@ -18,7 +18,7 @@ from seq2onnx.verify.report import Difference, Finding
 class Reference:
     """The model whose logits an export is compared with: its checkpoint, or its own most precise graphs."""
 
-    kind: str  # "transformers", "numpy" or "self"
+    kind: str  # "transformers", "ctranslate2", "numpy" or "self"
     name: str  # for the names of checks
     note: str
     vocabulary: int

@@ -1,4 +1,4 @@
-"""Opens the checkpoint that an export is compared with, in Transformers or in our NumPy forward pass."""
+"""Opens the checkpoint that an export is compared with, in its own library or in our NumPy forward pass."""
 
 from __future__ import annotations
 
@@ -9,12 +9,15 @@ from importlib.util import find_spec
 from seq2onnx.convert import reference
 from seq2onnx.convert.checkpoint import open_checkpoint
 from seq2onnx.convert.checkpoint.adapter import is_adapter
+from seq2onnx.convert.ctranslate2 import ImportedModel, is_ctranslate2
 from seq2onnx.convert.families import build_spec
+from seq2onnx.convert.spec import Spec
 from seq2onnx.convert.tensor import Floats
 from seq2onnx.errors import CheckpointError, notify
 from seq2onnx.formats.trimming import Trimming
 from seq2onnx.sources.hub import Source
 from seq2onnx.sources.location import Location
+from seq2onnx.verify.ctranslate2 import through_ctranslate2
 from seq2onnx.verify.limits import FP32_TOLERANCE
 from seq2onnx.verify.measures import Comparison, Reference
 
@@ -22,9 +25,14 @@ _PROBE = [5, 6, 7, 8]  # past every family's special tokens
 
 
 def open_reference(source: Source) -> Reference:
-    """Open a checkpoint in Transformers if that can read it rightly, and else in the NumPy forward pass."""
+    """Open a checkpoint in Transformers or CTranslate2 if that can read it rightly, and else in NumPy."""
     if Location(source).kind == "export":
         raise CheckpointError(f"{source.name} is an export. Compare with the checkpoint that it came from.")
+    if is_ctranslate2(source):
+        imported = ImportedModel(source)
+        if find_spec("ctranslate2"):
+            return through_ctranslate2(imported)
+        return _through_numpy(source, "Install ctranslate2 to compare through it.", imported.spec)
     if not (find_spec("transformers") and find_spec("torch")):
         return _through_numpy(source, 'Install "seq2onnx[verify]" to compare through Transformers.')
     if is_adapter(source):
@@ -81,8 +89,8 @@ def _why_misread(source: Source, found: Reference, missing: list[str]) -> str | 
     return f"{misreads}, which Transformers {saver} saved. {remedy}"
 
 
-def _through_numpy(source: Source, reason: str) -> Reference:
-    spec = build_spec(open_checkpoint(source))
+def _through_numpy(source: Source, reason: str, spec: Spec | None = None) -> Reference:
+    spec = spec or build_spec(open_checkpoint(source))
     note = f"Compared with {source.name} through seq2onnx's NumPy forward pass. {reason}"
     return Reference("numpy", "the source", note, spec.head.weight.shape[0], partial(reference.logits, spec))
 

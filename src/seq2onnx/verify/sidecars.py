@@ -12,6 +12,7 @@ from seq2onnx.caching import cached_property
 from seq2onnx.convert import samples
 from seq2onnx.convert.checkpoint.adapter import Adapter, is_adapter
 from seq2onnx.convert.checkpoint.config import read_config
+from seq2onnx.convert.ctranslate2 import ImportedModel, is_ctranslate2
 from seq2onnx.convert.trim.renumbering import renumber_settings
 from seq2onnx.errors import CheckpointError
 from seq2onnx.formats.families import transformers_major
@@ -39,29 +40,37 @@ class SourceSidecars:
     source: Source
 
     @cached_property
-    def _base(self) -> Source:
-        return Adapter(self.source).locate_base() if is_adapter(self.source) else self.source
+    def _imported(self) -> ImportedModel | None:
+        return ImportedModel(self.source) if is_ctranslate2(self.source) else None
+
+    @cached_property
+    def _holders(self) -> tuple[Source, ...]:
+        """The folders in which a file is looked for, in order. The last has the config."""
+        if self._imported:
+            return (self._imported.as_checkpoint().base,)
+        return self.source, Adapter(self.source).locate_base() if is_adapter(self.source) else self.source
 
     @cached_property
     def config(self) -> Json:
         """Read the checkpoint's config.json."""
         try:
-            return read_config(self._base)
+            return read_config(self._holders[-1])
         except CheckpointError:  # other tools export families that we do not
-            return read_json(self._base, "config.json")
+            return read_json(self._holders[-1], "config.json")
 
     @cached_property
     def generation(self) -> Json | None:
         """Read the checkpoint's generation_config.json, if it has one."""
-        holders = [each for each in (self.source, self._base) if "generation_config.json" in each.files()]
+        holders = [each for each in self._holders if "generation_config.json" in each.files()]
         return read_json(holders[0], "generation_config.json") if holders else None
 
     @cached_property
     def tokenizer_files(self) -> dict[str, Path] | None:
         """Fetch the checkpoint's tokenizer files, if it has a vocabulary."""
-        for holder in (self.source, self._base):
+        for holder in self._holders:
             if has_vocabulary(files := holder.fetch_present(FILE_NAMES), self.config):
-                return files
+                # Tokens between spaces are what a CTranslate2 model gets for want of a tokenizer.
+                return None if read_tokenizer_config(files, self.config).kind.algorithm == "spaces" else files
         return None
 
     @cached_property

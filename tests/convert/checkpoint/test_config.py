@@ -71,8 +71,7 @@ def test_folders_without_a_config(tmp_path):
         spec_of(tmp_path)
 
 
-def test_a_ctranslate2_folder(tmp_path):
-    (tmp_path / "config.json").write_text('{"add_source_bos": false}')
-    (tmp_path / "model.bin").write_bytes(b"x")
-    with pytest.raises(CheckpointError, match="CTranslate2"):
+def test_a_folder_of_argos_packages(tmp_path):
+    (tmp_path / "en_de.argosmodel").write_bytes(b"x")
+    with pytest.raises(CheckpointError, match=r"en_de\.argosmodel is an Argos package"):
         spec_of(tmp_path)

@@ -30,7 +30,7 @@ _OTHER_FORMATS = {
     r"tf_model.*\.h5": "is for TensorFlow. Load it in Transformers 4 with from_tf=True and save it again",
     r"flax_model.*": "is for Flax. Load it in Transformers 4 with from_flax=True and save it again",
     r".*\.onnx": "is already ONNX. Export the original checkpoint it was made from",
-    r"model\.bin": "is for CTranslate2. Export the original checkpoint it was made from",
+    r".*\.argosmodel": "is an Argos package. Pass the path of that file",
     r"adapter_model\.(safetensors|bin)": "is an adapter. Restore the adapter_config.json saved with it",
     r"(.*\.ckpt/)?zero_to_fp32\.py": "marks a DeepSpeed checkpoint. Run that script to gather the weights",
     r"[^/]*\.safetensors": "has an unusual name. If it holds the whole model, rename it model.safetensors",
