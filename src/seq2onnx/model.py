@@ -11,6 +11,7 @@ from seq2onnx.errors import InputError, OptionError, notify
 from seq2onnx.options import GenerationOptions
 from seq2onnx.results import Link, Result, TargetScore
 from seq2onnx.runtime import calls
+from seq2onnx.runtime.classification import Probabilities, classifier_for
 from seq2onnx.runtime.decoding.callbacks import Callbacks
 from seq2onnx.runtime.decoding.settings import DecodingSettings
 from seq2onnx.runtime.groups import RequestGroup
@@ -159,6 +160,28 @@ class Model:
                 f"There are {counts[0]} sources and {counts[1]} targets. Pass pairs, or only one of either."
             )
         return tokenize_pairs(self.runner, source_items, target_items, chosen, options, single=single)
+
+    @overload
+    def classify(self, texts: Input, labels: Iterable[str] | None = ..., **options: Any) -> Probabilities: ...
+
+    @overload
+    def classify(
+        self, texts: Sequence[Input | None], labels: Iterable[str] | None = ..., **options: Any
+    ) -> list[Probabilities]: ...
+
+    def classify(
+        self, texts: Input | Sequence[Input | None], labels: Iterable[str] | None = None, **options: Any
+    ) -> Probabilities | list[Probabilities]:
+        """Return a `{label: probability}`, likeliest first, for a text or for each of a list of them.
+
+        A generative model scores `labels` as outputs. An NLI head judges a hypothesis about each, and also
+        takes `hypothesis_template` and `multi_label`. Any other head has its own. The options are `score`'s.
+        """
+        classifier, (items, single) = classifier_for(self.runner, labels, **options), as_batch(texts)
+        tokenized = all_usable(classifier.tokenize(items), single)
+        warn([text.notices for text in tokenized])
+        results = classifier.run(tokenized)
+        return results[0] if single else results
 
     def _settings(self, options: dict[str, Any]) -> DecodingSettings:
         callbacks = {name: options.pop(name) for name in _CALLBACKS if name in options}

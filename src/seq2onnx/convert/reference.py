@@ -47,10 +47,19 @@ class Forward:
         scores = _soft_cap(scores, self.spec.logit_cap)
         return [scores[span] for span in _spans(decoder_ids)]
 
+    def classify(self, sources: Texts) -> Floats:
+        """Return a classifier's logits, [sources, labels]."""
+        classifier = self.spec.classifier
+        assert classifier
+        pooled = self.head_input(sources, [classifier.decoder_ids(source) for source in sources])
+        return self.linear(classifier.output, np.tanh(self.linear(self.spec.head, pooled)))
+
     def head_input(self, sources: Texts, decoder_ids: Texts) -> Floats:
         """Run the encoder and the decoder, and return the vectors that the output head reads."""
         memory = self.stack(self.spec.encoder, sources)
         hidden = self.stack(self.spec.decoder, decoder_ids, (memory, _spans(sources)))
+        if self.spec.classifier:
+            hidden = hidden[[span.stop - 1 for span in _spans(decoder_ids)]]
         return hidden * np.float32(self.spec.output_scale)
 
     def stack(self, stack: Stack, texts: Texts, memory: Memory | None = None) -> Floats:

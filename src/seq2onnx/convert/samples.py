@@ -102,3 +102,15 @@ def encode_pairs(
     start = options.decoder_start_token_id or 0
     decoder_ids = [usable([start, *ids[:-1]], shapes.target_vocabulary) for ids in labels]
     return [usable(ids, shapes.source_vocabulary) for ids in sources], decoder_ids
+
+
+def encode_for_classifier(tokenizer: Tokenizer, pairs: Pairs, shapes: Shapes, limit: int) -> list[list[int]]:
+    """Tokenize the first text of each pair alone, and with a second that differs, up to `limit` tokens."""
+    rows = []
+    for first, second in pairs:
+        (ids,) = tokenizer.encode_samples([first])
+        rows += [ids, tokenizer.join_pair(ids, tokenizer.split(second, target=False))][
+            : 1 + (second != first)
+        ]
+    known = ([token for token in ids if token < shapes.source_vocabulary] for ids in rows)
+    return [tokenizer.truncate(ids, min(limit, shapes.source_length or limit)) for ids in known]

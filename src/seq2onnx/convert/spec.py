@@ -46,6 +46,7 @@ Attention = schema.Attention[Tensor, Tensor, RelativeBias]
 FeedForward = schema.FeedForward[Tensor, Tensor]
 Layer = schema.Layer[Tensor, Tensor, RelativeBias]
 Embedding = schema.Embedding[Tensor, Tensor]
+Classifier = schema.Classifier[Tensor, Tensor]
 
 
 class Stack(schema.Stack[Tensor, Tensor, RelativeBias], frozen=True):
@@ -81,7 +82,7 @@ def shapes_of(spec: Spec) -> Shapes:
         heads=attention.heads,
         head_size=attention.head_size,
         source_vocabulary=spec.encoder.vocabulary,
-        target_vocabulary=spec.head.weight.shape[0],
+        target_vocabulary=spec.decoder.vocabulary,
         source_length=spec.encoder.max_length,
         target_length=spec.decoder.max_length,
     )

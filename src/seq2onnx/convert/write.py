@@ -8,6 +8,7 @@ from pathlib import Path
 
 from seq2onnx.convert import samples
 from seq2onnx.convert.graph import portable, step
+from seq2onnx.convert.graph.classifier import build_classifier
 from seq2onnx.convert.graph.weights import StoredModel
 from seq2onnx.convert.layout import describe
 from seq2onnx.convert.quantize.calibration import Statistics, calibrate
@@ -70,6 +71,9 @@ def _calibrate(
     if lines:
         parted = [line.partition("\t") for line in lines]
         pairs = [(source, answer or source) for source, _, answer in parted]
+    if spec.classifier:
+        sources = samples.encode_for_classifier(tokenizer, pairs, shapes_of(spec), _CALIBRATION_TOKENS)
+        return calibrate(spec, sources, list(map(spec.classifier.decoder_ids, sources)))
     return calibrate(
         spec, *samples.encode_pairs(tokenizer, defaults, pairs, shapes_of(spec), _CALIBRATION_TOKENS)
     )
@@ -99,13 +103,21 @@ def _write(
     encoder, decoder = f"onnx/encoder_model{suffix}.onnx", f"onnx/decoder_model_merged{suffix}.onnx"
     layout = f"onnx/layout{suffix}.json"
     prefill, one_step = f"onnx/prefill{suffix}.onnx", f"onnx/step{suffix}.onnx"
-    graphs = Graphs(encoder, decoder, layout, prefill, one_step)
+    whole = f"onnx/model{suffix}.onnx"
+    graphs = (
+        Graphs(whole, whole, layout)
+        if spec.classifier
+        else Graphs(encoder, decoder, layout, prefill, one_step)
+    )
     data_files = folder / graphs.data_files[0], folder / graphs.data_files[1]
     model = StoredModel.create(spec, precision, data_files, inputs, on_stored)
-    portable.build_encoder(model).save(folder / encoder)
-    portable.build_decoder(model).save(folder / decoder)
-    step.build_prefill(model).save(folder / prefill)
-    step.build_step(model).save(folder / one_step)
+    if spec.classifier:
+        build_classifier(model, spec.classifier).save(folder / whole)
+    else:
+        portable.build_encoder(model).save(folder / encoder)
+        portable.build_decoder(model).save(folder / decoder)
+        step.build_prefill(model).save(folder / prefill)
+        step.build_step(model).save(folder / one_step)
     shortlist = None
     if fitted and precision in SHORTLIST_PRECISIONS:
         report("Fitting the shortlist", 0, 1)

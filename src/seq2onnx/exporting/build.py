@@ -12,10 +12,10 @@ from seq2onnx.convert.checkpoint import Checkpoint
 from seq2onnx.convert.shortlist import LEAST_VOCABULARY, ShortlistTexts
 from seq2onnx.convert.sidecars import write_sidecars
 from seq2onnx.convert.single_files import SingleFileWriter, Wanted
-from seq2onnx.convert.spec import Spec, shapes_of
+from seq2onnx.convert.spec import Classifier, Spec, shapes_of
 from seq2onnx.convert.trim import TrimTo, trim_export
 from seq2onnx.convert.write import Progress, write_graphs
-from seq2onnx.errors import notify
+from seq2onnx.errors import OptionError, TokenizerError, notify
 from seq2onnx.exporting.card import write_card
 from seq2onnx.formats.manifest import FileRecord, Manifest
 from seq2onnx.options import read_defaults
@@ -49,6 +49,8 @@ def build(
 ) -> None:
     """Write an export's settings, graphs and card into a folder, check them, and write the manifest last."""
     write_sidecars(folder, checkpoint, spec, recipe.precisions, recipe.tokenizer, recipe.generation)
+    if spec.classifier:
+        _check_classifier(spec.classifier, recipe, Tokenizer.load(folder))
     if recipe.trim_to:
         spec = trim_export(folder, spec, recipe.trim_to)
     tokenizer, defaults = Tokenizer.load(folder), read_defaults(folder)
@@ -70,6 +72,7 @@ def build(
         report=progress,
     )
     manifest = Manifest(*origin, spec.family, shapes_of(spec), precisions=graphs, files={}, checks={})
+    manifest = replace(manifest, is_classifier=spec.classifier is not None)
     write_card(folder, manifest, tokenizer, defaults, recipe.single_files)
 
     label = "Checking" if recipe.check else "Hashing"
@@ -84,6 +87,20 @@ def build(
     progress(label, 1, 1)
     files = {name: record.result() for name, record in records.items()}
     replace(manifest, files=files, checks=checks).write(folder)
+
+
+def _check_classifier(classifier: Classifier, recipe: Recipe, tokenizer: Tokenizer) -> None:
+    """Refuse the choices that only a generating model has, and a tokenizer that does not suit the head."""
+    if recipe.single_files != Wanted() or recipe.shortlist or recipe.trim_to:
+        raise OptionError.naming(
+            "A classifier is exported as one graph with its whole vocabulary. Leave out `single_file`, "
+            "`with_tokenizer`, `shortlist`, `trim_to` and `trim_to_scripts`."
+        )
+    if classifier.end_token not in tokenizer.encode_samples([""])[0]:
+        raise TokenizerError(
+            f"The classification head reads the end token, {classifier.end_token}, and the tokenizer adds "
+            "none to a text. Name the tokenizer that the model was trained with, with --tokenizer."
+        )
 
 
 def _worthwhile(shortlist: ShortlistTexts | None, vocabulary: int) -> ShortlistTexts | None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from seq2onnx.convert.single_files import Wanted
+from seq2onnx.formats.classifiers import entailment_index
 from seq2onnx.formats.manifest import CARD_NAME, Manifest
 from seq2onnx.options import GenerationOptions
 from seq2onnx.tokenizer import Tokenizer
@@ -32,6 +33,10 @@ def write_card(
     folder: Path, manifest: Manifest, tokenizer: Tokenizer, defaults: GenerationOptions, wanted: Wanted
 ) -> None:
     """Write the model card of an export. `manifest.files` is still empty, since it will list the card."""
+    if manifest.is_classifier:
+        card = f"{_heading(manifest, 'text-classification')}\n{_classifier(manifest, tokenizer)}"
+        (folder / CARD_NAME).write_text(card, encoding="utf-8", newline="\n")
+        return
     example = _example(tokenizer, defaults)
     sections = [_heading(manifest), _seq2onnx(example), _optimum(example, manifest)]
     # tokenizer.json can hold only the source's vocabulary.
@@ -65,7 +70,7 @@ def _example(tokenizer: Tokenizer, defaults: GenerationOptions) -> _Example:
     return _Example(*literals, language if tagged == text else None, changed)
 
 
-def _heading(manifest: Manifest) -> str:
+def _heading(manifest: Manifest, task: str = "text2text-generation") -> str:
     default, *others = manifest.precisions
     precisions = f"{default} (the default), {', '.join(others)}" if others else default
     # Only a Hub id has a revision.
@@ -75,7 +80,7 @@ def _heading(manifest: Manifest) -> str:
 {base}tags:
 - onnx
 - seq2onnx
-- text2text-generation
+- {task}
 ---
 
 # {manifest.source} in ONNX
@@ -94,6 +99,31 @@ import seq2onnx
 
 model = seq2onnx.load({_FOLDER})
 print(model.generate({example.text}{language}).text)
+```
+"""
+
+
+def _classifier(manifest: Manifest, tokenizer: Tokenizer) -> str:
+    labels = "" if entailment_index(tokenizer.model_config) is None else ', ["housing", "sport"]'
+    file = Path(manifest.precisions[manifest.default_precision].encoder).name
+    return f"""\
+## seq2onnx
+
+```python
+import seq2onnx
+
+print(seq2onnx.load({_FOLDER}).classify("{_TEXT}"{labels}))
+```
+
+## Optimum
+
+```python
+from optimum.onnxruntime import ORTModelForSequenceClassification
+from transformers import AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained({_FOLDER})
+model = ORTModelForSequenceClassification.from_pretrained({_FOLDER}, file_name="{file}")
+print(model(**tokenizer("{_TEXT}", return_tensors="pt")).logits)
 ```
 """
 

@@ -106,6 +106,7 @@ class Manifest:
     files: dict[str, FileRecord]
     checks: dict[str, dict[str, float]]  # by precision; empty when the check was skipped
     format_version: int = FORMAT_VERSION
+    is_classifier: bool = False  # it has one graph, which stands as both its encoder and its decoder
 
     @property
     def default_precision(self) -> str:

@@ -7,6 +7,7 @@ files and validated when they are read. It needs a default, so that older files 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Annotated, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from msgspec import Meta, Struct, field
@@ -184,6 +185,22 @@ class Stack(Part, Generic[M, V, B], frozen=True):
         return self.embedding.table.shape[1]
 
 
+class Classifier(Part, Generic[M, V], frozen=True):
+    """BART's classification head, which reads the decoder's state at a text's last end token.
+
+    Its dense layer and tanh are the transformer's `head` with a `logit_cap` of 1. `output` follows them.
+    """
+
+    output: Linear[M, V]  # never quantized
+    start_token: Size | None  # mBART has none, and starts with the text's last token
+    end_token: Size
+
+    def decoder_ids(self, ids: Sequence[int]) -> list[int]:
+        """Shift a text's tokens right for the decoder, and cut them after the position that is classified."""
+        position = max(index for index, token in enumerate(ids) if token == self.end_token)
+        return [ids[-1] if self.start_token is None else self.start_token, *ids[:position]]
+
+
 class Transformer(Part, Generic[M, V, B], kw_only=True, frozen=True):
     """A whole encoder-decoder model, from token ids to logits."""
 
@@ -192,3 +209,4 @@ class Transformer(Part, Generic[M, V, B], kw_only=True, frozen=True):
     output_scale: Real  # multiplies the decoder's output before the head
     head: Linear[M, V]
     logit_cap: Real | None = None  # a soft cap, cap * tanh(logit / cap)
+    classifier: Classifier[M, V] | None = None

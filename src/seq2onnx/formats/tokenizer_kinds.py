@@ -37,6 +37,7 @@ class TokenizerKind:
     # Special tokens
     opening: str | None = None  # the role of the token before a text
     closing: str = "eos_token"
+    separators: int = 1  # how many of the closing token stand between the two texts of a pair
     frames_by_flags: bool = False  # add_bos_token and add_eos_token decide those two instead
     ends_once: bool = False  # a text that already ends with the end token gets no second one
     has_sentinels: bool = False  # <extra_id_0> and so on
@@ -77,7 +78,9 @@ _MBART = TokenizerKind(
     code_tokens={"": codes.MBART},
     code_starts_decoder=True,
 )
-_BARTHEZ = TokenizerKind("Barthez", "sentencepiece", _ROBERTA, opening="cls_token", closing="sep_token")
+_BARTHEZ = TokenizerKind(
+    "Barthez", "sentencepiece", _ROBERTA, opening="cls_token", closing="sep_token", separators=2
+)
 _MARIAN = TokenizerKind(
     "Marian",
     "sentencepiece",
@@ -106,10 +109,12 @@ _KINDS = (
         has_sentinels=True,
         strips_around_roles=True,
     ),
-    TokenizerKind("Bart", "byte_level", _ROBERTA, opening="bos_token"),
-    TokenizerKind("Roberta", "byte_level", _ROBERTA, opening="bos_token"),
+    TokenizerKind("Bart", "byte_level", _ROBERTA, opening="bos_token", separators=2),
+    TokenizerKind("Roberta", "byte_level", _ROBERTA, opening="bos_token", separators=2),
     TokenizerKind("Blenderbot", "byte_level", _ROBERTA),
-    TokenizerKind("XLMRoberta", "sentencepiece", _ROBERTA, numbering="fairseq", opening="bos_token"),
+    TokenizerKind(
+        "XLMRoberta", "sentencepiece", _ROBERTA, numbering="fairseq", opening="bos_token", separators=2
+    ),
     _MBART,
     replace(_MBART, name="MBart50", code_tokens={"": codes.MBART50}, code_starts_decoder=False),
     TokenizerKind(
@@ -164,6 +169,7 @@ _KINDS = (
         name="Albert",
         defaults={**_BASIC, **_BERT, "bos_token": "[CLS]", "eos_token": "[SEP]"},
         has_albert_rules=True,
+        separators=1,
     ),
     TokenizerKind(
         "Bert",

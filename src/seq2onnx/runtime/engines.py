@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from seq2onnx.errors import FolderError, OptionError, notify
 from seq2onnx.formats.manifest import Manifest
 from seq2onnx.runtime.cores import thread_count
+from seq2onnx.runtime.native.classifier import NativeClassifier
 from seq2onnx.runtime.native.engine import NativeEngine
 from seq2onnx.runtime.native.instruction_sets import load_kernels
 from seq2onnx.runtime.protocol import ENGINES, Engine, Limits
@@ -53,7 +54,7 @@ def open_engine(
     settings = SessionSettings(threads, Device.named(device))
     if manifest.precisions[precision].step:
         return open_step(folder, manifest, precision, settings)
-    if settings.device.kind == "cuda":
+    if settings.device.kind == "cuda" and not manifest.is_classifier:
         notify(
             f"{folder} has no step graph, so every step copies its KV cache and logits off the GPU, which is "
             "slow. Export it again."
@@ -79,7 +80,8 @@ def open_native(
     assert graphs.layout is not None
     data_files = [folder / name for name in (*graphs.data_files, graphs.shortlist) if name]
     limits = Limits.of(manifest.shapes)
-    return NativeEngine(folder / graphs.layout, data_files, limits, load_kernels(), threads, scratch)
+    kind = NativeClassifier if manifest.is_classifier else NativeEngine
+    return kind(folder / graphs.layout, data_files, limits, load_kernels(), threads, scratch)
 
 
 def open_step(folder: Path, manifest: Manifest, precision: str, settings: SessionSettings) -> Engine:
@@ -89,11 +91,15 @@ def open_step(folder: Path, manifest: Manifest, precision: str, settings: Sessio
 
 
 def open_portable(folder: Path, manifest: Manifest, precision: str, settings: SessionSettings) -> Engine:
-    """Open the encoder and decoder that other runtimes use, as if another tool had exported them."""
+    """Open the graphs that other runtimes use: an encoder and a decoder, or a classifier's one graph."""
     from seq2onnx.runtime.foreign.engine import ForeignEngine
     from seq2onnx.runtime.foreign.plans import Plan
     from seq2onnx.runtime.foreign.reader import read_graph
+    from seq2onnx.runtime.ort.classifier import GraphClassifier
 
     graphs = manifest.precisions[precision]
+    if manifest.is_classifier:
+        files = folder / graphs.encoder, folder / graphs.data_files[0]
+        return GraphClassifier(*files, Limits.of(manifest.shapes), settings)
     decoder, encoder = (read_graph(folder / name, name) for name in (graphs.decoder, graphs.encoder))
     return ForeignEngine(Plan(decoder, encoder), folder, {}, settings, Limits.of(manifest.shapes))

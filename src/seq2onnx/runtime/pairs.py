@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import product
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from seq2onnx.runtime.runner import Runner
 
 SCORE_OPTIONS = ("prefix", "src_lang", "tgt_lang", "max_input_tokens", "truncation")
+_TOKENS_IN_A_TURN = 2048
 
 
 class Pair(NamedTuple):
@@ -30,6 +31,14 @@ class Pair(NamedTuple):
     @property
     def tokens(self) -> int:
         return len(self.source) + len(self.target)
+
+
+class Text(NamedTuple):
+    """A text to classify, as token ids. A blank one has none."""
+
+    source: list[int]
+    tokens: int  # all that the model reads for it, with every label
+    notices: list[Notice]
 
 
 def tokenize_pairs(
@@ -66,3 +75,21 @@ def score_pairs(runner: Runner, pairs: Sequence[Pair]) -> list[TargetScore]:
     targets = [pair.target for pair in pairs]
     rows = score_targets(runner.engine, [pair.source for pair in pairs], targets, pairs[0].start)
     return [TargetScore(ids, row, sum(row)) for ids, row in zip(targets, rows, strict=True)]
+
+
+def in_turns(items: Sequence[Pair | Text]) -> Iterator[list[int]]:
+    """Yield the indices of pairs or texts in small batches, longest first to reduce padding.
+
+    Equal sources come together, so that they can share an encoder pass.
+    """
+    turn: list[int] = []
+    tokens = 0
+    for index in sorted(range(len(items)), key=lambda at: (-len(items[at].source), items[at].source)):
+        item = items[index]
+        is_shared = turn and isinstance(item, Pair) and item.source == items[turn[-1]].source
+        tokens += item.tokens - (len(item.source) if is_shared else 0)
+        if turn and tokens > _TOKENS_IN_A_TURN:
+            yield turn
+            turn, tokens = [], item.tokens
+        turn.append(index)
+    yield turn

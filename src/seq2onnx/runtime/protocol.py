@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -116,3 +116,11 @@ class Engine(Protocol):
 
     def open(self, beam_size: int) -> Batch:
         """Open an empty batch."""
+
+
+@runtime_checkable
+class ClassifierEngine(Engine, Protocol):
+    """A loaded model with a classification head. It generates no text."""
+
+    def classify(self, sources: Sequence[Sequence[int]]) -> Floats:
+        """Return the logits, [sources, labels], of one batch of sources that each hold the end token."""

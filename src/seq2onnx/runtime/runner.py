@@ -25,7 +25,7 @@ from seq2onnx.runtime.decoding.stopping import StopStrings
 from seq2onnx.runtime.groups import GroupBuilder, RequestGroup, constraints_for
 from seq2onnx.runtime.inputs import InputTokenizer, all_usable, is_missing
 from seq2onnx.runtime.notices import Notice
-from seq2onnx.runtime.protocol import Engine
+from seq2onnx.runtime.protocol import ClassifierEngine, Engine
 from seq2onnx.runtime.steering.choices import Choices
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.tokenizer.tokenizer import LONE_MESSAGE
@@ -48,6 +48,7 @@ class Runner:
 
     def __init__(self, engine: Engine, tokenizer: Tokenizer, defaults: GenerationOptions) -> None:
         self.engine = engine
+        self.is_classifier = isinstance(engine, ClassifierEngine)
         self.tokenizer = tokenizer
         self.defaults = defaults
         self.batcher = Batcher(engine)
@@ -91,6 +92,8 @@ class Runner:
 
         `prompt` is all the decoder's first tokens, in place of the start token and what would follow it.
         """
+        if self.is_classifier:
+            raise OptionError("This model has a classification head, and generates no text. Use classify.")
         options = self.tokenizer.apply_target_language(options, given)
         prefix = self.tokenizer.encode_prefix(options.target_prefix) if options.target_prefix else []
         if prompt:

@@ -43,7 +43,7 @@ def convert(files: Files, config: TokenizerConfig) -> Json:
             f"A {config.values['tokenizer_class']} needs a tokenizer.json, and there is none. If "
             "Transformers has a fast class for it, save it with that. Otherwise it is not supported."
         )
-    ending = template(*config.frame, ids)
+    ending = template(*config.frame, ids, kind.separators)
     empty: Json = {"truncation": None, "padding": None, "added_tokens": [], "normalizer": None}
     return {"version": "1.0", **empty, "post_processor": ending, **parts}
 
@@ -54,19 +54,19 @@ def plain_token(index: int, text: str, special: bool) -> Json:
     return {"id": index, "content": text, **flags, "special": special}
 
 
-def template(before: Sequence[str], after: Sequence[str], ids: dict[str, int]) -> Json:
-    """Describe a post-processor that puts special tokens around the text."""
+def template(before: Sequence[str], after: Sequence[str], ids: dict[str, int], separators: int = 0) -> Json:
+    """Describe a post-processor that puts special tokens around a text, and between the two of a pair."""
 
-    def around(*texts: str) -> list[Json]:
-        items = [("SpecialToken", name) for name in before] + [("Sequence", text) for text in texts]
-        items += [("SpecialToken", name) for name in after]
-        return [{kind: {"id": name, "type_id": 0}} for kind, name in items]
+    def items(kind: str, names: Sequence[str]) -> list[Json]:
+        return [{kind: {"id": name, "type_id": 0}} for name in names]
 
+    opening, closing = items("SpecialToken", before), items("SpecialToken", after)
+    first, second = items("Sequence", ["A", "B"])
     special = {name: {"id": name, "ids": [ids[name]], "tokens": [name]} for name in (*before, *after)}
     return {
         "type": "TemplateProcessing",
-        "single": around("A"),
-        "pair": around("A", "B"),
+        "single": [*opening, first, *closing],
+        "pair": [*opening, first, *closing * separators, second, *closing],
         "special_tokens": special,
     }
 

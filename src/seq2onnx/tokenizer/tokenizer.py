@@ -123,6 +123,12 @@ class Tokenizer:
         """Return one text's ids, without special tokens."""
         return self.codec.split(_checked([text]), target)[0]
 
+    def join_pair(self, first: list[int], second: list[int], src_lang: str | None = None) -> list[int]:
+        """Join a source's ids and a second text's bare ids, as Transformers encodes a pair of texts."""
+        closing = self.languages.source_frame(src_lang)[1]
+        between = [] if self.has_language_codes else closing * self.config.kind.separators
+        return first[: len(first) - len(closing)] + between + second + closing
+
     def truncate(self, ids: Sequence[int], limit: int, frame: Frame | None = None) -> list[int]:
         """Cut token ids to at most `limit`, keeping a source's special tokens at each end, or `frame`'s."""
         ids = list(ids)

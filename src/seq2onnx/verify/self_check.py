@@ -20,6 +20,7 @@ from seq2onnx.runtime.cores import usable_cores
 from seq2onnx.runtime.ort.sessions import SessionSettings
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.verify.cases import SAMPLE_TEXTS, Cases, stop_tokens
+from seq2onnx.verify.classifier import classifier_logits, compare_logits
 from seq2onnx.verify.limits import is_poor
 from seq2onnx.verify.measures import Reference
 from seq2onnx.verify.replay import judge_outputs
@@ -38,6 +39,7 @@ _MOST_ENGINES = 3
 # that an export needs little memory.
 _MOST_BYTES_IN_MEMORY = 1 << 29
 _LOSSY_REMEDY = "Try --calibration with your own texts, or a higher precision."
+_NOT_FINITE = "The checkpoint itself gives NaN or infinite scores. Its weights are damaged."
 _OUR_FAULT = "This is a fault in seq2onnx: please report it with the model's config.json."
 
 
@@ -56,6 +58,8 @@ def check_export(
     that they do not vary between runs. `held_out` is inputs with their outputs, on which a low-rank output
     head is checked for the best tokens that it misses.
     """
+    if spec.classifier:
+        return _check_classifier(spec, folder, manifest, tokenizer, threads or usable_cores())
     sources, decoder_ids = samples.encode_pairs(tokenizer, defaults, samples.CHECK, manifest.shapes, _TOKENS)
     # Nothing reads the scores for a forced first token, and a model is free to make them erratic.
     unscored = int(defaults.forced_bos_token_id is not None)
@@ -65,7 +69,7 @@ def check_export(
     cases = Cases(tokenizer, [], prompt, stops, 0, pairs, searched, _SEARCHED_TOKENS, _CACHED_STEPS, unscored)
     expected = Forward(spec).logits(sources, decoder_ids)
     if not all(np.isfinite(logits[unscored:]).all() for logits in expected):
-        raise CheckError("The checkpoint itself gives NaN or infinite scores. Its weights are damaged.")
+        raise CheckError(_NOT_FINITE)
 
     def logits(source: list[int], decoder_ids: list[int]) -> Floats:
         return expected[pairs.index((source, decoder_ids))]
@@ -85,15 +89,40 @@ def check_export(
         subjects = our_graphs(folder, manifest, precision, settings, None if is_small else folder)
         with ThreadPoolExecutor(_MOST_ENGINES) as pool:
             engines = list(pool.map(check, subjects) if side_by_side else map(check, subjects))
-        kl, top1 = max(each["kl"] for each in engines), min(each["top1_agreement"] for each in engines)
-        checks[precision] = {"kl": round(kl, 5), "top1_agreement": round(top1, 3)}
-        if is_poor(precision, checks[precision]):
-            message = f"KL divergence {kl:.3f}, the same best token at {top1:.0%} of positions"
-            notify(f"{precision} follows fp32 poorly ({message}). {_LOSSY_REMEDY}")
+        checks[precision] = _worst(precision, engines)
         if manifest.precisions[precision].shortlist:
             texts = samples.encode_pairs(tokenizer, defaults, held_out, manifest.shapes, _TOKENS)
             checks[precision] |= check_shortlist(subjects[-1], *texts, unscored)
     return checks
+
+
+def _check_classifier(
+    spec: Spec, folder: Path, manifest: Manifest, tokenizer: Tokenizer, threads: int
+) -> dict[str, dict[str, float]]:
+    """Compare a classifier's logits with its checkpoint's, on one engine at a time."""
+    sources = samples.encode_for_classifier(tokenizer, samples.CHECK, manifest.shapes, _TOKENS)
+    if not np.isfinite(expected := Forward(spec).classify(sources)).all():
+        raise CheckError(_NOT_FINITE)
+    checks = {}
+    for precision in manifest.precisions:
+        settings, engines = SessionSettings(threads, pack_weights=precision == "int4"), []
+        remedy = _OUR_FAULT if precision == "fp32" else _LOSSY_REMEDY
+        for graphs in our_graphs(folder, manifest, precision, settings, folder):
+            finding = compare_logits("", precision, expected, classifier_logits(graphs, sources))
+            _require(finding, f"{graphs.name} differ from the checkpoint", remedy)
+            engines.append(finding.figures)
+        checks[precision] = _worst(precision, engines)
+    return checks
+
+
+def _worst(precision: str, engines: list[dict[str, float]]) -> dict[str, float]:
+    """Return the worst of the engines' figures for one precision, and warn if they are poor."""
+    kl, top1 = max(each["kl"] for each in engines), min(each["top1_agreement"] for each in engines)
+    figures = {"kl": round(kl, 5), "top1_agreement": round(top1, 3)}
+    if is_poor(precision, figures):
+        message = f"KL divergence {kl:.3f}, the same best token at {top1:.0%} of positions"
+        notify(f"{precision} follows fp32 poorly ({message}). {_LOSSY_REMEDY}")
+    return figures
 
 
 def _check_graphs(

@@ -8,10 +8,11 @@ from typing import Any
 
 from seq2onnx.convert.checkpoint.weight_files import lightning_files, refuse_other_formats
 from seq2onnx.errors import CheckpointError
+from seq2onnx.formats.classifiers import is_classifier
 from seq2onnx.formats.families import FAMILIES
 from seq2onnx.sources.hub import Source, read_json
 
-_GENERATING_CLASS = "(ForConditionalGeneration|WithLMHeadModel|MTModel|Model)"
+_GENERATING_CLASS = "(ForConditionalGeneration|WithLMHeadModel|MTModel|Model|ForSequenceClassification)"
 _OTHER_KINDS = {
     "a decoder-only model": r"ForCausalLM$|(?<!With)LMHeadModel$",
     "an encoder-only model": r"EncoderModel$|ForMaskedLM$|(?i:bert)",
@@ -48,8 +49,9 @@ def _model_type_of(classes: list[str]) -> str | None:
 
 def _refuse_other_models(source: Source, model_type: object, classes: list[str]) -> None:
     remedy = f"seq2onnx exports encoder-decoder models of these types: {', '.join(FAMILIES)}."
+    remedy += " Of classifiers, it exports BART's and mBART's for whole sequences."
     for kind, pattern in _OTHER_KINDS.items():
-        if classes and all(re.search(pattern, name) for name in classes):
+        if classes and not is_classifier(classes) and all(re.search(pattern, name) for name in classes):
             raise CheckpointError(f"{source.label} is {kind} ({classes[0]}). {remedy}")
     if model_type is None:
         raise CheckpointError(f"config.json in {source.label} has no model_type. Add it. {remedy}")

@@ -10,8 +10,19 @@ from seq2onnx.convert.checkpoint import Checkpoint
 from seq2onnx.convert.checkpoint.tying import DECODER, ENCODER, HEAD
 from seq2onnx.convert.families.config import ModelConfig
 from seq2onnx.convert.families.weights import CheckpointWeights
-from seq2onnx.convert.spec import Attention, Embedding, FeedForward, Layer, Linear, Norm, Spec, Stack
+from seq2onnx.convert.spec import (
+    Attention,
+    Classifier,
+    Embedding,
+    FeedForward,
+    Layer,
+    Linear,
+    Norm,
+    Spec,
+    Stack,
+)
 from seq2onnx.convert.tensor import Floats, Tensor
+from seq2onnx.formats.classifiers import is_classifier, label_names
 
 _EPSILON = 1e-5
 
@@ -32,11 +43,33 @@ class Bart:
     def build(self) -> Spec:
         source, target = self.embeddings()
         encoder, decoder = self.stack("encoder", source), self.stack("decoder", target)
-        head = Linear(self.weights.head(target, tied=self.tied), self.logits_bias(target.shape[0]))
+        if is_classifier(self.config.get("architectures")):
+            dense = self.weights.linear("classification_head.dense", *[self.hidden_size] * 2, bias=True)
+            head, cap, classifier = dense, 1.0, self.classifier()
+        else:
+            head = Linear(self.weights.head(target, tied=self.tied), self.logits_bias(target.shape[0]))
+            cap, classifier = None, None
         self.weights.ignore("encoder.version", "decoder.version")  # left by fairseq
         self.weights.finish()
-        family = self.config.get("model_type")
-        return Spec(family=family, encoder=encoder, decoder=decoder, output_scale=1.0, head=head)
+        return Spec(
+            family=self.config.get("model_type"),
+            encoder=encoder,
+            decoder=decoder,
+            output_scale=1.0,
+            head=head,
+            logit_cap=cap,
+            classifier=classifier,
+        )
+
+    def classifier(self) -> Classifier:
+        """Return the last layer of a sequence classification head, with the tokens that it goes by."""
+        labels = len(label_names(self.config.values))
+        output = self.weights.linear("classification_head.out_proj", labels, self.hidden_size, bias=True)
+        return Classifier(output, self.start_token(), self.config.count("eos_token_id", least=0))
+
+    def start_token(self) -> int | None:
+        """Return the token that a classifier's decoder starts with, or None for the text's last token."""
+        return self.config.count("decoder_start_token_id", least=0)
 
     def embeddings(self) -> tuple[Tensor, Tensor]:
         """Return the encoder's and the decoder's embedding tables."""
@@ -105,6 +138,9 @@ class MBart(Bart):
     """Builds the spec of mBART, which is BART with each norm before its block."""
 
     norm_first = True
+
+    def start_token(self) -> None:
+        return None
 
 
 class PLBart(Bart):

@@ -32,17 +32,17 @@ class ModelConfig:
         """Wrap a model's config, or the nested config that the keys in `section` lead to."""
         self._name, self._prefix, saved = checkpoint.base.label, "", checkpoint.config
         for key in section:
-            self._values = saved
+            self.values = saved
             if not isinstance(saved := saved.get(key, {}), dict):
                 self.refuse(key, "an object")
             self._prefix += f"{key}."
         self.family = family = FAMILIES[checkpoint.config["model_type"]]
         self._nulls = {key for key, value in saved.items() if value is None}
         stated = {key: value for key, value in saved.items() if value is not None}
-        self._values = family.defaults | family.token_ids | stated
+        self.values = family.defaults | family.token_ids | stated
 
     def get(self, key: str, default: object = None) -> Any:
-        return self._values.get(key, default)
+        return self.values.get(key, default)
 
     def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = 1 << 24) -> int:
         """Return a config value that must be a whole number from `least` to `most`."""

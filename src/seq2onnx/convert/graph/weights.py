@@ -145,6 +145,8 @@ class StoredModel:
         for path, tensor in named_tensors(spec):
             names.setdefault(tensor, _graph_name(path))  # a shared tensor is named for its first use
         encoder = StoredWeights("encoder", precision, DataFile(data_files[0]), names, inputs, on_stored)
+        if spec.classifier:  # its one graph has one data file
+            return cls(spec, encoder, encoder)
         decoder = StoredWeights("decoder", precision, DataFile(data_files[1]), names, inputs, on_stored)
         return cls(spec, encoder, decoder)
 

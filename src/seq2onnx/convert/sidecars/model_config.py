@@ -31,7 +31,7 @@ def model_config(saved: Json, spec: Spec, precisions: list[str], generation: Jso
     graphs = [
         f"{graph}{SUFFIXES[precision]}.onnx"
         for precision in precisions
-        for graph in ("encoder_model", "decoder_model_merged")
+        for graph in (["model"] if spec.classifier else ["encoder_model", "decoder_model_merged"])
     ]
     config["transformers.js_config"] = {
         "dtype": _JS_DTYPES[precisions[0]],
@@ -66,6 +66,6 @@ def _bart_shapes(spec: Spec) -> Json:
     }
     # Optimum and transformers.js 3 shape the decoder's cache and logits from keys that describe the encoder.
     shapes["encoder_attention_heads"] = shapes["decoder_attention_heads"]
-    if spec.head.weight.shape[0] != spec.encoder.vocabulary:
-        shapes["vocab_size"] = spec.head.weight.shape[0]
+    if spec.decoder.vocabulary != spec.encoder.vocabulary:
+        shapes["vocab_size"] = spec.decoder.vocabulary
     return shapes

@@ -48,8 +48,7 @@ class NativeEngine:
             weights = Weights(
                 dict(zip(("encoder", "decoder", "shortlist"), data_files, strict=False)), kernels, scratch
             )
-            self.programs = Programs(self.layout, weights)
-            weights.load(threads)
+            self._load(weights, threads)
         except ValueError as error:
             raise damaged_layout(layout, error) from error
         stamps.require_unchanged()
@@ -64,9 +63,14 @@ class NativeEngine:
     def open(self, beam_size: int) -> NativeBatch:
         return NativeBatch(self.layout, self.programs, self.threads, beam_size)
 
+    def _load(self, weights: Weights, threads: int) -> None:
+        self.programs = Programs(self.layout, weights)
+        weights.load(threads)
+
     def _check_limits(self) -> None:
         limits, source, target = self.limits, self.layout.encoder.embedding, self.layout.decoder.embedding
-        vocabularies = source.table.outputs, target.table.outputs, self.layout.head.weight.outputs
+        scored = target.table if self.layout.classifier else self.layout.head.weight
+        vocabularies = source.table.outputs, target.table.outputs, scored.outputs
         expected = limits.source_vocabulary, limits.target_vocabulary, limits.target_vocabulary
         require(vocabularies == expected, "its vocabulary is not the manifest's")
         for table, length in (

@@ -1,0 +1,232 @@
+"""Gives the probability of each label for a text, from a generative model or from a classification head."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seq2onnx.errors import InputError, OptionError
+from seq2onnx.formats.classifiers import entailment_index, label_names
+from seq2onnx.runtime.decoding.scores import refuse_nan
+from seq2onnx.runtime.decoding.scoring import score_targets
+from seq2onnx.runtime.inputs import InputTokenizer, all_usable, is_blank, is_missing
+from seq2onnx.runtime.notices import missing_target_language
+from seq2onnx.runtime.ort.arrays import sources_within
+from seq2onnx.runtime.pairs import SCORE_OPTIONS, Text, in_turns
+from seq2onnx.runtime.protocol import ClassifierEngine
+from seq2onnx.runtime.runner import OnDone, Runner
+from seq2onnx.runtime.steering.choices import Choices
+
+Scores = NDArray[np.float64]  # [texts, labels]
+Probabilities = dict[str, float]
+
+# From scores to probabilities, under Transformers' names. A regression's outputs are left as they are.
+FUNCTIONS: dict[str, Callable[[Scores], Scores]] = {
+    "softmax": lambda scores: np.exp(scores - np.logaddexp.reduce(scores, axis=1, keepdims=True)),
+    "sigmoid": lambda scores: np.exp(-np.logaddexp(0, -scores)),
+    "none": lambda scores: scores,
+}
+_TEMPLATE = "This example is {}."
+_BATCH_TOKENS = 1024
+
+
+def classifier_for(
+    runner: Runner,
+    labels: Iterable[str] | None = None,
+    hypothesis_template: str | None = None,
+    multi_label: bool = False,
+    **options: Any,
+) -> Classifier:
+    """Check the arguments of `Model.classify`, and return the kind of classifier that suits the model."""
+    config = runner.tokenizer.model_config
+    if not isinstance(multi_label, bool):
+        raise OptionError.naming("`multi_label` must be True or False, not {!r}.", multi_label)
+    if runner.is_classifier and entailment_index(config) is not None:
+        return ZeroShot(runner, options, _checked(labels), hypothesis_template, multi_label)
+    if hypothesis_template is not None or multi_label:
+        raise OptionError.naming(
+            "`hypothesis_template` and `multi_label` need a model with an NLI head, such as "
+            "facebook/bart-large-mnli. Leave them out."
+        )
+    if not runner.is_classifier:
+        return Generative(runner, options, _checked(labels))
+    if labels is not None:
+        raise OptionError.naming(
+            "This model has its own labels ({}), and none is entailment. Leave out `labels`, or for an NLI "
+            "head name its outputs in config.json's id2label.",
+            ", ".join(label_names(config)),
+        )
+    return Head(runner, options)
+
+
+def _checked(labels: object) -> list[str]:
+    """Return a caller's labels as a list, and refuse them unless they are different strings."""
+    if labels is not None and (isinstance(labels, str) or not isinstance(labels, Iterable)):
+        raise OptionError.naming("`labels` must be a list of strings, not {!r}.", labels)
+    listed = [] if labels is None else list(labels)
+    if not listed:
+        raise OptionError.naming("There are no labels. Name the ones to choose from with `labels`.")
+    for label in listed:
+        if not isinstance(label, str) or is_blank(label):
+            raise OptionError.naming("Each of `labels` must be a string with some text, not {!r}.", label)
+    if repeated := [label for label, count in Counter(listed).items() if count > 1]:
+        raise OptionError.naming("{!r} is in `labels` more than once. Give each label once.", repeated[0])
+    return list(map(str, listed))
+
+
+class Classifier:
+    """Classifies texts with one model and one set of labels. Any thread may use it."""
+
+    function = "softmax"  # a key of FUNCTIONS
+    _inputs: InputTokenizer
+
+    def __init__(self, runner: Runner, given: Mapping[str, Any], labels: list[str]) -> None:
+        self.labels, self._runner, self._options = labels, runner, runner.defaults.merge(given)
+        taken = [name for name in SCORE_OPTIONS if name != "tgt_lang" or not runner.is_classifier]
+        if unused := sorted(given.keys() - set(taken)):
+            listed = ", ".join(f"`{name}`" for name in taken)
+            raise OptionError.naming(f"classify does not use `{unused[0]}`. It takes {listed}.")
+
+    def tokenize(self, inputs: Sequence[object], skips_blank: bool = True) -> list[Text | InputError]:
+        """Return each input as token ids, or the error that says what is wrong with it."""
+        texts: list[Text | InputError] = []
+        for item, ids in zip(inputs, self._inputs.tokenize(inputs), strict=True):
+            if skips_blank and (is_missing(item) or is_blank(item)):
+                texts.append(Text([], 0, []))
+                continue
+            try:
+                texts.append(ids if isinstance(ids, InputError) else self._text(item, ids))
+            except InputError as error:
+                texts.append(error)
+        return texts
+
+    def run(self, texts: Sequence[Text], progress: OnDone | None = None) -> list[Probabilities]:
+        """Return each text's labels with their probabilities, likeliest first. A blank text has none."""
+        results: list[Probabilities] = [{} for _ in texts]
+        done = 0
+        for turn in in_turns(texts):
+            if filled := [index for index in turn if texts[index].source]:
+                rows = FUNCTIONS[self.function](self._scores([texts[index].source for index in filled]))
+                for index, row in zip(filled, rows.tolist(), strict=True):
+                    results[index] = dict(
+                        sorted(zip(self.labels, row, strict=True), key=lambda each: -each[1])
+                    )
+            if progress and turn:
+                progress(done := done + len(turn), len(texts))
+        return results
+
+    def _text(self, item: object, ids: list[int]) -> Text:
+        """Describe an input that has been tokenized, or raise if the model cannot take it."""
+        raise NotImplementedError
+
+    def _scores(self, sources: list[list[int]]) -> Scores:
+        """Return the score of each label for each source, before `function`."""
+        raise NotImplementedError
+
+
+class Generative(Classifier):
+    """Scores each label as a generative model's whole output, with one encoder pass for each text."""
+
+    def __init__(self, runner: Runner, given: Mapping[str, Any], labels: list[str]) -> None:
+        super().__init__(runner, given, labels)
+        settings = runner.prepare(self._options, given)
+        self._inputs, self._start = runner.sources(settings.options), settings.prompt[0]
+        Choices(runner.tokenizer, labels, (), self._options.eos_token_id, "label")  # refuses a bad one
+        whole = self._options.merge({"truncation": False, "max_input_tokens": None})
+        targets = InputTokenizer(runner.tokenizer, runner.engine.limits, whole, target=True)
+        self._targets = all_usable(targets.tokenize(labels), single=False, noun="Label")
+
+    def _text(self, item: object, ids: list[int]) -> Text:
+        return Text(ids, len(ids) + sum(map(len, self._targets)), self._inputs.notices(item, ids))
+
+    def _scores(self, sources: list[list[int]]) -> Scores:
+        repeated = [source for source in sources for _ in self._targets]
+        rows = score_targets(self._runner.engine, repeated, self._targets * len(sources), self._start)
+        return np.array([sum(row) for row in rows]).reshape(len(sources), -1)
+
+
+class Head(Classifier):
+    """Gives the labels that a classification head was trained on."""
+
+    def __init__(self, runner: Runner, given: Mapping[str, Any]) -> None:
+        config = runner.tokenizer.model_config
+        super().__init__(runner, given, label_names(config))
+        self._inputs = runner.sources(self._options)
+        self.limit = self._inputs.limit
+        if config.get("problem_type") == "regression":
+            self.function = "none"
+        elif config.get("problem_type") == "multi_label_classification" or len(self.labels) == 1:
+            self.function = "sigmoid"
+
+    def with_second(self, first: list[int], second: list[int]) -> list[int]:
+        """Join a text to the bare ids of a second one. Truncation cuts only the first."""
+        tokenizer, language = self._runner.tokenizer, self._options.src_lang
+        length = len(tokenizer.join_pair(first, second, language))
+        if length <= self.limit or (self._options.truncation and self._leaves_room(second)):
+            first = tokenizer.truncate(first, len(first) + self.limit - length)
+            return tokenizer.join_pair(first, second, language)
+        raise InputError.naming(
+            f"The input has {length:,} tokens with the text that follows it, and at most {self.limit:,} fit. "
+            "Shorten either, or cut the first with `truncation`."
+        )
+
+    def _leaves_room(self, second: list[int]) -> bool:
+        (empty,) = self._runner.tokenizer.encode([""], self._options.src_lang)
+        return len(self._runner.tokenizer.join_pair(empty, second, self._options.src_lang)) < self.limit
+
+    def _text(self, item: object, ids: list[int]) -> Text:
+        if not isinstance(item, str):
+            raise InputError("A classification head takes text, not token ids. Pass a string.")
+        irrelevant = missing_target_language(self._runner.tokenizer.languages.advice)
+        return Text(ids, len(ids), [each for each in self._inputs.notices(item, ids) if each != irrelevant])
+
+    def _scores(self, sources: list[list[int]]) -> Scores:
+        engine, parts, start = cast(ClassifierEngine, self._runner.engine), [], 0
+        while start < len(sources):
+            lengths = [len(source) for source in sources[start : start + _BATCH_TOKENS]]
+            stop = start + sources_within(_BATCH_TOKENS, lengths, lambda length: length)
+            parts.append(engine.classify(sources[start:stop]))
+            start = stop
+        refuse_nan(logits := np.concatenate(parts))
+        return logits.astype(np.float64)
+
+
+class ZeroShot(Head):
+    """Scores each label by how far an NLI head finds that the text entails a hypothesis about it."""
+
+    def __init__(
+        self, runner: Runner, given: Mapping[str, Any], labels: list[str], template: object, multi_label: bool
+    ) -> None:
+        super().__init__(runner, given)
+        template = _TEMPLATE if template is None else template
+        if not isinstance(template, str) or "{}" not in template:
+            message = "`hypothesis_template` is {!r}, with no {} for the label. Write one such as {!r}."
+            raise OptionError.naming(message, template, "{}", _TEMPLATE)
+        hypotheses = [template.replace("{}", label) for label in labels]
+        for texts, noun in (labels, "label"), (hypotheses, "hypothesis"):
+            Choices(runner.tokenizer, texts, (), self._options.eos_token_id, noun)  # refuses a bad one
+        self._hypotheses = [runner.tokenizer.split(text, target=False) for text in hypotheses]
+        if not self._leaves_room(max(self._hypotheses, key=len)):
+            raise OptionError.naming(
+                f"A hypothesis fills the input's {self.limit:,} tokens. Shorten the longest of `labels`."
+            )
+        # As in Transformers, a lone label is weighed against its contradiction.
+        self.labels, self.function = labels, "sigmoid" if multi_label or len(labels) == 1 else "softmax"
+        self._entailment = entailment_index(runner.tokenizer.model_config)
+
+    def _text(self, item: object, ids: list[int]) -> Text:
+        return super()._text(item, ids)._replace(tokens=sum(map(len, self._pairs([ids]))))
+
+    def _pairs(self, sources: list[list[int]]) -> list[list[int]]:
+        return [self.with_second(source, hypothesis) for source in sources for hypothesis in self._hypotheses]
+
+    def _scores(self, sources: list[list[int]]) -> Scores:
+        logits = super()._scores(self._pairs(sources))
+        scores: Scores = logits[:, self._entailment]
+        if self.function == "sigmoid":
+            scores = scores - logits[:, -1 if self._entailment == 0 else 0]
+        return scores.reshape(len(sources), -1)
