@@ -9,13 +9,14 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from math import prod
 from typing import NoReturn
 
 import regex
 from babel import Locale, UnknownLocaleError
 
-from seq2onnx.documents.inline import Item, Tag, settled
-from seq2onnx.documents.placeholders import TAG
+from seq2onnx.documents.inline import Item, Tag, settled, split_tags
+from seq2onnx.documents.placeholders import ICU_CHOICE, TAG
 from seq2onnx.documents.segments import (
     Document,
     Kind,
@@ -30,18 +31,15 @@ from seq2onnx.documents.segments import (
 from seq2onnx.errors import InputError, OptionError
 
 _CATEGORIES = ("zero", "one", "two", "few", "many", "other")
-_MOST_COPIED = 20_000  # characters of a sentence, over all the cases that repeat it
+_MOST_VARIANTS = 36  # of one message, over all the combinations of its cases
 
-_CHOICE = regex.compile(
-    r"\{\s*+([^\s{},]++)\s*+,\s*+(plural|selectordinal|select)\s*+,(\s*+offset:\s*+\d++)?"
-)
+_CHOICE = regex.compile(rf"{ICU_CHOICE}(?:\s*+offset:\s*+\d++)?")
 _CASE = regex.compile(r"\s*+(=?[^\s{}]++)\s*+\{")
 _END = regex.compile(r"\s*+\}")
 _ARGUMENT = regex.compile(
     r"\{\{[^{}]*+\}\}|\{\s*+([^\s{},]*+)\s*+(?:,(?:[^{}']++|'[^']*+'|\{[^{}]*+\})*+)?\}"
 )
 _TAG = regex.compile(TAG)
-_TAG_NAME = regex.compile(r"[^\s</>]++")
 # By whether the text is inside a plural, where # is syntax too.
 _SYNTAX = {False: "{}", True: "{}#"}
 _TEXT = {
@@ -153,8 +151,7 @@ class _Parser:
             elif found := self._take(_ARGUMENT):
                 nodes.append(Mark(Kind.WORD, found[0], is_ordered=found[1] == ""))
             elif found := self._take(_TAG):
-                kind = Kind.CLOSE if found[0][1] == "/" else Kind.WORD if found[0][-2] == "/" else Kind.OPEN
-                nodes.append(Tag(kind, _TAG_NAME.search(found[0])[0], found[0]))
+                nodes += split_tags(found[0], lambda _: ())
             elif found := self._take(_TEXT[count is not None]):
                 nodes.append(Text((found["quoted"] or found[0]).replace("''", "'"), found[0]))
             elif self._text[self.at] == "#":
@@ -207,13 +204,13 @@ def _counting(node: _Node, name: str, sample: str) -> _Node:
 
 
 def _document(message: Sequence[_Node], in_plural: bool, line: int) -> Document[str]:
-    choices = [(at, node) for at, node in enumerate(message) if isinstance(node, _Choice)]
-    if len(choices) == 1:
-        at, choice = choices[0]
-        around = [str(node.source) for node in message if not isinstance(node, _Choice)]
-        # Inside a plural, a # from around it would change its meaning.
-        is_safe = not choice.is_plural or not any("#" in source for source in around)
-        if is_safe and sum(map(len, around)) * _cases_in(choice) <= _MOST_COPIED:
+    """Make a document of a message. Where it can be done, each case becomes the whole message."""
+    choices = [(node.is_plural, at, node) for at, node in enumerate(message) if isinstance(node, _Choice)]
+    has_count = any("#" in str(node.source) for node in message if not isinstance(node, _Choice))
+    # A # that was moved into another choice would change its meaning.
+    if choices and not has_count and _variants(message) <= _MOST_VARIANTS:
+        is_plural, at, choice = min(choices)
+        if not is_plural or len(choices) == 1:
             return _Cases(choice, message[:at], message[at + 1 :], in_plural, line)
     run = [
         Mark(Kind.WORD, _Cases(node, [], [], in_plural, line)) if isinstance(node, _Choice) else node
@@ -226,9 +223,11 @@ def _common_prefix(texts: Sequence[str]) -> str:
     return os.path.commonprefix(texts)  # noqa: RUF071 (these are no paths)
 
 
-def _cases_in(choice: _Choice) -> int:
-    inner = (node for case in choice.cases for node in case.message if isinstance(node, _Choice))
-    return len(choice.cases) + sum(map(_cases_in, inner))
+def _variants(message: Sequence[_Node]) -> int:
+    choices = (node for node in message if isinstance(node, _Choice))
+    return prod(
+        min(_MOST_VARIANTS + 1, sum(_variants(case.message) for case in each.cases)) for each in choices
+    )
 
 
 class _Cases:

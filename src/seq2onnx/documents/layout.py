@@ -6,7 +6,7 @@ import io
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, pairwise
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -38,6 +38,19 @@ class Sentence(NamedTuple):
 
     text: str
     stand_ins: tuple[tuple[str, bool], ...]
+
+    def is_kept_in(self, output: str) -> bool:
+        """Tell whether an output has all the stand-ins, in a valid order."""
+        found = [
+            regex.search(rf"(?<!\d){name}(?!\d)" if name.isdigit() else name, output)
+            for name, _ in self.stand_ins
+        ]
+        places = [
+            each.start()
+            for each, (_, is_ordered) in zip(found, self.stand_ins, strict=True)
+            if each and is_ordered
+        ]
+        return all(found) and places == sorted(places)
 
 
 class Layout:
@@ -110,6 +123,9 @@ class Layout:
                 children.append(Node(piece.kind, [piece], piece.reads, piece.is_ordered))
                 if piece.kind is Kind.CLOSE:
                     break
+        for index, (before, child) in enumerate(pairwise(children), 1):
+            if _is_superscript(before, child, *children[index + 1 : index + 2]):
+                children[index] = Node(Kind.POINT, _flat([child]))
         return _with_points_merged(children)
 
     def _split(self, text: str) -> Iterator[str | Node]:
@@ -178,6 +194,15 @@ def _pair(marks: list[Piece], children: list[str | Node]) -> Node:
         return Node(Kind.POINT, _flat([pair]), _read_as(children))
     reads = words[0].reads if len(words) == 1 else ""
     return Node(Kind.WORD, _flat([pair]), reads, any(word.is_ordered for word in words))
+
+
+def _is_superscript(before: str | Node, child: str | Node, after: str | Node = "") -> bool:
+    """Tell whether a child is a pair around a number that is written onto a word, as a footnote's is."""
+    if not isinstance(before, str) or isinstance(child, str) or child.kind is not Kind.OPEN:
+        return False
+    text = "".join(piece for piece in _flat([child]) if isinstance(piece, str))
+    is_last = not (isinstance(after, str) and after[:1].isalnum())
+    return is_last and bool(regex.fullmatch(r"[\p{L}.,]\[?\d[\d, –-]*+\]?", before[-1] + text))
 
 
 def _with_points_merged(children: list[str | Node]) -> list[str | Node]:

@@ -29,7 +29,9 @@ _URL_WORD = rf"(?<=[/=#_+])[{_ATTACHED}]++(?![{_WIDE_MARKS}])"
 _URL_PUNCTUATION = r"[.,;:!?'’\]]"
 _URL_PART = rf"{_URL_PUNCTUATION}*+(?:{_URL_LETTER}|{_URL_WORD}|\((?:{_URL_LETTER}|[{_ATTACHED}])*+\))"
 _URL = rf"(?<![A-Za-z0-9])(?i:(?:https?|ftp)://|www\.|mailto:)(?:{_URL_PART})++"
-_BUILT_IN = regex.compile("|".join((TAG, _URL, _BRACES, _PRINTF, _ENTITY)))
+ICU_CHOICE = r"\{\s*+([^\s{},]++)\s*+,\s*+(plural|selectordinal|select)\s*+,"
+_WHOLE_CHOICE = ICU_CHOICE + r"(?:[^{}]++|\{" * 6 + r"[^{}]*+" + r"\})*+" * 6 + r"\}"  # six levels of braces
+_BUILT_IN = regex.compile("|".join((TAG, _URL, _WHOLE_CHOICE, _BRACES, _PRINTF, _ENTITY)))
 _EMAIL = r"(?<![\w.+-])[A-Za-z0-9._+-]++@[A-Za-z0-9-]++(?:\.[A-Za-z0-9-]++)++"
 ADDRESS = regex.compile(f"{_URL}|{_EMAIL}")
 # What every format keeps as it is. Tags and entities are the format's own business.

@@ -208,7 +208,9 @@ class _Placer:
                     _COST_OF_A_NEW_SPACE * bool(point.reads and not word.space) for word in own[1:]
                 ]
                 first = point.pieces[0]
-                if isinstance(first, Mark) and not first.reads and _END_OF_A_WORD.match(text, point.start):
+                if (first.strip() if isinstance(first, str) else not first.reads) and _END_OF_A_WORD.match(
+                    text, point.start
+                ):
                     costs[1:] -= [_PULL * word.share(point.start - 1, point.start) for word in own]
                 at += int(costs.argmin())
             if point is children[0] or point is children[-1]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import regex
@@ -78,31 +79,60 @@ class DocumentBuilder:
         settings.options = replace(
             self._options, format="text", split_sentences=False, protect=False, alignments=aligns
         )
-        sentences = list({each: None for layout in group.layouts for each in layout.sentences.values()})
-        built = self._builder_for(settings).groups([instruction + sentence.text for sentence in sentences])
-        refused: dict[Sentence, InputError] = {}
-        for sentence, part in zip(sentences, built, strict=True):
-            if isinstance(part, InputError):
-                refused[sentence] = part
-            else:
-                self._add(group, part, sentence, index)
+        build = partial(self._add_sentences, group, self._builder_for(settings), instruction, index)
+        refused = build(list({each: None for layout in group.layouts for each in layout.sentences.values()}))
         for layout in group.layouts:
             for sentence in filter(refused.__contains__, layout.sentences.values()):
                 group.fail(layout.segment, refused[sentence])
+        can_force = not self._options.do_sample and self._options.num_beam_groups == 1
+        if can_force and any(sentence.stand_ins for sentence in group.parts):
+            group.next_round = lambda _: self._retry(group, build)
         if not self._can_align and any(layout.has_tags and layout.sentences for layout in group.layouts):
             group.notices.append(_NO_ATTENTION)
         return group
 
-    def _add(self, group: DocumentGroup, part: RequestGroup, sentence: Sentence, index: int) -> None:
-        for request in part.requests:
-            request.index = index
-            # Where the search cannot be held to the stand-ins, `place` adds those that it leaves out.
-            if not self._options.do_sample and self._options.num_beam_groups == 1:
-                with suppress(InputError):
-                    request.phrases = self._constraints.with_stand_ins(request.phrases, sentence.stand_ins)
-        group.parts[sentence] = part
-        group.requests += part.requests
-        group.notices += part.notices
+    def _add_sentences(
+        self,
+        group: DocumentGroup,
+        builder: GroupBuilder,
+        instruction: str,
+        index: int,
+        sentences: list[Sentence],
+    ) -> dict[Sentence, InputError]:
+        """Add the requests of some sentences to a group, and return the error of each that is refused."""
+        refused = {}
+        for sentence, part in zip(
+            sentences, builder.groups([instruction + each.text for each in sentences]), strict=True
+        ):
+            if isinstance(part, InputError):
+                refused[sentence] = part
+                continue
+            group.notices += [] if sentence in group.parts else part.notices
+            group.parts[sentence] = part
+            group.requests += part.requests
+            for request in part.requests:
+                request.index = index
+        return refused
+
+    def _retry(self, group: DocumentGroup, build: Callable[[list[Sentence]], object]) -> bool:
+        """Decode again each sentence that lost a stand-in, with the search of `protect`.
+
+        A model nearly always copies them by itself, and writes better when it is left free.
+        """
+        lost = [
+            sentence
+            for sentence, part in group.parts.items()
+            if sentence.stand_ins
+            and not sentence.is_kept_in(self._tokenizer.decode(part.requests[0].settled()))
+        ]
+        if lost:
+            group.requests = []
+            build(lost)
+        for sentence in lost:
+            [request] = group.parts[sentence].requests
+            with suppress(InputError):  # `place` then adds what is missing
+                request.phrases = self._constraints.with_stand_ins(request.phrases, sentence.stand_ins)
+        return bool(lost)
 
     def _patterns(self, document: Document[object]) -> list[bool | str]:
         """List the caller's `protect` patterns, and one for the symbols that the model could not copy."""

@@ -133,6 +133,7 @@ class GroupBuilder:
             group.aligner = self._aligner.for_input(self._sources, whole, whole.index(text, start), masked)
         if masked:
             text = masked.text
+            group.notices += masked.notices()
             if masked.is_all_protected:
                 return []
         if not options.split_sentences:

@@ -244,7 +244,8 @@ class Runner:
         """List the warnings about the outputs that one input has produced so far."""
         found = list(group.earlier_notices)
         if (document := _as_document(group)) and group.finished:
-            found += document.failure_notices()
+            parts = (notice for part in document.parts.values() for notice in self.output_notices(part))
+            return [*parts, *document.failure_notices()]
         for request in group.requests:
             outputs = [output.token_ids for output in request.outputs or ()]
             found += notices.about_outputs(self.tokenizer, request.source, outputs, request.settings)

@@ -121,6 +121,13 @@ class ConstrainedBeams(BeamSearch):
                 is_committed = is_steered and after.met == state.progress.met
                 following = _State(after, length if is_steered else state.steered_until, is_committed)
                 found.append(_Offer(Candidate(totals[beam] + score, beam, token), following, left))
+        if continuations and not found and not missing:  # each likely token would repeat a stand-in
+            ends = scores.best(self._first_row + beam, 0, self._settings.end_tokens)
+            return [
+                _Offer(Candidate(totals[beam] + ends[end], beam, end), state, 0)
+                for end in ends
+                if ends[end] > -inf
+            ]
         return found
 
     def _without_finished(self, offers: list[_Offer], beams: list[list[int]], scores: Scores) -> list[_Offer]:

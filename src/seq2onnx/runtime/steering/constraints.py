@@ -15,6 +15,7 @@ from seq2onnx.tokenizer import Tokenizer
 
 # A term is tokenized differently after a space, after a bracket and at the start.
 _CONTEXTS = ("a ", "(", "")
+_MARKS = ",.:;)"
 
 
 class Constraints:
@@ -25,7 +26,7 @@ class Constraints:
         self._glossary = indexed(options.glossary) if options.glossary else None
         self.patterns = [True] if options.protect is True else options.protect or []
         self._forced = list(map(Phrase, options.force_words_ids))
-        self._spellings = cache(self._spell)
+        self._spellings, self._stand_in_spellings = cache(self._spell), cache(self._spell_stand_in)
         spellings = [ids for word in options.force_words_ids for ids in word]
         if not all(map(settings.end_tokens.isdisjoint, spellings)):
             raise OptionError.naming(
@@ -63,12 +64,18 @@ class Constraints:
         phrases, last_ordered = list(others), None
         for name, is_ordered in stand_ins:
             after = last_ordered if is_ordered else None
-            phrases.append(self._phrase(name)._replace(once=not name.isdigit(), after=after))
+            phrases.append(Phrase(self._stand_in_spellings(name), once=not name.isdigit(), after=after))
             last_ordered = len(phrases) - 1 if is_ordered else last_ordered
         problem = self._settings.lack_of_room(_tokens(phrases), "Placing the terms and spans")
         if phrases and problem:
             raise InputError(problem)
         return phrases
+
+    def _spell_stand_in(self, name: str) -> tuple[Tokens, ...]:
+        """List a stand-in's spellings, also those whose last token takes in a mark, as "1," does."""
+        plain = self._phrase(name).spellings
+        marked = (ids for mark in _MARKS for ids in self._spellings(name + mark))
+        return (*plain, *(ids for ids in marked if not any(ids[: len(each)] == each for each in plain)))
 
     def _term(self, term: str) -> Phrase:
         """Tokenize a glossary's target term as a required phrase. It may open a sentence with a capital."""

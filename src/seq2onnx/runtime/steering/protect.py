@@ -8,9 +8,20 @@ from typing import NamedTuple
 
 import regex
 
-from seq2onnx.documents.placeholders import ATTACHES, ORDERED, TAG, find_spans, unused_stem
+from seq2onnx.documents.placeholders import ATTACHES, ICU_CHOICE, ORDERED, TAG, find_spans, unused_stem
+from seq2onnx.errors import OptionMessage
+from seq2onnx.runtime.notices import Notice
 
 _ONLY_TAGS = regex.compile(rf"(?:(?:{TAG})\s*+)++")
+# What `format` handles better, if it is among the spans.
+_ADVICE = {
+    regex.compile(
+        ICU_CHOICE
+    ): "`protect` does not translate the cases of an ICU plural or select. Set `format` to icu.",
+    regex.compile(
+        r"</[A-Za-z][\w:.-]*+>"
+    ): "`protect` keeps paired tags, but often not around the same words. Set `format` to html or xml.",
+}
 
 
 class Span(NamedTuple):
@@ -56,6 +67,11 @@ class Masked:
         has_words = any(map(str.isalpha, "".join([*unprotected, original[start:stop]])))
         # With no word left, a model could only make something up.
         self.is_all_protected = self.text != original and not has_words
+
+    def notices(self) -> list[Notice]:
+        """List the warnings about spans that call for `format`."""
+        spans = "\n".join(span.text for span in self.spans.values())
+        return [Notice(OptionMessage(advice)) for pattern, advice in _ADVICE.items() if pattern.search(spans)]
 
     def stand_ins(self, sentence: str) -> list[str]:
         """List the stand-ins in a part of `text`, in order."""
