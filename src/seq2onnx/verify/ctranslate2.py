@@ -23,7 +23,7 @@ def through_ctranslate2(imported: ImportedModel) -> Reference:
     weights, is_old = file.path.read_bytes(), file.version < 4
     tokens = [list(map(str, range(stack.vocabulary - added))) for stack in (spec.encoder, spec.decoder)]
     if is_old:
-        tokens[1][imported.vocabulary.target["<s>"]] = "<s>"
+        tokens[1][imported.vocabulary.target.get("<s>", 0)] = "<s>"
     config = {"unk_token": "0", "bos_token": "<s>", "eos_token": "</s>", "decoder_start_token": None}
     settings = {"add_source_bos": False, "add_source_eos": False}
     epsilon = imported.vocabulary.config.layer_norm_epsilon

@@ -30,9 +30,13 @@ def open_reference(source: Source) -> Reference:
         raise CheckpointError(f"{source.name} is an export. Compare with the checkpoint that it came from.")
     if is_ctranslate2(source):
         imported = ImportedModel(source)
-        if find_spec("ctranslate2"):
-            return through_ctranslate2(imported)
-        return _through_numpy(source, "Install ctranslate2 to compare through it.", imported.spec)
+        try:
+            found = through_ctranslate2(imported)
+            found.logits([0], [0])  # old releases give no logits
+            return found
+        except (ImportError, RuntimeError, TypeError, ValueError) as error:
+            reason = f"Install the newest ctranslate2 to compare through it ({str(error)[:80]})."
+            return _through_numpy(source, reason, imported.spec)
     if not (find_spec("transformers") and find_spec("torch")):
         return _through_numpy(source, 'Install "seq2onnx[verify]" to compare through Transformers.')
     if is_adapter(source):

@@ -44,6 +44,7 @@ _KNOWN = re.compile(
 _SIGMOID_GELU = 4  # x * sigmoid(1.702 x), which is SiLU between two scalings
 _ACTIVATIONS: dict[int, Activation] = {0: "relu", 1: "gelu_tanh", 2: "silu", 3: "gelu", _SIGMOID_GELU: "silu"}
 _POSITIONS = 1024  # CTranslate2's own default limit, for a model that stores no table
+_WIDEST = 1 << 14  # a bound on that table, which takes no room in the file
 NEVER = -1000.0  # a logit whose probability is 0, and which fp16 can hold
 
 
@@ -135,7 +136,7 @@ class _Builder:
 
     def positions(self, name: str) -> Tensor:
         """Return the stored table of position vectors, or else OpenNMT-tf's sinusoids, which count from 1."""
-        if name in self.file.variables or self.hidden_size % 2 or self.hidden_size < 4:
+        if name in self.file.variables or self.hidden_size not in range(4, _WIDEST, 2):
             return self.file.tensor(name, None, self.hidden_size)
         rates = np.geomspace(1, 1 / 10000, self.hidden_size // 2)
         angles = np.arange(1, _POSITIONS + 1)[:, None] * rates

@@ -44,10 +44,10 @@ class ModelFile:
 
     def tensor(self, name: str, *shape: int | None) -> Tensor:
         """Return a weight of this shape, in which None is any size. Tied weights are one object."""
+        name = self._originals.get(name, name)
         found = self._variable(name).shape
         if len(found) != len(shape) or any(a != (b or a) for a, b in zip(found, shape, strict=True)):
             raise self.damaged(f"{name} has the shape {list(found)}, which does not fit the other weights")
-        name = self._originals.get(name, name)
         if name not in self._tensors:
             self._tensors[name] = self._dequantized(name)
         return self._tensors[name]

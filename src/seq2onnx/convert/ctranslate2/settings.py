@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -81,8 +80,8 @@ class Vocabulary:
 
     @property
     def pad_token(self) -> str:
-        shared = (token for token in ("<pad>", "<blank>") if token in self.source and token in self.target)
-        return next(shared, self.config.unk_token)
+        choices = "<pad>", "<blank>", self.config.eos_token, self.config.unk_token
+        return next(token for token in choices if token in self.source and token in self.target)
 
     def generation(self, label: str, package: Package | None) -> Json:
         """Return the generation_config.json under which the model decodes as in CTranslate2, or in Argos."""
@@ -115,14 +114,14 @@ def _read_tokens(source: Source, folder: str, side: str) -> list[str]:
     if name is None:
         raise CheckpointError(f"{source.label} has none of {', '.join(names)}. Copy the whole model.")
     try:
-        content = source.fetch(name).read_bytes()
+        text = source.fetch(name).read_bytes().decode("utf-8-sig")
         if name.endswith(".json"):
-            return msgspec.convert(json.loads(content), list[str])
-        lines = content.decode("utf-8-sig").removesuffix("\n").split("\n")
-    except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
+            return msgspec.json.decode(text, type=list[str])
+    except (OSError, ValueError, msgspec.DecodeError) as error:
         raise CheckpointError(
             f"{name} in {source.label} cannot be read ({error}). Download or convert the model again."
         ) from error
+    lines = text.removesuffix("\n").split("\n")
     # A token may end with a carriage return, so those are line ends only if every line has one.
     is_windows = all(line.endswith("\r") for line in lines[:-1])
     return [line.removesuffix("\r") for line in lines] if is_windows else lines

@@ -47,6 +47,8 @@ def write_tokenizer(
     else:
         if not models and (codes := next(filter(_MOSES_CODES.fullmatch, names), None)):
             raise _moses(holder, codes)
+        if not models and "model.bin" not in names and not is_argos:
+            raise TokenizerError(f"{holder.label} has no tokenizer. Name one that does with --tokenizer.")
         files = dict(zip(("source.spm", "target.spm"), map(holder.fetch, models), strict=False))
         kind, saved = None, _own_settings(vocabulary, bool(models), package)
     for name, path in files.items():

@@ -13,6 +13,7 @@ from seq2onnx.tokenizer.backend import JsonCodec
 from seq2onnx.tokenizer.codec import open_codec
 from seq2onnx.tokenizer.config import (
     FILE_NAMES,
+    IMPORTED_KEY,
     VOCABULARY_FILES,
     TokenizerConfig,
     damaged,
@@ -46,9 +47,10 @@ def write_tokenizer_files(folder: Path, source: Source, model_config: Json, **la
     if config.kind.id_file:
         open_codec(files, config)  # the run side reads more files than the conversion did
     if config.values.get("separate_vocabs"):
+        others = "Optimum and transformers.js" if IMPORTED_KEY in config.values else "transformers.js"
         notify(
             "This model has a separate target vocabulary, and tokenizer.json can hold only the source's. "
-            "In transformers.js, decode the output ids with target_vocab.json."
+            f"In {others}, decode the output ids with target_vocab.json."
         )
 
     folder.mkdir(parents=True, exist_ok=True)

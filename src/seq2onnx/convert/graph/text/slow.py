@@ -29,7 +29,7 @@ from seq2onnx.convert.graph.text.symbols import (
 )
 from seq2onnx.convert.graph.text.tables import MISSING, Trie, of_length
 from seq2onnx.tokenizer.pieces import parse_model
-from seq2onnx.tokenizer.slow import AlbertCodec, ByteLevelCodec, PieceCodec, SlowCodec, T5Codec
+from seq2onnx.tokenizer.slow import AlbertCodec, ByteLevelCodec, PieceCodec, SlowCodec, SpacedCodec, T5Codec
 from seq2onnx.tokenizer.vocabulary import BYTE_OFFSET
 
 
@@ -39,6 +39,8 @@ class SlowGraph:
     def __init__(self, codec: SlowCodec) -> None:
         if isinstance(codec, AlbertCodec):
             raise inexpressible("ALBERT's own normalization")
+        if isinstance(codec, SpacedCodec):
+            raise inexpressible("only a list of tokens, to be separated by spaces")
         self._codec, self._config, self._ids = codec, codec.config, codec.ids[0]
         self._added = [replace(added, id=self._ids[added.content]) for added in self._config.added]
         self._unknown_id = self._ids[self._config.unknown_token]
