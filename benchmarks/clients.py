@@ -5,6 +5,7 @@ import json
 import shutil
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -40,11 +41,11 @@ class Connection:
         return cls(*await asyncio.open_connection("127.0.0.1", port))
 
     def send(
-        self, body: dict[str, Any] | bytes, route: str = "completions", declared_size: int | None = None
+        self, body: dict[str, Any] | bytes, route: str = "/v1/completions", declared_size: int | None = None
     ) -> None:
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
         size = declared_size or len(data)
-        head = f"POST /v1/{route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {size}"
+        head = f"POST {route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {size}"
         self._writer.write(head.encode() + b"\r\nContent-Type: application/json\r\n\r\n" + data)
 
     async def receive(self) -> tuple[int, bytes]:
@@ -61,5 +62,30 @@ class Connection:
             if not size:
                 return status, body
 
+    async def ask(self, request: dict[str, Any], route: str = "/v1/completions") -> Any:
+        self.send(request, route)
+        status, body = await self.receive()
+        if status != 200:
+            raise RuntimeError(f"The server answered {status}: {body.decode()}")
+        return json.loads(body)
+
     def close(self) -> None:
         self._writer.close()
+
+
+async def ask_all(
+    port: int, route: str, requests: list[dict[str, Any]], clients: int
+) -> tuple[list[Any], list[float]]:
+    """Give each request's reply, and the seconds that they took. A client waits for every answer."""
+    replies, latencies, unsent = [None] * len(requests), [], enumerate(requests)
+
+    async def client() -> None:
+        connection = await Connection.open(port)
+        for index, request in unsent:
+            sent = time.perf_counter()
+            replies[index] = await connection.ask(request, route)
+            latencies.append(time.perf_counter() - sent)
+        connection.close()
+
+    await asyncio.gather(*(client() for _ in range(clients)))
+    return replies, latencies

@@ -2,15 +2,13 @@
 
 import argparse
 import asyncio
-import json
 import statistics
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import seq2onnx
-from benchmarks.clients import Connection, serving
+from benchmarks.clients import Connection, ask_all, serving
 from benchmarks.report import markdown
 from benchmarks.workloads import GREEDY, prompts
 from seq2onnx.formats.manifest import PRECISIONS
@@ -80,7 +78,7 @@ async def beside_long(port: int, text: str, long: dict[str, Any], clients: int) 
     async def timed(request: dict[str, Any], delay: float = 0) -> float:
         await asyncio.sleep(delay)
         connection, sent = await Connection.open(port), time.perf_counter()
-        await ask(connection, GREEDY | request)
+        await connection.ask(GREEDY | request)
         connection.close()
         return time.perf_counter() - sent
 
@@ -93,33 +91,16 @@ async def beside_long(port: int, text: str, long: dict[str, Any], clients: int) 
     return [str(clients), f"{max(others):.1f}", f"{short:.2f}", f"{short / max(others):.1%}"]
 
 
-async def ask(connection: Connection, request: dict[str, Any]) -> Any:
-    connection.send(request)
-    status, body = await connection.receive()
-    if status != 200:
-        raise RuntimeError(f"The server answered {status}: {body.decode()}")
-    return json.loads(body)
-
-
 async def load_server(port: int, texts: list[str], clients: int) -> tuple[float, list[float], dict[str, str]]:
-    """Tokens per second, each request's seconds and each text's output. A client waits for every answer."""
-    latencies: list[float] = []
-    outputs: dict[str, str] = {}
-
-    async def client(unsent: Iterator[str]) -> int:
-        connection, tokens = await Connection.open(port), 0
-        for text in unsent:
-            sent = time.perf_counter()
-            answer = await ask(connection, {"prompt": text, **GREEDY})
-            latencies.append(time.perf_counter() - sent)
-            outputs[text] = answer["choices"][0]["text"]
-            tokens += answer["usage"]["completion_tokens"]
-        connection.close()
-        return tokens
-
-    started, shared = time.perf_counter(), iter(texts)
-    counts = await asyncio.gather(*(client(shared) for _ in range(clients)))
-    return sum(counts) / (time.perf_counter() - started), latencies, outputs
+    """Tokens per second, each request's seconds and each text's output."""
+    started, requests = time.perf_counter(), [{"prompt": text, **GREEDY} for text in texts]
+    replies, latencies = await ask_all(port, "/v1/completions", requests, clients)
+    speed = sum(reply["usage"]["completion_tokens"] for reply in replies) / (time.perf_counter() - started)
+    return (
+        speed,
+        latencies,
+        {text: reply["choices"][0]["text"] for text, reply in zip(texts, replies, strict=True)},
+    )
 
 
 if __name__ == "__main__":

@@ -105,9 +105,9 @@ async def attempt(port: int, kind: str, generator: random.Random) -> int:
     connection = await Connection.open(port)
     try:
         if kind in ("oversized", "half a body"):
-            connection.send(request, route, declared_size=10**9 if kind == "oversized" else 10**5)
+            connection.send(request, f"/v1/{route}", declared_size=10**9 if kind == "oversized" else 10**5)
         else:
-            connection.send(generator.choice(_BAD) if kind == "bad" else request, route)
+            connection.send(generator.choice(_BAD) if kind == "bad" else request, f"/v1/{route}")
         if not _EXPECTED[kind]:
             await asyncio.sleep(generator.uniform(0, 0.03))
             return 0

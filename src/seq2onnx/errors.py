@@ -2,10 +2,13 @@
 
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 _Error = TypeVar("_Error", bound="Seq2OnnxError")
+_collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
 
 
 class OptionMessage(str):
@@ -111,8 +114,24 @@ class Seq2OnnxWarning(UserWarning):
         return str.__str__(super().__str__())
 
 
+@contextmanager
+def collect_warnings(found: list[str]) -> Iterator[None]:
+    """Append this thread's warnings to a list instead of issuing them, inside this context.
+
+    `warnings.catch_warnings` would take those of every other thread too.
+    """
+    earlier = _collected.set(found)
+    try:
+        yield
+    finally:
+        _collected.reset(earlier)
+
+
 def notify(message: str) -> None:
     """Issue a `Seq2OnnxWarning`, attributed to the nearest caller outside this package."""
+    if (found := _collected.get()) is not None:
+        found.append(message)
+        return
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("seq2onnx."):
         frame, level = frame.f_back, level + 1

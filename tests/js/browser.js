@@ -1,5 +1,6 @@
 // The tasks, run in Chromium.
 
+import { readFile } from "node:fs/promises";
 import { fileURLToPath } from "node:url";
 import { chromium } from "playwright-core";
 import { serve } from "./server.js";
@@ -87,7 +88,50 @@ export async function openBrowser(executablePath) {
     }
   }
 
-  return { run, visit, post, close: () => browser.close() };
+  /**
+   * Use the server's own page on a phone's screen, and give what it shows after each of the `steps`.
+   * A step has `keys` to press (a key's name, or a list of one text to type), or a `file` to choose or `drop`.
+   */
+  async function useServerPage({ url, steps, screenshot }) {
+    const context = await browser.newContext({ viewport: { width: 360, height: 740 } });
+    try {
+      const [page, requested, shown] = [await context.newPage(), [], []];
+      page.on("request", (request) => requested.push(request.url()));
+      await page.goto(url);
+      await page.waitForSelector("#model option", { state: "attached" });
+      for (const { keys = [], choose = {}, file, drop } of steps) {
+        for (const [label, value] of Object.entries(choose)) await page.getByLabel(label).first().selectOption(value);
+        for (const key of keys) await (Array.isArray(key) ? page.keyboard.insertText(key[0]) : page.keyboard.press(key));
+        if (file) await page.getByLabel("choose a document").setInputFiles(file);
+        if (drop) {
+          const dataTransfer = await page.evaluateHandle(({ name, text }) => {
+            const transfer = new DataTransfer();
+            transfer.items.add(new File([text], name));
+            return transfer;
+          }, drop);
+          await page.dispatchEvent("textarea", "drop", { dataTransfer });
+        }
+        await page.waitForFunction(() => document.querySelector("#status").textContent !== "Working…");
+        const state = await page.evaluate(() => ({
+          output: document.querySelector("output").innerHTML,
+          status: document.querySelector("#status").textContent,
+          targets: [...document.querySelector("#target").options].map((option) => option.text),
+          overflow: document.documentElement.scrollWidth - innerWidth,
+        }));
+        if (await page.getByRole("link").isVisible()) {
+          const [download] = await Promise.all([page.waitForEvent("download"), page.keyboard.press("Enter")]);
+          state.download = [download.suggestedFilename(), await readFile(await download.path(), "utf8")];
+        }
+        shown.push(state);
+      }
+      if (screenshot) await page.screenshot({ path: screenshot, fullPage: true });
+      return { shown, requested };
+    } finally {
+      await context.close();
+    }
+  }
+
+  return { run, visit, post, useServerPage, close: () => browser.close() };
 }
 
 async function chatInPage({ url, key, body }) {

@@ -13,7 +13,7 @@ const chromiumPath = process.argv[2];
 const browser = chromiumPath && (await (await import("./browser.js")).openBrowser(chromiumPath));
 
 async function answer({ library, name, ...request }) {
-  if (browser) return ["visit", "post"].includes(name) ? browser[name](request) : browser.run(library, name, request);
+  if (browser) return ["visit", "post", "useServerPage"].includes(name) ? browser[name](request) : browser.run(library, name, request);
   const loaded = await import(PACKAGES[library]);
   if (library !== "ort") loaded.env.allowRemoteModels = false;
   return tasks[name](loaded, request);

@@ -43,6 +43,7 @@ class LimitFlags:
     max_loaded: Annotated[int | None, _limit("Models in memory. The others load on demand.")] = None
     max_queue: Annotated[int, _limit("Requests at once for a model. More get 429.")] = Config.max_queue
     max_body_bytes: Annotated[int, _limit("Bytes in a request.")] = Config.max_body_bytes
+    max_file_bytes: Annotated[int, _limit("Bytes in an uploaded file.")] = Config.max_file_bytes
     max_inputs: Annotated[int, _limit("Prompts or sentences in a request.")] = Config.max_inputs
     max_output_tokens: Annotated[int, _limit("The highest max_tokens.")] = Config.max_output_tokens
     max_width: Annotated[int, _limit("The highest num_beams and n.")] = Config.max_width
@@ -61,11 +62,14 @@ def serve(
     allow_origin: Annotated[
         list[str] | None, flag("ORIGIN", "Let web pages from this origin call it. Repeat it, or give '*'.")
     ] = None,
+    languages: Annotated[
+        list[str] | None, flag("[NAME=]FROM:TO", "A model's language pairs, as in en:de,fr. Repeat it.")
+    ] = None,
     models: ModelsFlags,
     limits: LimitFlags,
     **options: Any,
 ) -> None:
-    """Serve OpenAI's chat and completions API.
+    """Serve OpenAI's API, LibreTranslate's API and a web page.
 
     Generation flags set the defaults for requests.
 
@@ -76,7 +80,7 @@ def serve(
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise OptionError("The API key is empty or has spaces around it. Correct it, or leave it out.")
     origins, sources = list(map(_origin, allow_origin or ())), _by_name(models.model, name)
-    if not all(map(find_spec, ("fastapi", "prometheus_client", "uvicorn"))):
+    if not all(map(find_spec, ("fastapi", "prometheus_client", "py3langid", "python_multipart", "uvicorn"))):
         raise Seq2OnnxError("The server's libraries are missing. Run: pip install 'seq2onnx[serve]'")
 
     from seq2onnx.server.app import create_app
@@ -87,6 +91,7 @@ def serve(
         api_key=api_key,
         allowed_origins=origins,
         options=options,
+        languages=_language_pairs(languages or [], list(sources)),
         **vars(limits),
     )
     with bind(host, port) as listener:
@@ -121,6 +126,22 @@ def _local_name(source: str) -> str | None:
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an overlong name)
         return None
     return Path(path).name if Path(path).is_dir() else Path(path).stem
+
+
+def _language_pairs(arguments: list[str], names: list[str]) -> dict[str, list[tuple[str, str]]]:
+    """Parse the --languages flags into each named model's pairs of source and target."""
+    pairs: dict[str, list[tuple[str, str]]] = {}
+    for argument in arguments:
+        name, _, codes = argument.rpartition("=")
+        name = name or (names[0] if len(names) == 1 else "")
+        if name not in names or codes.count(":") != 1:
+            raise OptionError(
+                f"--languages is {argument!r}. Write NAME=FROM:TO, as in {names[0]}=en:de,fr. "
+                f"The names are {', '.join(names)}."
+            )
+        sources, targets = (side.replace(" ", "").split(",") for side in codes.split(":"))
+        pairs.setdefault(name, []).extend((source, target) for source in sources for target in targets)
+    return pairs
 
 
 def _origin(text: str) -> str:

@@ -24,6 +24,7 @@ from seq2onnx.server.responses import (
     encoded_events,
     error_event,
     long_json_response,
+    wait_for_disconnect,
 )
 from seq2onnx.server.tasks import Task, Update
 
@@ -145,6 +146,5 @@ class _Inbox:
         self._watcher.cancel()
 
     async def _watch(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+        await wait_for_disconnect(receive)
         self._queue.put_nowait(Update(error=ClientDisconnect()))

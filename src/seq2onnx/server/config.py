@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hmac
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,13 +25,21 @@ class Config:
     api_key: str | None = None
     allowed_origins: Sequence[str] = ()
     options: Mapping[str, Any] = field(default_factory=dict)  # over the checkpoint's, under a request's
+    languages: Mapping[str, Sequence[tuple[str, str]]] = field(default_factory=dict)  # pairs, by model
     max_loaded: int | None = None  # models in memory
     max_queue: int = 256  # each model's requests, running or waiting
     max_body_bytes: int = 1 << 20
+    max_file_bytes: int = 5 << 20
     max_inputs: int = 256  # prompts or sentences in a request
     max_output_tokens: int = 1024
     max_width: int = 16  # beams or samples of an input
     client_timeout: float = 30.0  # seconds to send headers or a body, to take a reply, and to stop
+
+    def admits(self, key: object) -> bool:
+        """Tell whether a request that has this API key, or none, may be answered."""
+        if not self.api_key:
+            return True
+        return isinstance(key, str) and hmac.compare_digest(ascii(key), ascii(self.api_key))
 
 
 class ApiError(Exception):

@@ -36,21 +36,21 @@ class LoadedModel:
 
     def __init__(self, name: str, runner: Runner, config: Config, metrics: Metrics) -> None:
         self.planner, self._metrics = Planner(runner, config), metrics
-        self._batcher = Batcher(runner.engine, metrics.batch_inputs.observe)
-        self.completions = Completions(name, self.planner, config, self._batcher, metrics)
+        self.batcher = Batcher(runner.engine, metrics.batch_inputs.observe)
+        completions = Completions(name, self.planner, config, self.batcher, metrics)
         self._scores = Scores(name, self.planner, config, metrics)
         self.handlers: dict[str, Handler] = {
-            "/v1/completions": partial(self.completions.answer, parse_completion, TextReply),
-            "/v1/chat/completions": partial(self.completions.answer, parse_chat, ChatReply),
+            "/v1/completions": partial(completions.answer, parse_completion, TextReply),
+            "/v1/chat/completions": partial(completions.answer, parse_chat, ChatReply),
             "/v1/score": self._scores.answer,
         }
-        metrics.running.set_function(lambda: self._batcher.load()[0])
-        metrics.waiting.set_function(lambda: self._batcher.load()[1])
+        metrics.running.set_function(lambda: self.batcher.load()[0])
+        metrics.waiting.set_function(lambda: self.batcher.load()[1])
         metrics.loaded.set(1)
 
     def close(self) -> None:
         """Cancel the model's remaining work, and wait for its threads to end."""
-        self._batcher.close()
+        self.batcher.close()
         self._scores.close()
         for gauge in (self._metrics.running, self._metrics.waiting):
             gauge.set_function(lambda: 0)  # the functions above would keep the weights in memory

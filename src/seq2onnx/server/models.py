@@ -16,6 +16,7 @@ from seq2onnx.errors import Seq2OnnxError
 from seq2onnx.runtime.native.engine import NativeEngine
 from seq2onnx.runtime.runner import Runner
 from seq2onnx.server.config import ApiError, Config, queue_full
+from seq2onnx.server.languages import ModelLanguages
 from seq2onnx.server.loaded import LoadedModel
 from seq2onnx.server.metrics import Metrics, Registry
 
@@ -29,6 +30,7 @@ class ServedModel:
     name: str
     load: Callable[[], Runner]
     metrics: Metrics
+    languages: ModelLanguages = field(init=False)  # known from its first load
     queued: int = 0  # requests that are running or waiting
 
 
@@ -126,6 +128,7 @@ class Models:
         if isinstance(runner.engine, NativeEngine):
             runner.engine.threads.share(self._callers)
         try:
+            model.languages = ModelLanguages(runner.tokenizer, self._config.languages.get(model.name, ()))
             return LoadedModel(model.name, runner, self._config, model.metrics)
         except Seq2OnnxError as error:
             raise type(error).naming("Cannot serve {}. {}", model.name, error) from None

@@ -40,6 +40,7 @@ class Planner:
         self._input_limit = runner.sources(defaults).limit
         # Clients repeat their options, and checking them costs more than tokenizing a sentence.
         self._settings = lru_cache(_SETTINGS_KEPT)(self._prepare)
+        self.translation_settings = lru_cache(_SETTINGS_KEPT)(self._prepare_translation)
         try:
             self._check_limits(defaults, defaults.length_limits()[1])
         except ApiError as error:
@@ -88,6 +89,17 @@ class Planner:
         defaults = self._defaults_for(given.pop("task", None))
         options = defaults.merge(self._choose_search(given, defaults))
         settings = self.runner.prepare(options, dict(fields))
+        self._check_limits(options, settings.max_length)
+        return settings
+
+    def _prepare_translation(self, *chosen: tuple[str, Any], versions: int = 1) -> DecodingSettings:
+        """Prepare the options that choose a language pair. The server's flags win over the pair's preset."""
+        given = {**self._config.options, **dict(chosen)}
+        options = self._within_limit(self.runner.merge(given), given)
+        options = options.merge(
+            {"num_return_sequences": versions, "num_beams": max(versions, options.num_beams)}
+        )
+        settings = self.runner.prepare(options, given)
         self._check_limits(options, settings.max_length)
         return settings
 
@@ -154,6 +166,8 @@ class Planner:
                 raise ApiError(OptionMessage("{}{}", place, group), param)
             group.notices += found
             groups.append(group)
+        # A document's sentences, or a long text's chunks, are known only now.
+        check_sentence_count(sum(len(group.requests) for group in groups), self._config.max_inputs, param)
         return groups
 
     def _refuse_many_sentences(self, prompts: list[object], options: GenerationOptions, param: str) -> None:
@@ -166,9 +180,16 @@ class Planner:
         language, most = self.runner.tokenizer.source_language(options), self._config.max_inputs
         texts = (prompt for prompt in prompts if isinstance(prompt, str))
         count = sum(len(split_document(text, language).sentences) for text in texts)
-        if count > most:
-            message = f"There are {count:,} sentences, and this server takes {most:,} at once."
-            raise ApiError(f"{message} Send them in several requests.", param)
+        check_sentence_count(count, most, param)
+
+
+def check_sentence_count(count: int, most: int, param: str | None = None) -> None:
+    """Refuse a request that has more sentences than the server takes at once."""
+    if count > most:
+        remedy = "Send them in several requests, or start the server with a higher --max-inputs."
+        raise ApiError(
+            f"There are at least {count:,} sentences, and this server takes {most:,} at once. {remedy}", param
+        )
 
 
 def _is_greedy(given: Mapping[str, Any]) -> bool:

@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from typing import Any
 
 from starlette.responses import Response
+from starlette.types import Receive
 
 from seq2onnx.server.config import ApiError
 
@@ -27,7 +28,7 @@ _ERROR_HEADERS = {
 _log = logging.getLogger("seq2onnx.server")
 
 
-def json_response(body: Mapping[str, Any], status: int = 200) -> Response:
+def json_response(body: object, status: int = 200) -> Response:
     """Build the response for a short JSON body."""
     # ASCII escapes keep a lone surrogate, quoted from a bad request, from failing the reply.
     return Response(json.dumps(body), status, _ERROR_HEADERS.get(status), "application/json")
@@ -48,8 +49,19 @@ def as_refusal(error: BaseException) -> ApiError:
 
 
 def error_response(error: ApiError) -> Response:
-    """Build the response that tells the client of an error."""
+    """Build the response that tells the client of an error, in OpenAI's shape."""
     return json_response(error.body(), error.status)
+
+
+def plain_error_response(error: ApiError) -> Response:
+    """Build the response for an error in LibreTranslate's shape, which has only a message."""
+    return json_response({"error": str(error)}, error.status)
+
+
+async def wait_for_disconnect(receive: Receive) -> None:
+    """Return once the client has left. The request's body must have been read."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 async def long_json_response(body: Mapping[str, Any]) -> Response:

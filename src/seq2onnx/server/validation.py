@@ -2,18 +2,20 @@
 
 import json
 import reprlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import pydantic
 import regex
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationInfo, WrapValidator
+from starlette.datastructures import Headers
+from starlette.types import Scope
 
 from seq2onnx.errors import OptionError, respell
 from seq2onnx.options.generation import convert
 from seq2onnx.server.config import ApiError, Config
 
-_MAX_FIELDS = 256
+MAX_FIELDS = 256
 _MAX_FIELD_SIZE = 4096  # characters or token ids
 _INPUT_FIELDS = ("prompt", "messages", "sources", "targets")  # these may be of any size
 # Python's Unicode normalization is quadratic in a run of combining marks, and holds the GIL throughout.
@@ -83,9 +85,17 @@ def read_fields(body: bytes) -> dict[str, Any]:
         raise ApiError(f"The body is not valid JSON in UTF-8 ({error}).") from None
     if not isinstance(fields, dict):
         raise ApiError("The body must be a JSON object that holds the request's fields.")
-    if (count := len(fields)) > _MAX_FIELDS:
-        raise ApiError(f"The body has {count:,} fields, and this server takes {_MAX_FIELDS}. Send fewer.")
+    if (count := len(fields)) > MAX_FIELDS:
+        raise ApiError(f"The body has {count:,} fields, and this server takes {MAX_FIELDS}. Send fewer.")
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def bearer_key(scope: Scope) -> str | None:
+    """Return the API key in a request's Authorization header, if it has one."""
+    scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+    return (
+        key.encode("latin-1").decode(errors="surrogateescape").strip() if scheme.lower() == "bearer" else None
+    )
 
 
 def refuse_many_marks(inputs: Iterable[object], name: str | None) -> None:
@@ -115,13 +125,17 @@ def _as_batch(value: object) -> object:
     return value
 
 
-def _check_batch(batch: list[object], info: ValidationInfo) -> list[object]:
-    name, config = info.field_name, info.context
-    assert isinstance(config, Config)
+def check_batch(batch: Sequence[object], name: str | None, config: Config) -> None:
+    """Refuse a field that has more inputs than the server takes at once, or a text that would stall it."""
     if len(batch) > config.max_inputs:
         message = f"{name} has {len(batch):,} inputs, and this server takes {config.max_inputs:,} at once."
         raise ApiError(f"{message} Send them in several requests.", name)
     refuse_many_marks(batch, name)
+
+
+def _check_batch(batch: list[object], info: ValidationInfo) -> list[object]:
+    assert isinstance(info.context, Config)
+    check_batch(batch, info.field_name, info.context)
     return batch
 
 
