@@ -182,7 +182,7 @@ def test_a_long_text_is_refused_unless_it_may_be_cut(nli):
         ({"labels": "a,b"}, "list of strings"),
         ({"labels": ["a", 3]}, "not 3"),
         ({"labels": ["a", " "]}, "some text"),
-        ({"labels": ["a", "b", "a"]}, "'a' is in labels more than once"),
+        ({"labels": ["a", "b", "a"]}, "label 'a' is given twice"),
         ({"labels": ["a", "b</s>"]}, "label 'b</s>' holds the end token"),
         ({"labels": ["a"], "num_beams": 2}, "does not use num_beams"),
         ({"labels": ["a"], "multi_label": "no"}, "True or False"),

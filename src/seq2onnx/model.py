@@ -9,6 +9,7 @@ from typing import Any, overload
 
 from seq2onnx.errors import InputError, OptionError, notify
 from seq2onnx.options import GenerationOptions
+from seq2onnx.options.generation import SCORE_OPTIONS
 from seq2onnx.results import Link, Result, TargetScore
 from seq2onnx.runtime import calls
 from seq2onnx.runtime.classification import Probabilities, classifier_for
@@ -17,7 +18,7 @@ from seq2onnx.runtime.decoding.settings import DecodingSettings
 from seq2onnx.runtime.groups import RequestGroup
 from seq2onnx.runtime.inputs import Input, all_usable, as_batch, as_iterator, at_index, is_missing
 from seq2onnx.runtime.notices import Notices, cut_outputs, warn
-from seq2onnx.runtime.pairs import SCORE_OPTIONS, Pair, score_pairs, tokenize_pairs
+from seq2onnx.runtime.pairs import Pair, score_pairs, tokenize_pairs
 from seq2onnx.runtime.protocol import Engine
 from seq2onnx.runtime.runner import Runner, TextStream
 from seq2onnx.tokenizer import Tokenizer

@@ -8,8 +8,7 @@ import openai
 import pytest
 from fastapi.openapi.models import OpenAPI
 
-from seq2onnx.options.generation import OPTIONS
-from seq2onnx.runtime.pairs import SCORE_OPTIONS
+from seq2onnx.options.generation import OPTIONS, SCORE_OPTIONS
 from tests.support.workloads import sentences
 
 # The client marks the completions endpoint itself as deprecated.

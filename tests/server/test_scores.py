@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+import seq2onnx
+from tests.support import classifiers
 from tests.support.workloads import sentences
 
 
@@ -60,4 +62,55 @@ def test_source_ids_get_the_end_token_and_warnings_go_to_the_client(server):
 )
 def test_bad_input_is_refused(server, fields, param, message):
     status, reply = score(server, **{"sources": "a", "targets": "b"} | fields)
+    assert (status, reply["error"]["param"]) == (400, param) and message in reply["error"]["message"]
+
+
+def classify(server, **fields):
+    status, body = server.call(fields, "/v1/classify")
+    return status, json.loads(body)
+
+
+def assert_classified(reply, expected):
+    for index, (given, wanted) in enumerate(zip(reply["data"], expected, strict=True)):
+        assert (given["index"], given["labels"]) == (index, list(wanted))
+        assert given["scores"] == pytest.approx(list(wanted.values()), abs=1e-4)
+
+
+def test_a_generative_model_classifies(server, model):
+    texts, labels = [text * 8 for text in sentences(60)], ["a", "b"]
+    _, reply = classify(server, texts=texts, labels=labels, prefix="say: ")
+    assert_classified(reply, model.classify(texts, labels, prefix="say: "))
+
+
+def test_a_classifier_is_served_and_generates_nothing(serving):
+    folder, texts = classifiers.export(), ["the house", "", "a tree"]
+    fields = {"labels": ["sport", "cats"], "hypothesis_template": "On {}", "multi_label": True}
+    with serving(folder=folder) as server:
+        assert_classified(
+            classify(server, texts=texts, **fields)[1], seq2onnx.load(folder).classify(texts, **fields)
+        )
+        status, reply = classify(server, texts="a", labels=["a"], hypothesis_template="{0.__class__}")
+        assert (status, reply["error"]["param"]) == (400, "hypothesis_template")
+        for body, path in (
+            ({"prompt": "a"}, "/v1/completions"),
+            ({"sources": "a", "targets": "b"}, "/v1/score"),
+        ):
+            status, reply = server.call(body, path)
+            assert status == 400 and "generates no text" in reply
+
+
+@pytest.mark.parametrize(
+    "fields, param, message",
+    [
+        ({"labels": ["a"]}, "texts", "must be a string"),
+        ({"texts": "a"}, "labels", "no labels"),
+        ({"texts": "a", "labels": "a"}, "labels", "a list of strings"),
+        ({"texts": "a", "labels": ["a", "a"]}, "labels", "given twice"),
+        ({"texts": ["a"] * 200, "labels": ["a", "b"]}, "texts", "400 pairs"),
+        ({"texts": "a", "labels": ["a"], "num_beams": 2}, "num_beams", "does not use num_beams"),
+        ({"texts": "a", "labels": ["a"], "runner": 2}, "runner", "does not use runner"),
+    ],
+)
+def test_a_bad_classification_request_names_its_field(server, fields, param, message):
+    status, reply = classify(server, **fields)
     assert (status, reply["error"]["param"]) == (400, param) and message in reply["error"]["message"]

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from seq2onnx.cli import doctor, evaluate, export, generate, serve, verify
+from seq2onnx.cli import classify, doctor, evaluate, export, generate, serve, verify
 from seq2onnx.cli.command import Command
 from seq2onnx.cli.terminal import say, use_plain_output, with_flags
 from seq2onnx.errors import OptionError, Seq2OnnxError
@@ -27,6 +27,7 @@ app = typer.Typer(
 for command in (
     export.export,
     generate.generate,
+    classify.classify,
     serve.serve,
     evaluate.evaluate,
     verify.verify,

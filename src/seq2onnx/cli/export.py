@@ -20,7 +20,15 @@ from seq2onnx.cli.terminal import ProgressBars, say
 from seq2onnx.errors import OptionError
 from seq2onnx.verify.limits import verdict
 
-_TASKS = ("auto", "text2text-generation", "seq2seq-lm", "translation", "summarization")
+_TASKS = (
+    "auto",
+    "text2text-generation",
+    "seq2seq-lm",
+    "translation",
+    "summarization",
+    "text-classification",
+    "zero-shot-classification",
+)
 _optimum = partial(flag, panel="Accepted for optimum-cli scripts")
 
 
@@ -73,7 +81,7 @@ def export(
     variant: Variant = None,
     tokenizer: TokenizerName = None,
     model: Annotated[str | None, _optimum("NAME", "The same as MODEL.", "--model", "-m")] = None,
-    task: Annotated[str | None, _optimum("NAME", "Not needed: every export generates text.")] = None,
+    task: Annotated[str | None, _optimum("NAME", "Not needed: the checkpoint decides.")] = None,
     optimize: Annotated[str | None, _optimum("NAME", "Not needed. O4 means --precision fp16.")] = None,
     dtype: Annotated[str | None, _optimum("NAME", "The same as --precision.")] = None,
     device: Annotated[str | None, _optimum("NAME", "Not needed: one export serves every device.")] = None,
@@ -130,8 +138,10 @@ def export(
 def _explain_optimum_flags(task: str | None, device: str | None, monolith: bool) -> None:
     if task is not None:
         if task.removesuffix("-with-past") not in _TASKS:
-            raise OptionError(f"seq2onnx exports models to generate text, not for {task}. Leave out --task.")
-        say("Note: --task is not needed: every export generates text, with a cache.")
+            raise OptionError(
+                f"seq2onnx exports models to generate or classify text, not for {task}. Leave out --task."
+            )
+        say("Note: --task is not needed: the checkpoint decides, and a generating model gets a cache.")
     if device is not None:
         say("Note: --device is not needed: one export serves every device, and you choose when you run it.")
     if monolith:

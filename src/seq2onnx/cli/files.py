@@ -51,7 +51,7 @@ def refuse_flags(reason: str, **flags: object) -> None:
 
 def generate_file(job: "FileJob", model: "ModelChoice", ray: str | None, ray_workers: int | None) -> None:
     """Run a file job here or on a Ray cluster, and report its progress and its outcome."""
-    from seq2onnx.jobs.generating import Generator
+    from seq2onnx.jobs.generating import local_backend
     from seq2onnx.jobs.run import run_job
 
     # Arrow's own allocator keeps what it frees, so a Parquet job's memory would grow with the file.
@@ -61,7 +61,7 @@ def generate_file(job: "FileJob", model: "ModelChoice", ray: str | None, ray_wor
 
     def open_backend() -> AbstractContextManager["Backend"]:
         if ray is None:
-            return nullcontext(Generator(model.load(progress), job.options))
+            return nullcontext(local_backend(model.load(progress), job.options))
         from seq2onnx.jobs.cluster import open_cluster
 
         return open_cluster(ray, ray_workers, model, job.options)
@@ -90,12 +90,13 @@ def _unit(job: "FileJob") -> str:
 def _summarize(summary: "Summary", job: "FileJob") -> None:
     done = summary.done
     rows = f"{done.rows:,} row{'' if done.rows == 1 else 's'}"
+    cut = "" if "labels" in job.options else f", {done.cut_rows:,} cut at the length limit"
     if summary.seconds:
         earlier = f" ({summary.resumed_rows:,} from an earlier run)" if summary.resumed_rows else ""
         speed = f"in {summary.seconds:.1f} s, {summary.tokens / summary.seconds:,.0f} tokens per second"
-        say(f"Wrote {rows}{earlier} to {job.output} {speed}, {done.cut_rows:,} cut at the length limit.")
+        say(f"Wrote {rows}{earlier} to {job.output} {speed}{cut}.")
     else:
-        say(f"{job.output} is already finished: {rows}, {done.cut_rows:,} cut at the length limit.")
+        say(f"{job.output} is already finished: {rows}{cut}.")
     if done.cut_rows:
         warn("Raise --max-new-tokens to get the rest of the outputs that were cut.")
     if done.failed_rows:

@@ -100,7 +100,8 @@ def with_generation_flags(*, without: Collection[str] = ()) -> Callable[[Command
             command(**passed, **_given_options(arguments))
 
         parameters = [flat.replace(kind=flat.KEYWORD_ONLY) for each in own for flat in _flattened(each)]
-        parameters += [*map(_option_parameter, options), _parameter("protect_pattern", list[str], _PATTERN)]
+        parameters += map(_option_parameter, options)
+        parameters += [] if "protect" in without else [_parameter("protect_pattern", list[str], _PATTERN)]
         flagged.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         flagged.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return flagged
@@ -135,7 +136,7 @@ def _option_parameter(field: Field[Any]) -> Parameter:
 
 def _given_options(flags: dict[str, Any]) -> dict[str, Any]:
     """Parse the generation flags that the user typed into a dict of validated generation options."""
-    if patterns := flags.pop("protect_pattern"):
+    if patterns := flags.pop("protect_pattern", None):
         flags["protect"] = [True, *patterns] if flags["protect"] else patterns
     if flags.get("glossary"):
         flags["glossary"] = _read_glossary(flags)

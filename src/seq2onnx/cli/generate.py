@@ -49,11 +49,7 @@ def generate(
         job = FileJob(**vars(file), encoding=encoding, options=options)
         files.generate_file(job, model.choice(), ray, ray_workers)
         return
-    reason = "belongs to a file job. Pass both --input and --output"
-    files.refuse_flags(reason, **vars(file), ray=ray, ray_workers=ray_workers)
-    if texts:
-        files.refuse_flags("applies to files and standard input. Leave it out", encoding=encoding)
-    stream = None if texts else _open_standard_input(encoding)
+    stream = open_standard_input(texts, encoding, **vars(file), ray=ray, ray_workers=ray_workers)
 
     with ProgressBars() as progress:
         loaded = model.choice().load(progress)
@@ -67,7 +63,12 @@ def generate(
     _warn_of_cuts(sum(result.finish_reason == "length" for result in results), len(results))
 
 
-def _open_standard_input(encoding: str | None) -> "LineStream":
+def open_standard_input(texts: list[str] | None, encoding: str | None, **file: object) -> "LineStream | None":
+    """Start to read standard input, unless `texts` were given. Refuse any of a `file` job's flags."""
+    files.refuse_flags("belongs to a file job. Pass both --input and --output", **file)
+    if texts:
+        files.refuse_flags("applies to files and standard input. Leave it out", encoding=encoding)
+        return None
     from seq2onnx.jobs.piped import piped_lines
     from seq2onnx.jobs.streaming import LineStream
 

@@ -25,7 +25,7 @@ def say(message: str) -> None:
 
 def flag_for(keyword: str) -> str:
     """Return the command-line flag for a Python keyword."""
-    return "--" + keyword.replace("_", "-")
+    return "--label" if keyword == "labels" else "--" + keyword.replace("_", "-")
 
 
 def with_flags(message: object) -> str:

@@ -14,6 +14,7 @@ from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.tokenizer.public import ModelTokenizer
 
 _OUR_ARGUMENTS = ("target", "src_lang", "tgt_lang")  # of `encode`
+_TRUNCATION = {"longest_first": True, "only_first": True, "do_not_truncate": False}
 _PROBE = "The Ferry leaves at 12, doesn't it? Übermorgen."
 _NEEDS_TRANSFORMERS = "For all of a tokenizer's methods and settings, run `pip install transformers`."
 
@@ -64,6 +65,27 @@ class PipelineTokenizer:
                 "be followed. Call the tokenizer yourself, and pass its ids to the model's generate."
             )
         self._model = model
+
+
+class HoldsTokenizer:
+    """Gives a pipeline its `tokenizer` attribute."""
+
+    _tokenizer: PipelineTokenizer
+
+    @property
+    def tokenizer(self) -> Any:
+        """The model's tokenizer, as Transformers' own class where that is installed."""
+        return self._tokenizer.get()
+
+    @tokenizer.setter
+    def tokenizer(self, tokenizer: Any) -> None:
+        self._tokenizer.held = tokenizer
+
+
+def as_truncation(value: Any) -> Any:
+    """Turn the name of one of Transformers' truncation strategies into True or False."""
+    name = getattr(value, "value", value)
+    return _TRUNCATION.get(name, name) if isinstance(name, str) else name
 
 
 class BasicTokenizer:

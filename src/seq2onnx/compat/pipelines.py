@@ -1,4 +1,4 @@
-"""Defines `seq2onnx.pipeline`, which translates, summarizes or generates as Transformers' pipelines do."""
+"""Defines `seq2onnx.pipeline`, which generates or classifies as Transformers' pipelines do."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from typing import Any
 
 from seq2onnx.compat.auto_model import AutoModelForSeq2SeqLM
 from seq2onnx.compat.call import Call
+from seq2onnx.compat.classifying import PIPELINES
 from seq2onnx.compat.opening import LOADING_ARGUMENTS, loaded_with, open_model
 from seq2onnx.compat.outputs import padded
-from seq2onnx.compat.pipeline_tokenizer import PipelineTokenizer
+from seq2onnx.compat.pipeline_tokenizer import HoldsTokenizer, PipelineTokenizer, as_truncation
 from seq2onnx.compat.settings import (
     UNSET,
     GenerationConfig,
@@ -36,25 +37,27 @@ _DEFAULTS = {"max_new_tokens": 256, "num_beams": 4}  # which win over the checkp
 _DEFAULT_MODELS = {
     "summarization": "sshleifer/distilbart-cnn-12-6",
     "text2text-generation": "google-t5/t5-base",
+    "zero-shot-classification": "facebook/bart-large-mnli",
     **{f"translation_en_to_{language}": "google-t5/t5-base" for language in ("de", "fr", "ro")},
 }
 _RESULT_NAMES = {"summarization": "summary", "text2text-generation": "generated"}
 _INPUT_OPTIONS = ("prefix", "src_lang", "tgt_lang", "truncation")
-_TRUNCATION = {"longest_first": True, "only_first": True, "do_not_truncate": False}
 _NO_LIMIT = 1 << 62  # a tokenizer without a limit saves 10**30
 _READ_AHEAD = 64  # texts of an iterator that are decoded together
 
 
-def pipeline(task: str | None = None, model: Any = None, **arguments: Any) -> Pipeline:
-    """Make a pipeline that generates text from text, as Transformers 4.57's function of this name does.
+def pipeline(task: str | None = None, model: Any = None, **arguments: Any) -> Any:
+    """Make a pipeline that generates or classifies text, as Transformers 4.57's function of this name does.
 
     Args:
-        task: "translation", "translation_XX_to_YY", "summarization" or "text2text-generation".
+        task: "translation", "translation_XX_to_YY", "summarization", "text2text-generation",
+            "zero-shot-classification" or "text-classification".
         model: Whatever `load` takes or returns, an `AutoModelForSeq2SeqLM`, or a PyTorch model.
         arguments: Those of `from_pretrained`, `tokenizer`, and defaults for every call.
     """
-    if not isinstance(task, str) or not (task in TASKS or language_pair(task)):
-        raise OptionError(f"task must be one of {', '.join(TASKS)} or translation_XX_to_YY, not {task!r}.")
+    if not isinstance(task, str) or not (task in TASKS or task in PIPELINES or language_pair(task)):
+        names = ", ".join([*TASKS, *PIPELINES])
+        raise OptionError(f"task must be one of {names} or translation_XX_to_YY, not {task!r}.")
     if model is None:
         if (model := _DEFAULT_MODELS.get(task)) is None:
             raise OptionError(f"There is no default model for {task}. Pass one as `model`.")
@@ -72,10 +75,10 @@ def pipeline(task: str | None = None, model: Any = None, **arguments: Any) -> Pi
         loaded = open_model(model.model, loading)
     tokenizer = loading.get("tokenizer") or loaded_with(loaded).get("tokenizer")
     held = PipelineTokenizer(loaded, tokenizer if callable(tokenizer) else None)
-    return Pipeline(task, model, held, arguments)
+    return PIPELINES.get(task, Pipeline)(task, model, held, arguments)
 
 
-class Pipeline:
+class Pipeline(HoldsTokenizer):
     """A stand-in for Transformers' translation, summarization and text2text-generation pipelines.
 
     Each call reads the current settings of its model and its tokenizer.
@@ -101,15 +104,6 @@ class Pipeline:
         self.generation_config: Any = GenerationConfig(**settings | preset)
         self._arguments = arguments
         self._run([], {})  # refuses a bad argument now
-
-    @property
-    def tokenizer(self) -> Any:
-        """The model's tokenizer, as Transformers' own class where that is installed."""
-        return self._tokenizer.get()
-
-    @tokenizer.setter
-    def tokenizer(self, tokenizer: Any) -> None:
-        self._tokenizer.held = tokenizer
 
     def __call__(self, inputs: Any = None, **arguments: Any) -> Any:
         """Generate for a text or for many, and return the results in Transformers' shapes.
@@ -196,10 +190,7 @@ class Pipeline:
                 names = ["src_lang"] if tokenizer.languages.targets() else ["src_lang", "tgt_lang"]
                 if unused := [name for name in names if given.pop(name, None) is not None]:
                     notify(f"This model has no language codes, so these have no effect: {', '.join(unused)}.")
-        truncation = getattr(given.get("truncation"), "value", given.get("truncation"))
-        if isinstance(truncation, str):
-            truncation = _TRUNCATION.get(truncation, truncation)
-        given["truncation"] = truncation
+        given["truncation"] = truncation = as_truncation(given.get("truncation"))
         most = tokenizer.model_max_length
         if truncation is True and most and most < _NO_LIMIT:
             given.setdefault("max_input_tokens", int(most))

@@ -52,6 +52,8 @@ def diagnose(
     subject = Subject(location, precision, locate(supplier) if supplier else None, checkpoint)
     if not subject.single_file and (whole := Location(location.source)).kind == "export":
         subject = Subject(whole, precision, None, checkpoint)  # one graph of ours stands for its folder
+    if subject.manifest and subject.manifest.is_classifier:
+        raise OptionError(f"{subject.location.label} is a classifier. Check it with seq2onnx verify.")
     run = _Examination(subject, generate, trial or Trial(), Diagnosis(subject.location.label))
     if subject.single_file:
         run.examine_single_file(subject.single_file)

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from seq2onnx.errors import OptionError, Seq2OnnxError, Seq2OnnxWarning, message_of, notify
-from seq2onnx.jobs.generating import Backend, Generator, Outcome
+from seq2onnx.jobs.generating import Backend, Generator, Outcome, local_backend
 from seq2onnx.loading.api import ModelChoice
 from seq2onnx.runtime.cores import usable_cores
 from seq2onnx.runtime.devices import is_cuda
@@ -115,7 +115,7 @@ class ChunkWorker:
     def generate(self, texts: list[str]) -> list[Outcome]:
         """Generate on this Ray worker, and return each input text's output or error."""
         if self._generator is None:
-            self._generator = Generator(self._model.load(), self._options)
+            self._generator = local_backend(self._model.load(), self._options)
         return self._generator.generate(texts)
 
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from json import dumps
 from typing import Any, NamedTuple
 
 from seq2onnx.errors import OptionError
 from seq2onnx.model import Model
+from seq2onnx.runtime.classification import Probabilities, classifier_for
 from seq2onnx.runtime.groups import RequestGroup
 from seq2onnx.runtime.notices import Notice
+from seq2onnx.runtime.pairs import Text
 from seq2onnx.runtime.runner import OnDone
 
 
@@ -24,6 +27,11 @@ class Outcome(NamedTuple):
 
 # Turns each list of texts into a list of outcomes, in order. It may read a few lists ahead.
 Backend = Callable[[Iterator[list[str]], OnDone], Iterator[list[Outcome]]]
+
+
+def local_backend(model: Model, options: Mapping[str, Any]) -> Generator:
+    """Make what runs a job's texts on a loaded model. A job that classifies has the option `labels`."""
+    return Labeller(model, **options) if "labels" in options else Generator(model, options)
 
 
 class Generator:
@@ -53,3 +61,28 @@ class Generator:
             return Outcome("")
         result, notices = self._runner.result(group), group.notices + self._runner.output_notices(group)
         return Outcome(result.text, len(result.token_ids), result.finish_reason, notices=notices)
+
+
+class Labeller(Generator):
+    """Gives each text its likeliest label, in place of generated text.
+
+    With `json`, and where the labels do not exclude each other, it gives all the probabilities as JSON.
+    """
+
+    def __init__(self, model: Model, json: bool = False, **arguments: Any) -> None:
+        self._classifier = classifier_for(model.runner, **arguments)
+        self._gives_all = json or self._classifier.function != "softmax"
+
+    def generate(self, texts: Sequence[object], progress: OnDone | None = None) -> list[Outcome]:
+        """Return each input text's label, or its error. A blank text gives an empty label."""
+        tokenized = self._classifier.tokenize(texts)
+        results = iter(self._classifier.run([text for text in tokenized if isinstance(text, Text)], progress))
+        return [
+            Outcome(self._written(next(results)), text.tokens, notices=text.notices)
+            if isinstance(text, Text)
+            else Outcome(None, error=str(text))
+            for text in tokenized
+        ]
+
+    def _written(self, result: Probabilities) -> str:
+        return dumps(result, ensure_ascii=False) if result and self._gives_all else next(iter(result), "")

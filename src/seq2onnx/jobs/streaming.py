@@ -59,9 +59,13 @@ class LineStream:
 
     def batch_answers(self, generate: GenerateBatch) -> Generator[list[Answer], None, None]:
         """Generate for the input lines batch by batch, for a model whose whole search is one ONNX graph."""
+        return (_answer_batch(lines, generate) for lines in self.arrivals())
+
+    def arrivals(self) -> Iterator[list[Line]]:
+        """Yield the lines that have arrived, as soon as there are any."""
         for lines in self._batches():
             if lines:
-                yield _answer_batch(lines, generate)
+                yield lines
             else:
                 self._changed.wait()
                 self._changed.clear()

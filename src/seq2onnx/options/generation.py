@@ -310,6 +310,8 @@ class GenerationOptions:
 
 
 OPTIONS = {option.name: option for option in fields(GenerationOptions)}
+# Those that say how to read a text, which are all that `score`, `align` and `classify` use.
+SCORE_OPTIONS = ("prefix", "src_lang", "tgt_lang", "max_input_tokens", "truncation")
 
 
 def options_with(fact: str) -> list[str]:

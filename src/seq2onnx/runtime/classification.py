@@ -11,12 +11,14 @@ from numpy.typing import NDArray
 
 from seq2onnx.errors import InputError, OptionError
 from seq2onnx.formats.classifiers import entailment_index, label_names
+from seq2onnx.options import GenerationOptions
+from seq2onnx.options.generation import SCORE_OPTIONS
 from seq2onnx.runtime.decoding.scores import refuse_nan
 from seq2onnx.runtime.decoding.scoring import score_targets
 from seq2onnx.runtime.inputs import InputTokenizer, all_usable, is_blank, is_missing
 from seq2onnx.runtime.notices import missing_target_language
 from seq2onnx.runtime.ort.arrays import sources_within
-from seq2onnx.runtime.pairs import SCORE_OPTIONS, Text, in_turns
+from seq2onnx.runtime.pairs import Text, in_turns
 from seq2onnx.runtime.protocol import ClassifierEngine
 from seq2onnx.runtime.runner import OnDone, Runner
 from seq2onnx.runtime.steering.choices import Choices
@@ -43,27 +45,25 @@ def classifier_for(
 ) -> Classifier:
     """Check the arguments of `Model.classify`, and return the kind of classifier that suits the model."""
     config = runner.tokenizer.model_config
+    taken = [name for name in SCORE_OPTIONS if name != "tgt_lang" or not runner.is_classifier]
+    if unused := sorted(options.keys() - set(taken)):
+        listed = ", ".join(f"`{name}`" for name in taken)
+        raise OptionError.naming(f"classify does not use {{}} with this model. It takes {listed}.", unused[0])
     if not isinstance(multi_label, bool):
         raise OptionError.naming("`multi_label` must be True or False, not {!r}.", multi_label)
-    if runner.is_classifier and entailment_index(config) is not None:
-        return ZeroShot(runner, options, _checked(labels), hypothesis_template, multi_label)
+    if runner.is_classifier and (labels is not None or entailment_index(config) is not None):
+        return ZeroShot(runner, options, checked_labels(labels), hypothesis_template, multi_label)
     if hypothesis_template is not None or multi_label:
         raise OptionError.naming(
             "`hypothesis_template` and `multi_label` need a model with an NLI head, such as "
             "facebook/bart-large-mnli. Leave them out."
         )
-    if not runner.is_classifier:
-        return Generative(runner, options, _checked(labels))
-    if labels is not None:
-        raise OptionError.naming(
-            "This model has its own labels ({}), and none is entailment. Leave out `labels`, or for an NLI "
-            "head name its outputs in config.json's id2label.",
-            ", ".join(label_names(config)),
-        )
-    return Head(runner, options)
+    return (
+        Head(runner, options) if runner.is_classifier else Generative(runner, options, checked_labels(labels))
+    )
 
 
-def _checked(labels: object) -> list[str]:
+def checked_labels(labels: object) -> list[str]:
     """Return a caller's labels as a list, and refuse them unless they are different strings."""
     if labels is not None and (isinstance(labels, str) or not isinstance(labels, Iterable)):
         raise OptionError.naming("`labels` must be a list of strings, not {!r}.", labels)
@@ -72,9 +72,11 @@ def _checked(labels: object) -> list[str]:
         raise OptionError.naming("There are no labels. Name the ones to choose from with `labels`.")
     for label in listed:
         if not isinstance(label, str) or is_blank(label):
-            raise OptionError.naming("Each of `labels` must be a string with some text, not {!r}.", label)
+            raise OptionError.naming(
+                "A label must be a string with some text, not {!r}. Mend `labels`.", label
+            )
     if repeated := [label for label, count in Counter(listed).items() if count > 1]:
-        raise OptionError.naming("{!r} is in `labels` more than once. Give each label once.", repeated[0])
+        raise OptionError.naming("The label {!r} is given twice. Drop one from `labels`.", repeated[0])
     return list(map(str, listed))
 
 
@@ -82,14 +84,10 @@ class Classifier:
     """Classifies texts with one model and one set of labels. Any thread may use it."""
 
     function = "softmax"  # a key of FUNCTIONS
-    _inputs: InputTokenizer
 
-    def __init__(self, runner: Runner, given: Mapping[str, Any], labels: list[str]) -> None:
-        self.labels, self._runner, self._options = labels, runner, runner.defaults.merge(given)
-        taken = [name for name in SCORE_OPTIONS if name != "tgt_lang" or not runner.is_classifier]
-        if unused := sorted(given.keys() - set(taken)):
-            listed = ", ".join(f"`{name}`" for name in taken)
-            raise OptionError.naming(f"classify does not use `{unused[0]}`. It takes {listed}.")
+    def __init__(self, runner: Runner, options: GenerationOptions, labels: list[str]) -> None:
+        self.labels, self._runner, self._options = labels, runner, options
+        self._inputs = InputTokenizer(runner.tokenizer, runner.engine.limits, options, can_split=False)
 
     def tokenize(self, inputs: Sequence[object], skips_blank: bool = True) -> list[Text | InputError]:
         """Return each input as token ids, or the error that says what is wrong with it."""
@@ -132,9 +130,9 @@ class Generative(Classifier):
     """Scores each label as a generative model's whole output, with one encoder pass for each text."""
 
     def __init__(self, runner: Runner, given: Mapping[str, Any], labels: list[str]) -> None:
-        super().__init__(runner, given, labels)
-        settings = runner.prepare(self._options, given)
-        self._inputs, self._start = runner.sources(settings.options), settings.prompt[0]
+        settings = runner.prepare(runner.defaults.merge(given), given)
+        super().__init__(runner, settings.options, labels)
+        self._start = settings.prompt[0]
         Choices(runner.tokenizer, labels, (), self._options.eos_token_id, "label")  # refuses a bad one
         whole = self._options.merge({"truncation": False, "max_input_tokens": None})
         targets = InputTokenizer(runner.tokenizer, runner.engine.limits, whole, target=True)
@@ -154,8 +152,7 @@ class Head(Classifier):
 
     def __init__(self, runner: Runner, given: Mapping[str, Any]) -> None:
         config = runner.tokenizer.model_config
-        super().__init__(runner, given, label_names(config))
-        self._inputs = runner.sources(self._options)
+        super().__init__(runner, runner.defaults.merge(given), label_names(config))
         self.limit = self._inputs.limit
         if config.get("problem_type") == "regression":
             self.function = "none"
@@ -202,6 +199,12 @@ class ZeroShot(Head):
         self, runner: Runner, given: Mapping[str, Any], labels: list[str], template: object, multi_label: bool
     ) -> None:
         super().__init__(runner, given)
+        if (entailment := entailment_index(runner.tokenizer.model_config)) is None:
+            raise OptionError.naming(
+                "This model has its own labels ({}), and none is entailment. Leave out `labels`, or for an "
+                "NLI head name its outputs in config.json's id2label.",
+                ", ".join(self.labels),
+            )
         template = _TEMPLATE if template is None else template
         if not isinstance(template, str) or "{}" not in template:
             message = "`hypothesis_template` is {!r}, with no {} for the label. Write one such as {!r}."
@@ -212,11 +215,19 @@ class ZeroShot(Head):
         self._hypotheses = [runner.tokenizer.split(text, target=False) for text in hypotheses]
         if not self._leaves_room(max(self._hypotheses, key=len)):
             raise OptionError.naming(
-                f"A hypothesis fills the input's {self.limit:,} tokens. Shorten the longest of `labels`."
+                "A hypothesis fills the input's {:,} tokens. Shorten the label or `hypothesis_template`.",
+                self.limit,
             )
         # As in Transformers, a lone label is weighed against its contradiction.
         self.labels, self.function = labels, "sigmoid" if multi_label or len(labels) == 1 else "softmax"
-        self._entailment = entailment_index(runner.tokenizer.model_config)
+        self._entailment = entailment
+
+    def is_cut(self, text: Text) -> bool:
+        """Tell whether a text loses tokens to make room for a hypothesis."""
+        longest = max(self._hypotheses, key=len)
+        return (
+            len(self._runner.tokenizer.join_pair(text.source, longest, self._options.src_lang)) > self.limit
+        )
 
     def _text(self, item: object, ids: list[int]) -> Text:
         return super()._text(item, ids)._replace(tokens=sum(map(len, self._pairs([ids]))))

@@ -48,10 +48,11 @@ class InputTokenizer:
         *,
         target: bool = False,
         chat: Sequence[Message] = LONE_MESSAGE,
+        can_split: bool = True,
     ) -> None:
         self._tokenizer, self._options, self._is_target = tokenizer, options, target
         self._noun, self._prefix = ("target", "") if target else ("input", options.prefix)
-        self._chat = chat
+        self._chat, self._can_split = chat, can_split
         self._chat_frame = tokenizer.chat_frame(chat) if options.chat_template and not target else None
         self._vocabulary = limits.target_vocabulary if target else limits.source_vocabulary
         self._model_limit = limits.target_length if target else limits.source_length
@@ -243,10 +244,10 @@ class InputTokenizer:
             reason, remedy = "the model takes at most", "Shorten it"
         else:
             reason, remedy = "`max_input_tokens` allows", "Raise `max_input_tokens`"
+        splitting = " To translate a document, use `split_sentences`, and to summarize one, `chunk_tokens`."
         return InputError.naming(
             f"The {self._noun} has {size}, and {reason} {self.limit:,} tokens. {remedy}, or cut it with "
-            "`truncation`. To translate a document, use `split_sentences`, and to summarize one, "
-            "`chunk_tokens`."
+            f"`truncation`.{splitting if self._can_split else ''}"
         )
 
 

@@ -15,7 +15,6 @@ from seq2onnx.runtime.notices import Notice
 if TYPE_CHECKING:
     from seq2onnx.runtime.runner import Runner
 
-SCORE_OPTIONS = ("prefix", "src_lang", "tgt_lang", "max_input_tokens", "truncation")
 _TOKENS_IN_A_TURN = 2048
 
 

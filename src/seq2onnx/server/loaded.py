@@ -18,7 +18,7 @@ from seq2onnx.server.fields import CompletionBody, parse_completion
 from seq2onnx.server.metrics import Metrics
 from seq2onnx.server.planning import Planner
 from seq2onnx.server.replies import ChatReply, TextReply
-from seq2onnx.server.scores import ScoreBody, Scores
+from seq2onnx.server.scores import ClassifyBody, ScoreBody, Scores
 from seq2onnx.server.validation import Body
 
 Handler = Callable[[dict[str, Any], Request, Send], Awaitable[int]]  # it returns the status that it sent
@@ -28,6 +28,7 @@ MODEL_ROUTES: dict[str, type[Body]] = {
     "/v1/completions": CompletionBody,
     "/v1/chat/completions": ChatBody,
     "/v1/score": ScoreBody,
+    "/v1/classify": ClassifyBody,
 }
 
 
@@ -43,6 +44,7 @@ class LoadedModel:
             "/v1/completions": partial(completions.answer, parse_completion, TextReply),
             "/v1/chat/completions": partial(completions.answer, parse_chat, ChatReply),
             "/v1/score": self._scores.answer,
+            "/v1/classify": self._scores.classify,
         }
         metrics.running.set_function(lambda: self.batcher.load()[0])
         metrics.waiting.set_function(lambda: self.batcher.load()[1])

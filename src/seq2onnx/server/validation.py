@@ -17,7 +17,7 @@ from seq2onnx.server.config import ApiError, Config
 
 MAX_FIELDS = 256
 _MAX_FIELD_SIZE = 4096  # characters or token ids
-_INPUT_FIELDS = ("prompt", "messages", "sources", "targets")  # these may be of any size
+_INPUT_FIELDS = ("prompt", "messages", "sources", "targets", "texts")  # these may be of any size
 # Python's Unicode normalization is quadratic in a run of combining marks, and holds the GIL throughout.
 _MAX_MARKS = 255
 _MARK = r"[\p{Mark}\p{Grapheme_Extend}]"

@@ -6,13 +6,26 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from seq2onnx.convert.checkpoint import open_checkpoint
+from seq2onnx.convert.families import build_spec
+from seq2onnx.convert.reference import Forward
 from seq2onnx.convert.tensor import Floats
+from seq2onnx.errors import CheckpointError
 from seq2onnx.runtime.protocol import ClassifierEngine
+from seq2onnx.sources.hub import Source
 from seq2onnx.verify.limits import KL_LIMITS
 from seq2onnx.verify.measures import Tally
 from seq2onnx.verify.report import Finding
 from seq2onnx.verify.steps import batches
 from seq2onnx.verify.subjects import StepGraphs
+
+
+def checkpoint_logits(source: Source, sources: Sequence[list[int]]) -> Floats:
+    """Compute the logits of a classifier's checkpoint with the NumPy forward pass."""
+    spec = build_spec(open_checkpoint(source))
+    if not spec.classifier:
+        raise CheckpointError(f"{source.name} has no classification head, so it is not the export's source.")
+    return np.concatenate([Forward(spec).classify(batch) for batch in batches(sources)])
 
 
 def classifier_logits(graphs: StepGraphs, sources: Sequence[list[int]]) -> Floats:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from seq2onnx.convert import samples
 from seq2onnx.errors import FolderError, OptionError
-from seq2onnx.formats.manifest import CARD_NAME, PRECISIONS, FileRecord, faulty_files
+from seq2onnx.formats.manifest import CARD_NAME, PRECISIONS, FileRecord, Shapes, faulty_files
 from seq2onnx.formats.trimming import TRIMMING_NAME, Trimming
 from seq2onnx.runtime.cores import usable_cores
 from seq2onnx.runtime.devices import is_cuda
@@ -20,6 +21,7 @@ from seq2onnx.sources.hub import Source, locate
 from seq2onnx.sources.location import find_location
 from seq2onnx.verify import subjects
 from seq2onnx.verify.cases import SAMPLE_TEXTS, Cases, make_cases
+from seq2onnx.verify.classifier import checkpoint_logits, classifier_logits, compare_logits
 from seq2onnx.verify.measures import Reference
 from seq2onnx.verify.references import open_reference, trim_reference
 from seq2onnx.verify.report import Finding, Report
@@ -127,6 +129,9 @@ class _Verification:
         else:
             settings = subject.read_settings(self.session.threads)
             every_graphs = self._foreign_graphs(device)
+        if manifest and manifest.is_classifier:
+            self._check_classifier(every_graphs, settings, manifest.shapes)
+            return
         cases = make_cases(settings, self.texts, self.new_tokens)
         reference = self._open_source(settings.limits.target_vocabulary, settings.trimming)
         if self.source and reference:
@@ -135,6 +140,32 @@ class _Verification:
             if progress:
                 progress("Verifying", done, len(every_graphs))
             reference = self._check_graphs(graphs, settings, cases, reference)
+
+    def _check_classifier(self, every_graphs: list[StepGraphs], settings: Settings, shapes: Shapes) -> None:
+        """Compare a classifier's logits on each engine with its checkpoint's, or else with the first's."""
+        report, expected, name = self.report, None, "the source"
+        pairs = [(text, text) for text in self.texts] if self.texts else samples.CALIBRATION
+        sources = samples.encode_for_classifier(
+            settings.tokenizer, pairs, shapes, shapes.source_length or 512
+        )
+        report.notes.insert(
+            0,
+            f"Compared with {self.source.name} through seq2onnx's NumPy forward pass."
+            if self.source
+            else _NO_SOURCE,
+        )
+        if self.source:
+            expected, report.reference = checkpoint_logits(self.source, sources), "numpy"
+            self._check_sidecars(SourceSidecars(self.source), settings)
+        for graphs in every_graphs:
+            with report.section(graphs.name, "runs"):
+                found = classifier_logits(graphs, sources)
+                if expected is None:
+                    expected, name = found, graphs.name
+                else:
+                    report.findings.append(
+                        compare_logits(f"labels against {name}", graphs.precision, expected, found)
+                    )
 
     def _check_hashes(self, folder: Path, records: Mapping[str, FileRecord]) -> None:
         faults, count = faulty_files(folder, records).values(), len(records.keys() - {CARD_NAME})
