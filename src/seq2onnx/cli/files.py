@@ -27,7 +27,7 @@ SheetName = Annotated[str | None, _file("NAME", "The sheet, if several hold the 
 class FileFlags:
     """The flags that describe a file job."""
 
-    input: Annotated[Path | None, _file("FILE", "A .csv, .tsv, .xlsx, .parquet, .jsonl or text file.")] = None
+    input: Annotated[Path | None, _file("FILE", "A table, a text file, or a document such as .md.")] = None
     output: Annotated[Path | None, _file("FILE", "The results, in the format of this extension.")] = None
     column: Column = None
     output_column: Annotated[str | None, _file("NAME", "The new column. Default: output.")] = None
@@ -79,6 +79,20 @@ def generate_file(job: "FileJob", model: "ModelChoice", ray: str | None, ray_wor
         say("Stopped. To go on, run the command again with --resume.")
         raise
     _summarize(summary, job)
+
+
+def translate_document(job: "FileJob", kind: str, model: "ModelChoice") -> None:
+    """Run the job of a document of this kind, and report its progress and its outcome."""
+    from seq2onnx.jobs.documents import run_document_job
+
+    with ProgressBars() as progress:
+        load = partial(model.load, progress)
+        total, failures = run_document_job(job, kind, load, partial(progress, "Translating"))
+    for failure in failures:
+        say(with_flags(failure))
+    say(f"Wrote {job.output}, with {total - len(failures):,} of its {total:,} segments translated.")
+    if failures:
+        raise InputError(f"{len(failures):,} of {total:,} segments failed, and stay in the source language.")
 
 
 def _unit(job: "FileJob") -> str:

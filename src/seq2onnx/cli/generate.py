@@ -43,11 +43,18 @@ def generate(
     Example: seq2onnx generate google-t5/t5-small "translate English to German: How old are you?"
     """
     if file.input and file.output:
+        from seq2onnx.jobs.documents import document_kind
         from seq2onnx.jobs.run import FileJob
 
         files.refuse_flags("cannot be used with --input. Leave it out", TEXT=texts, json=as_json)
         job = FileJob(**vars(file), encoding=encoding, options=options)
-        files.generate_file(job, model.choice(), ray, ray_workers)
+        if kind := document_kind(job):
+            reason = "cannot be used with a document. Leave it out"
+            files.refuse_flags(reason, ray=ray, ray_workers=ray_workers, output_column=job.output_column)
+            files.refuse_flags(reason, quoting=job.quoting, sheet=job.sheet)
+            files.translate_document(job, kind, model.choice())
+        else:
+            files.generate_file(job, model.choice(), ray, ray_workers)
         return
     stream = open_standard_input(texts, encoding, **vars(file), ray=ray, ray_workers=ray_workers)
 

@@ -42,8 +42,9 @@ _ARGUMENT = regex.compile(
 _TAG = regex.compile(TAG)
 # By whether the text is inside a plural, where # is syntax too.
 _SYNTAX = {False: "{}", True: "{}#"}
+_LINE_BREAK = regex.compile(r"\r\n?|\n")
 _TEXT = {
-    key: regex.compile(rf"''|'(?P<quoted>[{syntax}<](?:[^']++|'')*+)'?|[^{syntax}<']++|[<']")
+    key: regex.compile(rf"''|'(?P<quoted>[{syntax}<](?:[^']++|'')*+)'?|[^{syntax}<'\r\n]++|[<']")
     for key, syntax in _SYNTAX.items()
 }
 _NEEDS_QUOTING = {
@@ -102,7 +103,11 @@ def locale_of(language: str) -> Locale:
 
 def language_tag(language: str) -> str:
     """Spell a model's language code as files do: "deu_Latn" is de, and "pt_BR" is pt-BR."""
-    locale, given = locale_of(language), regex.findall("[a-z]++", language.lower())
+    given = regex.findall("[a-z]++", language.lower())
+    try:
+        locale = locale_of(language)
+    except OptionError:  # a rare language, whose code is kept
+        return "-".join(given)
     subtags = (each for each in (locale.script, locale.territory) if each and each.lower() in given[1:])
     return "-".join([locale.language, *subtags])
 
@@ -154,6 +159,8 @@ class _Parser:
                 nodes += split_tags(found[0], lambda _: ())
             elif found := self._take(_TEXT[count is not None]):
                 nodes.append(Text((found["quoted"] or found[0]).replace("''", "'"), found[0]))
+            elif found := self._take(_LINE_BREAK):
+                nodes.append(Mark(Kind.POINT, found[0], "\n"))
             elif self._text[self.at] == "#":
                 nodes.append(Mark(Kind.WORD, "#"))
                 self.at += 1

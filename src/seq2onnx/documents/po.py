@@ -55,7 +55,7 @@ _SYNTAXES = {
     **dict.fromkeys(("qt", "qt-plural", "kde", "kde-kuit"), _NUMBERED),
     "java": _Syntax(regex.compile(f"(''|{_FIELD})"), r"'|([{}]+)", r"'\1'"),
     "perl-brace": _Syntax(regex.compile(r"(\{\w++\})"), r"\{(?=\w)", "{ "),
-    "sh": _Syntax(regex.compile(r"(\$\{\w++\}|\$\w++)"), r"\$(?! )", "$ "),
+    "sh": _Syntax(regex.compile(r"(\$\{\w++\}|\$\w++)"), r"\$", "＄"),
 }
 
 
@@ -176,8 +176,11 @@ def _slot(message: str, syntax: _Syntax, count: int | None, line: int) -> Slot:
             if index % 2 and part != part[0] * 2:
                 reads = str(count) if is_counted and part == counting[0] else ""
                 yield Mark(Kind.WORD, part, reads, is_ordered=not _NAMED.match(part))
-            elif part:
-                yield Text(part[0] if index % 2 else part, part)
+            elif index % 2:
+                yield Text(part[0], part)
+            else:
+                for each in filter(None, regex.split("(\n)", part)):
+                    yield Mark(Kind.POINT, each, each) if each == "\n" else Text(each, each)
 
     run = list(split_tags(message, items))
     # A tag that holds a directive may not move past an unnamed one.

@@ -6,10 +6,10 @@ import codecs
 import hashlib
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import BinaryIO, NamedTuple, TextIO
 
 from seq2onnx.errors import InputError, notify
 from seq2onnx.formats.encodings import canonical_encoding, guess_encoding, is_certain
@@ -92,9 +92,9 @@ def tell_guess(name: object, encoding: str) -> None:
         )
 
 
-def open_input(path: Path, encoding: str | None, is_text: bool = True) -> InputFile:
-    """Check and hash a job's input file, and guess its encoding unless one is given."""
-    digest, feeds, returns = hashlib.sha256(), 0, 0
+@contextmanager
+def reading(path: Path) -> Iterator[BinaryIO]:
+    """Open a job's input file, and explain a failure to find or read it."""
     try:
         if path.is_dir():
             raise InputError(_explain_folder(path))
@@ -102,18 +102,22 @@ def open_input(path: Path, encoding: str | None, is_text: bool = True) -> InputF
             state = "is not a regular file" if path.exists() else "does not exist"
             raise InputError(f"{path} {state}. Name a file, or pipe lines to the command without --input.")
         with path.open("rb") as file:
-            if encoding:
-                chosen = canonical_encoding(encoding)
-            else:
-                chosen = guess_encoding(file) if is_text else "utf-8"
-            file.seek(0)
-            head = block = file.read(_BLOCK)
-            while block:
-                digest.update(block)
-                feeds, returns = feeds + block.count(b"\n"), returns + block.count(b"\r")
-                block = file.read(_BLOCK)
+            yield file
     except OSError as error:
         raise InputError(f"{path} cannot be read ({error.strerror}). Check that you may read it.") from error
+
+
+def open_input(path: Path, encoding: str | None, is_text: bool = True) -> InputFile:
+    """Check and hash a job's input file, and guess its encoding unless one is given."""
+    digest, feeds, returns = hashlib.sha256(), 0, 0
+    with reading(path) as file:
+        chosen = canonical_encoding(encoding) if encoding else guess_encoding(file) if is_text else "utf-8"
+        file.seek(0)
+        head = block = file.read(_BLOCK)
+        while block:
+            digest.update(block)
+            feeds, returns = feeds + block.count(b"\n"), returns + block.count(b"\r")
+            block = file.read(_BLOCK)
     if not is_text:  # a workbook counts as not plain, because its owner will open a CSV in Excel too
         return InputFile(path, chosen, digest.hexdigest(), 0, False, not head.startswith(_OTHER_FORMATS))
     start = _decode_start(head, chosen, path)

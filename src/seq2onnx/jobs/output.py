@@ -47,6 +47,19 @@ def record_of(path: Path) -> Record | None:
         return Record.read(record_path) if has_rows and record_path.exists() else None
 
 
+def write_whole(path: Path, data: bytes) -> None:
+    """Write an output so that it appears whole or not at all. Use it inside `exclusive`."""
+    whole = _beside(path, ".resume.whole")
+    with _explained(path), ExitStack() as stack:
+        stack.callback(whole.unlink, missing_ok=True)
+        with whole.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        whole.replace(path.resolve())
+        _beside(path, ".resume").unlink(missing_ok=True)  # it tells of the output that was replaced
+
+
 class OutputFile:
     """A job's output, which grows chunk by chunk and can be resumed after any of them.
 

@@ -66,14 +66,22 @@ def format_of(path: Path) -> Format:
     """Return the format that a file's extension names, and refuse one that jobs cannot use."""
     suffix = path.suffix.lower()
     if suffix in _NOT_TEXT:
+        hint = f" To translate it as a document, make both files {suffix}, without --column or --format."
         raise OptionError(
             f"{path} is a {suffix} file. File jobs read and write .csv, .tsv, .xlsx, .parquet, .jsonl (a "
             "JSON object on each line) and plain text, so use one of those."
+            + hint
+            * (suffix in (".docx", ".json"))
         )
     kind = _FORMATS.get(suffix, "text")
     if kind in BINARY_FORMATS and not find_spec(BINARY_FORMATS[kind]):
         raise Seq2OnnxError(f"{path} needs {BINARY_FORMATS[kind]}. Run: pip install 'seq2onnx[tables]'")
     return kind
+
+
+def is_table(path: Path) -> bool:
+    """Tell whether a file's extension names a format that has columns."""
+    return path.suffix.lower() in _FORMATS
 
 
 def distinct(names: list[str]) -> list[str]:

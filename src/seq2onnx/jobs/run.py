@@ -46,11 +46,7 @@ class FileJob:
     sheet: str | None = None
 
     def check(self) -> None:
-        """Refuse file formats and combinations of flags that cannot work."""
-        kind = format_of(self.input)
-        format_of(self.output)  # refuses a format that cannot be written
-        if self.encoding and kind in BINARY_FORMATS:
-            raise OptionError(f"--encoding applies to text, and {self.input} is not text. Leave it out.")
+        """Refuse combinations of flags that cannot work."""
         if self.resume and self.overwrite:
             raise OptionError("--resume continues a job and --overwrite starts it again. Pass only one.")
         with suppress(OSError):  # a file that is missing or out of reach is explained when it is opened
@@ -79,9 +75,13 @@ def run_job(
 
     `report` is given each failed row's line and cause. Every refusal comes before the output is touched.
     """
+    is_text = format_of(job.input) not in BINARY_FORMATS
+    format_of(job.output)  # refuses a format that cannot be written
+    if job.encoding and not is_text:
+        raise OptionError(f"--encoding applies to text, and {job.input} is not text. Leave it out.")
     job.check()
     encoding = job.encoding or (recorded_encoding(job.output) if job.resume else None)
-    file = open_input(job.input, encoding, format_of(job.input) not in BINARY_FORMATS)
+    file = open_input(job.input, encoding, is_text)
     sheet = read_sheet(file, job.column, job.quoting, job.sheet, format_of(job.output))
     result_name = job.output_column or "output"
     writer = choose_writer(format_of(job.output), file, sheet, result_name)
@@ -89,7 +89,9 @@ def run_job(
     reading |= {name: value for name, value in (("quoting", job.quoting), ("sheet", job.sheet)) if value}
     last_line = sheet.last_row or file.line_count
     with exclusive(job.output):
-        identity = Identity(file.sha256, model_fingerprint(), {**reading, **job.options})
+        # A job from before there were formats read text.
+        options = {name: value for name, value in job.options.items() if (name, value) != ("format", "text")}
+        identity = Identity(file.sha256, model_fingerprint(), reading | options)
         if isinstance(writer, ResultList):
             output: OutputFile = AssembledFile(job.output, identity, writer.assemble)
         else:

@@ -159,8 +159,11 @@ def _decay(value: Any) -> tuple[int, float]:
     return _whole(start), number(0, 1000).convert(factor)
 
 
+FORMATS = ("text", "html", "markdown", "xml", "icu")
+
+
 def _format(value: Any) -> str:
-    _require(value in ("text", "html", "markdown", "xml", "icu"))
+    _require(value in FORMATS)
     return str(value)
 
 
