@@ -18,6 +18,7 @@ from seq2onnx.jobs.reading import read_sheet
 from seq2onnx.jobs.rows import BINARY_FORMATS, Row, format_of
 from seq2onnx.loading.api import ModelChoice
 from seq2onnx.loading.cache import cached_export
+from seq2onnx.loading.exported import fetch_export
 from seq2onnx.results import Result
 from seq2onnx.runtime.devices import cuda_precisions, is_cuda
 from seq2onnx.runtime.inputs import is_blank
@@ -75,13 +76,15 @@ def read_pairs(
         raise InputError(
             f"There are {len(inputs):,} inputs and {len(references):,} references. Give one for each."
         )
-    blanks = [
-        (is_blank(pair[0].text) + is_blank(pair[1].text), pair)
-        for pair in zip(inputs, references, strict=True)
-    ]
-    if halves := [pair[0].line for count, pair in blanks if count == 1]:
+    pairs, halves = [], []
+    for pair in zip(inputs, references, strict=True):
+        if not any(blanks := [is_blank(row.text) for row in pair]):
+            pairs.append(pair)
+        elif not all(blanks):
+            halves.append(pair[0].line)
+    if halves:
         notify(f"Rows that lack an input or a reference are left out: {len(halves):,}, from row {halves[0]}.")
-    if not (pairs := [pair for count, pair in blanks if not count]):
+    if not pairs:
         raise InputError(f"{path} has no row with both an input and a reference.")
     return pairs
 
@@ -117,29 +120,26 @@ def evaluate(
 
 def _versions(
     model: ModelChoice, wanted: Sequence[str], progress: Progress
-) -> Iterator[tuple[ModelChoice, float | None]]:
-    """Yield the model in each precision to compare, with the megabytes of its graphs and weights."""
+) -> list[tuple[ModelChoice, float | None]]:
+    """List the model in each precision to compare, with the megabytes of its graphs and weights."""
     location = find_location(model.model, model.revision)
-    source, kind = location.source, location.kind
-    held = list(source.manifest().precisions) if kind == "export" else ["fp32", "int8"]
+    source, is_export = location.source, location.kind == "export"
+    held = list(source.manifest().precisions) if is_export else ["fp32", "int8"]
     usable = (is_cuda(model.device) and cuda_precisions(held)) or held
-    if kind == "foreign" and not wanted:
-        yield model, None
-        return
-    for name in sorted(parse_precisions(wanted or usable), key=PRECISIONS.index):
-        manifest = source.manifest() if kind == "export" else None
-        if kind == "checkpoint":
+    names = sorted(parse_precisions(wanted or usable), key=PRECISIONS.index)
+    if location.kind == "foreign":
+        return [(replace(model, precision=name), None) for name in (names if wanted else [None])]
+
+    def megabytes(name: str) -> float:
+        if is_export:
+            manifest = Manifest.read(fetch_export(source, name))
+        else:
             tokenizer = locate(model.tokenizer) if model.tokenizer else None
             manifest = Manifest.read(cached_export(source, model.revision, tokenizer, name, progress))
-        megabytes = None
-        if manifest and (graphs := manifest.precisions.get(name)):
-            sizes = (
-                each.size
-                for file, each in manifest.files.items()
-                if file.startswith((graphs.encoder, graphs.decoder))
-            )
-            megabytes = sum(sizes) / 1e6
-        yield replace(model, precision=name), megabytes
+        graphs = manifest.precisions[name].encoder, manifest.precisions[name].decoder
+        return sum(record.size for file, record in manifest.files.items() if file.startswith(graphs)) / 1e6
+
+    return [(replace(model, precision=name), megabytes(name)) for name in names]
 
 
 def _generate(

@@ -54,7 +54,7 @@ class Pool:
         self._turn = 0  # that of the last request admitted
         self._team: list[_Worker] = []  # any other worker only finishes its batch
         self._threads: list[threading.Thread] = []
-        self._has_cancelled = False  # whether any that are waiting may be
+        self._is_tidy = True  # whether the waiting are in turn, and none of them is cancelled
         self._error: BaseException | None = None
 
     def run(self, requests: Sequence[Request]) -> Iterator[None]:
@@ -81,13 +81,13 @@ class Pool:
         """Cancel requests. Waiting ones never start, and running ones leave after their next step."""
         with self._changed:
             for request in filter(self._unfinished.__contains__, requests):
-                request.cancelled = self._has_cancelled = True
+                request.cancelled, self._is_tidy = True, False
 
     def close(self) -> None:
         """Cancel what is left, and wait for the workers."""
         with self._changed:
             self.cancel(self._unfinished)
-            self._drop_cancelled()
+            self._tidy()
             self._team = []
             self._changed.notify_all()
         self._join()
@@ -95,15 +95,15 @@ class Pool:
     def load(self) -> tuple[int, int]:
         """Count the requests that are running, and those that are waiting."""
         with self._changed:
-            self._drop_cancelled()
+            self._tidy()
             return len(self._unfinished) - len(self._waiting), len(self._waiting)
 
-    def _drop_cancelled(self) -> None:
-        """Take the cancelled requests out of the queue, in one pass however many callers have cancelled."""
-        if self._has_cancelled:
+    def _tidy(self) -> None:
+        """Drop cancelled requests from the queue and sort it, once for however many calls came or left."""
+        if not self._is_tidy:
             self._release([request for request in self._waiting if request.cancelled])
-            self._waiting = deque(request for request in self._waiting if not request.cancelled)
-            self._has_cancelled = False
+            kept = (request for request in self._waiting if not request.cancelled)
+            self._waiting, self._is_tidy = deque(sorted(kept, key=self._unfinished.__getitem__)), True
 
     def _enqueue(self, requests: Sequence[Request]) -> list[_Worker]:
         """Queue requests, and return a new team of workers if the load now needs one of another size."""
@@ -126,10 +126,9 @@ class Pool:
     def _queue(self, requests: list[Request]) -> None:
         turns, first = self._unfinished, self._turn + 1
         turns.update(zip(requests, count(first)))
-        overtakes = self._waiting and turns[self._waiting[-1]] > first
+        if self._waiting and turns[self._waiting[-1]] > first:
+            self._is_tidy = False
         self._waiting += requests
-        if overtakes:
-            self._waiting = deque(sorted(self._waiting, key=turns.__getitem__))
 
     def _start(self, workers: list[_Worker]) -> None:
         self._threads = [thread for thread in self._threads if thread.is_alive()]
@@ -193,7 +192,7 @@ class Pool:
     def _take(self, worker: _Worker, scheduler: Scheduler) -> list[Request]:
         """Take a worker's even share of the waiting requests, as far as its batch has room."""
         with self._changed:
-            self._drop_cancelled()
+            self._tidy()
             if not self._waiting or worker not in self._team:
                 return []
             share = math.ceil(len(self._unfinished) / len(self._team)) - len(scheduler)
