@@ -10,9 +10,16 @@ import numpy as np
 from seq2onnx.options import GenerationOptions
 from seq2onnx.runtime.decoding.settings import DecodingSettings
 from seq2onnx.runtime.ort.sessions import SessionSettings
-from seq2onnx.runtime.ort.single_file import Answer, ids_feed, read_answers, run
 from seq2onnx.runtime.protocol import Engine
-from seq2onnx.runtime.single_file import SingleFileLocation, SingleFileRunner, built_in_search
+from seq2onnx.runtime.single_file import (
+    Answer,
+    SingleFileLocation,
+    SingleFileRunner,
+    built_in_search,
+    ids_feed,
+    read_answers,
+    run,
+)
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.verify.cases import Cases
 from seq2onnx.verify.limits import NEAR_TIES, SINGLE_FILE_TOLERANCES

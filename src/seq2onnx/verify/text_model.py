@@ -18,8 +18,8 @@ from seq2onnx.convert.graph.text.model import CHARACTERS_PER_TOKEN
 from seq2onnx.errors import FolderError, InputError
 from seq2onnx.formats.single_file import SingleFile
 from seq2onnx.options import GenerationOptions
+from seq2onnx.runtime import single_file
 from seq2onnx.runtime.inputs import InputTokenizer, is_blank
-from seq2onnx.runtime.ort import single_file
 from seq2onnx.runtime.ort.sessions import SessionSettings
 from seq2onnx.runtime.protocol import Engine, Limits
 from seq2onnx.runtime.single_file import built_in_search

@@ -12,7 +12,7 @@ from seq2onnx.convert.graph.single_file import saving
 from seq2onnx.convert.graph.text import model as graph_model
 from seq2onnx.convert.graph.text import unigram
 from seq2onnx.errors import CheckError, InputError, OptionError, Seq2OnnxWarning, TokenizerError
-from seq2onnx.runtime.ort.single_file import from_bytes, run, text_feed
+from seq2onnx.runtime.single_file import from_bytes, run, text_feed
 from tests.consumers.oracle import LANGUAGES, Oracle, texts_for
 from tests.support import tiny
 from tests.support.single_file import open_loop
