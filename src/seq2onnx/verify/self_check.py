@@ -23,14 +23,12 @@ from seq2onnx.verify.cases import SAMPLE_TEXTS, Cases, stop_tokens
 from seq2onnx.verify.classifier import classifier_logits, compare_logits
 from seq2onnx.verify.limits import is_poor
 from seq2onnx.verify.measures import Reference
-from seq2onnx.verify.replay import judge_outputs
 from seq2onnx.verify.report import Finding
-from seq2onnx.verify.searches import check_searches
+from seq2onnx.verify.searches import check_searches, judge_outputs
 from seq2onnx.verify.shortlist import check_shortlist
-from seq2onnx.verify.single_file import TokenModel
+from seq2onnx.verify.single_file import TokenModel, check_text_model
 from seq2onnx.verify.steps import StepChecks
 from seq2onnx.verify.subjects import StepGraphs, our_graphs
-from seq2onnx.verify.text_model import check_text_model
 
 _TOKENS, _CACHED_STEPS, _SINGLE_FILE_STEPS = 48, 4, 6
 _SEARCHED_TOKENS = 4
