@@ -9,7 +9,7 @@ from seq2onnx.errors import notify
 from seq2onnx.formats.encodings import is_certain
 from seq2onnx.jobs.output import record_of
 from seq2onnx.jobs.rows import Sheet, fold
-from seq2onnx.jobs.tables.header import HEADER_WITHIN
+from seq2onnx.jobs.tables.records import HEADER_WITHIN
 
 
 def recorded_encoding(output: Path) -> str | None:
