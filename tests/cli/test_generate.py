@@ -103,3 +103,12 @@ def test_unknown_characters_are_one_warning(cli, checkpoint):
     done = cli("generate", checkpoint, "a ☃", "a", "Ł ☃", "--max-new-tokens", 1)
     assert done.status == 0 and done.err.count("vocabulary lacks") == 1
     assert "Warning: 2 of 3 inputs had characters" in done.err and "'☃', 'Ł'." in done.err
+
+
+@pytest.mark.filterwarnings("ignore::seq2onnx.errors.Seq2OnnxWarning")
+def test_alignments_are_printed_only_as_json(cli, checkpoint):
+    arguments = ["generate", checkpoint, "the small house", "--alignments", "--min-new-tokens", 5]
+    expected = seq2onnx.load(checkpoint).generate("the small house", alignments=True, min_new_tokens=5)
+    printed = json.loads(cli(*arguments, "--json").out)
+    assert expected.alignments and list(map(tuple, printed["alignments"])) == expected.alignments
+    assert "--alignments needs --json" in cli(*arguments).err

@@ -311,3 +311,17 @@ def test_warnings_go_to_the_client_once(server):
     chunks = server.complete("a ☃", LONG, stream=True, stream_options={"include_usage": True})
     assert sum(len(getattr(chunk, "warnings", ())) for chunk in chunks) == 1
     assert not hasattr(server.complete(TEXT), "warnings")
+
+
+@pytest.mark.filterwarnings("ignore::seq2onnx.errors.Seq2OnnxWarning")
+def test_alignments_come_with_the_last_chunk_and_end_at_a_stop_string(server, generate):
+    extra = {"alignments": True, **LONG}
+    expected = generate(TEXT, **extra)
+    links = list(map(list, expected.alignments))
+    reply = server.complete(TEXT, extra)
+    assert len(links) > 1 and reply.choices[0].alignments == links
+    assert any("alignments" in warning for warning in reply.warnings)
+    assert list(server.complete(TEXT, extra, stream=True))[-1].choices[0].alignments == links
+    [cut] = server.complete(TEXT, extra, stop=expected.text[links[-1][2] :]).choices
+    assert cut.alignments == [link for link in links if link[3] <= len(cut.text)] != links
+    assert "alignments" not in server.complete(TEXT).choices[0].model_extra

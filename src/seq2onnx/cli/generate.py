@@ -42,6 +42,10 @@ def generate(
 
     Example: seq2onnx generate google-t5/t5-small "translate English to German: How old are you?"
     """
+    if options.get("alignments") and not as_json:
+        raise OptionError(
+            "--alignments needs --json, with texts or standard input. Only JSON shows the links."
+        )
     if file.input and file.output:
         from seq2onnx.jobs.documents import document_kind
         from seq2onnx.jobs.run import FileJob

@@ -34,8 +34,8 @@ CUT_CHUNK = Notice(
 
 
 NO_HEAD_ALIGNS = Notice(
-    "None of this model's attention heads follows the words of its input, so word alignments and the places "
-    "of tags are unreliable. Use a translation model, with its prefix and languages."
+    "The model summarizes, or none of its attention heads aligns words, so word alignments and the places of "
+    "tags are unreliable. Use a translation model, with its prefix and languages."
 )
 
 

@@ -145,8 +145,8 @@ class JsonCodec:
         known = [index for index in ids if 0 <= index < 1 << 32]
         return str(self._backend.decode(known, skip_special_tokens=skip_special))
 
-    def spell(self, index: int, target: bool) -> bytes:
-        text, token = self.join([index]), self._backend.id_to_token(index)
+    def spell(self, index: int, target: bool, skip_special: bool = True) -> bytes:
+        text, token = self.join([index], skip_special), self._backend.id_to_token(index)
         if "\ufffd" in text and "\ufffd" not in token:  # a part of a character
             return piece_bytes(token) if _BYTE.fullmatch(token) else bytes(map(BYTE_CHARACTERS.index, token))
         # WordPiece marks the tokens inside a word.

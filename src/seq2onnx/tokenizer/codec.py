@@ -22,8 +22,8 @@ class Codec(Protocol):
     def join(self, ids: Sequence[int], skip_special: bool = True) -> str:
         """Return the text of target ids. Ids without a token are left out."""
 
-    def spell(self, index: int, target: bool) -> bytes:
-        """Return the UTF-8 that one token stands for, give or take spaces. A special token has none."""
+    def spell(self, index: int, target: bool, skip_special: bool = True) -> bytes:
+        """Return the UTF-8 that one token stands for, give or take spaces."""
 
     def frame(self) -> tuple[list[int], list[int]]:
         """Return the special token ids that go before and after a text, apart from language codes."""

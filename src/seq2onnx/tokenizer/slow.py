@@ -111,9 +111,9 @@ class SlowCodec(ABC):
                 follows_text = not is_added
         return joined
 
-    def spell(self, index: int, target: bool) -> bytes:
+    def spell(self, index: int, target: bool, skip_special: bool = True) -> bytes:
         token = (self._tokens if target else self._source_tokens).get(index)
-        if token is None or token in self._special or token == self._unknown:
+        if token is None or (skip_special and (token in self._special or token == self._unknown)):
             return b""
         return token.encode() if token in self._added else self._spell_plain(index, token)
 

@@ -427,11 +427,19 @@ def test_cross_attention_over_an_int8_cache(kernels, size, length, rows):
         prefill.spans[SpanSet.SOURCE, 0] = step.spans[SpanSet.SOURCE, 0] = 0, length, memory.ctypes.data
         prefill.run((Kind.STORE_KV, abi.StoreKv(0, inner // 2, cache)))
         give_scratch(step, size, [length])
-        step.run((Kind.ATTENTION, abi.Attention(0, 0, 1, (abi.Keys(cache, -1, -1, 1),), 0.5, heads)))
+        # This is the second layer, and its last head and its first are recorded.
+        step.call.point(weights=recorded, places=np.array([2, -1, -1, -1, 1, -1, -1, 0]))
+        step.call.heads, step.call.tokens = recorded.shape[1:]
+        keys = abi.Keys(cache, -1, -1, 1)
+        step.run((Kind.ATTENTION, abi.Attention(0, 0, 1, (keys,), 0.5, heads, first_head=heads)))
         return step.x
 
-    expected = attend(queries, *np.split(as_cached(source, Format.SCALED_BYTES), 2, axis=1), heads, 0)
-    np.testing.assert_allclose(attend_to(source), expected, atol=3e-5)
+    recorded = np.zeros((rows, 3, length), np.float32)
+    keys, values = np.split(as_cached(source, Format.SCALED_BYTES), 2, axis=1)
+    np.testing.assert_allclose(attend_to(source), attend(queries, keys, values, heads, 0), atol=3e-5)
+    scores = 0.5 * np.stack([queries[:, -size:] @ keys[:, -size:].T, queries[:, :size] @ keys[:, :size].T], 1)
+    np.testing.assert_allclose(recorded[:, :2], np.exp(scores - logsumexp(scores)[..., None]), atol=3e-5)
+    assert not recorded[:, 2].any()
     source[-1, -1] = np.nan
     assert np.isnan(attend_to(source)[:, -1]).all()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from seq2onnx.errors import InputError
 from seq2onnx.options import GenerationOptions
@@ -34,7 +34,9 @@ class ModelAligner:
     def choice(self, options: GenerationOptions, instruction: str) -> Choice:
         """Return the heads for these options, and for the known prefix or tag that an input starts with."""
         prefix = options.prefix + (instruction and f"{instruction.strip()} ")
-        return self._choose(prefix=prefix, **{name: getattr(options, name) for name in TASK_OPTIONS})
+        choice = self._choose(prefix=prefix, **{name: getattr(options, name) for name in TASK_OPTIONS})
+        # A summarizer copies the short built-in sentences, so its heads seem to follow every word.
+        return choice._replace(aligns=False) if "summar" in f"{options.task} {prefix}".lower() else choice
 
     def for_input(self, inputs: InputTokenizer, text: str, start: int, masked: Masked | None) -> InputAligner:
         """Make the aligner of one input."""
@@ -69,61 +71,46 @@ class InputAligner:
         self, model: ModelAligner, inputs: InputTokenizer, text: str, start: int, masked: Masked | None
     ) -> None:
         self._model, self._inputs, self._text, self._start, self._masked = model, inputs, text, start, masked
-        self._sentences: list[_Sentence] = []
+        self._sentences: list[tuple[str, str, str]] = []
         self._requests: list[Request] = []
         self.aligns = True  # false if no head does
         self.word_attention: list[list[WordAttention]] = []  # by hypothesis and sentence, after `with_links`
 
     def add_sentence(self, skipped: str, instruction: str, content: str) -> None:
         """Note the text's next sentence. It follows `skipped` there, but `instruction` for the model."""
-        self._sentences.append(_Sentence(skipped, instruction, content))
+        self._sentences.append((skipped, instruction, content))
 
     def follow(self, request: Request) -> None:
         """Make the next sentence's request record the attention of its alignment heads."""
-        choice = self._model.choice(
-            request.settings.options, self._sentences[len(self._requests)].instruction
-        )
-        request.recorder = Recorder(choice.heads, len(request.source))
+        _, instruction, _ = self._sentences[len(self._requests)]
+        heads, aligns = self._model.choice(request.settings.options, instruction)
+        request.recorder = Recorder(heads, len(request.source))
         self._requests.append(request)
-        self.aligns &= choice.aligns
+        self.aligns &= aligns
 
     def with_links(self, hypotheses: list[Hypothesis], parts: list[Hypothesis]) -> list[Hypothesis]:
         """Add their links to the finished hypotheses. `parts` has each one's sentences, as decoded."""
         cursor, sources = Cursor(self._text, self._start, self._masked), []
         for (skipped, instruction, content), request in zip(self._sentences, self._requests, strict=True):
             cursor.words(skipped)
-            words = cursor.words(content)
-            sources.append(
-                self._model.source.match_input(words, self._inputs, instruction + content, request.source)
-            )
+            words, text = cursor.words(content), instruction + content
+            sources.append(self._model.source.match_input(words, self._inputs, text, request.source))
         self.word_attention, linked, outputs = [], [], iter(parts)
         for hypothesis in hypotheses:
             cursor = Cursor(hypothesis.text, 0, self._masked)
             blocks = list(map(partial(self._word_attention, cursor), self._requests, sources, outputs))
             self.word_attention.append(blocks)
-            linked.append(
-                replace(hypothesis, alignments=[link for block in blocks for link in block.links()])
-            )
+            links = [link for block in blocks for link in block.links()]
+            linked.append(replace(hypothesis, alignments=links))
         return linked
 
     def _word_attention(
         self, cursor: Cursor, request: Request, source: list[Word], output: Hypothesis
     ) -> WordAttention:
-        model, settings, tokens = self._model, request.settings, output.token_ids
+        engine, settings, tokens = self._model.engine, request.settings, output.token_ids
         assert request.recorder
-        attention = request.recorder.outputs[tuple(tokens)]
-        if tokens[-1] not in settings.end_tokens:  # no step has read its last word
-            heads = request.recorder.heads
-            attention = given_attention(model.engine, heads, request.source, settings.prompt[0], tokens).sum(
-                1
-            )
-        written = model.target.match(
-            cursor.words(output.text), tokens, not settings.options.skip_special_tokens
-        )
+        heads, attention = request.recorder.heads, request.recorder.outputs[tuple(tokens)]
+        if tokens[-1] not in settings.end_tokens:  # so no step has read its last word
+            attention = given_attention(engine, heads, request.source, settings.prompt[0], tokens).sum(1)
+        written = self._model.target.match(cursor.words(output.text), tokens)
         return WordAttention.between(source, written, attention)
-
-
-class _Sentence(NamedTuple):
-    skipped: str
-    instruction: str
-    content: str

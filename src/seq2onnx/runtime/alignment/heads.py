@@ -63,77 +63,59 @@ class Choice(NamedTuple):
 
 
 def choose_heads(engine: Engine, tokenizer: Tokenizer, **task: Any) -> Choice:
-    """Choose a model's alignment heads for a `prefix` and the `TASK_OPTIONS`."""
-    return _Chooser(engine, tokenizer, GenerationOptions(**task, truncation=True)).choice()
+    """Choose a model's heads for a `prefix` and the `TASK_OPTIONS`, or read that choice from the cache."""
+    trial = _Trial(engine, tokenizer, GenerationOptions(**task, truncation=True))
+    path = cache_folder() / "alignment-heads" / f"{trial.key()}.json"
+    with suppress(OSError, ValueError, LookupError, TypeError):  # it is absent or damaged
+        best, aligns = json.loads(path.read_bytes())
+        return Choice(trial.candidates.select(best), aligns)
+    shares = trial.run()
+    best = np.argsort(-shares.sum(1), kind="stable")[:_CHOSEN].tolist()
+    aligns = bool(shares.shape[1] >= _LEAST_KNOWN_LINKS and shares[best].mean() >= _LEAST_SHARE)
+    with suppress(OSError):  # without a cache, each process chooses again
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps([best, aligns]), encoding="utf-8")
+    return Choice(trial.candidates.select(best), aligns)
 
 
-class _Chooser:
-    """Chooses a model's alignment heads for one prefix and pair of languages."""
+class _Trial:
+    """Tries every head of a model on the built-in sentences, both as it writes a token and as it reads it."""
 
     def __init__(self, engine: Engine, tokenizer: Tokenizer, options: GenerationOptions) -> None:
-        self._engine, self._tokenizer, self._options = engine, tokenizer, options
-        self._spellers = Speller(tokenizer, target=False), Speller(tokenizer, target=True)
+        self._engine, self._tokenizer = engine, tokenizer
         self._inputs = InputTokenizer(tokenizer, engine.limits, options)
-        # A vocabulary may lack a part of them all.
         self._texts = [text for text in SENTENCES if not tokenizer.unknown_characters(text)] or SENTENCES
         self._sources = all_usable(self._inputs.tokenize(self._texts), single=True)
         longest = 2 * max(map(len, self._sources))
         self._settings = DecodingSettings(replace(options, max_new_tokens=longest), engine.limits)
         count = engine.limits.attention_heads
-        self._candidates = Heads((*range(count),) * 2, (0,) * count + (1,) * count)
+        self.candidates = Heads((*range(count),) * 2, (0,) * count + (1,) * count)
 
-    def choice(self) -> Choice:
-        """Read the choice from the cache, or else make it and try to keep it there."""
-        path = cache_folder() / "alignment-heads" / f"{self._key()}.json"
-        with suppress(OSError, ValueError, LookupError, TypeError):  # absent or damaged
-            saved = json.loads(path.read_bytes())
-            return self._among(saved["candidates"], saved["aligns"])
-        best, aligns = self._rank()
-        with suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps({"candidates": best, "aligns": aligns}), encoding="utf-8")
-        return self._among(best, aligns)
-
-    def _among(self, candidates: list[int], aligns: bool) -> Choice:
-        numbers, delays = zip(
-            *((self._candidates.numbers[at], self._candidates.delays[at]) for at in candidates), strict=True
-        )
-        return Choice(Heads(numbers, delays), aligns)
-
-    def _key(self) -> str:
-        """Identify the model by its attention on one sentence, so that its name and folder do not matter."""
-        options = self._options
-        task = self._sources, options.forced_bos_token_id, options.eos_token_id
+    def key(self) -> str:
+        """Identify the task, and the model by its attention, so that its name and folder do not matter."""
+        task = self._sources, self._settings.options.forced_bos_token_id
         attention = self._attention(self._sources[0], self._settings.prompt)
         return hashlib.sha256(repr(task).encode() + attention.tobytes()).hexdigest()
 
-    def _attention(self, source: list[int], target: list[int]) -> Floats:
-        return given_attention(self._engine, self._candidates, source, self._settings.prompt[0], target)
-
-    def _rank(self) -> tuple[list[int], bool]:
-        """Return the best candidates, and whether they find the known links."""
+    def run(self) -> Floats:
+        """Return the share of its weight that each candidate gives to each known link."""
         requests = [Request(source, self._settings) for source in self._sources]
         for _ in Pool(self._engine, 1, lambda scheduler, left: None).run(requests):
             pass
-        known = np.hstack(
-            [
-                self._known_links(text, source, output.token_ids)
-                for text, source, request in zip(self._texts, self._sources, requests, strict=True)
-                for output in request.outputs or ()
-            ]
-        )
-        self.known = known
-        best = np.argsort(-known.sum(1), kind="stable")[:_CHOSEN]
-        aligns = known.shape[1] >= _LEAST_KNOWN_LINKS and known[best].mean() >= _LEAST_SHARE
-        return best.tolist(), bool(aligns)
+        outputs = [request.settled() for request in requests]
+        return np.hstack(list(map(self._shares, self._texts, self._sources, outputs)))
 
-    def _known_links(self, text: str, source: list[int], output: list[int]) -> Floats:
-        """Return the share that each candidate gives to each known link, as [candidates, links]."""
-        read = self._spellers[0].match_input(Cursor(text).words(text), self._inputs, text, source)
-        translation = self._tokenizer.decode(output)
-        written = self._spellers[1].match(Cursor(translation).words(translation), output)
+    def _shares(self, text: str, source: list[int], output: list[int]) -> Floats:
+        tokenizer, translation = self._tokenizer, self._tokenizer.decode(output)
+        read = Speller(tokenizer, target=False).match_input(
+            Cursor(text).words(text), self._inputs, text, source
+        )
+        written = Speller(tokenizer, target=True).match(Cursor(translation).words(translation), output)
         alike = spelled_alike(read, written)
         is_known = alike & (alike.sum(0) == 1) & (alike.sum(1, keepdims=True) == 1)
         # A word in lower case is more often a false friend, or a sign that the model only copied.
         is_known[:, [word.text.islower() for word in read]] = False
         return word_weights(read, written, self._attention(source, output).swapaxes(0, 1))[:, is_known]
+
+    def _attention(self, source: list[int], target: list[int]) -> Floats:
+        return given_attention(self._engine, self.candidates, source, self._settings.prompt[0], target)

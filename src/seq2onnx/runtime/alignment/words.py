@@ -55,15 +55,11 @@ class WordAttention(NamedTuple):
         return cls([word.characters for word in source], [word.characters for word in output], weights)
 
     def links(self) -> list[Link]:
-        """Link each output word to the source word that it attends to most, if that one stands out."""
-        if not self.weights.size:
-            return []
-        best = zip(self.weights.argmax(1).tolist(), self.weights.max(1).tolist(), strict=True)
-        return [
-            (*self.source_words[column], *word)
-            for word, (column, weight) in zip(self.output_words, best, strict=True)
-            if weight > _LINKED_ABOVE
-        ]
+        """Link each word of either side to its strongest partner, unless even that one is weak."""
+        weights = self.weights
+        is_best = (weights == weights.max(0, initial=0)) | (weights == weights.max(1, initial=0)[:, None])
+        pairs = np.argwhere(is_best & (weights > _LINKED_ABOVE)).tolist()
+        return [(*self.source_words[column], *self.output_words[row]) for row, column in pairs]
 
 
 def word_weights(source: Sequence[Word], output: Sequence[Word], attention: Floats) -> Floats:
@@ -111,7 +107,12 @@ class Speller:
 
     def __init__(self, tokenizer: Tokenizer, target: bool) -> None:
         self._tokenizer, self._is_target = tokenizer, target
-        self._spell = lru_cache(1 << 16)(lambda token: b"".join(tokenizer.codec.spell(token, target).split()))
+
+        @lru_cache(1 << 16)
+        def spell(token: int, skip_special: bool = True) -> bytes:
+            return b"".join(tokenizer.codec.spell(token, target, skip_special).split())
+
+        self._spell = spell
 
     def match_input(
         self, words: list[Found], inputs: InputTokenizer, text: str, ids: Sequence[int]
@@ -125,16 +126,18 @@ class Speller:
                 if self._tokenizer.truncates_left
                 else words[: -lost or None]
             )
+        while ids and not self._spell(ids[-1]):  # the end token, and any language code
+            ids = ids[:-1]
         return self.match(words, ids)
 
-    def match(self, words: list[Found], ids: Sequence[int], shows_special: bool = False) -> list[Word]:
+    def match(self, words: list[Found], ids: Sequence[int]) -> list[Word]:
         """Find words among the tokens that end with them. One that has no ordinary token is left out."""
-        spellings = plain = list(map(self._spell, ids))
-        if shows_special:
-            spellings = [
-                own or self._tokenizer.decode([token], False).strip().encode()
-                for token, own in zip(ids, plain, strict=True)
-            ]
+        plain, written = list(map(self._spell, ids)), "".join([word[0] for word in words]).encode()
+        # A special token takes up room only if the text shows it.
+        spellings = [
+            own or (name if (name := self._spell(token, False)) in written else b"")
+            for token, own in zip(ids, plain, strict=True)
+        ]
         spelled, ends = b"".join(spellings), list(accumulate(map(len, spellings)))
         found: list[Word] = []
         stop, slack = len(spelled), _TRAILING_BYTES

@@ -1,5 +1,7 @@
 """Records the cross-attention of a few heads, while an output is generated or when it is given."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -15,6 +17,10 @@ class Heads(NamedTuple):
 
     numbers: tuple[int, ...]  # counted through the layers
     delays: tuple[int, ...]  # 0 for the step that writes the token, and 1 for the next one, which reads it
+
+    def select(self, places: Sequence[int]) -> Heads:
+        """Return the heads at these places, of which there must be some."""
+        return Heads(*zip(*((self.numbers[at], self.delays[at]) for at in places), strict=True))
 
     def each(self, attention: Floats, tokens: int) -> Floats:
         """Turn [steps, heads, source] into [tokens, heads, source]. A step that never ran counts as zeros."""
