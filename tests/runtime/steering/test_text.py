@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from seq2onnx.documents import placeholders
 from seq2onnx.errors import InputError, OptionError, Seq2OnnxWarning
 from seq2onnx.jobs.glossary import read_glossary
-from seq2onnx.runtime.steering import protect
 from seq2onnx.runtime.steering.glossary import Glossary
 from seq2onnx.runtime.steering.protect import Masked
 from seq2onnx.server.config import Config
@@ -113,7 +113,7 @@ def test_a_span_in_chinese_gets_the_spaces_of_the_output():
 
 
 def test_a_pattern_that_backtracks_without_end_is_stopped(monkeypatch):
-    monkeypatch.setattr(protect, "_SECONDS_FOR_A_PATTERN", 0.05)
+    monkeypatch.setattr(placeholders, "_SECONDS_FOR_A_PATTERN", 0.05)
     with pytest.raises(InputError, match="took over"):
         Masked("a" * 60 + "!", [r"(a|aa)+$"])
 
