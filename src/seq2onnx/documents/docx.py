@@ -146,7 +146,7 @@ class _Paragraph:
 
 
 def _mark(kind: Kind, markup: str | Document[str] = "", properties: str = "", reads: str = "") -> Mark:
-    return Mark(kind, (markup, properties), reads)
+    return Mark(kind, (markup, properties), reads, is_ordered=kind is Kind.POINT)
 
 
 def _wrapped(element: Element) -> list[Piece]:

@@ -16,6 +16,7 @@ from seq2onnx.documents.inline import (
     Item,
     Tag,
     attributes,
+    kept,
     settled,
     text_items,
     translates,
@@ -100,12 +101,12 @@ class Reader:
             at = end
 
     def add(self, items: Sequence[Item | Tag]) -> None:
-        """Add to the current run. Text that is not to be translated becomes a WORD."""
+        """Add to the current run."""
         if not self._run:
             self._run_line = self._line
-        for item in items:
-            is_kept = isinstance(item, Text) and not self.is_translated and not item.plain.isspace()
-            self._run.append(Mark(Kind.WORD, item.source) if is_kept else item)
+        self._run += [
+            kept(item) if isinstance(item, Text) and not self.is_translated else item for item in items
+        ]
 
     def runs(self) -> list[tuple[list[Item], int]]:
         """Return the runs that were read since the last call, each with its line."""

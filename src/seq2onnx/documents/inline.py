@@ -47,6 +47,11 @@ def text_items(source: str, unescape: Escape = html.unescape) -> list[Item]:
     return items
 
 
+def kept(text: Text) -> Mark:
+    """Make a mark of text that is not to be translated."""
+    return Mark(Kind.POINT, text.source, " ") if text.plain.isspace() else Mark(Kind.WORD, text.source)
+
+
 def split_tags(text: str, read: Callable[[str], Iterable[Item]]) -> Iterator[Item | Tag]:
     """Yield the tags in a text that is not HTML, such as a subtitle, and what `read` makes of the rest."""
     for index, part in enumerate(_TAG.split(text)):
@@ -82,7 +87,9 @@ def settled(run: Sequence[Item | Tag], line: int) -> list[Item]:
             while opened.pop()[0] != tag.name:
                 pass
     items = [
-        Mark(kinds.get(index, Kind.POINT), item.source) if isinstance(item, Tag) else item
+        Mark(kinds.get(index, Kind.POINT), item.source, is_ordered=index not in kinds)
+        if isinstance(item, Tag)
+        else item
         for index, item in enumerate(run)
     ]
     for indices in (range(len(items)), reversed(range(len(items)))):

@@ -125,7 +125,7 @@ class Layout:
                     break
         for index, (before, child) in enumerate(pairwise(children), 1):
             if _is_superscript(before, child, *children[index + 1 : index + 2]):
-                children[index] = Node(Kind.POINT, _flat([child]))
+                children[index] = _point([child])
         return _with_points_merged(children)
 
     def _split(self, text: str) -> Iterator[str | Node]:
@@ -191,9 +191,13 @@ def _pair(marks: list[Piece], children: list[str | Node]) -> Node:
         return pair
     words = [child for child in children if isinstance(child, Node) and child.kind is Kind.WORD]
     if not words:
-        return Node(Kind.POINT, _flat([pair]), _read_as(children))
+        return _point([pair], _read_as(children))
     reads = words[0].reads if len(words) == 1 else ""
     return Node(Kind.WORD, _flat([pair]), reads, any(word.is_ordered for word in words))
+
+
+def _point(children: Sequence[str | Node], reads: str = "") -> Node:
+    return Node(Kind.POINT, _flat(children), reads, any(node.is_ordered for node in _walk(children)))
 
 
 def _is_superscript(before: str | Node, child: str | Node, after: str | Node = "") -> bool:
@@ -211,7 +215,7 @@ def _with_points_merged(children: list[str | Node]) -> list[str | Node]:
     for is_between, group in groupby(children, _is_between_words):
         run = list(group)
         has_point = is_between and any(isinstance(child, Node) for child in run)
-        merged += [Node(Kind.POINT, _flat(run), _read_as(run))] if has_point else run
+        merged += [_point(run, _read_as(run))] if has_point else run
     return merged
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import regex
@@ -44,11 +44,15 @@ _EXTENSION = regex.compile(
     | \$\$[^$]++\$\$ | (?<!\w)\$(?!\s)[^$\n`]++(?<!\s)\$(?!\w) | \{\{[^{}]*+\}\} | \{%[^{}]*+\}""",
     regex.VERBOSE,
 )
-_TITLE = regex.compile(r"""(?rs)\s(?:"(?P<title>.*?)(?<!\\)"|'(?P<title>.*?)'|\((?P<title>.*?)\))\s*\)""")
+_TITLE = regex.compile(
+    r"""(?rs)[ \t\n](?:"(?P<title>.*?)(?<!\\)"|'(?P<title>.*?)'|\((?P<title>.*?)\))\s*\)"""
+)
 _SYNTAX = regex.compile(
     r"[\\`*\[\]<~$]|(?<![^\W_])_|_(?![^\W_])|&(?=#?\w++;)|!\Z|#(?=\s*+\Z)|\{(?=[{%#:])|:(?=//|[a-z][\w+-]*+:)|(?<=www)\."
 )
-_BLOCK_SYNTAX = regex.compile(r"\A[ ]*+(?:[-+#>=:|!]|\d{1,9}+[.)])")
+_BLOCK_SYNTAX = regex.compile(r"\A(?|()([-+#>=:])|(\d{1,9}+)([.)]))")
+# A cell's pipes are escaped later. Above a line of dashes, even an escaped one would start a table.
+_PIPES = {"th": "|", "td": "|", "-": "&#124;"}
 _AS_HTML = {"*": "em", "_": "em", "**": "strong", "__": "strong", "~~": "del"}
 
 _Rule = Callable[[StateInline, bool], bool]
@@ -91,15 +95,14 @@ def read(text: str) -> Document[str]:
     lines, references = _LINE.findall(shown), dict[str, Any]()
     starts = [0, *accumulate(map(len, lines))]
     parts: list[str | Document[str]] = []
-    blocks, end, in_table = Reader(_escape_html), 0, False
-    for token in _PARSER.parse(shown, references):
+    blocks, end = Reader(_escape_html), 0
+    for opening, token in pairwise([Token("", "", 0), *_PARSER.parse(shown, references)]):
         first = token.map[0] if token.map else 0
         check_depth(token.level, first + 1)
-        in_table = token.type == "table_open" or (in_table and token.type != "table_close")
         if token.type not in ("inline", "html_block") or not (content := token.content.strip(" \t\n")):
             continue
         own = [line.strip(" \t") for line in content.split("\n")]
-        if in_table:
+        if opening.type in ("th_open", "td_open"):
             start = shown.index(cell := _in_cell(content), max(end, starts[first]))
             stop, quote = start + len(cell), _in_cell
         else:
@@ -116,7 +119,13 @@ def read(text: str) -> Document[str]:
             blocks.feed(content, first + 1)
             inner = blocks.document()
         else:
-            inner = _Paragraph(content, references, first + 1, blocks.is_translated, in_table)
+            inner = _Paragraph(
+                content,
+                references,
+                first + 1,
+                blocks.is_translated,
+                _PIPES.get(opening.markup or opening.tag, "\\|"),
+            )
         parts += [text[end:start], Quoted(inner, text[start:stop], quote)]
         end = stop
     return Template([*parts, text[end:]])
@@ -143,7 +152,7 @@ def _indented(new_line: str, text: str) -> str:
 
 
 def _escape(text: str) -> str:
-    return str(_SYNTAX.sub(r"\\\g<0>", text))
+    return str(_SYNTAX.sub(r"\\\g<0>", text)).replace("\n", "&#10;").replace("\r", "&#13;")
 
 
 def _escape_html(text: str) -> str:
@@ -157,9 +166,9 @@ class _Paragraph:
     """The inline content of a paragraph, a heading or a table's cell."""
 
     def __init__(
-        self, content: str, references: dict[str, Any], line: int, is_translated: bool, is_cell: bool
+        self, content: str, references: dict[str, Any], line: int, is_translated: bool, pipe: str
     ) -> None:
-        self._content, self._references, self._line, self._is_cell = content, references, line, is_cell
+        self._content, self._references, self._line, self._pipe = content, references, line, pipe
         self._tokens = self._parse(content)
         reader = Reader(_escape_html, is_translated)
         _feed(reader, self._tokens, line)
@@ -181,10 +190,9 @@ class _Paragraph:
         text = "\n"
         for piece in pieces:
             if isinstance(piece, str):
-                starts_line = text.endswith("\n")
-                text = _escape(piece) if self._is_cell else _escape(piece).replace("|", "\\|")
-                if starts_line and not self._is_cell:
-                    text = _BLOCK_SYNTAX.sub(lambda found: f"{found[0][:-1]}\\{found[0][-1]}", text)
+                starts_line, text = text.endswith("\n"), _escape(piece).replace("|", self._pipe)
+                if starts_line and self._pipe != "|":
+                    text = _BLOCK_SYNTAX.sub(r"\1\\\2", text.lstrip(" \t"))
             else:
                 text = written(piece.source, translations)
                 if as_html and piece.kind in (Kind.OPEN, Kind.CLOSE) and text in _AS_HTML:
@@ -201,14 +209,19 @@ class _Paragraph:
         is_one_block = ("\n" not in text and text[:1] != "<") or len(_PARSER.parse(text)) == len(
             _PARSER.parse(self._content)
         )
-        return is_one_block and _markup(self._parse(text), as_html) == _markup(self._tokens, as_html)
+        return is_one_block and _markup(self._parse(text.strip(" \n")), as_html) == _markup(
+            self._tokens, as_html
+        )
 
 
-def _markup(tokens: Sequence[Token], as_html: bool) -> list[tuple[str, object]]:
+def _markup(tokens: Sequence[Token], as_html: bool) -> list[tuple[str, ...]]:
+    """List what inline markup there is, each piece with the pairs around it."""
     ignored = ("text", "softbreak", *(("em", "strong", "s_", "hardbreak", "html") if as_html else ()))
-    return sorted(
-        (each.type, each.attrGet("href") or "") for each in tokens if not each.type.startswith(ignored)
-    )
+    found, around = [], list[str]()
+    for token in (each for each in tokens if not each.type.startswith(ignored)):
+        found.append((*around, token.type, str(token.attrGet("href"))))
+        around = [*around, token.type] if token.nesting > 0 else around[: token.nesting or None]
+    return sorted(found)
 
 
 def _feed(reader: Reader, tokens: Sequence[Token], line: int) -> None:
@@ -232,7 +245,9 @@ def _feed(reader: Reader, tokens: Sequence[Token], line: int) -> None:
             continue
         reader.add(text_items("".join(run), unescapeAll))
         run = []
-        if token.type == "html_inline":
+        if token.type == "html_inline" and token.content[1] in "!?":
+            reader.add([Mark(Kind.POINT, token.content)])
+        elif token.type == "html_inline":
             reader.feed(token.content, line)
         elif token.type == "hardbreak":
             reader.add([Mark(Kind.POINT, "  \n", "\n")])

@@ -183,7 +183,7 @@ class _Placer:
 
         # The run with the largest sum of its words' weights, each less half the best word's.
         best, run, total, start = 0.0, range(free, free + 1), 0.0, min(shares)
-        last_fitting, is_fitting = -1, set(fitting)
+        last_fitting, is_fitting = -1, {at for at in fitting if shares[at] >= shares[free] / 2}
         for at, share in shares.items():
             word = words[at]
             total += (2 * share - 1) * _PULL if word.node else share - shares[free] / 2
@@ -222,13 +222,13 @@ class _Placer:
         return found
 
     def in_order(self, items: list[_Word | Node | Mark]) -> list[_Word | Node | Mark]:
-        """Give the places of the POINTs to them in the source's order, and likewise for ordered WORDs."""
-        points = iter(_of_kind(Kind.POINT, self._layout.nodes))
-        ordered = (node for node in _of_kind(Kind.WORD, self._layout.nodes) if node.is_ordered)
+        """Give the places of the ordered WORDs to them in the source's order, and likewise for POINTs."""
+        ordered = [node for node in self._layout.nodes if node.is_ordered]
+        words, points = iter(_of_kind(Kind.WORD, ordered)), iter(_of_kind(Kind.POINT, ordered))
         for item in items:
             if isinstance(item, _Word) and item.node and item.node.is_ordered:
-                item.node = next(ordered)
-        return [next(points) if isinstance(item, Node) else item for item in items]
+                item.node = next(words)
+        return [next(points) if isinstance(item, Node) and item.is_ordered else item for item in items]
 
     def spaced(self, items: Sequence[_Word | Node | Mark]) -> Iterator[Piece]:
         """Yield the pieces of a translation. A space between two words goes outside their pairs."""

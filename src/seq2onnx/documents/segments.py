@@ -34,7 +34,9 @@ class Mark:
     # What the model reads in its place. For a POINT that is nothing, a space, or a newline, which may end a
     # sentence. For a WORD it is a sample number, or by default a name such as X1.
     reads: str = ""
-    is_ordered: bool = False  # such WORDs keep their order among themselves, as all POINTs do
+    is_ordered: bool = (
+        False  # such WORDs keep their order, and so do such POINTs, even from one pair to another
+    )
 
 
 Piece = str | Mark

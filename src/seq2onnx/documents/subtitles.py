@@ -48,7 +48,7 @@ class _Turn:
         self._is_new_speaker = bool(_NEW_SPEAKER.match(text))
         run: list[Item | Tag] = []
         for index, part in enumerate(_POINT.split(_REOPENED.sub("\n", text))):
-            point = Mark(Kind.POINT, part, " " * part.isspace())
+            point = Mark(Kind.POINT, part, " " * part.isspace(), is_ordered=True)
             run += [point] if index % 2 else split_tags(part, lambda words: [Text(unescape(words), words)])
         opening, items, closing = _peeled(settled(run, line))
         self.opening, self.closing = before + opening, closing
@@ -69,7 +69,9 @@ class _Passage:
 
     def __init__(self, turns: Sequence[_Turn], escape: Escape) -> None:
         self._turns, self._escape = turns, escape
-        pieces = [piece for turn in turns for piece in (Mark(Kind.POINT, None, " "), *turn.pieces)]
+        pieces = [
+            piece for turn in turns for piece in (Mark(Kind.POINT, None, " ", is_ordered=True), *turn.pieces)
+        ]
         self.segments = [Segment(joined(pieces[1:]), turns[0].line)]
 
     def write(self, translations: Translations) -> str:

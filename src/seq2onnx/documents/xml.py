@@ -11,7 +11,16 @@ from xml.parsers import expat
 import regex
 
 from seq2onnx.documents import html as html_format
-from seq2onnx.documents.inline import Item, Tag, attributes, settled, text_items, translates, with_attributes
+from seq2onnx.documents.inline import (
+    Item,
+    Tag,
+    attributes,
+    kept,
+    settled,
+    text_items,
+    translates,
+    with_attributes,
+)
 from seq2onnx.documents.placeholders import TAG
 from seq2onnx.documents.segments import Document, Kind, Mark, Quoted, Slot, Template, Text, check_depth
 from seq2onnx.errors import InputError
@@ -159,8 +168,7 @@ def _run(element: Element, atoms: Atoms, is_translated: bool) -> Iterator[Item |
             kind = Kind.WORD if child.startswith(("&", _CDATA)) else Kind.POINT
             yield Mark(kind, _section(child, element, is_translated))
         elif isinstance(child, Text):
-            is_kept = not is_translated and child.plain.strip()
-            yield from [Mark(Kind.WORD, child.source)] if is_kept else _text_items(child.source)
+            yield from _text_items(child.source) if is_translated else [kept(child)]
         elif atom := atoms(child):
             yield Tag(atom, "", child.source)
         else:
