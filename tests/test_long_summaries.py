@@ -105,7 +105,7 @@ def test_a_cut_summary_of_a_chunk_is_not_silent(model):
 def test_summaries_that_do_not_shrink_fail_only_their_own_input(model):
     texts, message = (
         ["the cat", TEXT[:400]],
-        "chunk_tokens is too small for the summaries to shrink. Chunks of",
+        "chunk_tokens is too small for the summaries to shrink. A text of",
     )
     for call in (
         lambda: model.generate(texts, **NEVER_SHRINKS),
@@ -118,6 +118,19 @@ def test_summaries_that_do_not_shrink_fail_only_their_own_input(model):
         list(model.stream(texts[1], **NEVER_SHRINKS))
     good, bad = Generator(model, NEVER_SHRINKS).generate(texts)
     assert good.text and message in bad.error
+
+
+def test_a_long_prefix_does_not_count_as_text_that_was_summarized(model, rounds):
+    prefix = "the old house " * 30
+    size = len(model.tokenizer.encode(prefix)) + 20
+    with pytest.raises(InputError, match="A text of"):
+        model.generate(TEXT[:400], prefix=prefix, chunk_tokens=size, min_new_tokens=19, max_new_tokens=19)
+    assert len(rounds) == 1
+
+
+def test_the_callers_maximum_wins_over_the_checkpoints_minimum(model, monkeypatch):
+    monkeypatch.setattr(model.runner, "defaults", model.defaults.merge({"min_length": 100}))
+    assert len(model.generate(TEXT, **CHUNKED).token_ids) == 4
 
 
 @pytest.mark.parametrize("options", [{"chunk_tokens": 1}, {"chunk_tokens": 20, "min_new_tokens": 30}])

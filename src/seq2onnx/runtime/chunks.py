@@ -25,10 +25,10 @@ def chunks_of(
     settings: DecodingSettings,
     language: str | None,
     summarized: int,
-) -> list[str]:
-    """Cut a text into inputs that fit `chunk_tokens`, each with the instruction before it.
+) -> tuple[list[str], int]:
+    """Cut a text into inputs that fit `chunk_tokens`, each after the instruction. Also count its tokens.
 
-    If the text is the summaries of an earlier round, `summarized` is how many tokens that round read.
+    If the text is the summaries of an earlier round, `summarized` is the count of that round's text.
     """
     frame = sources.count(instruction)
     room = min(settings.options.chunk_tokens or sources.limit, sources.limit) - frame
@@ -37,13 +37,13 @@ def chunks_of(
         return sources.count(instruction + part) - frame
 
     if (tokens := count(text)) > room:
-        if room < (least := max(1, settings.min_length - 1)):
+        if room < (least := max(1, min(settings.min_length, settings.max_length) - 1)):
             raise _too_small(
                 f"It leaves {max(room, 0):,} tokens for the text, and a summary has at least {least:,}."
             )
         if summarized and tokens > summarized * _MOST_LEFT:
-            raise _too_small(f"Chunks of {summarized:,} tokens in all gave summaries of {tokens:,}.")
-    return [instruction + chunk for chunk in _cut(text, room, count, language)]
+            raise _too_small(f"A text of {summarized:,} tokens gave summaries of {tokens:,}.")
+    return [instruction + chunk for chunk in _cut(text, room, count, language)], tokens
 
 
 def _cut(text: str, room: int, count: Callable[[str], int], language: str | None) -> list[str]:

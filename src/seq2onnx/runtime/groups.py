@@ -162,17 +162,17 @@ class GroupBuilder:
         if is_blank(text):
             return []
         language = self._tokenizer.source_language(self._options)
-        chunks = chunks_of(instruction, text, self._sources, self._settings, language, before)
+        chunks, tokens = chunks_of(instruction, text, self._sources, self._settings, language, before)
         if len(chunks) > 1:
-            group.next_round = partial(self._summarize_summaries, instruction)
+            group.next_round = partial(self._summarize_summaries, instruction, tokens)
         return chunks
 
-    def _summarize_summaries(self, instruction: str, group: RequestGroup) -> bool:
+    def _summarize_summaries(self, instruction: str, before: int, group: RequestGroup) -> bool:
         outputs = [request.outputs[0] for request in group.requests if request.outputs]
         if any(output.finish_reason == "length" for output in outputs):
             group.earlier_notices.append(notices.CUT_CHUNK)
         text = "\n\n".join(self._tokenizer.decode(output.token_ids) for output in outputs)
-        chunks = self._chunks(instruction, text, group, group.input_tokens)
+        chunks = self._chunks(instruction, text, group, before)
         index, group.requests = group.requests[0].index, []
         return bool(self._fill(group, index, chunks, self._sources.tokenize(chunks)).requests)
 
