@@ -7,7 +7,7 @@ import pytest
 from seq2onnx.documents import icu
 from seq2onnx.documents.files import read_file
 from seq2onnx.errors import InputError
-from tests.support.document_files import hostile, translated, words
+from tests.support.document_files import backwards, hostile, translated, words
 
 
 def test_only_the_values_that_are_strings_change():
@@ -16,8 +16,18 @@ def test_only_the_values_that_are_strings_change():
     assert output == source % ("CAFÉ", 'SAY \\"HI\\"', "IT'S {{name}}\\nAND SO")
 
 
-def test_a_stray_brace_is_text():
-    assert translated("a.json", '["type { here"]') == '["TYPE { HERE"]'
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ("type { here", "HERE { TYPE"),
+        ("delete '{name}' now", "NOW '{name}' DELETE"),
+        ("we <3 '{{name}}'", "'{{name}}' <3 WE"),
+        ("see l'{{name}} and %{n}", "%{n} AND L’{{name}} SEE"),
+        ("{} of {}.", "{} OF {}."),
+    ],
+)
+def test_a_message_without_cases_suits_icu_and_other_libraries(message, expected):
+    assert json.loads(translated("a.json", json.dumps([message]), backwards)) == [expected]
 
 
 def test_each_case_is_translated_and_a_plural_gains_the_languages_categories():

@@ -1,15 +1,32 @@
 """Reads a JSON file of messages. Each string that is no key is a message, in ICU's syntax or plain."""
 
 import json
+from collections.abc import Iterator
 
 import regex
 
 from seq2onnx.documents import icu
-from seq2onnx.documents.segments import Document, Quoted, Segment, Slot, Template, Text, check_depth
+from seq2onnx.documents.inline import Item, settled, split_tags
+from seq2onnx.documents.segments import (
+    Document,
+    Kind,
+    Mark,
+    Quoted,
+    Segment,
+    Slot,
+    Template,
+    Text,
+    check_depth,
+)
 from seq2onnx.errors import InputError
 
 _TOKEN = regex.compile(r'(?P<string>"(?:[^"\\]++|\\.)*+"?)(?P<key>\s*+:)?|[\[\]{}]')
-_CHOICE = regex.compile(r",\s*+(?:plural|select|selectordinal)\s*+,")
+_CHOICE = regex.compile(r"\{[^{},]++,\s*+(?:plural|select|selectordinal)\s*+,")
+_ARGUMENT = r"[$%#]?(?:\{\{[^{}]*+\}\}|\{[^{}]*+\})|[{}]"
+# A line break, or an argument with any apostrophes around it, which in ICU make it text.
+_KEPT = regex.compile(rf"(\n|'(?:{_ARGUMENT})'|{_ARGUMENT})")
+_SYNTAX = regex.compile(r"[{}]|<(?=[/\p{L}]|\d++/?>)|'(?=['<]|\Z)")
+_LOOKALIKES = {"{": "(", "}": ")", "<": "‹", "'": "’"}
 
 
 def read(text: str, language: str | None) -> Document[str]:
@@ -35,13 +52,30 @@ def read(text: str, language: str | None) -> Document[str]:
 
 
 def _message(text: str, language: str | None, line: int) -> Document[str]:
+    """Read a message. Only one with a plural or a select is sure to be ICU, and may use its quoting."""
     try:
-        return icu.read(text, language, line)
+        if _CHOICE.search(text):
+            return icu.read(text, language, line)
+        return Slot(settled(list(split_tags(text, _items)), line), _escape, line)
     except InputError as error:
-        slot = Slot([Text(text, text)], str, line)
-        if _CHOICE.search(text):  # a stray brace is a fault only in a message that is meant as ICU
-            slot.segments = [Segment([text], line, error)]
-        return slot
+        failed = Template([text])
+        failed.segments = [Segment([text], line, error)]
+        return failed
+
+
+def _items(text: str) -> Iterator[Item]:
+    for index, part in enumerate(_KEPT.split(text)):
+        if part == "\n":
+            yield Mark(Kind.POINT, part, part)
+        elif index % 2:
+            yield Mark(Kind.WORD, part, is_ordered=part == "{}")
+        else:
+            yield Text(part.replace("''", "'"), part)
+
+
+def _escape(text: str) -> str:
+    """Replace what ICU would take for syntax with similar characters, which every library takes for text."""
+    return str(_SYNTAX.sub(lambda found: _LOOKALIKES[found[0]], text))
 
 
 def _quoted(text: str) -> str:

@@ -19,7 +19,7 @@ _ENTRY = regex.compile(
         (?P<forms>(?:\s*+msgstr(?:\[\d++\])?(?P<form>{_STRINGS}))++)? )?""",
     regex.VERBOSE,
 )
-_FLAGS = regex.compile(r"(?mr)^#([,~])(.*)")  # an obsolete entry's own flags stand before its #~
+_FLAGS = regex.compile(r"(?m)^#([,~])(.*)")  # an obsolete entry's own flags stand before its #~
 _FORMAT = regex.compile(r"(?<![^\s,])(?!no-)([\w+-]{1,20})-format")
 _PREVIOUS = regex.compile(r"(?m)^(?=#\|)|\Z")
 _ESCAPE = regex.compile(r"\\([0-7]{1,3}|.)")
@@ -28,8 +28,10 @@ _ESCAPES = dict.fromkeys(range(32)) | {ord(character): f"\\{name}" for name, cha
 _RULE = regex.compile(r"\s*+nplurals\s*+=\s*+([1-9])\s*+;\s*+plural\s*+=([^;]++)")
 _ENGLISH_RULE = "nplurals=2; plural=(n != 1);"
 _UTF8 = "text/plain; charset=UTF-8"
-_COUNT = regex.compile(r"%.*[diu]|%n|.*\b(?:n|num|number|count)\b.*")
-_NAMED = regex.compile(r"%(?:[({<]|\d++\$|L?\d++\Z|n\Z)|\{\w|\$")
+_COUNT = regex.compile(r"%.*[diu]|%n|.*<PRI.*|.*\b(?:n|num|number|count)\b.*")
+# As in "_Open", "Save &As" and "E&xit", but not in "R&D", "file_name" or "&amp;".
+_SHORTCUT = regex.compile(r"(?=[&_]?\p{L})([^&_\n]*+)((?<!\S)[&_](?=\p{L})|&(?=\p{Ll}))([^&_;\n]{1,60})")
+_NAMED = regex.compile(r"%(?:[({]|<(?!PRI)|\d++\$|L?\d++\Z|n\Z)|\{\w|\$")
 
 
 class _Syntax(NamedTuple):
@@ -44,8 +46,10 @@ class _Syntax(NamedTuple):
 
 
 _FIELD = r"\{(?:[^{}]++|\{[^{}]*+\})*+\}"
-_CONVERSION = r"(?:\([^()]*+\)|<\w++>|\d++\$)?[-+ #0'_^]*+[\d*.$]*+[hlLqjzt]{0,2}[a-zA-Z@]"
-_PRINTF = _Syntax(regex.compile(rf"(%%|%\{{\w++\}}|%[\d$]*+<PRI\w++>|%{_CONVERSION})"), "%")
+# C's %<PRIu64> and Ruby's %<name>s, which are no tags.
+_ANGLED = r"%[-+#\d*.$]*+<PRI\w++>|%<\w++>[\d.]*+[a-z]"
+_CONVERSION = r"%(?:\([^()]*+\)|\d++\$)?[-+ #0'_^]*+[\d*.$]*+[hlLqjzt]{0,2}[a-zA-Z@]"
+_PRINTF = _Syntax(regex.compile(rf"(%%|%\{{\w++\}}|{_ANGLED}|{_CONVERSION})"), "%")
 _BRACES = _Syntax(regex.compile(rf"(\{{\{{|\}}\}}|{_FIELD})"), "[{}]")
 _NUMBERED = _Syntax(regex.compile(r"(%L?\d++|%n)"), r"%(?=L?[\dn])", "% ")
 _PLAIN = _Syntax(regex.compile(r"(?!)"), "(?!)")
@@ -119,7 +123,7 @@ class _Entry:
 
     def __init__(self, entry: regex.Match[str], line: int, counts: Sequence[Sequence[int]]) -> None:
         self._entry, self._forms = entry, entry.captures("form")
-        self._flags = flags = _FLAGS.search(entry["comments"])
+        self._flags = flags = [None, *_FLAGS.finditer(entry["comments"])][-1]
         formats = _FORMAT.findall(flags[2]) if flags and flags[1] == "," else []
         syntax = _SYNTAXES.get(formats[-1], _PRINTF) if formats else _PLAIN
         singular, messages = _decoded(entry["singular"]), list[tuple[str, int | None]]()
@@ -182,7 +186,12 @@ def _slot(message: str, syntax: _Syntax, count: int | None, line: int) -> Slot:
                 for each in filter(None, regex.split("(\n)", part)):
                     yield Mark(Kind.POINT, each, each) if each == "\n" else Text(each, each)
 
-    run = list(split_tags(message, items))
+    run: list[Item | Tag] = []
+    # The letter of a menu's shortcut may not be in the translation, so its first letter takes the sign.
+    if shortcut := _SHORTCUT.fullmatch(message):
+        run, message = [Mark(Kind.POINT, shortcut[2])], shortcut[1] + shortcut[3]
+    for index, part in enumerate(regex.split(f"(?<!%)({_ANGLED})", message)):
+        run += items(part) if index % 2 else split_tags(part, items)
     # A tag that holds a directive may not move past an unnamed one.
     has_order = len(directives) > 1 and not all(map(_NAMED.match, directives))
     if has_order and any(isinstance(tag, Tag) and syntax.directive.search(tag.source) for tag in run):

@@ -29,7 +29,7 @@ _DASH = r"(?:[-–—♪]|>>|&gt;&gt;)"
 _NEW_SPEAKER = regex.compile(rf"{_CODES}(?:{_DASH}|<v[ .]|\[|\p{{Lu}}{{2,20}}:)")
 # A line break, a position such as {\an8}, a word's time in karaoke, and the signs of dialogue and song.
 _POINT = regex.compile(rf"(\r?\n|\{{\\[^{{}}]*+\}}|<\d++:[\d:.]++>|(?<=\A{_CODES}){_DASH} *+| ?♪)")
-_REOPENED = regex.compile(r"</([ibu])>\r?\n<\1>")
+_REOPENED = regex.compile(r"</([ibu])>[ \r]*+\n<\1>")
 # A short word with a capital may be a title such as "Mr.", which is left to the sentence splitter.
 _END = regex.compile(r"(?r)[\p{Sentence_Terminal}…\])](?<!\b\p{Lu}\p{Ll}{0,3}\.)[\"'”’»]*\Z")
 # SubRip has no escapes, so a similar character replaces one that would be taken for markup.
