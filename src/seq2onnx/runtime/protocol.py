@@ -65,6 +65,7 @@ class Limits:
     target_length: int | None = None  # how many tokens the decoder can be fed, the start token included
     has_shortlist: bool = False  # whether the engine can cut the vocabulary down to a few candidates
     attention_heads: int = 0  # how many cross-attention heads can give their weights, in all layers together
+    repeats_sources: bool = False  # whether `keep` may name a source several times, before the first step
 
     @classmethod
     def of(cls, shapes: Shapes) -> Limits:

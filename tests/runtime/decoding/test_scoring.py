@@ -10,7 +10,8 @@ from tests.support import tiny
 from tests.support.engines import random_engine
 
 A, B, C, D = tiny.random_ids(0, 9, 4, 6, 7)
-# The number of targets for each source, and their lengths: rounds, beams, and beams in two uneven rounds.
+# The number of targets for each source, and their lengths: rounds, beams (or one round on the native
+# engine), and beams in two uneven rounds.
 SHAPES = [(2, [5, 1, 70]), (5, [2, 1, 3]), (35, [1, 2])]
 
 

@@ -17,6 +17,7 @@ Row = tuple[Tokens, list[float]]  # a target, and the list that its tokens' log-
 _MOST_LOGITS = 1 << 23  # 32 MB a step
 _MOST_TOKENS = 64
 _MOST_BEAMS = 32
+_ONE_ROUND_TOKENS = 192
 
 
 def score_targets(
@@ -43,18 +44,26 @@ def _score_sources(engine: Engine, sources: Sequence[Tokens], rows: list[list[Ro
     """Score sources that have the same number of targets, in rounds that each begin at the start token.
 
     A round takes one target of each source, many tokens at a step. Where the targets are many and short, it
-    takes fewer steps to run them side by side as beams, one token at a step.
+    takes fewer steps to run them side by side as beams, one token at a step. A little work goes in one round
+    if the engine can repeat a source, since every step reads all the decoder's weights.
     """
     count, longest = len(rows[0]), max(len(target) for target, _ in chain(*rows))
-    beams = min(count, _MOST_BEAMS) if min(count, _MOST_BEAMS) > longest else 1
+    repeats = (
+        engine.limits.repeats_sources and count > 1 and len(sources) * count * longest <= _ONE_ROUND_TOKENS
+    )
+    beams = min(count, _MOST_BEAMS) if min(count, _MOST_BEAMS) > longest and not repeats else 1
     budget = _MOST_LOGITS // engine.limits.target_vocabulary if beams == 1 else 0
     batch, done = engine.open(beams), 0
     while done < len(sources):
         end = done + batch.room([len(source) for source in sources[done : done + WINDOW]])
         batch.add(sources[done:end])
-        for first in range(0, count, beams):
-            taken = [each[first : first + beams] for each in rows[done:end]]
-            _score_round(batch, taken, beams, start, budget, is_last=first + beams >= count)
+        if repeats:
+            batch.keep(np.arange(end - done, dtype=np.int64).repeat(count))
+            rounds = [[[row] for row in chain(*rows[done:end])]]
+        else:
+            rounds = [[each[at : at + beams] for each in rows[done:end]] for at in range(0, count, beams)]
+        for taken in rounds:
+            _score_round(batch, taken, beams, start, budget, is_last=taken is rounds[-1])
         done = end
 
 

@@ -42,7 +42,7 @@ class NativeEngine:
         self._most_workers = min(_MAX_WORKERS, usable_cores())
         stamps = Stamps([layout, *data_files])
         self.layout = Layout.read(layout)
-        self.limits = replace(limits, has_shortlist=self.layout.shortlist is not None)
+        self.limits = replace(limits, has_shortlist=self.layout.shortlist is not None, repeats_sources=True)
         try:
             self._check_limits()
             weights = Weights(
