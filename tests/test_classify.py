@@ -243,3 +243,10 @@ def test_the_self_check_finds_a_wrong_engine(tmp_path, monkeypatch, labels):
     monkeypatch.setattr(NativeClassifier, "classify", lambda *arguments: classify(*arguments) * 1.1)
     with pytest.raises(CheckError, match="native kernels differ from the checkpoint"):
         seq2onnx.export(classifiers.checkpoint(labels=labels), tmp_path / "out")
+
+
+@pytest.mark.external
+def test_a_published_model_tells_praise_from_blame(exported):
+    model, labels = seq2onnx.load(exported("google-t5/t5-small", precision="int8")), ["positive", "negative"]
+    results = model.classify(["A wonderful film.", "A dull mess."], labels, prefix="sst2 sentence: ")
+    assert [result[label] > 0.9 for result, label in zip(results, labels, strict=True)] == [True, True]

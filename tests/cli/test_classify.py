@@ -90,3 +90,10 @@ def test_verify_compares_each_engine_with_the_checkpoint(cli):
     status, out, _ = cli("verify", folder, "--against", classifiers.checkpoint(activation_function="relu"))
     assert status == 1 and "FAIL labels against the source" in out
     assert "has no classification head" in cli("verify", folder, "--against", tiny.checkpoint("bart")).err
+
+
+def test_a_file_that_generate_takes_for_a_document_is_read_line_by_line(cli, tmp_path):
+    source, output = tmp_path / "in.md", tmp_path / "out.md"
+    source.write_text("\n".join(TEXTS))
+    assert cli("classify", classifiers.export(), *FLAGS, "--input", source, "--output", output).status == 0
+    assert output.read_text().splitlines() == [next(iter(result)) for result in expected()]

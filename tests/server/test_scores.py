@@ -83,7 +83,7 @@ def test_a_generative_model_classifies(server, model):
 
 
 def test_a_classifier_is_served_and_generates_nothing(serving):
-    folder, texts = classifiers.export(), ["the house", "", "a tree"]
+    folder, texts = classifiers.export("mbart"), ["the house", "", "a tree"]
     fields = {"labels": ["sport", "cats"], "hypothesis_template": "On {}", "multi_label": True}
     with serving(folder=folder) as server:
         assert_classified(
@@ -97,6 +97,7 @@ def test_a_classifier_is_served_and_generates_nothing(serving):
         ):
             status, reply = server.call(body, path)
             assert status == 400 and "generates no text" in reply
+        assert server.call(None, "/languages") == (200, "[]")
 
 
 @pytest.mark.parametrize(

@@ -129,6 +129,8 @@ class Models:
             runner.engine.threads.share(self._callers)
         try:
             model.languages = ModelLanguages(runner.tokenizer, self._config.languages.get(model.name, ()))
+            if runner.is_classifier:  # an mBART has language codes, and still translates nothing
+                model.languages.targets_of.clear()
             return LoadedModel(model.name, runner, self._config, model.metrics)
         except Seq2OnnxError as error:
             raise type(error).naming("Cannot serve {}. {}", model.name, error) from None

@@ -1,4 +1,4 @@
-"""Builds a classifier's one graph, with the inputs and the output that Optimum and transformers.js expect."""
+"""Builds a classifier's one graph, with the inputs and the output that Optimum expects."""
 
 from __future__ import annotations
 
