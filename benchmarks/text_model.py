@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 import seq2onnx
 from seq2onnx.convert.graph.text.extraction import without_loop
 from seq2onnx.formats.textfiles import read_lines
-from seq2onnx.runtime.single_file import run, text_feed
+from seq2onnx.runtime.ort.single_file import run, text_feed
 from tests.support.single_file import open_loop
 from tests.support.text_graphs import Graphs, published_tokenizer
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from seq2onnx.runtime.single_file import from_bytes, run, text_feed
+from seq2onnx.runtime.ort.single_file import from_bytes, run, text_feed
 from tests.consumers.oracle import GERMAN, PROMPTS, T5, oracle_for
 from tests.support.single_file import open_loop
 from tests.support.text_graphs import arbitrary_texts

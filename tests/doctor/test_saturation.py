@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import pytest
 
-from seq2onnx.doctor.graph_checks import can_saturate, int8_matrices
+from seq2onnx.doctor.saturation import can_saturate, int8_matrices
 from seq2onnx.runtime.foreign.reader import read_graph
 from tests.support.other_exports import write_signature
 

@@ -8,10 +8,10 @@ import onnx_ir as ir
 from seq2onnx.convert.graph.builder import Builder
 from seq2onnx.convert.graph.text.arrays import Array, Scope
 from seq2onnx.convert.graph.text.languages import TargetLanguage
-from seq2onnx.convert.graph.text.model import GraphTokenizer
+from seq2onnx.convert.graph.text.tokenizer import GraphTokenizer
 from seq2onnx.options import GenerationOptions
 from seq2onnx.runtime.ort.arrays import padded
-from seq2onnx.runtime.single_file import from_bytes, to_bytes
+from seq2onnx.runtime.ort.single_file import from_bytes, to_bytes
 from seq2onnx.sources.hub import locate, read_json
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.tokenizer.config import FILE_NAMES

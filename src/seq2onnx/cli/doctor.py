@@ -28,6 +28,7 @@ def doctor(
     Example: seq2onnx doctor flan-t5-small-onnx
     """
     from seq2onnx.doctor.api import diagnose
+    from seq2onnx.doctor.trial import DEFAULT_TEXT, Trial
 
     report = diagnose(
         path,
@@ -36,8 +37,7 @@ def doctor(
         tokenizer=tokenizer,
         checkpoint=checkpoint,
         generate=generate,
-        text=text,
-        tgt_lang=tgt_lang,
+        trial=Trial(text or DEFAULT_TEXT, tgt_lang),
     )
     print(report.as_json() if as_json else report.as_text(), flush=True)
     if report.problems:

@@ -14,7 +14,7 @@ from seq2onnx.errors import OptionError, TokenizerError
 from seq2onnx.exporting.in_memory import is_name, save_tokenizer
 from seq2onnx.formats.json_files import Json
 from seq2onnx.loading.api import absolute_name, load
-from seq2onnx.loading.exported import check_numbering
+from seq2onnx.loading.trimmed import check_numbering
 from seq2onnx.model import Model
 from seq2onnx.sources.hub import locate
 from seq2onnx.sources.location import find_location

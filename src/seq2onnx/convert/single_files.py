@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from seq2onnx.convert.graph.single_file.inputs import LoopSettings, refuse_unhonoured
 from seq2onnx.convert.graph.single_file.model import build_loop
 from seq2onnx.convert.graph.single_file.saving import save_with_weights
+from seq2onnx.convert.graph.single_file.settings import LoopSettings, refuse_unhonoured
 from seq2onnx.convert.graph.text.model import build_text_model, check_expressible
 from seq2onnx.convert.graph.weights import StoredModel
 from seq2onnx.convert.spec import Spec, shapes_of

@@ -2,34 +2,24 @@
 
 from __future__ import annotations
 
-import math
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
-from seq2onnx.doctor.diagnosis import Diagnosis, FileSummary, Sample
-from seq2onnx.doctor.file_checks import DAMAGED, check_hashes, check_manifest, check_settings, check_storage
-from seq2onnx.doctor.graph_checks import (
-    check_graphs,
-    check_optional_inputs,
-    check_saturation,
-    explain_no_plan,
-)
+from seq2onnx.doctor.diagnosis import Diagnosis, FileSummary
+from seq2onnx.doctor.file_checks import DAMAGED, check_hashes, check_manifest, check_storage
+from seq2onnx.doctor.graph_checks import check_graphs, check_optional_inputs, explain_no_plan
 from seq2onnx.doctor.mending import export_again
 from seq2onnx.doctor.optimum import check_optimum, is_made_for_optimum
+from seq2onnx.doctor.saturation import check_saturation
+from seq2onnx.doctor.settings_checks import check_settings
 from seq2onnx.doctor.transformers_js import check_transformers_js, is_made_for_transformers_js
-from seq2onnx.errors import FolderError, InputError, OptionError, Seq2OnnxWarning, TokenizerError
-from seq2onnx.formats.json_files import Json
+from seq2onnx.doctor.trial import Trial
+from seq2onnx.errors import FolderError, InputError, OptionError, TokenizerError
 from seq2onnx.formats.manifest import parse_precision
-from seq2onnx.loading.exported import fetch_export, open_export
-from seq2onnx.model import Model
-from seq2onnx.runtime.cores import usable_cores
+from seq2onnx.runtime.foreign.data_files import data_names
 from seq2onnx.runtime.foreign.graphs import Graph
-from seq2onnx.runtime.foreign.opening import open_foreign
 from seq2onnx.runtime.foreign.plans import Plan
-from seq2onnx.runtime.foreign.sidecars import data_names
-from seq2onnx.runtime.ort.sessions import SessionSettings
-from seq2onnx.runtime.single_file import SingleFileLocation, SingleFileRunner
+from seq2onnx.runtime.single_file import SingleFileLocation
 from seq2onnx.sources.hub import locate
 from seq2onnx.sources.location import Location, find_location
 from seq2onnx.verify.report import Effect, Finding, Runtime, everywhere, in_libraries
@@ -42,9 +32,6 @@ _WHOLE_LOOP = (
     "them the exported folder."
 )
 
-_DEFAULT_TEXT = "translate English to German: The house is wonderful."
-_NEW_TOKENS = 20
-
 
 def diagnose(
     path: str | Path,
@@ -54,13 +41,11 @@ def diagnose(
     tokenizer: str | None = None,
     checkpoint: str | None = None,
     generate: bool | None = None,
-    text: str | None = None,
-    tgt_lang: str | None = None,
+    trial: Trial | None = None,
 ) -> Diagnosis:
     """Examine a folder, an ONNX file or a Hub repository, and say where it works and how to mend it.
 
-    `checkpoint` is named in the mending commands. Unless `generate` is given, only a small model is run, on
-    `text`. That catches faults which reading the graphs does not show.
+    `checkpoint` is named in the mending commands. Unless `generate` is given, only a small model is run.
     """
     precision = None if precision is None else parse_precision(precision)
     location, supplier = find_location(path, revision), tokenizer or checkpoint
@@ -69,8 +54,7 @@ def diagnose(
         subject = Subject(whole, precision, None, checkpoint)  # one graph of ours stands for its folder
     if subject.manifest and subject.manifest.is_classifier:
         raise OptionError(f"{subject.location.label} is a classifier. Check it with seq2onnx verify.")
-    language = {"tgt_lang": tgt_lang} if tgt_lang else {}
-    run = _Examination(subject, generate, text or _DEFAULT_TEXT, language, Diagnosis(subject.location.label))
+    run = _Examination(subject, generate, trial or Trial(), Diagnosis(subject.location.label))
     if subject.single_file:
         run.examine_single_file(subject.single_file)
     else:
@@ -84,8 +68,7 @@ class _Examination:
 
     subject: Subject
     generate: bool | None
-    text: str
-    language: Json  # the option `tgt_lang`, if it was given
+    trial: Trial
     report: Diagnosis
 
     def examine_single_file(self, file: SingleFileLocation) -> None:
@@ -101,7 +84,7 @@ class _Examination:
             data_names(file.location, graph)
             report.findings += check_optional_inputs(self.subject, file)
             if self._may_load([graph]):
-                report.sample = self._sample_single_file(file)
+                report.sample = self.trial.run_single_file(file, self.subject.supplier)
             else:
                 self._note_size([graph])
         except (InputError, OptionError, TokenizerError) as error:
@@ -146,7 +129,7 @@ class _Examination:
 
     def _try_out(self) -> None:
         try:
-            self.report.sample = self._sample_steps()
+            self.report.sample = self.trial.run(self.subject)
         except OptionError as error:
             self.report.notes.append(f"No text was generated. {error}")
         except (FolderError, TokenizerError) as error:
@@ -154,35 +137,6 @@ class _Examination:
             effects = (everywhere(Effect.UNRELIABLE) if is_shared else {}) | {Runtime.SEQ2ONNX: Effect.FAILS}
             cause = f"A short generation failed: {error}"
             self.report.findings.append(Finding("generation", cause, effects, export_again(self.subject)))
-
-    def _sample_steps(self) -> Sample:
-        """Generate greedily with an export's step graphs. Raise `FolderError` if a score is not finite."""
-        subject, precision = self.subject, self.subject.precision
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Seq2OnnxWarning)  # the findings say the same
-            if subject.manifest:
-                model = open_export(fetch_export(subject.location.source, precision), precision)
-            else:
-                model = Model(*open_foreign(subject.location, precision, supplier=subject.supplier))
-        greedy: Json = {"num_beams": 1, "num_return_sequences": 1, "do_sample": False, **self.language}
-        result = model.generate(self.text, max_new_tokens=_NEW_TOKENS, min_new_tokens=1, **greedy)
-        if not math.isfinite(model.score(self.text, result.token_ids, **self.language)[0].score):
-            raise FolderError(
-                "The logits are not finite. T5 overflows like this when it is simply cast to fp16."
-            )
-        return Sample(self.text, result.text)
-
-    def _sample_single_file(self, file: SingleFileLocation) -> Sample:
-        """Generate with a model.onnx or text_model.onnx. Raise `FolderError` if the score is not finite."""
-        tokenizer = None if file.record.with_tokenizer else file.tokenizer(self.subject.supplier)
-        runner, given = SingleFileRunner(file, SessionSettings(usable_cores()), tokenizer), {**self.language}
-        if "max_new_tokens" in runner.settable:
-            given["max_new_tokens"] = max(_NEW_TOKENS, runner.defaults.length_limits()[0])
-        text = self.text.removeprefix(runner.defaults.prefix)
-        (answer,) = runner.answers([text], runner.settings(given))
-        if not math.isfinite(answer.score):
-            raise FolderError("The scores are not finite, so the file's weights are damaged.")
-        return Sample(text, answer.text)
 
     def _may_load(self, graphs: list[Graph]) -> bool:
         return _size(graphs) <= LARGE_BYTES if self.generate is None else self.generate

@@ -1,25 +1,21 @@
-"""Finds the files of an export that are unreadable, missing, incomplete, or unlike its manifest's hashes."""
+"""Finds the files of an export that are unreadable, missing, or unlike the hashes in its manifest."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
 
-from seq2onnx.doctor.mending import export_again, save_from_checkpoint, set_keys
-from seq2onnx.errors import FolderError, Seq2OnnxError
-from seq2onnx.formats.families import family_of
+from seq2onnx.doctor.mending import export_again
+from seq2onnx.errors import FolderError
 from seq2onnx.formats.manifest import FileRecord, Manifest, faulty_files
 from seq2onnx.loading.exported import check_files, fetch_export
-from seq2onnx.runtime.foreign.sidecars import CONFIG, GENERATION_CONFIG, Sidecars, data_names
-from seq2onnx.tokenizer.config import FILE_NAMES, has_vocabulary
-from seq2onnx.verify.report import Effect, Finding, Report, Runtime, everywhere, in_libraries
+from seq2onnx.runtime.foreign.data_files import data_names
+from seq2onnx.verify.report import Effect, Finding, Report, Runtime, everywhere
 from seq2onnx.verify.subjects import Subject
 
 DAMAGED = "damaged-export"
 # People edit these on purpose, and so do the mending commands.
 _SETTINGS = ("config.json", "generation_config.json", "tokenizer_config.json")
-
-_SUPPLY = "seq2onnx can take it from the checkpoint instead, with --tokenizer."
 
 
 def check_storage(subject: Subject) -> Iterator[Finding]:
@@ -88,61 +84,3 @@ def _examined_files(manifest: Manifest, precision: str | None) -> dict[str, File
     files = [(each.encoder, each.decoder, each.single_file, each.shortlist) for each in others]
     stems = tuple(stem for names in files for stem in names if stem)
     return {name: record for name, record in manifest.files.items() if not name.startswith(stems)}
-
-
-def check_settings(subject: Subject) -> Iterator[Finding]:
-    """Report a config or a tokenizer that is missing or unreadable, and the keys that a config lacks."""
-    # Bare ONNX Runtime reads none of these files.
-    effects = in_libraries(Effect.FAILS)
-    effects[Runtime.SEQ2ONNX] = Effect.CAVEAT if subject.supplier else Effect.FAILS
-    for name, loader, content in (
-        (CONFIG, "AutoConfig", subject.config),
-        (GENERATION_CONFIG, "GenerationConfig", subject.generation_config),
-    ):
-        if content is None and subject.sidecars.own([name]):
-            broken, mend = effects | {Runtime.SEQ2ONNX: Effect.FAILS}, save_from_checkpoint(subject, loader)
-            yield Finding("bad-config", f"{name} is not a JSON object.", broken, mend)
-            return
-    if subject.config is None:
-        cause = f"There is no {CONFIG}. {_SUPPLY}"
-        yield Finding("no-config", cause, effects, save_from_checkpoint(subject, "AutoConfig"))
-    else:
-        yield from _check_keys(subject)
-    if fault := _tokenizer_fault(subject):
-        yield Finding("no-tokenizer", fault, effects, save_from_checkpoint(subject, "AutoTokenizer"))
-
-
-def _tokenizer_fault(subject: Subject) -> str | None:
-    try:
-        if not has_vocabulary(subject.sidecars.own(FILE_NAMES), subject.config or {}):
-            return f"There is no tokenizer. {_SUPPLY}"
-        if subject.config is not None:
-            Sidecars(subject.location, subject.sidecars.graph).tokenizer()
-    except Seq2OnnxError as error:
-        return str(error)
-    return None
-
-
-def _check_keys(subject: Subject) -> Iterator[Finding]:
-    """Report a config that lacks its model type, or the ids of its start and end tokens."""
-    config = subject.config or {}
-    if not config.get("model_type"):
-        cause = f"{CONFIG} lacks `model_type`, by which Optimum and transformers.js choose the model's class."
-        mend = save_from_checkpoint(subject, "AutoConfig")
-        yield Finding("config-keys", cause, in_libraries(Effect.FAILS), mend)
-    settings = [*config.items(), *(subject.generation_config or {}).items()]
-    stated = {key for key, value in settings if value is not None}
-    if "bos_token_id" in stated:  # every runtime falls back on it
-        stated.add("decoder_start_token_id")
-    if missing := [key for key in ("decoder_start_token_id", "eos_token_id") if key not in stated]:
-        has_start = "decoder_start_token_id" in stated
-        effects = dict.fromkeys((Runtime.SEQ2ONNX, Runtime.TRANSFORMERS_JS), Effect.WRONG_TEXT)
-        if not has_start:
-            effects = dict.fromkeys((*effects, Runtime.OPTIMUM), Effect.FAILS)
-        mend, family = save_from_checkpoint(subject, "GenerationConfig"), family_of(config)
-        if family and family.has_usual_ids:
-            name = CONFIG if subject.generation_config is None else GENERATION_CONFIG
-            mend = set_keys(subject, {key: family.token_ids[key] for key in missing}, name)
-        keys, stage = " or ".join(f"`{key}`" for key in missing), "end" if has_start else "start"
-        cause = f"Neither {CONFIG} nor {GENERATION_CONFIG} gives {keys}, so generation cannot {stage}."
-        yield Finding("config-keys", cause, effects, mend)

@@ -12,7 +12,8 @@ from seq2onnx.formats.textfiles import read_lines
 from seq2onnx.jobs.glossary_header import Header
 from seq2onnx.jobs.lines import Line
 from seq2onnx.jobs.rows import format_of, listing
-from seq2onnx.jobs.tables.records import EXCELS_HINT, HEADER_WITHIN, Record, csv_records
+from seq2onnx.jobs.tables.header import EXCELS_HINT, HEADER_WITHIN
+from seq2onnx.jobs.tables.records import Record, csv_records
 
 _DELIMITERS = "\t;|,"  # where several fit, the one that terms are least likely to hold comes first
 

@@ -12,14 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from seq2onnx.errors import OptionError, notify
-from seq2onnx.formats.encodings import is_certain
 from seq2onnx.jobs.generating import Backend, Outcome
 from seq2onnx.jobs.lines import open_input
-from seq2onnx.jobs.output import AssembledFile, OutputFile, exclusive, record_of
+from seq2onnx.jobs.output import AssembledFile, OutputFile, exclusive
 from seq2onnx.jobs.reading import read_sheet
 from seq2onnx.jobs.record import Identity, Tally
-from seq2onnx.jobs.rows import BINARY_FORMATS, Row, Sheet, fold, format_of
-from seq2onnx.jobs.tables.records import HEADER_WITHIN
+from seq2onnx.jobs.resuming import recorded_encoding, version_1_misread
+from seq2onnx.jobs.rows import BINARY_FORMATS, Row, format_of
 from seq2onnx.jobs.writing import ResultList, Writer, choose_writer
 from seq2onnx.runtime.notices import Notices
 from seq2onnx.runtime.runner import OnDone
@@ -81,7 +80,7 @@ def run_job(
     if job.encoding and not is_text:
         raise OptionError(f"--encoding applies to text, and {job.input} is not text. Leave it out.")
     job.check()
-    encoding = job.encoding or (_recorded_encoding(job.output) if job.resume else None)
+    encoding = job.encoding or (recorded_encoding(job.output) if job.resume else None)
     file = open_input(job.input, encoding, is_text)
     sheet = read_sheet(file, job.column, job.quoting, job.sheet, format_of(job.output))
     result_name = job.output_column or "output"
@@ -101,7 +100,7 @@ def run_job(
             output.check_existing(job.resume)
         if output.done.finished:
             return Summary(output.done, output.done.rows)
-        if output.resumed_version == 1 and _version_1_misread(sheet, output.done.rows):
+        if output.resumed_version == 1 and version_1_misread(sheet, output.done.rows):
             notify(f"An earlier release may have misread rows of {job.input}, so the job starts from row 1.")
             output.start_again()
         resumed_rows, tokens = output.done.rows, 0
@@ -166,34 +165,3 @@ def _write(
         lines.append(writer.row(row, None if problem else outcome.text))
     done.rows += len(rows)
     return "".join(lines)
-
-
-def _recorded_encoding(output: Path) -> str | None:
-    """Return the encoding that a stopped job read its input in, since another release may guess otherwise."""
-    record = record_of(output)
-    if record is None or not isinstance(encoding := record.job.options.get("encoding"), str):
-        return None
-    if not is_certain(encoding) and not record.done.finished:
-        notify(
-            f"The job goes on reading its input as {encoding}. If that is wrong, pass --encoding, and "
-            "--overwrite instead of --resume."
-        )
-    return encoding
-
-
-def _version_1_misread(sheet: Sheet, rows_done: int) -> bool:
-    """Tell whether a release that wrote format version 1 may have split or counted these rows wrongly.
-
-    They took any quote for CSV's, any CR for a line's end, and a short row with the column's name for the
-    header.
-    """
-    if sheet.delimiter is None:
-        return False
-    for number, row in enumerate(islice(sheet.rows(), max(rows_done, HEADER_WITHIN))):
-        if number < HEADER_WITHIN and not row.cells[-1] and fold(sheet.column) in map(fold, row.cells):
-            return True
-        for cell in row.cells if number < rows_done else ():
-            has_stray_return = sheet.delimiter == "\t" and "\r" in cell and "\r\n" not in cell
-            if has_stray_return or (sheet.is_unquoted and cell.startswith('"')):
-                return True
-    return False

@@ -11,8 +11,9 @@ from typing import Any
 from seq2onnx.errors import FolderError, OptionError
 from seq2onnx.formats.manifest import PRECISIONS, parse_precision
 from seq2onnx.loading.cache import cached_export
-from seq2onnx.loading.exported import check_numbering, fetch_export, open_export
+from seq2onnx.loading.exported import fetch_export, open_export
 from seq2onnx.loading.fingerprint import is_same_model, model_fingerprint
+from seq2onnx.loading.trimmed import check_numbering
 from seq2onnx.model import Model
 from seq2onnx.runtime.cores import check_threads, thread_count
 from seq2onnx.runtime.devices import precision_on

@@ -27,9 +27,10 @@ from seq2onnx.verify.references import open_reference, trim_reference
 from seq2onnx.verify.report import Finding, Report
 from seq2onnx.verify.searches import check_searches, compare_with_cpu
 from seq2onnx.verify.sidecars import SourceSidecars, check_generation, check_tokenizer
-from seq2onnx.verify.single_file import TokenModel, check_file_alone, check_text_model
+from seq2onnx.verify.single_file import TokenModel, check_file_alone
 from seq2onnx.verify.steps import StepChecks, run_uncached
 from seq2onnx.verify.subjects import Settings, StepGraphs, Subject
+from seq2onnx.verify.text_model import check_text_model
 
 _NO_SOURCE = "Not compared with the source: add --against CHECKPOINT to prove the weights too."
 _NO_TOKENIZER = "Its tokenizer was compared with no other: add --against CHECKPOINT or --tokenizer."

@@ -18,17 +18,19 @@ from seq2onnx.formats.manifest import Manifest
 from seq2onnx.options import GenerationOptions
 from seq2onnx.runtime.cores import usable_cores
 from seq2onnx.runtime.ort.sessions import SessionSettings
-from seq2onnx.runtime.protocol import Engine, Ids, Need
 from seq2onnx.tokenizer import Tokenizer
 from seq2onnx.verify.cases import SAMPLE_TEXTS, Cases, stop_tokens
 from seq2onnx.verify.classifier import classifier_logits, compare_logits
-from seq2onnx.verify.limits import MISS_RATE_LIMIT, is_poor
+from seq2onnx.verify.limits import is_poor
 from seq2onnx.verify.measures import Reference
+from seq2onnx.verify.replay import judge_outputs
 from seq2onnx.verify.report import Finding
-from seq2onnx.verify.searches import check_searches, judge_outputs
-from seq2onnx.verify.single_file import TokenModel, check_text_model
+from seq2onnx.verify.searches import check_searches
+from seq2onnx.verify.shortlist import check_shortlist
+from seq2onnx.verify.single_file import TokenModel
 from seq2onnx.verify.steps import StepChecks
 from seq2onnx.verify.subjects import StepGraphs, our_graphs
+from seq2onnx.verify.text_model import check_text_model
 
 _TOKENS, _CACHED_STEPS, _SINGLE_FILE_STEPS = 48, 4, 6
 _SEARCHED_TOKENS = 4
@@ -39,8 +41,6 @@ _MOST_BYTES_IN_MEMORY = 1 << 29
 _LOSSY_REMEDY = "Try --calibration with your own texts, or a higher precision."
 _NOT_FINITE = "The checkpoint itself gives NaN or infinite scores. Its weights are damaged."
 _OUR_FAULT = "This is a fault in seq2onnx: please report it with the model's config.json."
-
-_MOST_TEXTS = 100
 
 
 def check_export(
@@ -92,7 +92,7 @@ def check_export(
         checks[precision] = _worst(precision, engines)
         if manifest.precisions[precision].shortlist:
             texts = samples.encode_pairs(tokenizer, defaults, held_out, manifest.shapes, _TOKENS)
-            checks[precision] |= _check_shortlist(subjects[-1], *texts, unscored)
+            checks[precision] |= check_shortlist(subjects[-1], *texts, unscored)
     return checks
 
 
@@ -160,40 +160,3 @@ def _require(finding: Finding, failure: str, remedy: str = _OUR_FAULT) -> None:
     if not finding.passed:
         summary = finding.summary.replace("KL", "KL divergence")
         raise CheckError(f"The {failure}: {summary}. {remedy} --no-check skips this check.")
-
-
-def _check_shortlist(
-    graphs: StepGraphs, sources: list[list[int]], decoder_ids: list[list[int]], unscored: int
-) -> dict[str, float]:
-    """Measure how often a shortlist misses the token that the whole head would choose, and warn if often."""
-    engine, subject = graphs.open(), f"The {graphs.precision} shortlist"
-    if not engine.limits.has_shortlist:
-        notify(f"{subject} is not checked, because the native engine cannot run on this machine.")
-        return {}
-    rate = _miss_rate(engine, sources, decoder_ids, unscored)
-    if rate > MISS_RATE_LIMIT:
-        notify(
-            f"{subject} misses {rate:.1%} of the best tokens. Give --calibration more lines with outputs "
-            "in the language that you need, or leave out --shortlist."
-        )
-    return {"shortlist_miss_rate": round(rate, 4)}
-
-
-def _miss_rate(
-    engine: Engine, sources: list[list[int]], decoder_ids: list[list[int]], unscored: int
-) -> float:
-    """Return the share of positions that are missed, leaving out each text's first `unscored`."""
-    step = -(-len(sources) // _MOST_TEXTS)
-    misses: list[bool] = []
-    for source, ids in zip(sources[::step], decoder_ids[::step], strict=True):
-        whole, shortlisted = (_best_tokens(engine, source, ids, each) for each in (False, True))
-        misses += (whole != shortlisted)[unscored:].tolist()
-    return sum(misses) / max(1, len(misses))
-
-
-def _best_tokens(engine: Engine, source: list[int], decoder_ids: list[int], shortlist: bool) -> Ids:
-    batch = engine.open(1)
-    batch.add([source])
-    logits = batch.step(np.array([decoder_ids], np.int64), Need(1, shortlist=shortlist))
-    assert logits.ids is not None
-    return logits.ids[:, 0]

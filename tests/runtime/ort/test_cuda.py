@@ -7,7 +7,7 @@ import seq2onnx
 from seq2onnx.errors import DeviceError
 from seq2onnx.loading.api import ModelChoice
 from seq2onnx.runtime.ort import cuda
-from seq2onnx.runtime.ort.sessions import machine_failures
+from seq2onnx.runtime.ort.failures import machine_failures
 from tests.support import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:Specified provider")

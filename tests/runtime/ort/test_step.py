@@ -6,7 +6,7 @@ import pytest
 import seq2onnx
 from seq2onnx.errors import FolderError
 from seq2onnx.runtime.ort import step
-from seq2onnx.runtime.ort.step import Binding
+from seq2onnx.runtime.ort.binding import Binding
 from seq2onnx.runtime.protocol import ALL_LOGITS, ENGINES, Need
 from tests.support import tiny
 from tests.support.checkpoints import FAMILIES, make_checkpoint

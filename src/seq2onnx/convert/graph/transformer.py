@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-import onnx_ir as ir
 
 from seq2onnx.convert.graph.builder import Builder, Operand, Value
+from seq2onnx.convert.graph.fusion import fuse_skip_norms
 from seq2onnx.convert.graph.linear import LinearLayers
 from seq2onnx.convert.spec import Attention, Embedding, FeedForward, Norm, Spec, Stack
 
@@ -64,7 +64,7 @@ def run_stack(
             x = residual(x, block, partial(attention, cross_attend, index, block))
         x = residual(x, layer.feed_forward, partial(_feed_forward, nn, layer.feed_forward))
     x = normalize(nn, stack.final_norm, x)
-    return _fuse_skip_norms(nn.b, sums, x)
+    return fuse_skip_norms(nn.b, sums, x)
 
 
 def output_logits(nn: LinearLayers, spec: Spec, x: Value, table: LinearLayers | None = None) -> Value:
@@ -100,23 +100,3 @@ def _feed_forward(nn: LinearLayers, block: FeedForward, x: Value) -> Value:
     if block.gate:
         hidden = b("Mul", hidden, nn.linear(x, block.up))
     return nn.linear(hidden, block.down)
-
-
-def _fuse_skip_norms(b: Builder, sums: Iterable[Value], result: Value) -> Value:
-    """Replace each residual Add node in `sums`, and the norm that reads it, by one fused ONNX node.
-
-    That saves a GPU one kernel launch. Return the graph's `result`, or the value that replaced it.
-    """
-    for total in sums:
-        add = total.producer()
-        norm = next((node for node in total.consumers() if node.op_type.endswith("LayerNormalization")), None)
-        if add is None or norm is None:
-            continue
-        epsilon = norm.attributes["epsilon"].value
-        fused = b.multiple(f"Skip{norm.op_type}", 4, *add.inputs, *norm.inputs[1:], epsilon=epsilon)
-        fused[1].name = fused[2].name = ""  # statistics for training, which WebGPU does not produce
-        b.graph.insert_before(norm, b.graph[-1])
-        ir.convenience.replace_all_uses_with([norm.outputs[0], total], [fused[0], fused[3]])
-        result = fused[0] if result is norm.outputs[0] else result
-        b.graph.remove([add, norm], safe=True)
-    return result

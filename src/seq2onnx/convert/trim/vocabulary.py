@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 
-from seq2onnx.convert.graph.text.bpe import read_bytes
+from seq2onnx.convert.graph.text.byte_level import read_bytes
 from seq2onnx.errors import OptionError
 from seq2onnx.formats.json_files import Json, read_object
 from seq2onnx.tokenizer import Tokenizer

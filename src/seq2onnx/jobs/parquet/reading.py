@@ -14,13 +14,9 @@ import pyarrow.parquet as pq
 
 from seq2onnx.errors import InputError, notify
 from seq2onnx.jobs.nested import check_path, first_step, text_at
-from seq2onnx.jobs.parquet.writing import (
-    BATCH_ROWS,
-    add_column,
-    pandas_categoricals,
-    pandas_labels,
-    write_groups,
-)
+from seq2onnx.jobs.parquet.arrays import is_text, leaves, python_values, unwrap
+from seq2onnx.jobs.parquet.metadata import add_column, pandas_categoricals, pandas_labels
+from seq2onnx.jobs.parquet.writing import BATCH_ROWS, write_groups
 from seq2onnx.jobs.rows import Results, Row, Sheet, find_column, fold
 from seq2onnx.jobs.values import as_text
 
@@ -30,8 +26,6 @@ _CODECS = {"UNCOMPRESSED": "none", "GZIP": "gzip", "BROTLI": "brotli", "ZSTD": "
 _NANOSECOND_RANGE = 2**63 // 1000  # in microseconds
 _READ_AS_BYTES = ("INTERVAL", "ENUM", "BSON")  # Parquet's types that Arrow lacks
 _UNDECODED = re.compile("[\udc80-\udcff]")
-
-_OUT_OF_RANGE = "<value out of range"  # what Arrow makes of a date that it cannot print
 
 
 def read_parquet(path: Path, column: str | None, with_cells: bool) -> Sheet:
@@ -47,7 +41,7 @@ def read_parquet(path: Path, column: str | None, with_cells: bool) -> Sheet:
         return ({names[index]: value} for value in batch.column(index))
 
     if pa.types.is_nested(table.schema.types[index]):
-        check_path(chain.from_iterable(map(holders, table.batches())), chosen, _unwrap, path)
+        check_path(chain.from_iterable(map(holders, table.batches())), chosen, unwrap, path)
     count = sum(map(len, table.batches()))
     if with_cells:
         _tell_of_periods(table.schema, path)
@@ -55,9 +49,9 @@ def read_parquet(path: Path, column: str | None, with_cells: bool) -> Sheet:
     def rows() -> Iterator[Row]:
         done = 0
         for batch in table.batches():
-            columns = list(map(_python_values, batch.columns, names)) if with_cells else []
+            columns = list(map(python_values, batch.columns, names)) if with_cells else []
             for position, holder in enumerate(holders(batch)):
-                text, problem = text_at(holder, chosen, _unwrap)
+                text, problem = text_at(holder, chosen, unwrap)
                 if _UNDECODED.search(text):
                     text, problem = "", "It holds bytes that are not UTF-8 text. Mend them."
                 values = [each[position] for each in columns]
@@ -79,7 +73,7 @@ def _choose_column(
     if wanted not in names:  # pandas' label ("review", "text") is called review.text
         names = [".".join(filter(None, labels[name])) if name in labels else name for name in names]
     field = schema.field(index := find_column(names, wanted, path))
-    if not any(map(_is_text, (leaf.type for leaf in _leaves(pa.nulls(0, field.type))))):
+    if not any(map(is_text, (leaf.type for leaf in leaves(pa.nulls(0, field.type))))):
         raise InputError(
             f"The column {field.name!r} of {path} holds {field.type}, not text. Pick another with --column, "
             "or convert it to strings."
@@ -189,75 +183,6 @@ def _explained(path: Path) -> Iterator[None]:
 
 
 def _has_distant_times(batch: Any) -> bool:
-    flat = chain.from_iterable(map(_leaves, batch.columns))
+    flat = chain.from_iterable(map(leaves, batch.columns))
     times = (leaf.cast(pa.int64()) for leaf in flat if leaf.type == pa.timestamp("us"))
     return any(abs(time or 0) > _NANOSECOND_RANGE for column in times for time in column.to_pylist())
-
-
-def _is_text(kind: Any) -> bool:
-    """Tell whether an Arrow type holds strings. A column of nulls alone counts too."""
-    if pa.types.is_dictionary(kind):
-        return _is_text(kind.value_type)
-    return kind in (pa.string(), pa.large_string(), pa.string_view(), pa.null())
-
-
-def _unwrap(value: Any) -> object:
-    """Convert an Arrow scalar one level deep: a struct, map or list to a dict, and a string to `str`.
-
-    Bytes that are not UTF-8 become surrogates, since writers may not check.
-    """
-    if not isinstance(value, pa.Scalar):
-        return value
-    if not value.is_valid:
-        return None
-    if isinstance(value, pa.DictionaryScalar | pa.ExtensionScalar):
-        return _unwrap(value.value)
-    if isinstance(value, pa.StructScalar):
-        return {field.name: value[index] for index, field in enumerate(value.type)}
-    if isinstance(value, pa.MapScalar):
-        return {str(entry[0].as_py()): entry[1] for entry in value.values}
-    if isinstance(value, pa.ListScalar):
-        return {str(index): each for index, each in enumerate(value.values)}
-    return value.as_buffer().to_pybytes().decode(errors="surrogateescape") if _is_text(value.type) else value
-
-
-def _leaves(array: Any) -> Iterator[Any]:
-    """Yield the flat arrays inside an array of structs, lists or maps, or else the array itself."""
-    if pa.types.is_struct(array.type):
-        children = array.flatten()
-    elif pa.types.is_nested(array.type):
-        children = [array.values]
-    else:
-        children = []
-        yield array
-    for child in children:
-        yield from _leaves(child)
-
-
-def _python_values(column: Any, name: str) -> list[object]:
-    """Convert an Arrow column to a list of Python values. Times that Python cannot hold become text."""
-    if _is_text(column.type):
-        plain = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
-        encoded = plain.cast(pa.large_binary()).to_pylist()
-        return [None if data is None else data.decode(errors="replace") for data in encoded]
-    try:
-        for leaf in _leaves(column):
-            if leaf.type == pa.time64("ns"):
-                leaf.cast(pa.time64("us"))  # this raises where to_pylist would drop nanoseconds
-        return list(column.to_pylist())
-    except (ValueError, OverflowError):  # Python's times lack nanoseconds, and years after 9999
-        return _printed(column, name)
-
-
-def _printed(column: Any, name: str) -> list[object]:
-    refusal = InputError(
-        f"The column {name!r} holds {column.type} values that only Parquet can keep. "
-        "Give --output a name that ends in .parquet."
-    )
-    try:
-        texts = column.cast(pa.string()).to_pylist()
-    except pa.ArrowException as error:
-        raise refusal from error
-    if any(text and text.startswith(_OUT_OF_RANGE) for text in texts):
-        raise refusal
-    return list(texts)

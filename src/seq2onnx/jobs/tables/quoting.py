@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
 
-from seq2onnx.jobs.tables.records import DELIMITERS, Record, without_break
+from seq2onnx.jobs.tables.header import DELIMITERS
+from seq2onnx.jobs.tables.records import Record, without_break
 
 # Writers of these always quote by CSV's rules, unless there is one column and so nothing to delimit.
 _CSV_DELIMITERS = ",;"

@@ -10,15 +10,9 @@ from itertools import dropwhile
 from seq2onnx.errors import OptionError, notify
 from seq2onnx.jobs.lines import BYTE_ORDER_MARK, InputFile, Line
 from seq2onnx.jobs.rows import Row, Sheet, find_column
+from seq2onnx.jobs.tables.header import Header, find_header
 from seq2onnx.jobs.tables.quoting import Quoting, decide_quoting
-from seq2onnx.jobs.tables.records import (
-    Header,
-    Record,
-    csv_records,
-    find_header,
-    join_stray_returns,
-    plain_records,
-)
+from seq2onnx.jobs.tables.records import Record, csv_records, join_stray_returns, plain_records
 
 _NO_HEADER = "If there is no header, rename the file to end in .txt."
 

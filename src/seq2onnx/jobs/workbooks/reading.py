@@ -18,7 +18,8 @@ from openpyxl.utils import get_column_letter
 from seq2onnx.errors import InputError, OptionError, Seq2OnnxError, notify
 from seq2onnx.jobs.lines import Line
 from seq2onnx.jobs.rows import Row, Sheet, find_column, fold
-from seq2onnx.jobs.tables.records import SAMPLE_LINES, Header, Record, choose_header, header_candidates
+from seq2onnx.jobs.tables.header import SAMPLE_LINES, Header, choose_header, header_candidates
+from seq2onnx.jobs.tables.records import Record
 from seq2onnx.jobs.workbooks.cells import read_cell
 from seq2onnx.jobs.workbooks.sheet_xml import Extent, has_placeholders, measure
 from seq2onnx.jobs.workbooks.writing import MAX_COLUMNS, MAX_ROWS, copy_workbook

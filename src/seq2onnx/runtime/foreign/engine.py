@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from seq2onnx.errors import FolderError
-from seq2onnx.formats.families import family_of, is_t5
+from seq2onnx.formats.families import is_t5
 from seq2onnx.formats.json_files import Json
-from seq2onnx.runtime.foreign.batches import Array, CachedBatch, Parts, PrefixBatch, Session, caches_connect
-from seq2onnx.runtime.foreign.graphs import FLOAT, FLOAT16, Graph
+from seq2onnx.runtime.foreign.batches import CachedBatch, Parts, PrefixBatch, caches_connect
+from seq2onnx.runtime.foreign.heads import TiedHead
 from seq2onnx.runtime.foreign.plans import EXPORT_AGAIN, Plan
+from seq2onnx.runtime.foreign.sessions import Array, Session
 from seq2onnx.runtime.ort.sessions import SessionSettings
 from seq2onnx.runtime.protocol import ALL_LOGITS, Limits
 
@@ -36,7 +37,7 @@ class ForeignEngine:
             Session(plan.encoder, folder, settings) if plan.encoder else None,
             first,
             Session(plan.later, folder, settings) if plan.later else first if plan.has_cache else None,
-            _tied_head(plan.decoder, config) if plan.decoder.is_headless else None,
+            TiedHead.read(plan.decoder, config) if plan.decoder.is_headless else None,
         )
         if any(graph.frozen for graph in plan.graphs):
             self._check_dynamic_axes()
@@ -72,40 +73,3 @@ class ForeignEngine:
             raise FolderError(
                 f"{self._path} was traced at one length and gives wrong results at others. {EXPORT_AGAIN}."
             )
-
-
-def _tied_head(graph: Graph, config: Json) -> Callable[[Array], Array]:
-    """Return the output head of a graph that was exported without one, made from its embedding."""
-    stored = graph.embedding(graph.tokens)
-    assert stored is not None
-    table, row = np.empty(stored.shape, np.float32), 0  # [vocabulary, hidden_size]
-    for block in graph.blocks(stored):
-        table[row : row + len(block)] = block
-        row += len(block)
-    scale = np.float32(stored.shape[1] ** -0.5 if is_t5(config) else 1.0)
-
-    def head(states: Array) -> Array:
-        flat = states.reshape(-1, states.shape[-1]).astype(np.float32) * scale
-        logits: Array = (flat @ table.T).reshape(*states.shape[:-1], -1)
-        return logits
-
-    return head
-
-
-def why_head_is_lost(graph: Graph, config: Json) -> str | None:
-    """Say why a graph's embedding cannot replace its missing output head, or return None if it can."""
-    family = family_of(config)
-    if family is None:
-        return f"how the head of model type {config.get('model_type')!r} uses the embedding is not known"
-    if not family.is_tied(config):
-        return "the head is not tied to the embedding, so its weights are only in the checkpoint"
-    if config.get("scale_decoder_outputs") is False:  # Transformers 5 says "tied" of every T5
-        return "scale_decoder_outputs is false, which marks a head that is not tied to the embedding"
-    if family.logits_bias == "trained":
-        return f"{family.name}'s head adds a bias, which is only in the checkpoint"
-    table = graph.embedding(graph.tokens)
-    if table is None or table.offset is None or table.element not in (FLOAT, FLOAT16):
-        return "the graph holds no unquantized embedding to use as the head"
-    if config.get("vocab_size", table.shape[0]) != table.shape[0]:
-        return f"the config's vocabulary of {config['vocab_size']} is not the graph's {table.shape[0]}"
-    return None

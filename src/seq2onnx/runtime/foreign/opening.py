@@ -11,9 +11,11 @@ from seq2onnx.formats.json_files import Json
 from seq2onnx.options import GenerationOptions
 from seq2onnx.runtime.cores import usable_cores
 from seq2onnx.runtime.foreign import names
-from seq2onnx.runtime.foreign.engine import ForeignEngine, why_head_is_lost
+from seq2onnx.runtime.foreign.data_files import fetch_whole
+from seq2onnx.runtime.foreign.engine import ForeignEngine
+from seq2onnx.runtime.foreign.heads import why_head_is_lost
 from seq2onnx.runtime.foreign.plans import EXPORT_AGAIN, Plan, Scan, scan
-from seq2onnx.runtime.foreign.sidecars import Sidecars, fetch_whole
+from seq2onnx.runtime.foreign.sidecars import Sidecars
 from seq2onnx.runtime.ort.sessions import Device, SessionSettings
 from seq2onnx.sources.hub import Source
 from seq2onnx.sources.location import Location

@@ -1,4 +1,4 @@
-"""Reads an ONNX file without its weights, and frees its fixed axes. The field numbers are onnx.proto's."""
+"""Reads an ONNX file's graph without its weights. The field numbers are those of onnx.proto."""
 
 from __future__ import annotations
 
@@ -8,22 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from seq2onnx.errors import FolderError
-from seq2onnx.formats.protobuf import (
-    Buffer,
-    CutShortError,
-    Field,
-    by_number,
-    encode,
-    encode_header,
-    fields,
-    integers,
-    mapped,
-    text,
-)
+from seq2onnx.formats.protobuf import Buffer, CutShortError, Field, by_number, fields, integers, mapped, text
 from seq2onnx.runtime.foreign.graphs import DTYPES, Graph, GraphValue, Node, Weight
 
-_MODEL_IR_VERSION, _MODEL_GRAPH, _MODEL_OPSET = 1, 7, 8
-_GRAPH_NODE, _GRAPH_INITIALIZER, _GRAPH_INPUT, _GRAPH_OUTPUT, _GRAPH_VALUE_INFO = 1, 5, 11, 12, 13
+MODEL_GRAPH = 7
+GRAPH_INPUT, GRAPH_OUTPUT, GRAPH_VALUE_INFO = 11, 12, 13
+
+_MODEL_IR_VERSION, _MODEL_OPSET = 1, 8
+_GRAPH_NODE, _GRAPH_INITIALIZER = 1, 5
 _NODE_INPUT, _NODE_OUTPUT, _NODE_OPERATOR, _NODE_ATTRIBUTE = 1, 2, 4, 5
 _ATTRIBUTE_NAME, _ATTRIBUTE_INTEGER, _ATTRIBUTE_TENSOR, _ATTRIBUTE_GRAPH = 1, 3, 5, 6
 _TENSOR_DIMS, _TENSOR_TYPE, _TENSOR_FLOATS, _TENSOR_NAME = 1, 2, 4, 8
@@ -52,7 +44,7 @@ def read_graph(path: Path, name: str = "") -> Graph:
             raise _cut_short(path, len(data), f"at least {error.needed:,}") from error
         except ValueError as error:
             raise _not_onnx(path, data[:64]) from error
-        if not {_MODEL_GRAPH, _MODEL_OPSET} <= {field.number for field in top}:
+        if not {MODEL_GRAPH, _MODEL_OPSET} <= {field.number for field in top}:
             raise _cut_short(path, len(data), "more")
         try:
             return _read_model(data, top, Graph(name, path))
@@ -60,7 +52,7 @@ def read_graph(path: Path, name: str = "") -> Graph:
             raise FolderError(f"{path} is damaged ({error}). Copy or download it again.") from error
 
 
-def _read_graph_value(data: Buffer, message: Field) -> GraphValue:
+def read_graph_value(data: Buffer, message: Field) -> GraphValue:
     info = by_number(data, message)
     tensor_type = by_number(data, by_number(data, info.get(2)).get(1))
     axes = [by_number(data, axis) for axis in fields(data, tensor_type[2])] if 2 in tensor_type else []
@@ -77,7 +69,7 @@ def _read_model(data: Buffer, top: list[Field], graph: Graph) -> Graph:
             opset = by_number(data, field)
             if text(data, opset.get(1)) in ("", "ai.onnx") and 2 in opset:
                 graph.opset = opset[2].value
-        elif field.number == _MODEL_GRAPH:
+        elif field.number == MODEL_GRAPH:
             _read_graph(data, field, graph, is_main=True)
     # Old exporters list every weight as an input too.
     graph.inputs = {name: value for name, value in graph.inputs.items() if name not in graph.weights}
@@ -90,9 +82,9 @@ def _read_graph(data: Buffer, message: Field, graph: Graph, is_main: bool = Fals
             _read_node(data, field, graph)
         elif field.number == _GRAPH_INITIALIZER:
             _read_weight(data, field, graph)
-        elif is_main and field.number in (_GRAPH_INPUT, _GRAPH_OUTPUT):
-            value = _read_graph_value(data, field)
-            (graph.inputs if field.number == _GRAPH_INPUT else graph.outputs)[value.name] = value
+        elif is_main and field.number in (GRAPH_INPUT, GRAPH_OUTPUT):
+            value = read_graph_value(data, field)
+            (graph.inputs if field.number == GRAPH_INPUT else graph.outputs)[value.name] = value
 
 
 def _read_node(data: Buffer, message: Field, graph: Graph) -> None:
@@ -151,37 +143,3 @@ def _cut_short(path: Path, size: int, needed: str) -> FolderError:
     return FolderError(
         f"{path} is cut short: it has {size:,} bytes and should have {needed}. Copy or download it again."
     )
-
-
-def with_dynamic_axes(path: Path, graph: Graph) -> bytes:
-    """Copy an ONNX graph in memory, with its fixed batch sizes and lengths declared as dynamic axes."""
-    parts: list[bytes] = []
-    with mapped(path) as data:
-        for field in fields(data):
-            if field.number == _MODEL_GRAPH:
-                freed = [_dynamic_field(data, inner, graph) for inner in fields(data, field)]
-                parts += [encode_header(_MODEL_GRAPH, sum(map(len, freed))), *freed]
-            else:
-                parts.append(data[field.tag : field.end])
-    return b"".join(parts)
-
-
-def _dynamic_field(data: Buffer, field: Field, graph: Graph) -> bytes:
-    if field.number == _GRAPH_VALUE_INFO:  # inferred from the old declarations
-        return b""
-    if field.number == _GRAPH_OUTPUT:
-        return encode(_GRAPH_OUTPUT, _declare(_read_graph_value(data, field), ()))
-    if field.number == _GRAPH_INPUT and (value := _read_graph_value(data, field)).name in graph.inputs:
-        free = {2: (0, 1), 3: (0, 1), 4: (0, 2)}.get(len(value.shape), ())
-        shape = tuple(
-            f"{value.name}_{axis}" if axis in free else size for axis, size in enumerate(value.shape)
-        )
-        return encode(_GRAPH_INPUT, _declare(value, shape))
-    return data[field.tag : field.end]
-
-
-def _declare(value: GraphValue, shape: tuple[int | str, ...]) -> bytes:
-    """Serialize the ONNX ValueInfoProto that declares a graph's input or output with this shape."""
-    axes = b"".join(encode(1, encode(1 if isinstance(size, int) else 2, size)) for size in shape)
-    tensor_type = encode(1, value.element) + (encode(2, axes) if shape else b"")
-    return encode(1, value.name) + encode(2, encode(1, tensor_type))

@@ -1,14 +1,8 @@
-"""Opens graphs in ONNX Runtime, in sessions that survive a fork and name the machine's own failures."""
+"""Opens graphs in ONNX Runtime."""
 
 from __future__ import annotations
 
-import ctypes
-import os
-import re
-import threading
-import weakref
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -19,16 +13,12 @@ import onnxruntime as ort
 
 from seq2onnx.errors import DeviceError, FolderError, OptionError
 from seq2onnx.runtime.ort import cuda
+from seq2onnx.runtime.ort.failures import machine_failures
+from seq2onnx.runtime.ort.forking import ForkSafeSession
 from seq2onnx.runtime.stamps import Stamps
 
 # ONNX Runtime 1.23, the last for Python 3.10, can only map the data files.
 _CAN_COPY_FILES = hasattr(ort.SessionOptions, "add_external_initializers_from_files_in_memory")
-
-# From C++ on Unix and on Windows, then from ONNX Runtime's arena, CUDA, and cuBLAS or cuDNN.
-_OUT_OF_MEMORY = re.compile(
-    "bad_alloc|bad allocation|Failed to allocate memory|Available memory of|out of memory|_ALLOC_FAILED"
-)
-_CUDA = re.compile(r"(?:(?:CUDA|CUBLAS|CUDNN) failure|cuDNN is unavailable).*?(?= ; GPU=|$)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -92,7 +82,7 @@ class SessionSettings:
         start = partial(self._start, graph, entries, copied)
         if self.threads == 1:
             return start()
-        return _ForkSafeSession(
+        return ForkSafeSession(
             start, Stamps([*([] if isinstance(graph, bytes) else [graph]), *copied.values()])
         )
 
@@ -142,53 +132,3 @@ class SessionSettings:
             lines = [f"CUDA device {device.index} could not be started.", *missing, cuda.REMEDY]
             raise DeviceError("\n".join(lines))
         return session
-
-
-@contextmanager
-def machine_failures() -> Iterator[None]:
-    """Turn a lack of memory into a MemoryError, and trouble with CUDA into a DeviceError, by their text."""
-    try:
-        yield
-    except Exception as error:  # ONNX Runtime's errors have no common base
-        if _OUT_OF_MEMORY.search(str(error)):
-            message = "Out of memory. Try a smaller precision, fewer beams or shorter inputs."
-            raise MemoryError(message) from error
-        if found := _CUDA.search(str(error)):
-            raise DeviceError(f"{found[0]}\n{cuda.REMEDY}") from error
-        raise
-
-
-class _ForkSafeSession:
-    """Stands for a session, which it opens again when it is first used in a child process.
-
-    A forked child would otherwise wait for the session's lost threads forever.
-    """
-
-    def __init__(self, start: Callable[[], Any], files: Stamps) -> None:
-        self._start, self._files, self._lock = start, files, threading.Lock()
-        self._session = start()
-        _OPEN.add(self)
-
-    def __getattr__(self, name: str) -> Any:
-        with self._lock:
-            if self._session is None:
-                self._files.require_unchanged()
-                self._session = self._start()
-        return getattr(self._session, name)
-
-    def abandon(self) -> None:
-        # Freeing it would wait for its threads too.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._session))
-        self._session, self._lock = None, threading.Lock()
-
-
-_OPEN: weakref.WeakSet[_ForkSafeSession] = weakref.WeakSet()
-
-
-def _abandon_all() -> None:
-    for session in _OPEN:
-        session.abandon()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_abandon_all)

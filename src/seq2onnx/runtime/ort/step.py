@@ -5,19 +5,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
-import onnxruntime as ort
 from numpy.typing import NDArray
 
 from seq2onnx.formats.manifest import Graphs, Shapes
 from seq2onnx.runtime.ort import cuda
 from seq2onnx.runtime.ort.arrays import padded, rows_of, sources_for_cpu, sources_within
-from seq2onnx.runtime.ort.sessions import Device, SessionSettings, machine_failures
+from seq2onnx.runtime.ort.binding import Binding, Input
+from seq2onnx.runtime.ort.sessions import SessionSettings
 from seq2onnx.runtime.protocol import MOST_NAMED, Floats, Ids, Limits, Logits, Need
 
 _NO_IDS = np.zeros(0, np.int64)
@@ -25,8 +25,6 @@ _NO_IDS = np.zeros(0, np.int64)
 _MOST_GPU_BYTES, _MOST_GPU_ROWS = 16 << 30, 512
 # A GPU batch leaves room for outputs twice as long as their sources, within these bounds.
 _SHORTEST_OUTPUT, _LONGEST_OUTPUT = 64, 512
-
-Input: TypeAlias = NDArray[Any] | ort.OrtValue
 
 
 class StepEngine:
@@ -212,40 +210,3 @@ def _with_named(others: Logits, named: Ids, named_logits: Floats) -> Logits:
             total = np.logaddexp(np.logaddexp.reduce(logits, axis=1), others.logsumexp)
     values, ids = np.hstack([logits, others.values]), np.hstack([named, others.ids])
     return Logits(values, total, ids, others.logsumexp)
-
-
-class Binding:
-    """Runs a session for one thread with IO binding, so that its inputs and outputs can stay on a device.
-
-    An input that is the same object as last time is not sent again.
-    """
-
-    def __init__(self, session: ort.InferenceSession, device: Device) -> None:
-        self._session, self._device, self._binding = session, device, session.io_binding()
-        self._bound: dict[str, Input] = {}
-
-    def run(
-        self, inputs: Mapping[str, Input], on_device: Sequence[str], on_host: Sequence[str] = ()
-    ) -> list[ort.OrtValue]:
-        """Run the graph, and return the outputs that stay on the device and then those copied to the host."""
-        binding = self._binding
-        with machine_failures():
-            for name, value in inputs.items():
-                if value is not self._bound.get(name):
-                    bind = (
-                        binding.bind_cpu_input
-                        if isinstance(value, np.ndarray)
-                        else binding.bind_ortvalue_input
-                    )
-                    bind(name, value)
-                    self._bound[name] = value
-        for name in on_device:
-            binding.bind_output(name, self._device.kind, self._device.index)
-        for name in on_host:
-            binding.bind_output(name)
-        self._session.run_with_iobinding(binding)
-        # Indexing makes values that outlive the binding's own. In older releases, `get_outputs` does not.
-        vector = binding.get_outputs_as_ortvaluevector()
-        outputs = [ort.OrtValue(vector[index]) for index in range(len(vector))]
-        binding.clear_binding_outputs()
-        return outputs

@@ -9,10 +9,10 @@ from transformers import AutoTokenizer
 
 import seq2onnx
 from seq2onnx.convert.graph.single_file import saving
-from seq2onnx.convert.graph.text import model as graph_model
+from seq2onnx.convert.graph.text import tokenizer as graph_tokenizer
 from seq2onnx.convert.graph.text import unigram
 from seq2onnx.errors import CheckError, InputError, OptionError, Seq2OnnxWarning, TokenizerError
-from seq2onnx.runtime.single_file import from_bytes, run, text_feed
+from seq2onnx.runtime.ort.single_file import from_bytes, run, text_feed
 from tests.consumers.oracle import LANGUAGES, Oracle, texts_for
 from tests.support import tiny
 from tests.support.single_file import open_loop
@@ -170,6 +170,6 @@ def test_the_self_check_catches_a_wrong_graph(part, tmp_path, monkeypatch):
     if part == "tokenizer":
         monkeypatch.setattr(unigram, "_best_last_lengths", lambda _, is_barrier: is_barrier.filled(1))
     else:
-        monkeypatch.setattr(graph_model, "SPACED", ())
+        monkeypatch.setattr(graph_tokenizer, "SPACED", ())
     with pytest.raises(CheckError, match=f"text_model.onnx fails the check of its {part}: .* instead of"):
         seq2onnx.export(tiny.checkpoint("t5"), tmp_path / "out", with_tokenizer=True, max_new_tokens=3)

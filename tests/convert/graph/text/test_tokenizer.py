@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 from transformers import AutoTokenizer
 
-from seq2onnx.convert.graph.text import bpe, symbols, unigram, utf8
+from seq2onnx.convert.graph.text import bpe, float64, symbols, utf8
 from seq2onnx.errors import TokenizerError
 from seq2onnx.tokenizer import Tokenizer
 from tests.support import borrowed
@@ -249,10 +249,8 @@ def test_float64_sums_round_as_the_processor_does():
     # Short significands give ties, and long ones carries.
     significands = generator.integers(0, 2 ** generator.integers(1, 54, (2, 50000), np.int64))
     numbers = significands * 2.0 ** generator.integers(-70, 5, (2, 50000))
-    session = session_of(
-        lambda first, second: [unigram.add_float64(first, second)], a=(np.int64, 1), b=(np.int64, 1)
-    )
-    (found,) = session.run(None, dict(zip("ab", unigram.bits_of(numbers), strict=True)))
+    session = session_of(lambda first, second: [float64.add(first, second)], a=(np.int64, 1), b=(np.int64, 1))
+    (found,) = session.run(None, dict(zip("ab", float64.bits_of(numbers), strict=True)))
     np.testing.assert_array_equal(found.view(np.float64), numbers[0] + numbers[1])
 
 

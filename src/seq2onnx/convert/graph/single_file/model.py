@@ -16,8 +16,9 @@ from seq2onnx.convert.graph.builder import Builder, Operand, Value
 from seq2onnx.convert.graph.linear import LinearLayers
 from seq2onnx.convert.graph.portable import encode
 from seq2onnx.convert.graph.rotary import Rotation
-from seq2onnx.convert.graph.single_file.inputs import BATCH, LoopInputs, LoopSettings, declare_inputs
+from seq2onnx.convert.graph.single_file.inputs import BATCH, LoopInputs, declare_inputs
 from seq2onnx.convert.graph.single_file.search import STATE_TYPES, Searcher, SearchState
+from seq2onnx.convert.graph.single_file.settings import LoopSettings
 from seq2onnx.convert.graph.step import cross_attention_cache, run_decoder
 from seq2onnx.convert.graph.transformer import embed, output_logits
 from seq2onnx.convert.graph.weights import StoredModel

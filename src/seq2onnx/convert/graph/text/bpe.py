@@ -1,28 +1,18 @@
-"""Builds byte-pair encoding as a graph, and GPT-2's byte-level steps around it, which BART uses.
-
-In BPE, each segment merges its best pair of neighbours while it has one.
-"""
+"""Builds byte-pair encoding as a graph: each segment merges its best pair of neighbours while it has one."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import reduce
-from operator import or_
 from typing import NamedTuple
 
 import numpy as np
 
-from seq2onnx.convert.graph.text import utf8
 from seq2onnx.convert.graph.text.arrays import Array, Step, where
-from seq2onnx.convert.graph.text.characters import WHITESPACE, class_numbers
-from seq2onnx.convert.graph.text.symbols import GAP, SPACE, insert_before, starts_with, token
+from seq2onnx.convert.graph.text.symbols import token
 from seq2onnx.convert.graph.text.tables import CODE_POINTS, MISSING, HashTable, classify, look_up
-from seq2onnx.tokenizer.vocabulary import BYTE_CHARACTERS
 
 _SMALLEST_WINDOW = 256
 _NO_RANK = 2**30
-
-_CONTRACTIONS = {2: ("'s", "'t", "'m", "'d"), 3: ("'re", "'ve", "'ll")}
 
 
 class Merge(NamedTuple):
@@ -100,37 +90,3 @@ class Bpe:
             return Step(is_chosen.any(), [pieces[is_kept], positions[is_kept]])
 
         return pieces.scope.repeat(merge, pieces, positions)
-
-
-def split_words(symbols: Array) -> Array:
-    r"""Put a GAP between words, as GPT-2's regular expression splits them.
-
-    The expression is `'s|'t|...| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+`.
-    """
-    classes = classify(class_numbers(WHITESPACE, r"\p{L}", r"\p{N}"), symbols)
-    is_blank = classes == 1
-    is_visible = (symbols >= 0) & ~is_blank
-    changes = (classes != classes.before()) | (symbols.before() < 0)
-    starts = (changes & ~(is_visible & (symbols.before() == SPACE))) | (is_blank & is_visible.after())
-    for size, contractions in _CONTRACTIONS.items():
-        reached = (starts & reduce(or_, (starts_with(symbols, text) for text in contractions))).before()
-        starts = starts & ~reached
-        for _ in range(size - 1):
-            reached = reached.before()
-        starts = starts | reached
-    return insert_before(symbols, starts & (symbols >= 0) & (symbols.before() >= 0), GAP)
-
-
-def spell_bytes(symbols: Array) -> Array:
-    """Replace each character by the printable characters that stand for its UTF-8 bytes."""
-    encoded = utf8.encode(symbols)
-    return where(encoded < 0, encoded, look_up(list(map(ord, BYTE_CHARACTERS)), encoded.at_least(0)))
-
-
-def read_bytes(piece: str) -> bytes:
-    """Return the bytes that a byte-level piece stands for.
-
-    A piece with a character outside the byte alphabet, as an added token may be, stands for its own UTF-8.
-    """
-    places = [BYTE_CHARACTERS.find(character) for character in piece]
-    return piece.encode() if -1 in places else bytes(places)

@@ -9,11 +9,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from seq2onnx.convert.graph.text import inexpressible, tokens, utf8
+from seq2onnx.convert.graph.text import byte_level, utf8
+from seq2onnx.convert.graph.text.added_tokens import match_added_tokens
 from seq2onnx.convert.graph.text.arrays import Array, where
-from seq2onnx.convert.graph.text.bpe import Bpe, Merge, read_bytes, spell_bytes, split_words
+from seq2onnx.convert.graph.text.bpe import Bpe, Merge
 from seq2onnx.convert.graph.text.characters import WHITESPACE, is_in
-from seq2onnx.convert.graph.text.sentence_piece import read_charsmap
+from seq2onnx.convert.graph.text.charsmap import read_charsmap
+from seq2onnx.convert.graph.text.refusal import inexpressible
+from seq2onnx.convert.graph.text.spelling import spell, spell_with_bytes, without_tokens
 from seq2onnx.convert.graph.text.symbols import (
     GAP,
     MARK,
@@ -29,6 +32,7 @@ from seq2onnx.convert.graph.text.symbols import (
     trailing,
 )
 from seq2onnx.convert.graph.text.unigram import UNKNOWN_PENALTY, split_unigram
+from seq2onnx.convert.graph.text.unknown import as_bytes, as_unknown, match_whole_segments
 from seq2onnx.formats.json_files import Json
 from seq2onnx.tokenizer.backend import JsonCodec
 from seq2onnx.tokenizer.config import AddedToken
@@ -58,14 +62,14 @@ class FastGraph:
         normalizers = list(_steps(self._description["normalizer"], "normalizers"))
         pre_tokenizers = list(_steps(self._description["pre_tokenizer"], "pretokenizers"))
         _check_first_word(normalizers, pre_tokenizers)
-        symbols = tokens.match_added(symbols, [added for added in self._added if not added.normalized])
+        symbols = match_added_tokens(symbols, [added for added in self._added if not added.normalized])
         for step in normalizers:
             symbols = _normalize(symbols, step)
         late = [added for added in self._added if added.normalized]
         normalized = [replace(added, content=self._codec.normalize(added.content)) for added in late]
         if len({added.content for added in normalized}) < len(normalized):
             raise inexpressible("two added tokens that normalize to the same text")
-        symbols = tokens.match_added(symbols, normalized)
+        symbols = match_added_tokens(symbols, normalized)
         for step in pre_tokenizers:
             symbols = _pre_tokenize(symbols, step)
         model = self._description["model"]
@@ -88,10 +92,10 @@ class FastGraph:
     def join(self, symbols: Array) -> Array:
         """Turn tokens back into characters, leaving out the special tokens."""
         pieces, steps = self.pieces(), list(_steps(self._description["decoder"], "decoders"))
-        symbols, kinds = tokens.keep_only(symbols, pieces), [step["type"] for step in steps]
+        symbols, kinds = without_tokens(symbols, pieces), [step["type"] for step in steps]
         if kinds == ["ByteLevel"]:
-            surfaces = {index: read_bytes(piece) for index, piece in pieces.items()}
-            return utf8.decode(tokens.spell(symbols, surfaces), "replace")
+            surfaces = {index: byte_level.read_bytes(piece) for index, piece in pieces.items()}
+            return utf8.decode(spell(symbols, surfaces), "replace")
         if kinds == ["Metaspace"]:
             return _join_metaspace(symbols, pieces, steps[0])
         strip = steps.pop() if kinds[-1:] == ["Strip"] else None
@@ -102,7 +106,7 @@ class FastGraph:
                 raise inexpressible("a regular expression in its decoder")
             old, new = steps[0]["pattern"]["String"], steps[0]["content"]
             pieces = {index: piece.replace(old, new) for index, piece in pieces.items()}
-        symbols = tokens.spell_with_bytes(symbols, pieces, "replace the segment")
+        symbols = spell_with_bytes(symbols, pieces, "replace the segment")
         if strip and strip["start"]:
             return symbols[~(is_segment_start(symbols) & (symbols == ord(strip["content"])))]
         return symbols
@@ -165,7 +169,7 @@ def _pre_tokenize(symbols: Array, step: Json) -> Array:
     if step["type"] == "ByteLevel":
         if step["add_prefix_space"]:
             symbols = insert_before(symbols, is_segment_start(symbols) & (symbols != SPACE), SPACE)
-        return spell_bytes(split_words(symbols) if step["use_regex"] else symbols)
+        return byte_level.spell_bytes(byte_level.split_words(symbols) if step["use_regex"] else symbols)
     if step == _SPLIT_AFTER_SPACES:
         return insert_before(symbols, (symbols.before() == SPACE) & (symbols >= 0), GAP)
     if step["type"] != "Metaspace":
@@ -190,8 +194,8 @@ def _unigram(symbols: Array, model: Json) -> Array:
     ids = [None if index == unknown else index for index in range(len(pieces))]
     symbols = split_unigram(symbols, pieces, scores, ids, scores.min() - UNKNOWN_PENALTY)
     if byte_ids := _byte_ids(model, {piece: index for index, piece in enumerate(pieces)}):
-        return tokens.as_bytes(tokens.match_whole_segments(symbols, {pieces[unknown]: unknown}), byte_ids)
-    return tokens.as_unknown(symbols, unknown)
+        return as_bytes(match_whole_segments(symbols, {pieces[unknown]: unknown}), byte_ids)
+    return as_unknown(symbols, unknown)
 
 
 def _bpe(symbols: Array, model: Json) -> Array:
@@ -205,10 +209,10 @@ def _bpe(symbols: Array, model: Json) -> Array:
         raise inexpressible("a merge of a byte's token or of the unknown token")
     bpe = Bpe(ids, merges)
     if byte_ids:
-        return tokens.as_bytes(bpe.split(symbols), byte_ids)
+        return as_bytes(bpe.split(symbols), byte_ids)
     if unknown is None:
         return bpe.split(symbols[(symbols < 0) | bpe.knows(symbols)])
-    return tokens.as_unknown(bpe.split(symbols), ids[unknown], model["fuse_unk"])
+    return as_unknown(bpe.split(symbols), ids[unknown], model["fuse_unk"])
 
 
 def _byte_ids(model: Json, ids: dict[str, int]) -> list[int]:
@@ -225,7 +229,7 @@ def _join_metaspace(symbols: Array, pieces: dict[int, str], step: Json) -> Array
     """Decode tokens as the Metaspace decoder does: markers become spaces, except in the first token."""
     symbols = insert_before(symbols, ((symbols != ROW) & (symbols.before() == ROW)).before(), MARK)
     surfaces = {index: piece.encode() for index, piece in pieces.items()}
-    symbols = utf8.decode(tokens.spell(symbols, surfaces), "ignore")
+    symbols = utf8.decode(spell(symbols, surfaces), "ignore")
     is_marker, dropped = symbols == ord(step["replacement"]), symbols == MARK
     if step["prepend_scheme"] != "never":
         dropped = dropped | (is_marker & (symbols[(symbols < 0).last_true()] == ROW))

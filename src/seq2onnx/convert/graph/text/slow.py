@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from seq2onnx.convert.graph.text import inexpressible, sentence_piece, tokens, utf8
+from seq2onnx.convert.graph.text import byte_level, sentence_piece, utf8
+from seq2onnx.convert.graph.text.added_tokens import match_added_tokens
 from seq2onnx.convert.graph.text.arrays import Array, where
-from seq2onnx.convert.graph.text.bpe import read_bytes
 from seq2onnx.convert.graph.text.characters import PYTHON_WHITESPACE, is_in
 from seq2onnx.convert.graph.text.fast import FastGraph
+from seq2onnx.convert.graph.text.refusal import inexpressible
+from seq2onnx.convert.graph.text.spelling import is_token_among, spell, spell_with_bytes, without_tokens
 from seq2onnx.convert.graph.text.symbols import (
     FIRST_TOKEN,
     GAP,
@@ -28,6 +30,7 @@ from seq2onnx.convert.graph.text.symbols import (
     trailing,
 )
 from seq2onnx.convert.graph.text.tables import MISSING, Trie, of_length
+from seq2onnx.convert.graph.text.unknown import as_bytes
 from seq2onnx.tokenizer.pieces import parse_model
 from seq2onnx.tokenizer.slow import AlbertCodec, ByteLevelCodec, PieceCodec, SlowCodec, SpacedCodec, T5Codec
 from seq2onnx.tokenizer.vocabulary import BYTE_OFFSET
@@ -56,7 +59,7 @@ class SlowGraph:
         elif isinstance(codec, PieceCodec):
             symbols = self._split_pieces(symbols, codec)
         else:
-            symbols = tokens.as_bytes(symbols, range(BYTE_OFFSET, BYTE_OFFSET + 256))
+            symbols = as_bytes(symbols, range(BYTE_OFFSET, BYTE_OFFSET + 256))
         symbols = symbols[symbols != GAP]
         if codec.config.kind.ends_once:
             symbols = symbols[~((symbols == token(codec.frame()[1][0])) & (symbols.after() == ROW))]
@@ -89,13 +92,13 @@ class SlowGraph:
                     f"the added token {each.content!r}, whose spaces its neighbours may strip"
                 )
         if not (blank and (left or right)):
-            return tokens.match_added(symbols, added, PYTHON_WHITESPACE)
-        symbols = tokens.match_added(symbols, [replace(each, lstrip=False, rstrip=False) for each in added])
-        strips_left, strips_right = tokens.is_among(symbols, left), tokens.is_among(symbols, right)
+            return match_added_tokens(symbols, added, PYTHON_WHITESPACE)
+        symbols = match_added_tokens(symbols, [replace(each, lstrip=False, rstrip=False) for each in added])
+        strips_left, strips_right = is_token_among(symbols, left), is_token_among(symbols, right)
         is_space = is_in(symbols, PYTHON_WHITESPACE)
         spaces = is_space & (strips_right[(~is_space).last_true()] | strips_left[(~is_space).next_true()])
-        stripped = tokens.is_among(symbols, blank) & (strips_right.before() | strips_left.after())
-        return where(stripped, GAP, symbols)[~spaces]
+        tokens = is_token_among(symbols, blank) & (strips_right.before() | strips_left.after())
+        return where(tokens, GAP, symbols)[~spaces]
 
     def _split_pieces(self, symbols: Array, codec: PieceCodec) -> Array:
         if self._config.kind.splits_off_tag:
@@ -123,8 +126,8 @@ class SlowGraph:
         symbols = insert_after(symbols, is_anchored, [MARK, *map(ord, self._config.unknown_token)])
         special = [added.id or 0 for added in self._added if added.special]
         # A GAP tells a special token that was in the text from an unknown token that the model makes.
-        symbols = self._split_pieces(insert_before(symbols, tokens.is_among(symbols, special), GAP), codec)
-        symbols = symbols[(symbols != GAP) | tokens.is_among(symbols, special).after()]
+        symbols = self._split_pieces(insert_before(symbols, is_token_among(symbols, special), GAP), codec)
+        symbols = symbols[(symbols != GAP) | is_token_among(symbols, special).after()]
         dropped = symbols == MARK
         for _ in range(codec.anchor_size):
             dropped = dropped | dropped.before()
@@ -139,9 +142,9 @@ class SlowGraph:
         names = {added.content for added in self._added}
         added = {index: piece for index, piece in pieces.items() if piece in names}
         plain = {index: piece for index, piece in pieces.items() if index not in added}
-        symbols = tokens.keep_only(symbols, pieces)
+        symbols = without_tokens(symbols, pieces)
         # A GAP keeps the place of a run of plain tokens after an added one, in case it decodes to nothing.
-        is_added = tokens.is_among(symbols, added)
+        is_added = is_token_among(symbols, added)
         symbols = insert_before(symbols, is_added.before() & ~is_added & (symbols != ROW), GAP)
         symbols = self._join_plain(symbols, plain)
         is_added = symbols <= FIRST_TOKEN
@@ -158,14 +161,12 @@ class SlowGraph:
     def _join_plain(self, symbols: Array, pieces: dict[int, str]) -> Array:
         codec = self._codec
         if isinstance(codec, ByteLevelCodec):
-            surfaces = {index: read_bytes(piece) for index, piece in pieces.items()}
-            return utf8.decode(tokens.spell(symbols, surfaces), "replace")
+            surfaces = {index: byte_level.read_bytes(piece) for index, piece in pieces.items()}
+            return utf8.decode(spell(symbols, surfaces), "replace")
         if not isinstance(codec, PieceCodec):
-            return tokens.spell_with_bytes(symbols, pieces, "ignore")
+            return spell_with_bytes(symbols, pieces, "ignore")
         model = parse_model(codec.models[1].serialized_model_proto())
-        symbols = tokens.spell_with_bytes(
-            symbols, sentence_piece.surfaces(model, pieces), "replace each byte"
-        )
+        symbols = spell_with_bytes(symbols, sentence_piece.surfaces(model, pieces), "replace each byte")
         if codec.config.kind.has_foreign_pieces:
             symbols = where(symbols == MARKER, SPACE, symbols)
         is_space = is_in(symbols, PYTHON_WHITESPACE)

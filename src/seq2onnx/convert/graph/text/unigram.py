@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
-from seq2onnx.convert.graph.text import inexpressible
+from seq2onnx.convert.graph.text import float64
 from seq2onnx.convert.graph.text.arrays import Array, Step, follow, where
+from seq2onnx.convert.graph.text.refusal import inexpressible
 from seq2onnx.convert.graph.text.symbols import token
 from seq2onnx.convert.graph.text.tables import Trie, look_up, of_length
 
@@ -16,9 +17,6 @@ UNKNOWN_PENALTY = 10
 # SentencePiece sums in float32, and starts again from zero when a sum's cost passes this.
 _FLOAT32_CEILING = np.float32(100_000)
 _NEVER = 1e30  # the cost of a piece that does not exist
-
-_ONE = 1 << 52  # the bit of a significand that is not stored
-_WIDEST_SHIFT = 60
 
 
 def split_unigram(
@@ -37,7 +35,7 @@ def split_unigram(
     if costs.dtype == np.float64 and costs.min() < 0:
         raise inexpressible("a unigram piece with a positive score")
     entries = symbols.scope.join(where(found[:1] < 0, len(scores), found[:1]), found[1:]).transposed()
-    lattice = symbols.scope.constant(bits_of(costs) if costs.dtype == np.float64 else costs)[entries]
+    lattice = symbols.scope.constant(float64.bits_of(costs) if costs.dtype == np.float64 else costs)[entries]
     lengths = _best_last_lengths(lattice, symbols < 0)
     # Index i stands for the place before symbol i.
     is_cut = follow(symbols.scope.join([0], symbols.indices() + 1 - lengths), symbols.size())
@@ -61,7 +59,7 @@ def _best_last_lengths(lattice: Array, is_barrier: Array) -> Array:
     steps = positions - lanes * width
     firsts, last, most = (lanes[-1:] + 1).count_to() * width, positions[-1:], steps.max()
     sizes, is_float32 = lattice.indices(axis=1) + 1, lattice.dtype == np.float32
-    zero, never = np.zeros((), lattice.dtype), np.float32(_NEVER) if is_float32 else bits_of(_NEVER)
+    zero, never = np.zeros((), lattice.dtype), np.float32(_NEVER) if is_float32 else float64.bits_of(_NEVER)
     none = firsts.column().filled(0)
     unreached = none.astype(lattice.dtype) + never
 
@@ -77,7 +75,7 @@ def _best_last_lengths(lattice: Array, is_barrier: Array) -> Array:
         so far, and its last piece's length, for each position ahead.
         """
         here = (firsts + step).at_most(last)
-        candidates = lattice[here] + cost if is_float32 else add_float64(lattice[here], cost)
+        candidates = lattice[here] + cost if is_float32 else float64.add(lattice[here], cost)
         is_better = candidates < best
         cost, best = shifted(where(is_better, candidates, best), unreached)
         length, lengths = shifted(where(is_better, sizes, lengths), none)
@@ -89,28 +87,3 @@ def _best_last_lengths(lattice: Array, is_barrier: Array) -> Array:
     unset = none + sizes.filled(0)
     state = none.astype(lattice.dtype), unreached + unset.astype(lattice.dtype), unset
     return scope.repeat(advance, *state)[-1].reshape(-1)[steps * firsts.size() + lanes]
-
-
-def bits_of(numbers: ArrayLike) -> NDArray[np.int64]:
-    """Return the bits of these numbers' absolute values, as float64 viewed as int64."""
-    return np.abs(np.asarray(numbers, np.float64)).view(np.int64)
-
-
-def add_float64(first: Array, second: Array) -> Array:
-    """Add two float64 numbers with IEEE 754's rounding, by working on their bits as int64.
-
-    onnxruntime-web's WebGPU build has no float64. Each number must be 0 or normal, and so must the sum. They
-    are not negative, so their bits also compare as they do.
-    """
-    is_larger = first > second
-    high, low = where(is_larger, first, second), where(is_larger, second, first)
-    exponent = high // _ONE
-    powers_of_two = first.scope.constant(1 << np.arange(_WIDEST_SHIFT + 1, dtype=np.int64))
-    divisor = powers_of_two[(exponent - low // _ONE).at_most(_WIDEST_SHIFT)]
-    # Three more bits are enough to round by. The last says whether anything was shifted out.
-    smaller = (low % _ONE + _ONE) * 4
-    total = (high % _ONE + _ONE) * 8 + smaller // divisor * 2 + (smaller % divisor > 0).astype(np.int64)
-    carry = total // (16 * _ONE)
-    half = carry * 4 + 4
-    rounded = (total + half - 1 + total // (half * 2) % 2) // (half * 2)
-    return where(low == 0, high, (exponent + carry - 1) * _ONE + rounded)
