@@ -60,6 +60,11 @@ def test_the_words_are_those_of_the_plain_text(t5):
     assert tagged.token_ids == plain.token_ids
 
 
+def test_a_tag_on_one_word_leaves_out_the_article_that_french_adds(t5):
+    output = t5.generate("translate English to French: I like <b>books</b> and <i>water</i>.", format="html")
+    assert "les <b>livres</b> et l'<i>eau</i>" in output.text.replace("’", "'")
+
+
 def test_a_glossary_and_patterns_apply(t5):
     options = {"glossary": {"ferry": "Fährschiff"}, "protect": [r"#\w+"], "format": "html"}
     output = t5.generate("The <b>ferry</b> leaves at noon #today → soon.", **options, **GERMAN).text
@@ -79,7 +84,7 @@ def test_protect_keeps_a_plural_and_the_commas_between_spans(t5):
 @ignoring_warnings
 @pytest.mark.parametrize("search", [{}, {"num_beams": 3}, {"do_sample": True, "seed": 0}], ids=str)
 def test_a_random_model_gives_well_formed_markup(random_model, search):
-    with pytest.warns(Seq2OnnxWarning, match="None of this model's attention heads"):
+    with pytest.warns(Seq2OnnxWarning, match="places of tags are unreliable"):
         output = random_model.generate(PAGE, format="html", **SHORT, **search).text
     assert output != PAGE and html_structure(output) == html_structure(PAGE)
 

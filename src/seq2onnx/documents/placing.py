@@ -10,7 +10,7 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise, takewhile
+from itertools import accumulate, pairwise, takewhile
 from operator import attrgetter
 from typing import NamedTuple, cast
 
@@ -30,6 +30,10 @@ _PULL = 3.0  # of a stand-in on its pair, and of a word on the footnote after it
 _COST_OF_A_NEW_SPACE = 2.0
 _PRIOR = 0.01  # the weight of a guess from a word's place, which decides when nothing else does
 _END_OF_A_WORD = regex.compile(r"(?<=\w)(?!\w)")
+_LONG_WORD = regex.compile(r"\p{L}{4,}+")
+_AMONG_PARTICLES = regex.compile(
+    r"(?:(?:[\p{Lu}\p{Ll}]\p{Ll}{0,2})?[ '’,]++){0,3}(\w[\w-]{3,}+)(?: \p{Ll}{1,3}['’]?){0,2}"
+)
 _NOT_TEXT = regex.compile(r"[\p{Cc}\p{Cs}\p{Zl}\p{Zp}\ufffe\uffff]")
 
 
@@ -159,41 +163,24 @@ class _Placer:
         return first, last
 
     def _take_words(self, pair: Node, words: list[_Word]) -> None:
-        """Give a pair its best run of free words. If it needs a word that another has, they get half each."""
+        """Give a pair its best run of free words, or else half of a word that another pair has."""
         first, last = self._window(words, pair)
         shares = {at: words[at].share(pair.start, pair.end) for at in range(first, last) or range(len(words))}
-        has_letters = any(map(str.isalnum, self._layout.text[pair.start : pair.end]))
+        source = self._layout.text[pair.start : pair.end]
+        needs_letters = any(map(str.isalnum, source))
         fitting = [
-            at for at in shares if not words[at].node and (words[at].text[0].isalnum() or not has_letters)
+            at for at in shares if not words[at].node and (words[at].text[0].isalnum() or not needs_letters)
         ]
         free = max((at for at in fitting if not words[at].pair), key=shares.__getitem__, default=None)
         taken = max((at for at in fitting if _loose_sides(words, at)), key=shares.__getitem__, default=None)
         if taken is not None and (free is None or shares[taken] > max(_SHARED_ABOVE, 2 * shares[free])):
-            word, sides = words[taken], _loose_sides(words, taken)
-            middle = len(word.text) // 2
-            halves = [
-                replace(word, text=word.text[:middle]),
-                replace(word, space="", text=word.text[middle:]),
-            ]
-            halves[sides[-1] if word.pair and word.pair.start < pair.start else sides[0]].pair = pair
-            words[taken : taken + 1] = halves
-            return
-        if free is None:
+            _share_word(words, taken, pair)
+        elif free is None:
             raise InputError("The model wrote too few words for its tags.")
-
-        # The run with the largest sum of its words' weights, each less half the best word's.
-        best, run, total, start = 0.0, range(free, free + 1), 0.0, min(shares)
-        last_fitting, is_fitting = -1, {at for at in fitting if shares[at] >= shares[free] / 2}
-        for at, share in shares.items():
-            word = words[at]
-            total += (2 * share - 1) * _PULL if word.node else share - shares[free] / 2
-            last_fitting = at if at in is_fitting else last_fitting
-            if word.pair or total <= 0:
-                total, start = 0.0, at + 1
-            elif total > best and last_fitting >= start:
-                best, run = total, range(start, at + 1)
-        for at in run:
-            words[at].pair = pair
+        else:
+            run = _best_run(words, shares, {at for at in fitting if shares[at] >= shares[free] / 2}, free)
+            for word in _without_particles(run) if _LONG_WORD.fullmatch(source) else run:
+                word.pair = pair
 
     def _gaps(self, children: Sequence[str | Node], words: Sequence[_Word]) -> dict[int, list[Node]]:
         """Choose the word that each POINT goes before. If it can be done, a word stands between any two."""
@@ -288,6 +275,42 @@ def _find_stand_in(node: Node, words: list[_Word], sentence: int) -> None:
         and any(each.text not in '.,;:!?)"”»' for each in touching)
     ):
         touching[0].space = " "
+
+
+def _best_run(words: list[_Word], shares: dict[int, float], good: set[int], best_word: int) -> list[_Word]:
+    """Find the run of free words with the largest sum of shares, each less half that of the best word.
+
+    It holds at least one of the `good` words.
+    """
+    best, run = 0.0, slice(best_word, best_word + 1)
+    total, start, last_good = 0.0, min(shares), -1
+    for at, share in shares.items():
+        total += (2 * share - 1) * _PULL if words[at].node else share - shares[best_word] / 2
+        last_good = at if at in good else last_good
+        if words[at].pair or total <= 0:
+            total, start = 0.0, at + 1
+        elif total > best and last_good >= start:
+            best, run = total, slice(start, at + 1)
+    return words[run]
+
+
+def _without_particles(run: list[_Word]) -> list[_Word]:
+    """Leave out the articles and prepositions that a language adds to one word, as in "les coûts de"."""
+    texts = [word.space + word.text for word in run]
+    found = _AMONG_PARTICLES.fullmatch("".join(texts))
+    ends = accumulate(map(len, texts))
+    kept = [
+        word for word, end in zip(run, ends, strict=True) if found and found.start(1) < end <= found.end(1)
+    ]
+    return kept if any(not word.node for word in kept) else run
+
+
+def _share_word(words: list[_Word], at: int, pair: Node) -> None:
+    """Cut a word that one pair has in two, and give a half to another."""
+    word, sides, middle = words[at], _loose_sides(words, at), len(words[at].text) // 2
+    halves = [replace(word, text=word.text[:middle]), replace(word, space="", text=word.text[middle:])]
+    halves[sides[-1] if word.pair and word.pair.start < pair.start else sides[0]].pair = pair
+    words[at : at + 1] = halves
 
 
 def _crossings(words: Sequence[_Word], position: int) -> NDArray[np.float64]:
