@@ -19,9 +19,9 @@ _HEADER = ("Precision", "BLEU", "chrF", "Exact match", "Agreement", "Tokens/s", 
 class PrecisionsFlags(ModelFlags):
     """The flags that choose a model and several of its precisions."""
 
-    precision: Annotated[  # type: ignore[assignment]
+    precision: Annotated[
         list[str] | None, flag("NAME", "Repeat it for each. Default: all of an export's, or fp32 and int8.")
-    ] = None
+    ] = None  # type: ignore[assignment]
 
 
 @with_generation_flags(without=["num_return_sequences"])

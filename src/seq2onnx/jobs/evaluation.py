@@ -11,6 +11,7 @@ from typing import Any
 import regex
 from sacrebleu import BLEU, CHRF
 
+from seq2onnx.documents.placeholders import UNSPACED
 from seq2onnx.errors import InputError, OptionError, notify
 from seq2onnx.formats.manifest import PRECISIONS, Manifest, parse_precisions
 from seq2onnx.jobs.lines import open_input
@@ -29,7 +30,7 @@ Progress = Callable[[str, int, int], None]
 Pair = tuple[Row, Row]  # an input and its reference
 
 # BLEU's usual tokenizer finds words by their spaces, which these scripts lack.
-_UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]")
+_UNSPACED = regex.compile(f"[{UNSPACED}]")
 
 
 @dataclass(frozen=True)

@@ -40,8 +40,8 @@ class SingleFileModel(Model):
     def runner(self) -> Runner:  # type: ignore[override]
         """Raise `OptionError`: a file that holds the whole decoding loop cannot be run step by step."""
         raise OptionError(
-            f"{self.single_file.file.location.label} holds the whole decoding loop, so it can only "
-            "generate. To stream, score, serve, run a file job or use another call, name the exported folder."
+            f"{self.single_file.file.location.label} holds the whole decoding loop, so its only method is "
+            "generate. To stream, score, serve or run a file job, name the exported folder."
         )
 
     @property

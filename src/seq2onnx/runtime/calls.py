@@ -4,7 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
@@ -24,17 +24,11 @@ _READING_SECONDS = 0.05  # a slow source's inputs are not held back to fill a wi
 def follow(batcher: Batcher, groups: Sequence[RequestGroup], read: Read | None = None) -> Iterator[str]:
     """Decode inputs in the shared batches, and yield the pieces that `read` gives until all have ended."""
     inbox: SimpleQueue[News] = SimpleQueue()
-    tasks = _tasks(groups, inbox.put, read)
-    try:
+    with _tasks(groups, inbox.put, read) as tasks:
         batcher.submit(tasks)
         for _ in tasks:
-            while isinstance(news := inbox.get(), str):
-                yield news
-            if news.error:
-                raise news.error
-    except BaseException:
-        cancel(tasks)
-        raise
+            while piece := _piece_in(inbox.get()):
+                yield piece
 
 
 async def in_thread(function: Callable[..., T], *arguments: Any) -> T:
@@ -56,17 +50,11 @@ async def follow_async(
         with suppress(RuntimeError):  # the loop has been closed
             loop.call_soon_threadsafe(inbox.put_nowait, news)
 
-    tasks = _tasks(groups, post, read)
-    try:
+    with _tasks(groups, post, read) as tasks:
         await in_thread(batcher.submit, tasks)
         for _ in tasks:
-            while isinstance(news := await inbox.get(), str):
-                yield news
-            if news.error:
-                raise news.error
-    except BaseException:
-        cancel(tasks)
-        raise
+            while piece := _piece_in(await inbox.get()):
+                yield piece
 
 
 async def decode_async(batcher: Batcher, groups: Sequence[RequestGroup]) -> None:
@@ -75,12 +63,29 @@ async def decode_async(batcher: Batcher, groups: Sequence[RequestGroup]) -> None
         pass
 
 
-def _tasks(groups: Sequence[RequestGroup], post: Callable[[News], None], read: Read | None) -> list[Task]:
+@contextmanager
+def _tasks(
+    groups: Sequence[RequestGroup], post: Callable[[News], None], read: Read | None
+) -> Iterator[list[Task]]:
+    """Make a task for each input, and cancel them all if the caller stops waiting."""
+
     def post_piece() -> None:
         if read and (piece := read()):
             post(piece)
 
-    return [Task(group, post, post_piece) for group in groups]
+    tasks = [Task(group, post, post_piece) for group in groups]
+    try:
+        yield tasks
+    except BaseException:
+        cancel(tasks)
+        raise
+
+
+def _piece_in(news: News) -> str:
+    """Return a stream's piece, or nothing for a task that has ended. Raise the error of one that failed."""
+    if isinstance(news, Task) and news.error:
+        raise news.error
+    return news if isinstance(news, str) else ""
 
 
 class Window(Generic[T]):

@@ -285,7 +285,8 @@ def as_iterator(inputs: Any) -> Iterator[object]:
         raise InputError("This call takes an iterable of inputs. For one string, call generate.")
     with suppress(TypeError):
         if not (isinstance(inputs, bytes | bytearray | dict | set) or hasattr(inputs, "columns")):
-            return iter(inputs)
+            items: Iterator[object] = iter(inputs)
+            return items
     raise InputError(
         f"Cannot read a {type(inputs).__name__}. Pass a string, a list of token ids, or a list of either."
     )
