@@ -18,7 +18,7 @@ from seq2onnx.runtime.decoding.settings import DecodingSettings
 from seq2onnx.runtime.groups import RequestGroup
 from seq2onnx.runtime.inputs import Input, all_usable, as_batch, as_iterator, at_index, is_missing
 from seq2onnx.runtime.notices import Notices, cut_outputs, warn
-from seq2onnx.runtime.pairs import Pair, score_pairs, tokenize_pairs
+from seq2onnx.runtime.pairs import Pair, align_pairs, score_pairs, tokenize_pairs
 from seq2onnx.runtime.protocol import Engine
 from seq2onnx.runtime.runner import Runner, TextStream
 from seq2onnx.tokenizer import Tokenizer
@@ -142,9 +142,8 @@ class Model:
 
         It takes the options of `score`, and pairs its texts in the same way.
         """
-        aligner, pairs = self.runner.aligner, self._pairs("align", sources, targets, options)
-        chosen = self.runner.prepare(self.defaults.merge(options), options).options
-        links = [aligner.given_links(pair, chosen) for pair in pairs]
+        pairs = self._pairs("align", sources, targets, options)
+        links = align_pairs(self.runner, pairs, self.runner.settings(options).options)
         warn([pair.notices for pair in pairs])
         return links
 

@@ -1,4 +1,4 @@
-"""Tokenizes sources with given targets, and scores the targets."""
+"""Tokenizes sources with given targets, and scores or aligns the targets."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import product
 from typing import TYPE_CHECKING, NamedTuple
 
+from seq2onnx.errors import InputError
 from seq2onnx.options import GenerationOptions
-from seq2onnx.results import TargetScore
+from seq2onnx.results import Link, TargetScore
 from seq2onnx.runtime.decoding.scoring import score_targets
 from seq2onnx.runtime.inputs import InputTokenizer, all_usable
-from seq2onnx.runtime.notices import Notice
+from seq2onnx.runtime.notices import NO_HEAD_ALIGNS, Notice
 
 if TYPE_CHECKING:
     from seq2onnx.runtime.runner import Runner
@@ -65,6 +66,18 @@ def tokenize_pairs(
         Pair(source, target, settings.prompt[0], about_source + about_target, (first, second))
         for (first, source, about_source), (second, target, about_target) in combined
     ]
+
+
+def align_pairs(runner: Runner, pairs: Sequence[Pair], options: GenerationOptions) -> list[list[Link]]:
+    """Link the words of each pair. Any warning joins the pair's notices."""
+    aligner, links = runner.aligner, []
+    for source_ids, target_ids, _, notices, (source, target) in pairs:
+        if not (isinstance(source, str) and isinstance(target, str)):
+            raise InputError("Words can be aligned only in text. Pass strings, not token ids.")
+        found, aligns = aligner.given_links(source, source_ids, target, target_ids, options)
+        links.append(found)
+        notices += [] if aligns else [NO_HEAD_ALIGNS]
+    return links
 
 
 def score_pairs(runner: Runner, pairs: Sequence[Pair]) -> list[TargetScore]:

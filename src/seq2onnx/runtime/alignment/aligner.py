@@ -6,10 +6,8 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
-from seq2onnx.errors import InputError
 from seq2onnx.options import GenerationOptions
 from seq2onnx.results import Hypothesis, Link
-from seq2onnx.runtime import notices
 from seq2onnx.runtime.alignment.heads import TASK_OPTIONS, Choice, choose_heads
 from seq2onnx.runtime.alignment.words import Cursor, Speller, Word, WordAttention
 from seq2onnx.runtime.decoding.attention import Recorder, given_attention
@@ -19,7 +17,6 @@ from seq2onnx.runtime.protocol import Engine
 from seq2onnx.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from seq2onnx.runtime.pairs import Pair
     from seq2onnx.runtime.steering.protect import Masked
 
 
@@ -42,23 +39,21 @@ class ModelAligner:
         """Make the aligner of one input."""
         return InputAligner(self, inputs, text, start, masked)
 
-    def given_links(self, pair: Pair, options: GenerationOptions) -> list[Link]:
-        """Link the words of a source with those of its given target, and add any warning to the pair's."""
-        source, target = pair.items
-        if not (isinstance(source, str) and isinstance(target, str)):
-            raise InputError("Words can be aligned only in text. Pass strings, not token ids.")
+    def given_links(
+        self, source: str, source_ids: list[int], target: str, target_ids: list[int], options: GenerationOptions
+    ) -> tuple[list[Link], bool]:
+        """Link the words of a source with those of its given target, and tell whether any head aligns."""
         inputs, labels = (
             InputTokenizer(self.tokenizer, self.engine.limits, options, target=side) for side in (False, True)
         )
         instruction, content = self.tokenizer.split_instruction(source)
-        heads, aligns = self.choice(options, instruction)
-        pair.notices.extend([] if aligns else [notices.NO_HEAD_ALIGNS])
+        (heads, aligns), start = self.choice(options, instruction), options.decoder_start_token_id
+        assert start is not None
         words = Cursor(source, len(source) - len(content)).words(content)
-        return WordAttention.between(
-            self.source.match_input(words, inputs, source, pair.source),
-            self.target.match_input(Cursor(target).words(target), labels, target, pair.target),
-            given_attention(self.engine, heads, pair.source, pair.start, pair.target).sum(1),
-        ).links()
+        read = self.source.match_input(words, inputs, source, source_ids)
+        written = self.target.match_input(Cursor(target).words(target), labels, target, target_ids)
+        attention = given_attention(self.engine, heads, source_ids, start, target_ids).sum(1)
+        return WordAttention.between(read, written, attention).links(), aligns
 
 
 class InputAligner:

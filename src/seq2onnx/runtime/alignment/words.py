@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import regex
 
+from seq2onnx.documents.placeholders import UNSPACED
 from seq2onnx.results import Link
 from seq2onnx.runtime.inputs import InputTokenizer
 from seq2onnx.runtime.protocol import Floats
-from seq2onnx.runtime.steering.glossary import UNSPACED
 from seq2onnx.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class WordAttention(NamedTuple):
 def word_weights(source: Sequence[Word], output: Sequence[Word], attention: Floats) -> Floats:
     """Turn [..., output tokens, source tokens] into each output word's shares of the source's words."""
     weights = _sum_by_word(_sum_by_word(attention, output).swapaxes(-1, -2), source).swapaxes(-1, -2)
-    return np.divide(weights, weights.sum(-1, keepdims=True) + 1e-9, dtype=np.float32)
+    return np.asarray(weights / (weights.sum(-1, keepdims=True) + 1e-9), np.float32)
 
 
 def _sum_by_word(rows: Floats, words: Sequence[Word]) -> Floats:
@@ -120,12 +120,9 @@ class Speller:
         """Find the words that end an input's text among its ids, which truncation may have cut."""
         kept, ids = inputs.kept_part(text, list(ids))
         if kept != text:
-            lost = len(_WORD_AND_GAP.findall(text)) - (count := len(_WORD_AND_GAP.findall(kept)))
-            words = (
-                words[max(len(words) - count, 0) :]
-                if self._tokenizer.truncates_left
-                else words[: -lost or None]
-            )
+            total, count = (len(_WORD_AND_GAP.findall(each)) for each in (text, kept))
+            first = len(words) - (count if self._tokenizer.truncates_left else total)  # may be in the prefix
+            words = words[max(first, 0) : max(first + count, 0)]
         while ids and not self._spell(ids[-1]):  # the end token, and any language code
             ids = ids[:-1]
         return self.match(words, ids)
