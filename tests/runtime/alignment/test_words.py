@@ -5,7 +5,7 @@ import unicodedata
 import numpy as np
 import pytest
 import tokenizers
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, BertTokenizerFast, PreTrainedTokenizerFast
 
 from seq2onnx.runtime.alignment.words import Cursor, Speller, Word, WordAttention
 from seq2onnx.tokenizer import Tokenizer
@@ -51,6 +51,15 @@ def test_a_word_has_the_fewest_tokens_that_spell_it(tmp_path, family, target):
         if not ours.unknown_characters(text, target) and text not in ODD_TEXTS:
             assert "".join(word.text for word in words) == "".join(text.split())
         assert text not in ODD_TEXTS or words[0].text in ("the", "snow", "one")
+
+
+def test_words_are_found_in_lower_case_word_pieces(tmp_path):
+    (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\ncafe\n##s\n!\n東\n", "utf-8")
+    BertTokenizerFast(tmp_path / "vocab.txt").save_pretrained(tmp_path)
+    tokenizer, text = Tokenizer.load(tmp_path), "Cafés unknown 東 CAFE!"
+    words = words_of(tokenizer, text, tokenizer.encode([text])[0])
+    expected = [("Cafés", (1, 3)), ("東", (4, 5)), ("CAFE", (5, 6)), ("!", (6, 7))]
+    assert [(word.text, word.tokens) for word in words] == expected
 
 
 def test_what_counts_as_a_word():

@@ -40,7 +40,12 @@ class ModelAligner:
         return InputAligner(self, inputs, text, start, masked)
 
     def given_links(
-        self, source: str, source_ids: list[int], target: str, target_ids: list[int], options: GenerationOptions
+        self,
+        source: str,
+        source_ids: list[int],
+        target: str,
+        target_ids: list[int],
+        options: GenerationOptions,
     ) -> tuple[list[Link], bool]:
         """Link the words of a source with those of its given target, and tell whether any head aligns."""
         inputs, labels = (
