@@ -92,6 +92,7 @@ def test_a_form_that_has_a_translation_keeps_it():
         ("no-wrap", "a b\\n  c d\\n", "D\\n  C B A\\n"),
         ("no-wrap", "Save &as", "&AS SAVE"),
         ("no-wrap", "_Open it", "_IT OPEN"),
+        ("no-wrap", "see http://a.org/?b=1&c now", "NOW http://a.org/?b=1&c SEE"),
         ("no-wrap", "our R&D a_b", "A_B R&D OUR"),
         ("no-c-format", "just 5% <b>more</b>", "<b>MORE</b> 5% JUST"),
     ],

@@ -68,6 +68,10 @@ def test_webvtt_keeps_its_blocks_voices_and_entities():
     )
 
 
+def test_a_cue_may_begin_with_a_line_of_one_space():
+    assert translated("a.vtt", webvtt(" \nso we", "go")) == webvtt(" \nSO WE", "GO")
+
+
 def test_a_missing_blank_line_does_not_make_a_number_into_text():
     source = subrip("One.", "Two.").replace("\n\n", "\n")
     assert translated("a.srt", source) == source.upper()

@@ -8,7 +8,7 @@ import regex
 
 from seq2onnx.documents.icu import language_tag, locale_of
 from seq2onnx.documents.inline import Item, Tag, settled, split_tags
-from seq2onnx.documents.segments import Document, Kind, Mark, Slot, Template, Text, Translations
+from seq2onnx.documents.segments import Document, Kind, Mark, Quoted, Slot, Template, Text, Translations
 from seq2onnx.errors import InputError, OptionMessage, notify
 
 _STRING = regex.compile(r'"((?:[^"\\\n]++|\\.)*+)"?')
@@ -30,7 +30,7 @@ _ENGLISH_RULE = "nplurals=2; plural=(n != 1);"
 _UTF8 = "text/plain; charset=UTF-8"
 _COUNT = regex.compile(r"%.*[diu]|%n|.*<PRI.*|.*\b(?:n|num|number|count)\b.*")
 # As in "_Open", "Save &As" and "E&xit", but not in "R&D", "file_name" or "&amp;".
-_SHORTCUT = regex.compile(r"(?=[&_]?\p{L})([^&_\n]*+)((?<!\S)[&_](?=\p{L})|&(?=\p{Ll}))([^&_;\n]{1,60})")
+_SHORTCUT = regex.compile(r"(?! )([\p{L} ]{0,20})((?<!\S)[&_]|&(?=\p{Ll}))(\p{L}[\p{L} ]{0,24}[.…:]{0,3})")
 _NAMED = regex.compile(r"%(?:[({]|<(?!PRI)|\d++\$|L?\d++\Z|n\Z)|\{\w|\$")
 
 
@@ -68,8 +68,7 @@ def read(text: str, language: str | None) -> Document[str]:
     *entries, end = _entries(text)
     has_header = bool(entries) and not entries[0][0]["context"] and not _decoded(entries[0][0]["singular"])
     header, line = entries.pop(0) if has_header else (_ENTRY.match('msgid ""\nmsgstr ""'), 1)
-    given = _decoded(header["form"])
-    fields = dict(line.partition(":")[::2] for line in given.splitlines())
+    fields = dict(field.partition(":")[::2] for field in _decoded(header["form"]).splitlines())
     changes = {} if fields.get("Content-Type", "").lower().endswith("=utf-8") else {"Content-Type": _UTF8}
     if language and not fields.get("Language", "").strip():
         changes["Language"] = language_tag(language).replace("-", "_")
@@ -140,7 +139,7 @@ class _Entry:
 
     def write(self, translations: Translations) -> str:
         entry, slots = self._entry, self._slots
-        if not slots or any(slot.segment not in translations for slot in slots.values()):
+        if not any(segment in translations for segment in self.segments):
             return str(entry[0])
         forms = (
             (f"msgstr[{index}]" if entry["plural"] else "msgstr")
@@ -169,7 +168,7 @@ def _plural_form(singular: str, plural: str, counts: Sequence[int], syntax: _Syn
     return plural, next((count for count in counts if count > 1), 0)
 
 
-def _slot(message: str, syntax: _Syntax, count: int | None, line: int) -> Slot:
+def _slot(message: str, syntax: _Syntax, count: int | None, line: int) -> Document[str]:
     """Make a segment of a message. The model reads `count` in place of the directive that shows it."""
     directives = [each for each in syntax.directive.findall(message) if each != each[0] * 2]
     counting = [each for each in directives if len(directives) == 1 or _COUNT.fullmatch(each)]
@@ -187,16 +186,17 @@ def _slot(message: str, syntax: _Syntax, count: int | None, line: int) -> Slot:
                     yield Mark(Kind.POINT, each, each) if each == "\n" else Text(each, each)
 
     run: list[Item | Tag] = []
+    words = message
     # The letter of a menu's shortcut may not be in the translation, so its first letter takes the sign.
     if shortcut := _SHORTCUT.fullmatch(message):
-        run, message = [Mark(Kind.POINT, shortcut[2])], shortcut[1] + shortcut[3]
-    for index, part in enumerate(regex.split(f"(?<!%)({_ANGLED})", message)):
+        run, words = [Mark(Kind.POINT, shortcut[2])], shortcut[1] + shortcut[3]
+    for index, part in enumerate(regex.split(f"(?<!%)({_ANGLED})", words)):
         run += items(part) if index % 2 else split_tags(part, items)
     # A tag that holds a directive may not move past an unnamed one.
     has_order = len(directives) > 1 and not all(map(_NAMED.match, directives))
     if has_order and any(isinstance(tag, Tag) and syntax.directive.search(tag.source) for tag in run):
         run = [Mark(Kind.WORD, tag.source, is_ordered=True) if isinstance(tag, Tag) else tag for tag in run]
-    return Slot(settled(run, line), syntax.escape, line)
+    return Quoted(Slot(settled(run, line), syntax.escape, line), message, str)
 
 
 def _decoded(strings: str) -> str:

@@ -102,7 +102,7 @@ class _Passage:
 
 def read(text: str, is_webvtt: bool) -> Document[str]:
     """Read a subtitle file, and join the turns that make up a sentence."""
-    passages, end, pause = list[list[_Turn]](), 0, 0.0
+    passages, end = list[list[_Turn]](), 0
     lines = text.split("\n")
     starts = list(accumulate((len(line) + 1 for line in lines), initial=0))
     for first, last, pause in _spoken_lines(lines, is_webvtt):
@@ -125,8 +125,8 @@ def _spoken_lines(lines: list[str], is_webvtt: bool) -> list[tuple[int, int, flo
     for index, (line, following) in enumerate(pairwise([*lines, ""])):
         if times := _TIMES.match(line):
             block, pause, ended = "times", _seconds(times[1], times[2]) - ended, _seconds(times[3], times[4])
-        elif not line.strip():
-            block = None
+        elif not line.strip():  # automatic captions begin with a line of one space
+            block = block if block == "times" and line.startswith(" ") else None
         elif is_webvtt and block in (None, "comment") and (block or _WEBVTT_BLOCK.match(line)):
             block = "comment"
         elif "-->" in line and (not block or line.lstrip()[0].isdigit()):
@@ -144,9 +144,8 @@ def _spoken_lines(lines: list[str], is_webvtt: bool) -> list[tuple[int, int, flo
 
 
 def _seconds(clock: str, fraction: str | None) -> float:
-    return sum(int(part) * 60**power for power, part in enumerate(clock.split(":")[::-1])) + float(
-        f"0.{fraction or 0}"
-    )
+    whole: int = sum(int(part) * 60**power for power, part in enumerate(reversed(clock.split(":"))))
+    return whole + float(f"0.{fraction or 0}")
 
 
 def _peeled(items: list[Item]) -> tuple[str, list[Item], str]:

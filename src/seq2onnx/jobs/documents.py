@@ -47,8 +47,8 @@ def run_document_job(
         if job.output.exists() and not (job.overwrite or job.resume):
             raise InputError(f"{job.output} exists. Pass --overwrite to replace it.")
         runner = load_model().runner
-        if not runner.tokenizer.languages.targets():  # then it names only the document's language
-            options.pop("tgt_lang", None)
+        if not (runner.tokenizer.languages.targets() or runner.tokenizer.config.values.get("target_lang")):
+            options.pop("tgt_lang", None)  # the model has no codes, so it was only for the document
         translations, failures = runner.translate(document, runner.settings(options), progress)
         write_whole(job.output, document.write(translations))
     return len(translations) + len(failures), [in_file(job.input, failure) for failure in failures]

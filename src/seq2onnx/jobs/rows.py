@@ -66,12 +66,11 @@ def format_of(path: Path) -> Format:
     """Return the format that a file's extension names, and refuse one that jobs cannot use."""
     suffix = path.suffix.lower()
     if suffix in _NOT_TEXT:
-        hint = f" To translate it as a document, make both files {suffix}, without --column or --format."
+        document = f" To translate it as a document, make both files {suffix}, without --column or --format."
+        hint = document if suffix in (".docx", ".json") else ""
         raise OptionError(
             f"{path} is a {suffix} file. File jobs read and write .csv, .tsv, .xlsx, .parquet, .jsonl (a "
-            "JSON object on each line) and plain text, so use one of those."
-            + hint
-            * (suffix in (".docx", ".json"))
+            f"JSON object on each line) and plain text, so use one of those.{hint}"
         )
     kind = _FORMATS.get(suffix, "text")
     if kind in BINARY_FORMATS and not find_spec(BINARY_FORMATS[kind]):
