@@ -77,6 +77,11 @@ def test_a_template_with_no_language_gets_a_warning():
         assert "nplurals=2;" in translated("a.pot", TEMPLATE + FILES)
 
 
+def test_an_icu_plural_keeps_its_syntax():
+    output = translated("a.po", HEADER + 'msgid "{n, plural, one {# cat} other {# cats}}"\nmsgstr ""')
+    assert output.endswith('msgstr "{n, plural, one {# CAT} other {# CATS}}"')
+
+
 def test_a_form_that_has_a_translation_keeps_it():
     output = translated("a.po", HEADER + FILES.replace('[1] ""', '[1] "%d pliki"'))
     assert re.findall(r'msgstr\[\d\] "(.*)"', output) == ["ONE FILE", "%d pliki", "%d FILES"]

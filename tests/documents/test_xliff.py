@@ -3,6 +3,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from seq2onnx.documents.files import read_file
 from seq2onnx.errors import InputError, Seq2OnnxWarning
 from tests.support.document_files import backwards, hostile, sentences_of, translated, words
 
@@ -80,6 +81,12 @@ def test_a_segmented_source_gives_a_segmented_target():
     unit = f"<source>Go on. Stop.</source><seg-source>{marked.format('Go on.', 'Stop.')}</seg-source>"
     output = translated("a.xlf", version_1(f"{unit}<target>{marked.format('', '')}</target>"))
     assert output == version_1(f"{unit}<target {REVIEW}>{marked.format('GO ON.', 'STOP.')}</target>")
+
+
+def test_an_icu_plural_is_reported_and_gets_no_target():
+    source = version_1("<source>{VAR_PLURAL, plural, =1 {a cat} other {some cats}}</source>")
+    assert translated("a.xlf", source) == source
+    assert str(read_file("a.xlf", source.encode()).segments[0].error).startswith("Line 4: an ICU plural")
 
 
 def test_an_entity_is_not_expanded():

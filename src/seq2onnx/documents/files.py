@@ -8,8 +8,6 @@ from contextlib import contextmanager, suppress
 from pathlib import PurePath
 
 from seq2onnx import documents
-from seq2onnx.documents import json_messages, po, subtitles, xliff
-from seq2onnx.documents.docx import WordFile
 from seq2onnx.documents.segments import Document, Slot, Text, Translations
 from seq2onnx.errors import InputError, OptionError, message_of, notify
 from seq2onnx.formats.encodings import canonical_encoding, guess_encoding, is_certain, is_plain_ascii
@@ -68,6 +66,8 @@ def read_file(
         return _TextFile(name, data, kind, language, encoding)
     if encoding:
         raise OptionError(f"--encoding applies to text, and {name} is not text. Leave it out.")
+    from seq2onnx.documents.docx import WordFile
+
     with _naming(name):
         return WordFile(data)
 
@@ -128,6 +128,8 @@ def _encoding(name: str, data: bytes, kind: str) -> str:
 
 
 def _read(text: str, kind: str, language: str | None) -> Document[str]:
+    from seq2onnx.documents import json_messages, po, subtitles, xliff  # too slow for every file job
+
     if kind in ("subrip", "webvtt"):
         return subtitles.read(text, kind == "webvtt")
     if kind == "text":

@@ -88,6 +88,11 @@ def read(text: str, language: str | None = None, line: int = 1) -> Document[str]
     return document if parser.has_added_cases else Quoted(document, text, str)
 
 
+def has_cases(text: str) -> bool:
+    """Tell whether a text holds a plural or a select, which no other syntax has."""
+    return bool(_CHOICE.search(text))
+
+
 def locale_of(language: str) -> Locale:
     """Find the locale of a language code in any model's spelling: "de", "de_DE", "deu_Latn" or ">>deu<<"."""
     code = language.strip("<>_").replace("-", "_")

@@ -12,16 +12,15 @@ from seq2onnx.documents.segments import (
     Kind,
     Mark,
     Quoted,
-    Segment,
     Slot,
     Template,
     Text,
     check_depth,
+    failed,
 )
 from seq2onnx.errors import InputError
 
 _TOKEN = regex.compile(r'(?P<string>"(?:[^"\\]++|\\.)*+"?)(?P<key>\s*+:)?|[\[\]{}]')
-_CHOICE = regex.compile(r"\{[^{},]++,\s*+(?:plural|select|selectordinal)\s*+,")
 _ARGUMENT = r"[$%#]?(?:\{\{[^{}]*+\}\}|\{[^{}]*+\})|[{}]"
 # A line break, or an argument with any apostrophes around it, which in ICU make it text.
 _KEPT = regex.compile(rf"(\n|'(?:{_ARGUMENT})'|{_ARGUMENT})")
@@ -45,22 +44,20 @@ def read(text: str, language: str | None) -> Document[str]:
     parts: list[str | Document[str]] = []
     end = 0
     for token, line in strings:
-        message = _message(json.loads(token[0]), language, line)
+        message = read_message(json.loads(token[0]), language, line)
         parts += [text[end : token.start()], Quoted(message, token[0], _quoted)]
         end = token.end()
     return Template([*parts, text[end:]])
 
 
-def _message(text: str, language: str | None, line: int) -> Document[str]:
+def read_message(text: str, language: str | None, line: int) -> Document[str]:
     """Read a message. Only one with a plural or a select is sure to be ICU, and may use its quoting."""
     try:
-        if _CHOICE.search(text):
+        if icu.has_cases(text):
             return icu.read(text, language, line)
         return Slot(settled(list(split_tags(text, _items)), line), _escape, line)
     except InputError as error:
-        failed = Template([text])
-        failed.segments = [Segment([text], line, error)]
-        return failed
+        return failed(text, error)
 
 
 def _items(text: str) -> Iterator[Item]:

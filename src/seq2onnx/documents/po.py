@@ -1,13 +1,15 @@
 """Reads a gettext catalog, and fills its empty translations. All else in the file keeps its spelling."""
 
 import gettext
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import regex
+from babel.messages.plurals import get_plural
 
-from seq2onnx.documents.icu import language_tag, locale_of
+from seq2onnx.documents.icu import has_cases, language_tag, locale_of
 from seq2onnx.documents.inline import Item, Tag, settled, split_tags
+from seq2onnx.documents.json_messages import read_message
 from seq2onnx.documents.segments import Document, Kind, Mark, Quoted, Slot, Template, Text, Translations
 from seq2onnx.errors import InputError, OptionMessage, notify
 
@@ -68,19 +70,13 @@ def read(text: str, language: str | None) -> Document[str]:
     *entries, end = _entries(text)
     has_header = bool(entries) and not entries[0][0]["context"] and not _decoded(entries[0][0]["singular"])
     header, line = entries.pop(0) if has_header else (_ENTRY.match('msgid ""\nmsgstr ""'), 1)
-    fields = dict(field.partition(":")[::2] for field in _decoded(header["form"]).splitlines())
-    changes = {} if fields.get("Content-Type", "").lower().endswith("=utf-8") else {"Content-Type": _UTF8}
-    if language and not fields.get("Language", "").strip():
-        changes["Language"] = language_tag(language).replace("-", "_")
-    rule = fields.get("Plural-Forms", "").strip()
-    if "INTEGER" in rule or (not rule and any(entry["plural"] for entry, _ in entries)):
-        rule = changes["Plural-Forms"] = _rule_for(language or fields.get("Language", "").strip())
-    counts = _counts(rule or _ENGLISH_RULE, line)
-    fields |= {name: f" {value}" for name, value in changes.items()}
-    opening = text[: header.start("form")] if has_header else 'msgid ""\nmsgstr'
+    given = dict(field.partition(":")[::2] for field in _decoded(header["form"]).splitlines())
+    fields = given | _changes(given, language, any(entry["plural"] for entry, _ in entries))
     value = _encoded("".join(f"{name}:{value}\n" for name, value in fields.items()))
-    opening += (value if changes else header["form"]) + ("" if has_header else "\n\n")
-    return Template([opening, *(_Entry(entry, line, counts) for entry, line in entries), end[0][0]])
+    opening = header[0] if fields == given else header.string[: header.start("form")] + value
+    counts = _counts(fields.get("Plural-Forms", "").strip() or _ENGLISH_RULE, line)
+    messages = (_Entry(entry, line, counts, language) for entry, line in entries)
+    return Template([opening, "" if has_header else "\n\n", *messages, end[0][0]])
 
 
 def _entries(text: str) -> Iterator[tuple[regex.Match[str], int]]:
@@ -96,13 +92,17 @@ def _entries(text: str) -> Iterator[tuple[regex.Match[str], int]]:
             raise InputError(f"Line {line}: a msgid or msgstr is missing or badly quoted. Correct it.")
 
 
-def _rule_for(language: str) -> str:
-    from babel.messages.plurals import get_plural
-
-    if language:
-        return str(get_plural(locale_of(language)))
-    notify(OptionMessage("The catalog names no language, so it gets English's plural rule. Set `tgt_lang`."))
-    return _ENGLISH_RULE
+def _changes(header: Mapping[str, str], language: str | None, has_plurals: bool) -> dict[str, str]:
+    """Return the fields that a header needs in order to describe the translated file."""
+    own, rule = header.get("Language", "").strip(), header.get("Plural-Forms", "").strip()
+    changes = {} if header.get("Content-Type", "").lower().endswith("=utf-8") else {"Content-Type": _UTF8}
+    if language and not own:
+        changes["Language"] = language_tag(language).replace("-", "_")
+    if "INTEGER" in rule or (has_plurals and not rule):
+        if not (language or own):
+            notify(OptionMessage("The catalog gets English's plural rule. For another, set `tgt_lang`."))
+        changes["Plural-Forms"] = str(get_plural(locale_of(language or own or "en")))
+    return {name: f" {value}" for name, value in changes.items()}
 
 
 def _counts(rule: str, line: int) -> list[list[int]]:
@@ -120,7 +120,9 @@ def _counts(rule: str, line: int) -> list[list[int]]:
 class _Entry:
     """One message. Its empty forms get translations, and it is then marked fuzzy for review."""
 
-    def __init__(self, entry: regex.Match[str], line: int, counts: Sequence[Sequence[int]]) -> None:
+    def __init__(
+        self, entry: regex.Match[str], line: int, counts: list[list[int]], language: str | None
+    ) -> None:
         self._entry, self._forms = entry, entry.captures("form")
         self._flags = flags = [None, *_FLAGS.finditer(entry["comments"])][-1]
         formats = _FORMAT.findall(flags[2]) if flags and flags[1] == "," else []
@@ -130,8 +132,8 @@ class _Entry:
             messages += [_plural_form(singular, _decoded(entry["plural"]), each, syntax) for each in counts]
             self._forms += [' ""'] * (len(counts) - len(self._forms))
         self._slots = {
-            index: _slot(message, syntax, count, line)
-            for index, (message, count) in enumerate(messages or [(singular, None)])
+            index: read_message(text, language, line) if has_cases(text) else _slot(text, syntax, count, line)
+            for index, (text, count) in enumerate(messages or [(singular, None)])
             if not _decoded(self._forms[index])
         }
         self._forms = self._forms[: len(messages) or 1]
@@ -146,7 +148,7 @@ class _Entry:
             + (_encoded(slots[index].write(translations)) if index in slots else form)
             for index, form in enumerate(self._forms)
         )
-        message = entry.string[entry.end("comments") : entry.start("forms")]
+        message: str = entry.string[entry.end("comments") : entry.start("forms")]
         return _marked(entry["comments"], self._flags) + message + "\n".join(forms)
 
 

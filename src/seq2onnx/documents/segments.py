@@ -124,6 +124,13 @@ class Quoted:
         return self._quote(self._inner.write(translations))
 
 
+def failed(text: str, error: InputError) -> Document[str]:
+    """Make a document of a text that cannot be translated, so that it stays as it is and is reported."""
+    document = Template([text])
+    document.segments = [Segment([text], error=error)]
+    return document
+
+
 def written(part: str | Document[str], translations: Translations) -> str:
     return part if isinstance(part, str) else part.write(translations)
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 import regex
 
 from seq2onnx.documents import xml
-from seq2onnx.documents.icu import language_tag
-from seq2onnx.documents.segments import Document, Kind, Template, Text, Translations
+from seq2onnx.documents.icu import has_cases, language_tag
+from seq2onnx.documents.segments import Document, Kind, Template, Text, Translations, failed
 from seq2onnx.documents.xml import Element
 from seq2onnx.errors import InputError, OptionMessage, notify
 
@@ -66,6 +66,9 @@ class _Unit:
         self._content: Document[str] = xml.inline(source, _code)
         if _name(source) == "seg-source":
             self._content = Template(replace(source, opening="", closing="").parts(_marked_segment))
+        if has_cases(source.source):  # as Angular writes
+            problem = "an ICU plural or select cannot be translated in XLIFF. Export the messages as JSON."
+            self._content = failed("", InputError(f"Line {source.line}: {problem}"))
         self.segments = self._content.segments
 
     def write(self, translations: Translations) -> str:
