@@ -74,6 +74,7 @@ def test_what_the_model_reads(format, text, expected):
         ("the www.a.org site", "die X1-Seite", "die www.a.org -Seite"),
         ("one two<br>\nthree", "one, two three!", "one, two<br>\nthree!"),
         ("<img alt=a>", "\"b\" <c> 'd'", '<img alt="&quot;b&quot; &lt;c&gt; &#39;d&#39;">'),
+        ("a &lt;www.a.org?b&amp;c&gt;", "(X1) a", "(www.a.org?b&amp;c) a"),
         ("a", "<b>&amp;\0", "&lt;b&gt;&amp;amp;"),
     ],
 )
@@ -98,6 +99,7 @@ def test_without_alignments_tags_follow_their_stand_ins():
         ("**a:** b", "a:b", "<strong>a:</strong>b"),
         ("> a  \r\n> b\r\n", "a - b", "> a  \r\n> \\- b\r\n"),
         ("|a|\n|-|", "b|c", "|b\\|c|\n|-|"),
+        ("a \\{b\\}", "X1 a", "{b} a"),
         ("# a #", "b #", "# b \\# #"),
     ],
 )

@@ -43,6 +43,7 @@ ATOMS = [
     "<!-- note -->",
     "&amp;",
     "&#233;",
+    "&lt;https://a.org/?b&amp;c&gt;",
 ]
 
 

@@ -19,7 +19,8 @@ CODE = frozenset(
 ATTRIBUTE = r"""(?P<key>[^\s/>][^\s/>=]*+)(?:\s*+=\s*+(?P<value>"[^"]*+"?|'[^']*+'?|[^\s>]*+))?"""
 
 _ATTRIBUTE = regex.compile(ATTRIBUTE)
-_VERBATIM = regex.compile(rf"({VERBATIM}|\{{%[^{{}}]*+\}})")
+# An escape ends a URL and starts no placeholder, unless it is the ampersand of a query.
+_ESCAPE = regex.compile(r"&(?!amp;\w)#?\w++;|\\\W")
 _TAG = regex.compile(f"({TAG})")
 _EDGES = regex.compile(r"(\A[ \t\r\n\f]++|(?<![ \t\r\n\f])[ \t\r\n\f]++\Z)")
 _SPACES = regex.compile(r"[ \t\r\n\f]++")
@@ -38,12 +39,15 @@ Item = Text | Mark
 
 def text_items(source: str, unescape: Escape = html.unescape) -> list[Item]:
     """Read a run of text. Its line wraps become spaces, and its URLs and placeholders keep their spelling."""
-    items: list[Item] = []
-    for index, part in enumerate(_VERBATIM.split(source)):
-        if index % 2:
+    items, end = list[Item](), 0
+    shown = _ESCAPE.sub(lambda found: "<" * len(found[0]), source)
+    for start, stop in [*(found.span() for found in VERBATIM.finditer(shown)), (len(source), len(source))]:
+        items += [
+            Text(unescape(_SPACES.sub(" ", each)), each) for each in _EDGES.split(source[end:start]) if each
+        ]
+        if part := source[start:stop]:
             items.append(Mark(Kind.WORD, part, is_ordered=bool(ORDERED.search(part))))
-        else:
-            items += [Text(unescape(_SPACES.sub(" ", each)), each) for each in _EDGES.split(part) if each]
+        end = stop
     return items
 
 

@@ -1,5 +1,7 @@
 """Finds the parts of a plain text that are not language, such as URLs and placeholders."""
 
+from __future__ import annotations
+
 import itertools
 import string
 import unicodedata
@@ -35,7 +37,7 @@ _BUILT_IN = regex.compile("|".join((TAG, _URL, _WHOLE_CHOICE, _BRACES, _PRINTF, 
 _EMAIL = r"(?<![\w.+-])[A-Za-z0-9._+-]++@[A-Za-z0-9-]++(?:\.[A-Za-z0-9-]++)++"
 ADDRESS = regex.compile(f"{_URL}|{_EMAIL}")
 # What every format keeps as it is. Tags and entities are the format's own business.
-VERBATIM = "|".join((_URL, _EMAIL, _BRACES, _PRINTF))
+VERBATIM = regex.compile("|".join((_URL, _EMAIL, _BRACES, _PRINTF, r"\{%[^{}]*+\}")))
 # Tags must nest, and these placeholders are filled in the order that they stand in.
 ORDERED = regex.compile(rf"{TAG}|\{{(?:[:!][^{{}}]*+)?\}}|%(?!\(|\d++\$|\{{)")
 ATTACHES = regex.compile(f"[{_ATTACHED}]")
@@ -46,7 +48,7 @@ _SECONDS_FOR_A_PATTERN = 10
 _compiled = lru_cache(256)(regex.compile)
 
 
-def find_spans(text: str, patterns: Sequence[bool | str]) -> list[tuple[int, int]]:
+def find_spans(text: str, patterns: Sequence[bool | str | regex.Pattern[str]]) -> list[tuple[int, int]]:
     """List what the patterns match, in order. Spans that overlap or touch become one."""
     merged: list[tuple[int, int]] = []
     for begin, end in sorted(span for pattern in patterns for span in _matches(pattern, text)):
@@ -57,12 +59,12 @@ def find_spans(text: str, patterns: Sequence[bool | str]) -> list[tuple[int, int
     return merged
 
 
-def _matches(pattern: bool | str, text: str) -> Iterator[tuple[int, int]]:
+def _matches(pattern: bool | str | regex.Pattern[str], text: str) -> Iterator[tuple[int, int]]:
     # A caller's own pattern may backtrack without end, so it gets a time limit, and lets other threads run.
     if isinstance(pattern, str):
         found = _compiled(pattern).finditer(text, concurrent=True, timeout=_SECONDS_FOR_A_PATTERN)
     else:
-        found = _BUILT_IN.finditer(text)
+        found = (_BUILT_IN if pattern is True else pattern).finditer(text)
     try:
         yield from (match.span() for match in found if match.group())
     except TimeoutError:

@@ -8,8 +8,9 @@ from __future__ import annotations
 import sys
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import accumulate, pairwise, takewhile
 from operator import attrgetter
 from typing import NamedTuple, cast
@@ -90,24 +91,17 @@ class _Placer:
         start, end, stand_ins = layout.starts[index], layout.ends[index], layout.stand_ins_of(index)
         name = rf"{layout.stem}\d++" if layout.stand_ins else "(?!)"
         samples = "".join(rf"{regex.escape(each)}(?!\d)|" for _, each, _ in stand_ins if each[0].isdigit())
-        pattern = regex.compile(rf"\s*+({name}|{samples}(?:(?!{name})[^\W{UNSPACED}])++|\S\p{{M}}*+)")
+        pattern, is_name = _word_patterns(name, samples)
         found = list(pattern.finditer(text))
-        # Without alignments, a word's source is guessed from its place between the tags or the ends.
-        tags = {each: at for at, each, node in stand_ins if node.kind is not Kind.WORD}
-        known = [
-            (0, start),
-            *((each.start(1), tags[each[1]]) for each in found if each[1] in tags),
-            (len(text), end),
-        ]
-        guesses = np.interp([sum(each.span(1)) / 2 for each in found], *zip(*known, strict=True))
+        guesses = self._guesses(index, found, len(text))
         links = {at: linked for span, linked in output.links.items() for at in range(*span)}
         parts = {each[1]: self._parts(*each.span(1)) for each in pattern.finditer(layout.text, start, end)}
 
         words, space = list[_Word](), ""
-        names = {each for _, each, _ in stand_ins} - tags.keys()
-        for each, guess in zip(found, map(int, guesses), strict=True):
+        names = {each for _, each, node in stand_ins if node.kind is Kind.WORD}
+        for each, guess in zip(found, guesses, strict=True):
             space = space or text[each.start() : each.start(1)][:1]
-            if each[1] not in names and regex.fullmatch(name, each[1]):
+            if each[1] not in names and is_name(each[1]):
                 continue
             own = [
                 (start + first, start + last, weight) for first, last, weight in links.get(each.start(1), ())
@@ -119,7 +113,15 @@ class _Placer:
         for _, _, node in stand_ins:
             if node.kind is Kind.WORD:
                 _find_stand_in(node, words, index)
-        return [word for word in words if word.node or not regex.fullmatch(name, word.text)]
+        return [word for word in words if word.node or not is_name(word.text)]
+
+    def _guesses(self, index: int, words: Sequence[regex.Match[str]], size: int) -> list[int]:
+        """Guess where each word's source is, from its place between the stand-ins of tags, or the ends."""
+        layout = self._layout
+        tags = {name: at for at, name, node in layout.stand_ins_of(index) if node.kind is not Kind.WORD}
+        known = [(word.start(1), tags[word[1]]) for word in words if word[1] in tags]
+        places, sources = zip((0, layout.starts[index]), *known, (size, layout.ends[index]), strict=True)
+        return list(map(int, np.interp([sum(word.span(1)) / 2 for word in words], places, sources)))
 
     def _parts(self, start: int, end: int) -> list[tuple[str, list[Link]]]:
         """List the parts of a source word, if there are marks inside it."""
@@ -257,6 +259,13 @@ class _Placer:
         if is_named and edges.isalnum() and not ATTACHES.search(edges):
             return right.space or " "
         return right.space
+
+
+@lru_cache(64)
+def _word_patterns(name: str, samples: str) -> tuple[regex.Pattern[str], Callable[[str], object]]:
+    """Make a pattern of a word with the space before it, and a test for a stand-in, which is a word."""
+    word = rf"{name}|{samples}(?:(?!{name})[^\W{UNSPACED}])++|\S\p{{M}}*+"
+    return regex.compile(rf"\s*+({word})"), regex.compile(name).fullmatch
 
 
 def _find_stand_in(node: Node, words: list[_Word], sentence: int) -> None:
