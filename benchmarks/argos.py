@@ -5,17 +5,15 @@ Argos is spared HTTP and its sentence splitter. The package holds t5-small in in
 
 import argparse
 import asyncio
-import json
-import shutil
 import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import ctranslate2
 import sentencepiece
-from huggingface_hub import hf_hub_download
 
 from benchmarks.clients import ask_all, serving
 from benchmarks.conversions import add_work_argument, kept
@@ -24,6 +22,7 @@ from benchmarks.workloads import HUB_IDS, PROMPT, evenly_spaced
 from seq2onnx.formats.textfiles import read_lines
 from seq2onnx.runtime.cores import usable_cores
 from seq2onnx.tokenizer.sentences import split_document
+from tests.support.ctranslate2_models import argos_package
 
 _CASES = ((1, 1), (1, 4), (32, 1))  # clients, and the lines of the source that make one request's paragraph
 _LIBRETRANSLATE_THREADS = 4
@@ -38,7 +37,8 @@ def main() -> None:
     add_work_argument(parser)
     arguments = parser.parse_args()
 
-    package = kept(arguments.work / "t5-small" / "argos", write_package)
+    write = partial(argos_package, checkpoint=HUB_IDS["t5-small"], quantization="int8")
+    package = kept(arguments.work / "t5-small" / "argos", write)
     translate, lines = open_argos(package), evenly_spaced(read_lines(arguments.source), arguments.count)
     rows = []
     with serving(package, "--precision", arguments.precision, "--prefix", PROMPT) as (_, port):
@@ -46,7 +46,8 @@ def main() -> None:
             texts = [" ".join(lines[start : start + size]) for start in range(0, len(lines), size)]
             requests = [{"q": text, "source": "en", "target": "de"} for text in texts]
             paragraphs = [split_document(text).sentences for text in texts]
-            translate(paragraphs[0]), asyncio.run(ask_all(port, "/translate", requests[:1], 1))
+            translate(paragraphs[0])
+            asyncio.run(ask_all(port, "/translate", requests[:1], 1))
             seconds = []
             for _ in range(arguments.rounds):  # the two take turns, so that a busy spell slows both
                 started = time.perf_counter()
@@ -62,17 +63,6 @@ def main() -> None:
             rows.append([clients, size, *rates, ratio, f"{length:.0%}"])
     heads = "Clients", "Lines in a request", "Argos lines/s", "Server lines/s", "Ratio", "Our text's length"
     print(markdown(heads, rows))
-
-
-def write_package(folder: Path) -> None:
-    """Lay out t5-small as an unpacked Argos package."""
-    model = HUB_IDS["t5-small"]
-    folder.mkdir(parents=True, exist_ok=True)
-    ctranslate2.converters.TransformersConverter(model).convert(str(folder / "model"), quantization="int8")
-    config = folder / "model" / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"add_source_eos": True}))
-    shutil.copyfile(hf_hub_download(model, "spiece.model"), folder / "sentencepiece.model")
-    (folder / "metadata.json").write_text(json.dumps({"from_code": "en", "to_code": "de"}))
 
 
 def open_argos(package: Path) -> Callable[[list[str]], str]:

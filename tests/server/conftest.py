@@ -18,7 +18,7 @@ KEY = "secret"
 class Server:
     def __init__(self, process):
         self.process = process
-        line = process.stderr.readline()
+        line = next((line for line in process.stderr if not line.startswith("Warning: ")), "")
         assert " at http://127.0.0.1:" in line, line + process.stderr.read()
         self.port = int(line.rpartition(":")[2])
         self.url = f"http://127.0.0.1:{self.port}"

@@ -21,6 +21,7 @@ from seq2onnx.server.translation import downloads
 from seq2onnx.server.translation.translator import _split
 from tests.server.conftest import KEY
 from tests.support.copying import copying_model
+from tests.support.ctranslate2_models import argos_package, translate_as_argos
 from tests.support.processes import wait_until
 from tests.support.vocabularies import write_tokenizer
 
@@ -119,7 +120,11 @@ def test_auto_detects_among_the_served_languages(ask, web):
     nothing = {"confidence": 0, "language": "en"}
     assert ask("👍 1", source="auto") == {"translatedText": "👍 1", "detectedLanguage": nothing}
     dutch = web.post("/detect", data={"q": "Het huis is rood en wij zien een kat.", "api_key": KEY}).json()
-    assert {each["language"] for each in dutch} == {"de", "en", "fr"}
+    assert {each["language"] for each in dutch} == {"de", "en", "fr"} and dutch[0]["confidence"] < 10
+    reply = web.post(
+        "/translate", json={"q": "Привет, как у тебя дела?", "api_key": KEY} | EN_DE | {"source": "auto"}
+    )
+    assert "may be in a language that this server does not have" in reply.json()["warnings"][0]
 
 
 def test_json_forms_and_the_query_string_give_the_same_reply(ask, web):
@@ -236,6 +241,21 @@ def test_a_multilingual_model_is_given_its_own_codes(tmp_path):
     reply = asyncio.run(client.post("/translate", json={"q": HOUSE, "source": "fr", "target": "zh"})).json()
     assert reply["translatedText"].startswith("zho_Hans")
     assert model.runner.tokenizer.decode(model.runner.engine.batches[0].added[0][:1], False) == "fra_Latn"
+
+
+def test_argos_packages_are_served_as_argos_translates_them(serving, tmp_path):
+    english = argos_package(tmp_path / "zt_en", "zt", "en", target_prefix="__de__")
+    argos_package(tmp_path / "en_pb.argosmodel", "en", "pb")
+    with serving(tmp_path / "en_pb.argosmodel", folder=english) as server:
+        assert [each.id for each in server.client.models.list()] == ["zt_en", "en_pb"]
+        listed = {each["code"]: each["targets"] for each in json.loads(server.call(None, "/languages")[1])}
+        assert listed["zh-Hant"] == ["en", "pt-BR", "zh-Hant"]
+        fields = {"q": HOUSE, "source": "zt", "target": "en", "alternatives": 2}
+        reply = json.loads(server.call(fields, "/translate")[1])
+        expected = [text for text, _ in translate_as_argos(english, [HOUSE], hypotheses=3)[0]]
+        assert [reply["translatedText"], *reply["alternatives"]] == expected
+        page = {"q": f"<p>{HOUSE}</p>", "format": "html", "target": "pt"}
+        assert json.loads(server.call(fields | page, "/translate")[1])["translatedText"].startswith("<p>")
 
 
 def test_two_legs_take_turns_when_only_one_model_fits(pair_models, translate):

@@ -49,6 +49,7 @@ def test_a_request_picks_its_model(server, terse, model):
         assert (reply.model, reply.choices[0].text) == (name, expected.text)
     assert server.metric("output_tokens_total", model="terse") == 2
     assert server.metric("requests_total", model="org/third", status="200") == 1
+    assert 'model=""' not in server.call(None, "/metrics")[1]
 
 
 def test_an_unknown_or_missing_model_is_told_the_names_and_no_path(server, terse):

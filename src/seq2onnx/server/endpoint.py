@@ -14,7 +14,6 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from seq2onnx.server.config import ApiError, Config, queue_full
-from seq2onnx.server.metrics import Metrics
 from seq2onnx.server.models import Models
 from seq2onnx.server.responses import as_refusal, error_response
 from seq2onnx.server.validation import read_fields
@@ -27,12 +26,11 @@ class Endpoint:
 
     def __init__(self, models: Models, config: Config) -> None:
         self._models, self._config = models, config
-        self._no_model = Metrics(models.registry, "")  # for a request that ends before it has a model
         self._arriving = 0  # bodies that are still being read
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, request = time.perf_counter(), Request(scope, receive)
-        request.state.metrics = self._no_model
+        request.state.model = None  # until `Models.use` gives it one
         try:
             status = await self._serve(request, send)
         except ClientDisconnect:
@@ -41,7 +39,10 @@ class Endpoint:
             response = self._error_response(as_refusal(error))
             status = response.status_code
             await response(scope, receive, send)
-        request.state.metrics.count_request(status, time.perf_counter() - started)
+        model = request.state.model
+        self._models.registry.count_request(model.name if model else "", status)
+        if model and status == 200:
+            model.metrics.seconds.observe(time.perf_counter() - started)
 
     async def _serve(self, request: Request, send: Send) -> int:
         """Answer a request, and return the status that was sent."""

@@ -32,12 +32,16 @@ class Registry(CollectorRegistry):
         family = cast(_Metric, self._families[name])
         return family.labels(**labels) if labels else family
 
+    def count_request(self, model: str, status: int) -> None:
+        """Count a request that has ended. `model` is empty if the request never reached one."""
+        text = "POST requests by status; 499 is a disconnect."
+        self.metric(Counter, "requests", text, labels={"model": model, "status": status}).inc()
+
 
 class Metrics:
     """Holds one model's counters, gauges and histograms."""
 
     def __init__(self, registry: Registry, model: str) -> None:
-        self._registry, self._model = registry, model
         counter = partial(registry.metric, Counter, labels={"model": model})
         gauge = partial(registry.metric, Gauge, labels={"model": model})
         histogram = partial(registry.metric, Histogram, labels={"model": model})
@@ -49,13 +53,3 @@ class Metrics:
         self.waiting = gauge("inputs_waiting", "Inputs waiting for a batch.")
         self.batch_inputs = histogram("batch_inputs", "Inputs in each decoding step.", buckets=_SOURCES)
         self.loaded = gauge("model_loaded", "1 while the model is in memory.")
-
-    def count_request(self, status: int, seconds: float) -> None:
-        """Count a request that has ended, and record its time if it succeeded."""
-        text, labels = (
-            "POST requests by status; 499 is a disconnect.",
-            {"model": self._model, "status": status},
-        )
-        self._registry.metric(Counter, "requests", text, labels=labels).inc()
-        if status == 200:
-            self.seconds.observe(seconds)

@@ -80,7 +80,7 @@ class Models:
     @asynccontextmanager
     async def use(self, model: ServedModel, request: Request) -> AsyncIterator[LoadedModel]:
         """Queue a request for a model, load the model if need be, and keep it in memory for this context."""
-        request.state.metrics = model.metrics
+        request.state.model = model
         if model.queued >= self._config.max_queue:
             raise queue_full(self._config)
         stay = self._stays.setdefault(model, _Stay())

@@ -22,7 +22,7 @@ from seq2onnx.server.replies import Json
 from seq2onnx.server.responses import json_response, plain_error_response, wait_for_disconnect
 from seq2onnx.server.translation import bodies
 from seq2onnx.server.translation.downloads import Downloads
-from seq2onnx.server.translation.pairs import Detector, Leg, Pairs
+from seq2onnx.server.translation.pairs import LETTER, Detector, Leg, Pairs
 from seq2onnx.server.translation.translator import Translator
 from seq2onnx.server.validation import bearer_key, check_batch, refuse_many_marks
 
@@ -31,6 +31,7 @@ TRANSLATION_ROUTES: dict[str, type[bodies.Keyed]] = {
     "/detect": bodies.DetectBody,
     "/translate_file": bodies.FileBody,
 }
+_DOUBTFUL_PERCENT = 10
 
 
 class TranslationEndpoint(Endpoint):
@@ -131,14 +132,17 @@ class TranslationEndpoint(Endpoint):
             raise ApiError(f"{'target' if body.source else 'source'} is missing. /languages lists the codes.")
         pairs = Pairs([model]) if model else self._pairs
         target = pairs.find(body.target)
-        if body.source == "auto":
-            source, *_ = await run_in_threadpool(self._detector.rank, texts, pairs.languages)
-        else:
-            source = {"language": pairs.find(body.source)}
-        has_words = source.get("confidence") != 0
-        return Translator(
-            self._models, pairs.legs(source["language"], target) if has_words else [], request
-        ), source
+        if body.source != "auto":
+            language = pairs.find(body.source)
+            return Translator(self._models, pairs.legs(language, target), request), {"language": language}
+        worded = await run_in_threadpool(lambda: list(filter(LETTER.search, texts)))
+        source, *_ = await run_in_threadpool(self._detector.rank, worded, pairs.languages)
+        translator = Translator(
+            self._models, pairs.legs(source["language"], target) if worded else [], request
+        )
+        if worded and source["confidence"] < _DOUBTFUL_PERCENT:
+            translator.warnings.append("The text may be in a language that this server does not have.")
+        return translator, source
 
 
 def _named(code: str) -> Json:

@@ -32,9 +32,9 @@ class Pairs:
         for model in self._models:
             for source, targets in model.languages.targets_of.items():
                 self._direct.setdefault(source, set()).update(targets)
-        targets = set[str]().union(*self._direct.values())
-        self.languages = sorted(targets.union(self._direct))
-        self.usual_target = _PIVOT if _PIVOT in targets else min(targets, default=_PIVOT)
+        reached = set[str]().union(*self._direct.values())
+        self.languages = sorted(reached.union(self._direct))
+        self.usual_target = _PIVOT if _PIVOT in reached else min(reached, default=_PIVOT)
 
     def targets(self, source: str) -> list[str]:
         """List the languages that a source can be translated into. As in LibreTranslate, it is one itself."""
@@ -74,11 +74,15 @@ class Detector:
         if not sample:
             return [{"confidence": 0.0, "language": _PIVOT}]  # as in LibreTranslate
         weights: dict[str, float] = {}
+        likeliest_other = 0.0  # it lowers the confidence for a text in a language that is not served
         for label, probability in self._load().rank(sample):
             if language := closest(label, languages):
                 weights[language] = weights.get(language, 0) + probability
-        if not (total := sum(weights.values())):
-            raise ApiError("The text is in no served language that can be detected. Name its language.")
+            else:
+                likeliest_other = max(likeliest_other, probability)
+        if not weights:
+            raise ApiError("None of the served languages can be detected. Name the source language.")
+        total = sum(weights.values()) + likeliest_other
         ranked = sorted(weights, key=weights.__getitem__, reverse=True)[:3]
         return [{"confidence": round(100 * weights[each] / total, 1), "language": each} for each in ranked]
 
