@@ -1,5 +1,7 @@
 """Language codes, and the pairs that each kind of model offers."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from seq2onnx.cli.serve import _language_pairs
@@ -12,6 +14,10 @@ from seq2onnx.tokenizer import Tokenizer
 from tests.support.copying import copying_model
 from tests.support.tokenizer_folders import exported, patch_json
 from tests.support.vocabularies import write_marian, write_tokenizer
+
+
+def languages_of(tokenizer, declared=(), is_classifier=False):
+    return ModelLanguages(SimpleNamespace(tokenizer=tokenizer, is_classifier=is_classifier), declared)
 
 
 @pytest.mark.parametrize(
@@ -59,12 +65,13 @@ def test_a_near_variety_will_do_but_never_another_script():
 )
 def test_a_multilingual_model_offers_every_pair_in_its_own_codes(tmp_path, family, count, codes):
     tokenizer = exported(tmp_path, family)
-    languages = ModelLanguages(tokenizer)
+    languages = languages_of(tokenizer)
     assert len(languages.targets_of) == len(languages.targets_of["de"]) == (count or len(NLLB))
     assert languages.options("de", "fr") == {"task": "translation_de_to_fr"} | codes
-    assert ModelLanguages(tokenizer, [("deu", "fr-FR")]).targets_of == {"de": ["fr"]}
+    assert languages_of(tokenizer, [("deu", "fr-FR")]).targets_of == {"de": ["fr"]}
+    assert languages_of(tokenizer, is_classifier=True).targets_of == {}
     with pytest.raises(OptionError, match=r"no language 'tlh'\. It has .*de, "):
-        ModelLanguages(tokenizer, [("de", "tlh")])
+        languages_of(tokenizer, [("de", "tlh")])
 
 
 @pytest.mark.parametrize(
@@ -80,21 +87,21 @@ def test_a_multilingual_model_offers_every_pair_in_its_own_codes(tmp_path, famil
 def test_a_marian_model_offers_its_own_pair_or_its_tags(tmp_path, saved, tags, declared, pairs, tag):
     write_marian(tmp_path, tags)
     patch_json(tmp_path / "tokenizer_config.json", source_lang=saved[0], target_lang=saved[1])
-    languages = ModelLanguages(Tokenizer.load(tmp_path), declared)
+    languages = languages_of(Tokenizer.load(tmp_path), declared)
     assert {source: sorted(targets) for source, targets in languages.targets_of.items()} == pairs
     assert languages.options("en", "fr").get("tgt_lang") == tag
 
 
 def test_t5_offers_its_presets_and_flags_win_over_all_but_their_prefix(tmp_path):
     write_tokenizer(tmp_path, "t5")
-    assert ModelLanguages(Tokenizer.load(tmp_path)).targets_of == {}
+    assert languages_of(Tokenizer.load(tmp_path)).targets_of == {}
     presets = {
         "summarization": {},
         "translation_en_to_de": {"prefix": "a: ", "num_beams": 4, "max_length": 30},
         "translation_en_to_ro": {},
     }
     patch_json(tmp_path / "config.json", model_type="t5", task_specific_params=presets)
-    languages = ModelLanguages(Tokenizer.load(tmp_path))
+    languages = languages_of(Tokenizer.load(tmp_path))
     assert languages.targets_of == {"en": ["de", "ro"]}
     planner = Planner(copying_model(tmp_path).runner, Config(options={"num_beams": 2, "prefix": "b: "}))
     options = planner.translation_settings(*languages.options("en", "de").items()).options

@@ -114,7 +114,7 @@ def test_alternatives_are_the_next_best_beams_of_each_sentence(ask, translate):
 
 
 def test_auto_detects_among_the_served_languages(ask, web):
-    reply = ask([FRENCH, "Bonjour"], source="auto")
+    reply = ask([FRENCH, "Bonjour"], source="Auto")
     assert reply["translatedText"] == ask([FRENCH, "Bonjour"], source="fr")["translatedText"]
     assert [each["language"] for each in reply["detectedLanguage"]] == ["fr", "fr"]
     nothing = {"confidence": 0, "language": "en"}

@@ -28,6 +28,7 @@ from seq2onnx.server.validation import bearer_key
 from seq2onnx.version import __version__
 
 _ROUTES = "POST /v1/completions, /v1/chat/completions and /translate, and others that GET /openapi.json lists"
+_OPEN_ROUTES = ("/", "/languages", "/frontend/settings")
 
 
 def create_app(loaders: Loaders, config: Config) -> FastAPI:
@@ -112,16 +113,17 @@ async def _explain(request: Request, error: Exception) -> Response:
 
 
 class _RequireKey:
-    """A middleware that refuses requests without the API key, except on the routes that need none here."""
+    """A middleware that refuses requests without the API key, except on LibreTranslate's routes.
+
+    `/health` stays open too, because a load balancer's probe has no key.
+    """
 
     def __init__(self, app: ASGIApp, config: Config) -> None:
         self._app, self._config = app, config
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        is_guarded = scope["type"] == "http" and not (
-            scope["path"] == "/health" or _is_libretranslates(scope["path"])
-        )
+        app, path = self._app, scope.get("path", "")
+        is_guarded = scope["type"] == "http" and path != "/health" and not _is_libretranslates(path)
         if is_guarded and not self._config.admits(bearer_key(scope)):
             message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
             app = error_response(ApiError(message, status=401, code="invalid_api_key"))
@@ -130,6 +132,4 @@ class _RequireKey:
 
 def _is_libretranslates(path: str) -> bool:
     """Tell whether a route is LibreTranslate's. Each of those is open, or else checks the key itself."""
-    return path in ("/", "/languages", "/frontend/settings", *TRANSLATION_ROUTES) or path.startswith(
-        DOWNLOAD_ROUTE
-    )
+    return path in _OPEN_ROUTES or path in TRANSLATION_ROUTES or path.startswith(DOWNLOAD_ROUTE)

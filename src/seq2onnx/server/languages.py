@@ -8,22 +8,15 @@ from babel.core import get_global
 
 from seq2onnx.errors import OptionError
 from seq2onnx.options.tasks import language_pair
+from seq2onnx.runtime.runner import Runner
 from seq2onnx.tokenizer import Tokenizer
 
 _NAMES = Locale("en").languages
 _CODE = re.compile(r"([a-z]{2,3})(?:-([a-z]{4}))?(?:-([a-z]{2}|[0-9]{3}))?")
 # Spellings of Argos, M2M100, NLLB and browsers that CLDR's aliases do not turn into LibreTranslate's.
 _VARIETIES = {"zt": "zh-hant", "zh-tw": "zh-hant", "zh-hk": "zh-hant", "pb": "pt-br", "kor-hang": "ko"}
-_LANGUAGES = {
-    "no": "nb",
-    "nor": "nb",
-    "ns": "nso",
-    "pbt": "ps",
-    "fil": "tl",
-    "tgl": "tl",
-    "twi": "tw",
-    "tw": "tw",
-}
+_LANGUAGES = {"no": "nb", "nor": "nb", "ns": "nso", "pbt": "ps"}
+_LANGUAGES |= {"fil": "tl", "tgl": "tl", "twi": "tw", "tw": "tw"}  # CLDR prefers Filipino and Akan
 
 
 def iso_code(code: str) -> str | None:
@@ -68,7 +61,8 @@ class ModelLanguages:
     The pairs are those `declared`, or else those of its presets, or else all that its tokenizer names.
     """
 
-    def __init__(self, tokenizer: Tokenizer, declared: Sequence[tuple[str, str]] = ()) -> None:
+    def __init__(self, runner: Runner, declared: Sequence[tuple[str, str]] = ()) -> None:
+        tokenizer = runner.tokenizer
         self._presets = _presets(tokenizer)
         self._codes = _by_iso_code(tokenizer.languages.targets())
         self._takes_source = tokenizer.has_language_codes
@@ -81,7 +75,7 @@ class ModelLanguages:
         for source, target in declared or self._presets:
             source = _require(source, sources if self._takes_source else ())
             self.targets_of.setdefault(source, []).append(_require(target, targets if self._codes else ()))
-        if targets and not self.targets_of:
+        if targets and not (self.targets_of or runner.is_classifier):
             self.targets_of = dict.fromkeys(sources, targets)
 
     def options(self, source: str, target: str) -> dict[str, str]:
@@ -108,9 +102,8 @@ def _presets(tokenizer: Tokenizer) -> dict[tuple[str, str], dict[str, str]]:
     for task, preset in (tokenizer.model_config.get("task_specific_params") or {}).items():
         source, target = map(iso_code, language_pair(task).values() or ("", ""))
         if source and target and isinstance(preset, dict):
-            found[source, target] = {"task": task} | (
-                {"prefix": preset["prefix"]} if "prefix" in preset else {}
-            )
+            prefix = {"prefix": preset["prefix"]} if "prefix" in preset else {}
+            found[source, target] = {"task": task, **prefix}
     return found
 
 

@@ -128,7 +128,7 @@ class Models:
         if isinstance(runner.engine, NativeEngine):
             runner.engine.threads.share(self._callers)
         try:
-            model.languages = ModelLanguages(runner.tokenizer, self._config.languages.get(model.name, ()))
+            model.languages = ModelLanguages(runner, self._config.languages.get(model.name, ()))
             if runner.is_classifier:  # an mBART has language codes, and still translates nothing
                 model.languages.targets_of.clear()
             return LoadedModel(model.name, runner, self._config, model.metrics)

@@ -105,7 +105,7 @@ class TranslationEndpoint(Endpoint):
         if body.source == "auto":
             reply["detectedLanguage"] = [source] * len(texts)
         if body.alternatives > 0:
-            reply["alternatives"] = [list(filter(None, list(dict.fromkeys(each))[1:])) for each in versions]
+            reply["alternatives"] = list(map(_alternatives, versions))
         shaped = {name: values[0] if isinstance(body.q, str) else values for name, values in reply.items()}
         return shaped | _warnings(translator.warnings)
 
@@ -137,9 +137,8 @@ class TranslationEndpoint(Endpoint):
             return Translator(self._models, pairs.legs(language, target), request), {"language": language}
         worded = await run_in_threadpool(lambda: list(filter(LETTER.search, texts)))
         source, *_ = await run_in_threadpool(self._detector.rank, worded, pairs.languages)
-        translator = Translator(
-            self._models, pairs.legs(source["language"], target) if worded else [], request
-        )
+        legs = pairs.legs(source["language"], target) if worded else []
+        translator = Translator(self._models, legs, request)
         if worded and source["confidence"] < _DOUBTFUL_PERCENT:
             translator.warnings.append("The text may be in a language that this server does not have.")
         return translator, source
@@ -147,6 +146,11 @@ class TranslationEndpoint(Endpoint):
 
 def _named(code: str) -> Json:
     return {"code": code, "name": language_name(code)}
+
+
+def _alternatives(versions: list[str]) -> list[str]:
+    """List the versions of a text that differ from its best, each once."""
+    return [text for text in dict.fromkeys(versions) if text not in ("", versions[0])]
 
 
 def _warnings(messages: list[str]) -> Json:

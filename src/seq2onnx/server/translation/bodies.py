@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Iterable
 from typing import Annotated, Any, ClassVar, Literal
 from urllib.parse import parse_qsl
 
-from pydantic import BaseModel, Field, WithJsonSchema
+from pydantic import AfterValidator, BaseModel, Field, WithJsonSchema
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
@@ -42,7 +42,7 @@ class DetectBody(Keyed):
 class Directed(Keyed):
     """Holds the fields that choose the languages of a translation, its model, or both."""
 
-    source: _Text = None
+    source: Annotated[Annotated[str, AfterValidator(str.lower)] | None, must_be("a string")] = None
     target: _Text = None
     model: _Text = None
 
