@@ -26,7 +26,8 @@ class Heads(NamedTuple):
         """Turn [steps, heads, source] into [tokens, heads, source]. A step that never ran counts as zeros."""
         padded = np.zeros((tokens + 1, *attention.shape[1:]), np.float32)
         padded[: len(attention)] = attention
-        return padded[np.arange(tokens)[:, None] + self.delays, np.arange(len(self.delays))]
+        chosen: Floats = padded[np.arange(tokens)[:, None] + self.delays, np.arange(len(self.delays))]
+        return chosen
 
 
 class Recorder:

@@ -122,7 +122,7 @@ class ConstrainedBeams(BeamSearch):
                 following = _State(after, length if is_steered else state.steered_until, is_committed)
                 found.append(_Offer(Candidate(totals[beam] + score, beam, token), following, left))
         if continuations and not found and not missing:  # each likely token would repeat a stand-in
-            ends = scores.best(self._first_row + beam, 0, self._settings.end_tokens)
+            ends = scores.best(self._first_row + beam, 0, list(self._settings.end_tokens))
             return [
                 _Offer(Candidate(totals[beam] + ends[end], beam, end), state, 0)
                 for end in ends
