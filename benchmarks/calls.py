@@ -81,10 +81,10 @@ def main() -> None:
     parser.add_argument("--source", type=Path, required=True, help="English sentences, one for each line")
     parser.add_argument("--model", default=HUB_IDS["t5-small"])
     parser.add_argument("--calls", type=int, default=64)
-    parser.add_argument("--lazy-size", type=int, default=1997)
+    parser.add_argument("--lazy-size", type=int, default=1100)
     parser.add_argument("--memory-size", type=int, default=100_000)
-    parser.add_argument("--summary-lines", nargs="+", type=int, default=[240, 480, 960, 1920])
-    parser.add_argument("--rounds", type=int, default=7, help="generate_iter gets a third as many")
+    parser.add_argument("--summary-lines", nargs="+", type=int, default=[100, 200, 400])
+    parser.add_argument("--rounds", type=int, default=3, help="generate_iter gets a third as many")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", seq2onnx.Seq2OnnxWarning)
 
