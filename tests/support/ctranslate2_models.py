@@ -10,7 +10,7 @@ from pathlib import Path
 import ctranslate2
 import numpy as np
 import sentencepiece
-from ctranslate2.converters import TransformersConverter
+from ctranslate2.converters import OpusMTConverter, TransformersConverter
 from ctranslate2.specs import TransformerSpec, model_spec
 
 from seq2onnx.sources.hub import locate
@@ -19,6 +19,8 @@ from tests.support.vocabularies import train_pieces
 
 WIDTH, INNER, HEADS = 24, 40, 4
 SPECIAL = ["<unk>", "<blank>", "<s>", "</s>"]
+LETTERS, CAPITALS = [*SPECIAL, *"abcdefghijklmnop"], [*SPECIAL[::-1], *"ABCDEFGHIJKLMNOPQRSTUVWXYZ"]
+SPACED = ["a b c", "p", "d d e f g h a ? b", "o n m l k j i h g f e d c b a"]
 
 
 def pieces_of(model):
@@ -124,7 +126,7 @@ def translate_as_argos(folder, sentences, hypotheses=1):
     ]
 
 
-def opus_mt_files(folder, activation="swish", seed=9):
+def _opus_mt_files(folder, activation, seed=9):
     """Write a random model as OPUS-MT publishes one: Marian's .npz, a YAML vocabulary and SentencePiece."""
     folder.mkdir()
     tokens, random = ["</s>", "<unk>", *pieces_of(train_pieces())], np.random.default_rng(seed)
@@ -161,6 +163,14 @@ def opus_mt_files(folder, activation="swish", seed=9):
     (folder / "decoder.yml").write_text(
         json.dumps({"models": ["opus.npz"], "vocabs": ["opus.vocab.yml"] * 2})
     )
+    return folder
+
+
+def opus_mt_folder(folder, activation="swish"):
+    """Convert a random OPUS-MT model, and put its SentencePiece files beside it."""
+    OpusMTConverter(str(_opus_mt_files(folder.with_name("opus"), activation))).convert(str(folder))
+    for name in ("source.spm", "target.spm"):
+        (folder / name).write_bytes(train_pieces())
     return folder
 
 

@@ -12,6 +12,7 @@ from seq2onnx.formats.classifiers import entailment_index
 from seq2onnx.formats.manifest import CARD_NAME, Manifest
 from seq2onnx.options import GenerationOptions
 from seq2onnx.tokenizer import Tokenizer
+from seq2onnx.tokenizer.config import IMPORTED_KEY
 from seq2onnx.tokenizer.languages import START_OPTIONS
 
 # With the leading dot, transformers.js cannot take the path for a Hub id.
@@ -38,12 +39,16 @@ def write_card(
         (folder / CARD_NAME).write_text(card, encoding="utf-8", newline="\n")
         return
     example = _example(tokenizer, defaults)
-    sections = [_heading(manifest), _seq2onnx(example), _optimum(example, manifest)]
-    # tokenizer.json can hold only the source's vocabulary.
-    if not tokenizer.config.values.get("separate_vocabs"):
+    sections = [_heading(manifest), _seq2onnx(example)]
+    # tokenizer.json can hold only the source's vocabulary. Transformers reads more only for Marian's class.
+    has_two_vocabularies = tokenizer.config.values.get("separate_vocabs")
+    transformers_decodes = not has_two_vocabularies or IMPORTED_KEY not in tokenizer.config.values
+    if transformers_decodes:
+        sections.append(_optimum(example, manifest))
+    if not has_two_vocabularies:
         sections.append(_transformers_js(example, manifest))
     graphs = manifest.precisions[manifest.default_precision]
-    if graphs.single_file and not example.start:
+    if graphs.single_file and transformers_decodes and not example.start:
         sections.append(_onnx_runtime(example, graphs.single_file, wanted.required_inputs))
     if graphs.text_model and (wanted.required_inputs or not example.start):
         has_languages = bool(tokenizer.languages.targets())

@@ -8,19 +8,23 @@ import numpy as np
 import pytest
 import sentencepiece
 import transformers
-from ctranslate2.converters import OpusMTConverter
 from ctranslate2.specs import Activation
 
 import seq2onnx
+from seq2onnx.convert import reference
+from seq2onnx.convert.ctranslate2 import ImportedModel
+from seq2onnx.sources.hub import locate
 from seq2onnx.tokenizer.config import FILE_NAMES
-from seq2onnx.verify.run import verify
+from seq2onnx.verify.references import open_reference
 from tests.support import tiny
 from tests.support.ctranslate2_models import (
-    SPECIAL,
+    CAPITALS,
+    LETTERS,
+    SPACED,
     argos_package,
     convert,
     opennmt_spec,
-    opus_mt_files,
+    opus_mt_folder,
     save,
     save_as_version,
     translate_as_argos,
@@ -31,8 +35,6 @@ from tests.support.vocabularies import ENGLISH, train_pieces
 pytestmark = pytest.mark.filterwarnings("ignore::seq2onnx.Seq2OnnxWarning")
 
 STEPS = 12
-LETTERS, CAPITALS = [*SPECIAL, *"abcdefghijklmnop"], [*SPECIAL[::-1], *"ABCDEFGHIJKLMNOPQRSTUVWXYZ"]
-SPACED = ["a b c", "p", "d d e f g h a ? b", "o n m l k j i h g f e d c b a"]
 # CTranslate2 gives both stacks the encoder's heads, and reads keys that only published configs have.
 _BART = {"encoder_attention_heads": 3, "normalize_before": False}
 CONFIGS = {
@@ -123,10 +125,7 @@ def test_a_part_of_the_tokenizers_files_or_a_named_tokenizer_is_enough(family, k
 
 @pytest.mark.parametrize("activation", ["swish", "gelu"])
 def test_opus_mts_own_files(activation, tmp_path):
-    folder = tmp_path / "ct2"
-    OpusMTConverter(str(opus_mt_files(tmp_path / "opus", activation))).convert(str(folder))
-    for name in ("source.spm", "target.spm"):
-        (folder / name).write_bytes(train_pieces())
+    folder = opus_mt_folder(tmp_path / "ct2", activation)
     pieces = sentencepiece.SentencePieceProcessor(model_proto=train_pieces())
     sources = pieces.encode(ENGLISH, out_type=str)
     results, outputs = assert_same_as_ctranslate2(imported(folder), folder, ENGLISH, sources)
@@ -143,7 +142,8 @@ def test_opus_mts_own_files(activation, tmp_path):
     ids=["standard", "post-norm", "gated"],
 )
 def test_opennmts_transformer(architecture, tmp_path):
-    spec = opennmt_spec(LETTERS, CAPITALS, **architecture)
+    # In OpenNMT-py, a source vocabulary may have no start or end token.
+    spec = opennmt_spec(LETTERS if architecture else LETTERS[:2] + LETTERS[4:], CAPITALS, **architecture)
     if architecture:
         spec.config.add_source_bos = spec.config.add_source_eos = True
         spec.config.layer_norm_epsilon = 0.01
@@ -172,8 +172,10 @@ def test_each_older_binary_version(version, quantization, flags, tmp_path):
     folder = save_as_version(spec, tmp_path / "ct2", version, quantization, **flags)
     (folder / "source_vocabulary.txt").write_bytes("\r\n".join([*LETTERS[1:], ""]).encode())
     assert_same_on_spaced_tokens(folder)
-    report = verify(tmp_path / "export", folder, texts=SPACED[:1], new_tokens=4)
-    assert (report.passed, report.reference) == (True, "ctranslate2"), report.as_text()
+    found, source = open_reference(locate(folder)), [4, 2, 5, 2]
+    expected = reference.logits(ImportedModel(locate(folder)).spec, source, [1, 7, 0, 9])
+    assert found.kind == "ctranslate2"
+    np.testing.assert_allclose(found.logits(source, [1, 7, 0, 9]), expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("prefix", ["", "__de__"])

@@ -12,10 +12,10 @@ from seq2onnx.convert.checkpoint.stored import FLOAT_TYPES, lazy_tensor, map_fil
 from seq2onnx.convert.tensor import Floats, Tensor
 from seq2onnx.errors import CheckpointError
 
-_TYPES_BY_ID = dict(enumerate(("<f4", "i1", "<i2", "<i4", "<f2", FLOAT_TYPES["BF16"])))
-_TYPES_BY_SIZE = {4: "<f4", 2: "<i2", 1: "i1"}  # before version 4
+_TYPES_BY_ID: dict[int, Any] = {0: "<f4", 1: "i1", 2: "<i2", 3: "<i4", 4: "<f2", 5: FLOAT_TYPES["BF16"]}
+_TYPES_BY_SIZE: dict[int, Any] = {4: "<f4", 2: "<i2", 1: "i1"}  # before version 4
 _OLD_INT16_SCALE = np.array(1000, np.float32)
-# The first two leave their number of heads unsaid.
+# The kinds of model that are encoder-decoder transformers, and their heads where no variable says.
 _DEFAULT_HEADS = {"TransformerBase": 8, "TransformerBig": 16, "TransformerSpec": 8}
 
 

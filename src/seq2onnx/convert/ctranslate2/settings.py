@@ -74,8 +74,10 @@ class Vocabulary:
                     f"The {side} vocabulary of {source.label} has {len(tokens):,} tokens, but the model has "
                     f"{rows - len(added):,}. Restore the file that was converted with it."
                 )
-            # Of two equal tokens, CTranslate2 reads the first.
-            sides.append(dict(reversed(list(zip(tokens + added, range(rows), strict=True)))))
+            ids: dict[str, int] = {}
+            for index, token in enumerate(tokens + added):
+                ids.setdefault(token, index)  # of two equal tokens, CTranslate2 reads the first
+            sides.append(ids)
         return cls(sides[0], sides[1], config, spec.decoder.vocabulary - 1 if added else None)
 
     @property

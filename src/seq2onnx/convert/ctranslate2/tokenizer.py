@@ -1,5 +1,6 @@
 """Chooses a CTranslate2 model's tokenizer, and writes it as Transformers' files."""
 
+import os
 import re
 import shutil
 from pathlib import Path
@@ -10,7 +11,7 @@ from seq2onnx.formats.json_files import Json, write_json
 from seq2onnx.sources.argos import Package, read_package
 from seq2onnx.sources.hub import Source, read_json
 from seq2onnx.tokenizer import Tokenizer
-from seq2onnx.tokenizer.config import FILE_NAMES, IMPORTED_KEY, has_vocabulary
+from seq2onnx.tokenizer.config import FILE_NAMES, IMPORTED_KEY, Files, has_vocabulary
 
 _SETTINGS = "tokenizer_config.json"
 # A token that only one of Transformers' classes has, for files that do not name their class.
@@ -21,8 +22,8 @@ _CLASS_BY_TOKEN = {
     "en_XX": "MBart",
     "<mask_2>": "Pegasus",
 }
-_PIECE_MODEL = re.compile(r"[^./][^/]*\.(model|spm)", re.IGNORECASE)
-_MOSES_CODES = re.compile(r"[^/]*\.(bpe|codes)|(bpe\.?)?codes", re.IGNORECASE)
+_PIECES = r"[^./][^/]*\.(model|spm)"
+_MOSES_CODES = r"[^/]*\.(bpe|codes)|(bpe\.?)?codes"
 
 
 def write_tokenizer(
@@ -32,62 +33,69 @@ def write_tokenizer(
 
     The first choice is Transformers' files, then a SentencePiece model, then tokens between spaces.
     """
-    names, is_argos = holder.files(), read_package(holder) is not None
-    models = _piece_models(holder, is_argos)
-    kind = next((name for token, name in _CLASS_BY_TOKEN.items() if token in vocabulary.source), None)
-    kind = kind or ("T5" if family == "t5" else None)
-    last = vocabulary.source.get("<extra_id_0>", -1)  # T5 numbers these backwards, and spare rows follow
-    sentinels = sum(token.startswith("<extra_id_") and at <= last for token, at in vocabulary.source.items())
-    files = {} if is_argos else holder.fetch_present(FILE_NAMES)
-    saved = read_json(holder, _SETTINGS) if _SETTINGS in files else {}
-    if {"tokenizer.json", "merges.txt"} & files.keys() or (saved and has_vocabulary(files, {})):
-        kind = kind or {"bart": "Bart", "marian": "Marian"}.get(family, "PreTrained")
-    elif kind and models and not is_argos:
-        files["sentencepiece.bpe.model"] = holder.fetch(models[0])
-    else:
-        if not models and (codes := next(filter(_MOSES_CODES.fullmatch, names), None)):
-            raise _moses(holder, codes)
-        if not models and "model.bin" not in names and not is_argos:
-            raise TokenizerError(f"{holder.label} has no tokenizer. Name one that does with --tokenizer.")
-        files = dict(zip(("source.spm", "target.spm"), map(holder.fetch, models), strict=False))
-        kind, saved = None, _own_settings(vocabulary, bool(models), package)
+    files, settings = _transformers_files(holder, vocabulary, family)
+    is_from_transformers = bool(files)
+    if not is_from_transformers:
+        files = dict(zip(("source.spm", "target.spm"), _piece_models(holder), strict=False))
+        settings = _own_settings(vocabulary, bool(files), package)
     for name, path in files.items():
         shutil.copyfile(path, folder / name)
-    saved |= {"source_lang": package.from_code, "target_lang": package.to_code} if package else {}
-    saved = {"extra_ids": sentinels} | saved if kind == "T5" else saved
-    write_json(folder / _SETTINGS, saved | {"tokenizer_class": saved.get("tokenizer_class") or kind})
+    pair = {"source_lang": package.from_code, "target_lang": package.to_code} if package else {}
+    write_json(folder / _SETTINGS, settings | pair)
     # CTranslate2's users seldom keep vocab.json, since the model's own vocabulary says the same.
-    needs_ids = kind is None or re.match("Marian|M2M100|SMALL100", str(saved.get("tokenizer_class") or kind))
-    if needs_ids and "vocab.json" not in files:
-        write_json(folder / "vocab.json", _in_order(vocabulary.source))
+    has_id_file = re.match("Marian|M2M100|SMALL100", str(settings.get("tokenizer_class")))
+    if (has_id_file or IMPORTED_KEY in settings) and "vocab.json" not in files:
+        write_json(folder / "vocab.json", vocabulary.source)
         if vocabulary.source != vocabulary.target:
-            write_json(folder / "target_vocab.json", _in_order(vocabulary.target))
-    if kind:
-        _check_numbering(holder, Tokenizer.load(folder), vocabulary)
+            write_json(folder / "target_vocab.json", vocabulary.target)
+    try:
+        tokenizer = Tokenizer.load(folder)
+    except TokenizerError as error:
+        cause = str(error).replace(f"{folder}{os.sep}", "its ")
+        raise TokenizerError(f"The tokenizer in {holder.label} cannot be used: {cause}") from error
+    if is_from_transformers:
+        _check_numbering(holder, tokenizer, vocabulary)
 
 
-def _piece_models(holder: Source, is_argos: bool) -> list[str]:
-    """Name the SentencePiece models of the source and of the target, or return no names if there are none."""
+def _transformers_files(holder: Source, vocabulary: Vocabulary, family: str) -> tuple[Files, Json]:
+    """Find the files and the settings of a Transformers tokenizer. An Argos package never has one."""
+    if read_package(holder):
+        return {}, {}
+    files, ids = holder.fetch_present(FILE_NAMES), vocabulary.source
+    saved = read_json(holder, _SETTINGS) if _SETTINGS in files else {}
+    kind = next((name for token, name in _CLASS_BY_TOKEN.items() if token in ids), None)
+    if family == "t5":  # It numbers its sentinels backwards, and the converter names spare rows like them.
+        kind, last = "T5", ids.get("<extra_id_0>", -1)
+        saved.setdefault("extra_ids", sum(t.startswith("<extra_id_") and at <= last for t, at in ids.items()))
+    is_configured = _SETTINGS in files and has_vocabulary(files, {})
+    if not is_configured and not files.keys() & {"tokenizer.json", "merges.txt"}:
+        # Where the class is plain from the model, a SentencePiece model is all that it needs.
+        files = {"sentencepiece.bpe.model": models[0]} if kind and (models := _piece_models(holder)) else {}
+    kind = kind or {"bart": "Bart", "marian": "Marian"}.get(family, "PreTrained")
+    return files, saved | {"tokenizer_class": saved.get("tokenizer_class") or kind}
+
+
+def _piece_models(holder: Source) -> list[Path]:
+    """Fetch the SentencePiece models of the source and of the target. A CTranslate2 model may have none."""
     names = holder.files()
-    if is_argos and "sentencepiece.model" not in names and "bpe.model" in names:
-        raise _moses(holder, "bpe.model")
-    models = [n for n in names if (n == "sentencepiece.model" if is_argos else _PIECE_MODEL.fullmatch(n))]
+    pieces, moses = ("sentencepiece.model", "bpe.model") if read_package(holder) else (_PIECES, _MOSES_CODES)
+    models, codes = ([n for n in names if re.fullmatch(each, n, re.IGNORECASE)] for each in (pieces, moses))
+    if not models and codes:
+        raise TokenizerError(
+            f"{holder.label} uses Moses BPE ({codes[0]}), which seq2onnx cannot import. To tokenize texts "
+            "yourself, export a folder that holds only model.bin, its config and its vocabularies."
+        )
+    if not models and not {"model.bin", "model/model.bin"} & set(names):
+        raise TokenizerError(f"{holder.label} has no tokenizer. Name one that does with --tokenizer.")
     if len(models) < 2:
-        return models * 2
+        return [*map(holder.fetch, models * 2)]
     sides = [[n for n in models if re.search(words, n.lower())] for words in ("source|src", "target|tgt|trg")]
     if [len(side) for side in sides] != [1, 1]:
         raise TokenizerError(
             f"{holder.label} has several SentencePiece models: {', '.join(models)}. Keep one, or name the "
             "two that the model uses source.spm and target.spm."
         )
-    return [side[0] for side in sides]
-
-
-def _moses(holder: Source, name: str) -> TokenizerError:
-    return TokenizerError(
-        f"{holder.label} uses Moses BPE ({name}), which seq2onnx cannot import. To tokenize texts yourself, "
-        "export a folder that holds only model.bin, its config and its vocabularies."
-    )
+    return [holder.fetch(side[0]) for side in sides]
 
 
 def _own_settings(vocabulary: Vocabulary, has_pieces: bool, package: Package | None) -> Json:
@@ -110,17 +118,13 @@ def _own_settings(vocabulary: Vocabulary, has_pieces: bool, package: Package | N
     return settings | {"additional_special_tokens": prefix, IMPORTED_KEY: own}
 
 
-def _in_order(ids: dict[str, int]) -> dict[str, int]:
-    return dict(sorted(ids.items(), key=lambda item: item[1]))
-
-
 def _check_numbering(holder: Source, tokenizer: Tokenizer, vocabulary: Vocabulary) -> None:
     """Refuse a Transformers tokenizer that would not give the model the ids that CTranslate2 gives it."""
     codec, config = tokenizer.codec, vocabulary.config
     before, after = tokenizer.languages.source_frame(None)
     faults = [
         f"the model's token {index} is {token!r}, and the tokenizer's is not"
-        for token, index in _in_order(vocabulary.source).items()
+        for token, index in vocabulary.source.items()
         # Converters fill the model's spare rows with tokens that the tokenizer lacks.
         if codec.token_id(token) != index and (codec.has_token(index) or codec.token_id(token) is not None)
     ]
