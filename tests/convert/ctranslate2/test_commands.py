@@ -5,6 +5,7 @@ import sys
 import pytest
 
 import seq2onnx
+from seq2onnx.convert.ctranslate2 import ImportedModel
 from seq2onnx.sources.argos import Package, read_package
 from seq2onnx.sources.hub import locate
 from seq2onnx.verify.run import verify
@@ -57,6 +58,15 @@ def test_an_import_says_what_it_assumed(tmp_path):
     spaces, start = warned(seq2onnx.export, package / "model", tmp_path / "export", check=False)
     assert "tokens separated by spaces" in spaces
     assert "Set decoder_start_token_id" in start
+
+
+@pytest.mark.parametrize("text", ["\ufeff<unk>\r\n</s>\r\na\r\r\nb\n\r\n", "<unk>\n</s>\na\r\nb"])
+def test_a_text_vocabulary_keeps_a_carriage_return_only_inside_a_token(text, tmp_path):
+    tokens = ["<unk>", "</s>", "a\r", "b"]
+    folder = save(opennmt_spec(tokens, tokens), tmp_path / "ct2")
+    (folder / "shared_vocabulary.json").unlink()
+    (folder / "shared_vocabulary.txt").write_bytes(text.encode())
+    assert list(ImportedModel(locate(folder)).vocabulary.source) == tokens
 
 
 def test_a_packages_pair_is_read_without_its_weights(tmp_path):

@@ -123,7 +123,6 @@ def _read_tokens(source: Source, folder: str, side: str) -> list[str]:
         raise CheckpointError(
             f"{name} in {source.label} cannot be read ({error}). Download or convert the model again."
         ) from error
-    lines = text.removesuffix("\n").split("\n")
-    # A token may end with a carriage return, so those are line ends only if every line has one.
-    is_windows = all(line.endswith("\r") for line in lines[:-1])
-    return [line.removesuffix("\r") for line in lines] if is_windows else lines
+    # A token may end with a carriage return, but the first is a special one that never does.
+    is_windows = text.partition("\n")[0].endswith("\r")
+    return (text.replace("\r\n", "\n") if is_windows else text).rstrip("\n").split("\n")
