@@ -218,7 +218,8 @@ def _locate_folder(model: str | Path, revision: str | None) -> Source | None:
         if not os.path.exists(path):  # noqa: PTH110
             raise HubError(f"There is no file {text}. Check the path.")
         if revision is not None:
-            raise HubError(f"{text} is local, so it has no revision {revision!r}. Leave that out.")
+            kind = "folder" if is_folder else "file"
+            raise HubError(f"{text} is a local {kind}, so it has no revision {revision!r}. Leave that out.")
         check_path(path.resolve())
         return Source(str(path.resolve()), archive=None if is_folder else Archive(path.resolve()))
     if os.path.lexists(path):
