@@ -180,7 +180,7 @@ def test_a_long_text_is_refused_unless_it_may_be_cut(nli):
         ({}, "no labels"),
         ({"labels": []}, "no labels"),
         ({"labels": "a,b"}, "list of strings"),
-        ({"labels": ["a", 3]}, "not 3"),
+        ({"labels": ["a", 3]}, "labels has 3"),
         ({"labels": ["a", " "]}, "some text"),
         ({"labels": ["a", "b", "a"]}, "label 'a' is given twice"),
         ({"labels": ["a", "b</s>"]}, "label 'b</s>' holds the end token"),

@@ -90,3 +90,10 @@ def test_a_model_or_an_argument_that_does_not_fit_is_refused():
     for arguments in {"num_beams": 2}, {"top_k": 0}, {"function_to_apply": "relu"}:
         with pytest.raises(OptionError, match=next(iter(arguments))):
             seq2onnx.pipeline(TEXT, model=classifiers.export())("a", **arguments)
+
+
+def test_a_token_that_the_model_lacks_is_refused_in_a_second_text():
+    ours = seq2onnx.pipeline(TEXT, model=classifiers.export())
+    ours.tokenizer.add_tokens(["zebra"])
+    with pytest.raises(InputError, match="'a zebra' holds a token that the model lacks"):
+        ours({"text": "a", "text_pair": "a zebra"})

@@ -4,10 +4,8 @@ import json
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
 from seq2onnx.cli import files
-from seq2onnx.cli.flags import ModelFlags, flag, with_generation_flags
+from seq2onnx.cli.flags import ModelFlags, Texts, flag, with_generation_flags
 from seq2onnx.cli.generate import open_standard_input
 from seq2onnx.cli.terminal import ProgressBars, say, with_flags
 from seq2onnx.errors import InputError
@@ -23,10 +21,7 @@ if TYPE_CHECKING:
 def classify(
     model: ModelFlags,
     file: files.FileFlags,
-    texts: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="TEXT", help="The inputs. Default: each line of standard input."),
-    ] = None,
+    texts: Texts = None,
     label: Annotated[list[str] | None, flag("TEXT", "A label to choose from. Repeat it for each.")] = None,
     hypothesis_template: Annotated[
         str | None, flag("TEXT", "For an NLI model. Default: This example is {}.")

@@ -27,6 +27,9 @@ def flag(metavar: str | None, text: str, *names: str, panel: str | None = None, 
 
 
 _model = functools.partial(flag, panel="Model")
+Texts = Annotated[
+    list[str] | None, typer.Argument(metavar="TEXT", help="The inputs. Default: each line of standard input.")
+]
 Threads = Annotated[int | None, flag("N", "Cores to use. Default: all physical cores.")]
 Revision = Annotated[str | None, _model("NAME", "A branch, tag or commit on the Hub.")]
 Subfolder = Annotated[str | None, _model("NAME", "The folder inside the checkpoint that holds the model.")]

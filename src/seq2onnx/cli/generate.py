@@ -7,10 +7,8 @@ from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
 from seq2onnx.cli import files
-from seq2onnx.cli.flags import ModelFlags, flag, with_generation_flags
+from seq2onnx.cli.flags import ModelFlags, Texts, flag, with_generation_flags
 from seq2onnx.cli.terminal import ProgressBars, say, warn, with_flags
 from seq2onnx.errors import InputError, OptionError
 from seq2onnx.formats.textfiles import split_lines
@@ -26,10 +24,7 @@ if TYPE_CHECKING:
 def generate(
     model: ModelFlags,
     file: files.FileFlags,
-    texts: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="TEXT", help="The inputs. Default: each line of standard input."),
-    ] = None,
+    texts: Texts = None,
     as_json: Annotated[bool, flag(None, "Print JSON, with token ids and scores.", "--json")] = False,
     encoding: files.Encoding = None,
     ray: files.RayAddress = None,

@@ -11,7 +11,7 @@ from seq2onnx.compat.pipeline_tokenizer import HoldsTokenizer, PipelineTokenizer
 from seq2onnx.errors import OptionError, notify
 from seq2onnx.formats.classifiers import label_names
 from seq2onnx.formats.json_files import Json
-from seq2onnx.runtime.classification import FUNCTIONS, Head, ZeroShot, checked_labels
+from seq2onnx.runtime.classification import FUNCTIONS, Head, Probabilities, ZeroShot, checked_labels
 from seq2onnx.runtime.inputs import all_usable
 from seq2onnx.runtime.notices import share, warn
 from seq2onnx.runtime.pairs import Text
@@ -85,7 +85,7 @@ class ZeroShotPipeline(_Classifying):
             notify(f"{share(cut, len(texts), 'text')} had to be cut to fit the model, as in Transformers.")
         return [
             {"sequence": item, "labels": list(result), "scores": list(result.values())}
-            for item, result in zip(items, classifier.run(texts), strict=True)
+            for item, result in zip(items, _classify(classifier, texts), strict=True)
         ]
 
 
@@ -105,8 +105,7 @@ class TextClassificationPipeline(_Classifying):
         gives_all, function = given.pop("return_all_scores", False), given.pop("function_to_apply", None)
         if top_k is not None and (not isinstance(top_k, int) or top_k < 1):
             raise OptionError(f"top_k must be None or an integer of at least 1, not {top_k!r}.")
-        runner, options = self._prepare(given)
-        head = Head(runner, options)
+        head = Head(*self._prepare(given))
         head.function = str(getattr(function, "value", function or head.function)).lower()
         if head.function not in FUNCTIONS:
             raise OptionError(f"function_to_apply must be one of {', '.join(FUNCTIONS)}, not {function!r}.")
@@ -114,10 +113,9 @@ class TextClassificationPipeline(_Classifying):
         texts = _tokenize(head, [pair.get("text") for pair in pairs])
         for index, pair in enumerate(pairs):
             if (second := pair.get("text_pair")) is not None:
-                ids = head.with_second(texts[index].source, runner.tokenizer.split(second, target=False))
-                texts[index] = Text(ids, len(ids), [])
+                texts[index] = head.pair(texts[index], second)
         results: list[Any] = []
-        for result in head.run(texts):
+        for result in _classify(head, texts):
             labels = head.labels if gives_all and not ranks else list(result)[:top_k]
             records = [{"label": label, "score": result[label]} for label in labels]
             results.append(records if ranks or gives_all else records[0])
@@ -131,6 +129,9 @@ PIPELINES = {
 
 
 def _tokenize(head: Head, items: list[Any]) -> list[Text]:
-    texts = all_usable(head.tokenize(items, skips_blank=False), single=len(items) == 1)
+    return all_usable(head.tokenize(items, skips_blank=False), single=len(items) == 1)
+
+
+def _classify(head: Head, texts: list[Text]) -> list[Probabilities]:
     warn([text.notices for text in texts])
-    return texts
+    return head.run(texts)

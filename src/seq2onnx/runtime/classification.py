@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -33,7 +35,7 @@ FUNCTIONS: dict[str, Callable[[Scores], Scores]] = {
     "none": lambda scores: scores,
 }
 _TEMPLATE = "This example is {}."
-_BATCH_TOKENS = 1024
+_BATCH_TOKENS = 512  # a larger batch is no faster on a CPU
 
 
 def classifier_for(
@@ -58,9 +60,9 @@ def classifier_for(
             "`hypothesis_template` and `multi_label` need a model with an NLI head, such as "
             "facebook/bart-large-mnli. Leave them out."
         )
-    return (
-        Head(runner, options) if runner.is_classifier else Generative(runner, options, checked_labels(labels))
-    )
+    if runner.is_classifier:
+        return Head(runner, options)
+    return Generative(runner, options, checked_labels(labels))
 
 
 def checked_labels(labels: object) -> list[str]:
@@ -72,9 +74,7 @@ def checked_labels(labels: object) -> list[str]:
         raise OptionError.naming("There are no labels. Name the ones to choose from with `labels`.")
     for label in listed:
         if not isinstance(label, str) or is_blank(label):
-            raise OptionError.naming(
-                "A label must be a string with some text, not {!r}. Mend `labels`.", label
-            )
+            raise OptionError.naming("`labels` has {!r}. A label must be a string with some text.", label)
     if repeated := [label for label, count in Counter(listed).items() if count > 1]:
         raise OptionError.naming("The label {!r} is given twice. Drop one from `labels`.", repeated[0])
     return list(map(str, listed))
@@ -110,9 +110,8 @@ class Classifier:
             if filled := [index for index in turn if texts[index].source]:
                 rows = FUNCTIONS[self.function](self._scores([texts[index].source for index in filled]))
                 for index, row in zip(filled, rows.tolist(), strict=True):
-                    results[index] = dict(
-                        sorted(zip(self.labels, row, strict=True), key=lambda each: -each[1])
-                    )
+                    labelled = zip(self.labels, row, strict=True)
+                    results[index] = dict(sorted(labelled, key=lambda each: -each[1]))
             if progress and turn:
                 progress(done := done + len(turn), len(texts))
         return results
@@ -153,27 +152,40 @@ class Head(Classifier):
     def __init__(self, runner: Runner, given: Mapping[str, Any]) -> None:
         config = runner.tokenizer.model_config
         super().__init__(runner, runner.defaults.merge(given), label_names(config))
-        self.limit = self._inputs.limit
+        self._limit = self._inputs.limit
+        self._join = partial(runner.tokenizer.join_pair, src_lang=self._options.src_lang)
         if config.get("problem_type") == "regression":
             self.function = "none"
         elif config.get("problem_type") == "multi_label_classification" or len(self.labels) == 1:
             self.function = "sigmoid"
 
-    def with_second(self, first: list[int], second: list[int]) -> list[int]:
-        """Join a text to the bare ids of a second one. Truncation cuts only the first."""
-        tokenizer, language = self._runner.tokenizer, self._options.src_lang
-        length = len(tokenizer.join_pair(first, second, language))
-        if length <= self.limit or (self._options.truncation and self._leaves_room(second)):
-            first = tokenizer.truncate(first, len(first) + self.limit - length)
-            return tokenizer.join_pair(first, second, language)
+    def pair(self, first: Text, second: str) -> Text:
+        """Make one input of two texts, such as a premise and a hypothesis."""
+        ids = self._bare_ids(second)
+        joined = self._fitted(first.source, ids)
+        return Text(joined, len(joined), first.notices + self._text(second, ids).notices)
+
+    def _bare_ids(self, text: str) -> list[int]:
+        ids = self._runner.tokenizer.split(text, target=False)
+        if max(ids, default=0) >= self._runner.engine.limits.source_vocabulary:
+            raise InputError(f"{reprlib.repr(text)} holds a token that the model lacks. Reword it.")
+        return ids
+
+    def _fitted(self, first: list[int], second: list[int]) -> list[int]:
+        """Join a text to the bare ids of a second one, within the limit. Truncation cuts only the first."""
+        length = len(self._join(first, second))
+        if length <= self._limit or (self._options.truncation and self._leaves_room(second)):
+            return self._join(
+                self._runner.tokenizer.truncate(first, len(first) + self._limit - length), second
+            )
         raise InputError.naming(
-            f"The input has {length:,} tokens with the text that follows it, and at most {self.limit:,} fit. "
+            f"The input has {length:,} tokens with the text after it, and at most {self._limit:,} fit. "
             "Shorten either, or cut the first with `truncation`."
         )
 
     def _leaves_room(self, second: list[int]) -> bool:
         (empty,) = self._runner.tokenizer.encode([""], self._options.src_lang)
-        return len(self._runner.tokenizer.join_pair(empty, second, self._options.src_lang)) < self.limit
+        return len(self._join(empty, second)) < self._limit
 
     def _text(self, item: object, ids: list[int]) -> Text:
         if not isinstance(item, str):
@@ -212,11 +224,11 @@ class ZeroShot(Head):
         hypotheses = [template.replace("{}", label) for label in labels]
         for texts, noun in (labels, "label"), (hypotheses, "hypothesis"):
             Choices(runner.tokenizer, texts, (), self._options.eos_token_id, noun)  # refuses a bad one
-        self._hypotheses = [runner.tokenizer.split(text, target=False) for text in hypotheses]
+        self._hypotheses = list(map(self._bare_ids, hypotheses))
         if not self._leaves_room(max(self._hypotheses, key=len)):
             raise OptionError.naming(
                 "A hypothesis fills the input's {:,} tokens. Shorten the label or `hypothesis_template`.",
-                self.limit,
+                self._limit,
             )
         # As in Transformers, a lone label is weighed against its contradiction.
         self.labels, self.function = labels, "sigmoid" if multi_label or len(labels) == 1 else "softmax"
@@ -224,16 +236,13 @@ class ZeroShot(Head):
 
     def is_cut(self, text: Text) -> bool:
         """Tell whether a text loses tokens to make room for a hypothesis."""
-        longest = max(self._hypotheses, key=len)
-        return (
-            len(self._runner.tokenizer.join_pair(text.source, longest, self._options.src_lang)) > self.limit
-        )
+        return len(self._join(text.source, max(self._hypotheses, key=len))) > self._limit
 
     def _text(self, item: object, ids: list[int]) -> Text:
         return super()._text(item, ids)._replace(tokens=sum(map(len, self._pairs([ids]))))
 
     def _pairs(self, sources: list[list[int]]) -> list[list[int]]:
-        return [self.with_second(source, hypothesis) for source in sources for hypothesis in self._hypotheses]
+        return [self._fitted(source, hypothesis) for source in sources for hypothesis in self._hypotheses]
 
     def _scores(self, sources: list[list[int]]) -> Scores:
         logits = super()._scores(self._pairs(sources))

@@ -132,7 +132,8 @@ class Scores:
             )
             raise ApiError(f"{message} Send fewer texts.", "texts")
         refuse_many_marks([*(labels or ()), request.hypothesis_template], "labels")
-        flags = {name: value for name, value in self._config.options.items() if name in SCORE_OPTIONS}
+        served, own = vars(planner.defaults), vars(planner.runner.defaults)
+        flags = {name: served[name] for name in SCORE_OPTIONS if served[name] != own[name]}
         given = _options(request, fields)
         try:
             options = planner.defaults.merge(given)

@@ -22,7 +22,9 @@ class NativeClassifier(NativeEngine):
         batch.add(sources)
         states = batch.step(tokens, ALL_LOGITS).values.reshape(*tokens.shape, -1)
         self.threads.leave()
-        return states[np.arange(len(states)), mask.sum(axis=1) - 1] @ self._weight.T + self._bias
+        pooled = states[np.arange(len(states)), mask.sum(axis=1) - 1]
+        logits: Floats = pooled @ self._weight.T + self._bias
+        return logits
 
     def _load(self, weights: Weights, threads: int) -> None:
         output = self.layout.classifier and self.layout.classifier.output
