@@ -35,7 +35,7 @@ def classify(
     ray_workers: files.RayWorkers = None,
     **options: Any,
 ) -> None:
-    """Give the probability of each label for texts, or label a whole file.
+    """Give texts a probability for each label, or label a file.
 
     Example: seq2onnx classify facebook/bart-large-mnli "The keeper saved it" --label sport --label politics
     """

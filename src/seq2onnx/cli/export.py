@@ -88,7 +88,9 @@ def export(
     monolith: Annotated[bool, _optimum(None, "The same as --single-file.", "--monolith")] = False,
     **generation: Any,
 ) -> None:
-    """Export a checkpoint, a CTranslate2 model or an Argos package to a folder of ONNX files.
+    """Export a model to a folder of ONNX files.
+
+    The model is a checkpoint, a CTranslate2 model or an Argos package.
 
     The folder runs in seq2onnx, Optimum, transformers.js and ONNX Runtime. Generation flags set the defaults
     that it stores.
