@@ -61,8 +61,8 @@ def test_the_words_are_those_of_the_plain_text(t5):
 
 
 def test_a_tag_on_one_word_leaves_out_the_article_that_french_adds(t5):
-    output = t5.generate("translate English to French: I like <b>books</b> and <i>water</i>.", format="html")
-    assert "les <b>livres</b> et l'<i>eau</i>" in output.text.replace("’", "'")
+    output = t5.generate("translate English to French: I like <b>books</b> and <i>money</i>.", format="html")
+    assert "les <b>livres</b> et l'<i>argent</i>" in output.text.replace("’", "'")
 
 
 def test_a_glossary_and_patterns_apply(t5):

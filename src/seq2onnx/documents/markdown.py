@@ -137,14 +137,9 @@ def _in_cell(text: str) -> str:
 
 def _new_line(lines: Sequence[str], content: str) -> str:
     """Return what starts a new line of a block: the line ending, and the margin of its quote or list."""
-    margins = (
-        line.rstrip("\r\n")[: -len(own) or None]
-        for line, own in zip(lines[1:], content.split("\n")[1:], strict=True)
-    )
-    return (
-        lines[0][len(lines[0].rstrip("\r\n")) :]
-        + regex.match(r"[ \t>]*", max(margins, key=len, default=""))[0]
-    )
+    pairs = zip(lines[1:], content.split("\n")[1:], strict=True)
+    margin = max((line.rstrip("\r\n")[: -len(own) or None] for line, own in pairs), key=len, default="")
+    return lines[0][len(lines[0].rstrip("\r\n")) :] + margin.removesuffix(margin.lstrip(" \t>"))
 
 
 def _indented(new_line: str, text: str) -> str:

@@ -64,7 +64,7 @@ def _matches(pattern: bool | str | regex.Pattern[str], text: str) -> Iterator[tu
     if isinstance(pattern, str):
         found = _compiled(pattern).finditer(text, concurrent=True, timeout=_SECONDS_FOR_A_PATTERN)
     else:
-        found = (_BUILT_IN if pattern is True else pattern).finditer(text)
+        found = (_BUILT_IN if isinstance(pattern, bool) else pattern).finditer(text)
     try:
         yield from (match.span() for match in found if match.group())
     except TimeoutError:
