@@ -186,25 +186,15 @@ class _Placer:
 
     def _gaps(self, children: Sequence[str | Node], words: Sequence[_Word]) -> dict[int, list[Node]]:
         """Choose the word that each POINT goes before. If it can be done, a word stands between any two."""
-        found, earliest, text = defaultdict[int, list[Node]](list), 0, self._layout.text
+        found, earliest = defaultdict[int, list[Node]](list), 0
         points = _of_kind(Kind.POINT, children)
         ends = len(words) + (children[-1] in points[-1:]) - len(points)
         for index, point in enumerate(points):
             at, last = self._window(words, point)
-            if own := words[at:last]:
-                costs = _crossings(own, point.start)
-                costs[1:-1] += [
-                    _COST_OF_A_NEW_SPACE * bool(point.reads and not word.space) for word in own[1:]
-                ]
-                first = point.pieces[0]
-                if (first.strip() if isinstance(first, str) else not first.reads) and _END_OF_A_WORD.match(
-                    text, point.start
-                ):
-                    costs[1:] -= [_PULL * word.share(point.start - 1, point.start) for word in own]
-                at += int(costs.argmin())
             if point is children[0] or point is children[-1]:
                 at = 0 if point is children[0] else len(words)
             else:
+                at += _best_gap(point, words[at:last], self._layout.text)
                 at = min(max(earliest, 1, min(at, ends + index)), len(words))
             found[at].append(point)
             earliest = at + 1
@@ -320,6 +310,16 @@ def _share_word(words: list[_Word], at: int, pair: Node) -> None:
     halves = [replace(word, text=word.text[:middle]), replace(word, space="", text=word.text[middle:])]
     halves[sides[-1] if word.pair and word.pair.start < pair.start else sides[0]].pair = pair
     words[at : at + 1] = halves
+
+
+def _best_gap(point: Node, words: Sequence[_Word], text: str) -> int:
+    """Choose a POINT's place among its sentence's words. One that is written onto a word follows it."""
+    costs, first = _crossings(words, point.start), point.pieces[0]
+    costs[1:-1] += [_COST_OF_A_NEW_SPACE * bool(point.reads and not word.space) for word in words[1:]]
+    is_space = first.isspace() if isinstance(first, str) else first.reads
+    if not is_space and _END_OF_A_WORD.match(text, point.start):
+        costs[1:] -= [_PULL * word.share(point.start - 1, point.start) for word in words]
+    return int(costs.argmin())
 
 
 def _crossings(words: Sequence[_Word], position: int) -> NDArray[np.float64]:
