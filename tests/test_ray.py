@@ -17,6 +17,7 @@ from seq2onnx.errors import OptionError, Seq2OnnxWarning
 from seq2onnx.jobs.cluster import device_on_worker, plan_workers
 from seq2onnx.loading.api import ModelChoice
 from seq2onnx.ray import Generate
+from tests.support import classifiers
 from tests.support.processes import started, wait_until
 from tests.support.ray_cluster import ENVIRONMENT, local_cluster
 from tests.support.workloads import sentences, tiny_export
@@ -92,6 +93,18 @@ def test_a_killed_worker_does_not_change_the_output(cluster, tmp_path):
     assert "A Ray worker was lost" in messages
     assert output.read_bytes() == (tmp_path / "alone.csv").read_bytes()
     assert addresses and addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+
+
+def test_a_job_classifies_on_the_cluster(cluster, tmp_path):
+    texts, labels, folder = sentences(5), ["sport", "cats"], classifiers.export()
+    (tmp_path / "in.txt").write_text("\n".join(texts), encoding="utf-8")
+    files = ["--input", tmp_path / "in.txt", "--output", tmp_path / "out.txt", "--json"]
+    flags = ["--label", labels[0], "--label", labels[1], "--ray", cluster.address, "--ray-workers", 1]
+    with started("classify", folder, *files, *flags, env=os.environ | ENVIRONMENT) as job:
+        messages = job.stderr.read()
+        assert job.wait() == 0, messages
+    found = list(map(json.loads, (tmp_path / "out.txt").read_text().splitlines()))
+    assert found == [pytest.approx(each, abs=1e-5) for each in seq2onnx.load(folder).classify(texts, labels)]
 
 
 def connections(process):

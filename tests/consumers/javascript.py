@@ -74,6 +74,10 @@ class Library:
         request = {"folder": folder, "task": task, "load": self._load | (load or {}), "calls": calls}
         return self._worker.ask(library=self.name, name="generate", **request)
 
+    def classify(self, folder, text, labels):
+        request = {"folder": folder, "load": self._load, "text": text, "labels": labels}
+        return self._worker.ask(library=self.name, name="classify", **request)
+
     def run_graph(self, folder, feeds, file="model.onnx"):
         """`sequences` for each feed."""
         return self._worker.ask(library=self.name, name="runGraph", folder=folder, file=file, feeds=feeds)

@@ -17,6 +17,7 @@ from tests.consumers.oracle import (
     shortfall,
     texts_for,
 )
+from tests.support import classifiers
 from tests.support.checkpoints import FAMILIES, make_checkpoint
 from tests.support.vocabularies import OTHERS, write_marian
 
@@ -129,3 +130,16 @@ def test_webgpu(js, family, precision, folder_of, checkpoint_of):
     for source, ids in zip(oracle.tokenizer(TEXTS)["input_ids"], batch["ids"], strict=True):
         limit = 1e-4 if precision == "fp32" else CLOSE_LOGITS
         assert shortfall(folder, precision, source, oracle.until_end(ids)) < limit
+
+
+@in_node
+@pytest.mark.parametrize(
+    ("family", "precision", "error"),
+    [("bart", "fp32", 1e-4), ("bart", "int8", 0.05), ("mbart", "fp32", 1e-4)],
+)
+def test_a_classifier_gives_zero_shot_labels(js, family, precision, error):
+    text, labels = "The cat sat on the mat.", ["sport", "the weather", "cats"]
+    found = js.classify(classifiers.export(family, precisions=(precision,)), text, labels)
+    expected = classifiers.reference("zero-shot-classification", family)(text, labels)
+    found, expected = (dict(zip(each["labels"], each["scores"], strict=True)) for each in (found, expected))
+    assert found == pytest.approx(expected, abs=error)

@@ -24,6 +24,12 @@ export async function generate({ pipeline }, { folder, task, load, calls }) {
   }
 }
 
+/** Load a folder as a zero-shot pipeline, and give its result for one text. */
+export async function classify({ pipeline }, { folder, load, text, labels }) {
+  const pipe = await pipeline("zero-shot-classification", folder, load);
+  return pipe(text, labels).finally(() => pipe.dispose());
+}
+
 /** Run model.onnx in bare ONNX Runtime. Each feed maps names to nested lists of integers. */
 export async function runGraph({ InferenceSession, Tensor }, { folder, file, feeds }) {
   const session = await InferenceSession.create(`${folder}/${file}`, { intraOpNumThreads: 1 });

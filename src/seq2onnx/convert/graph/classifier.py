@@ -1,4 +1,4 @@
-"""Builds a classifier's one graph, with the inputs and the output that Optimum expects."""
+"""Builds a classifier's one graph, with the inputs and the output that Optimum and transformers.js expect."""
 
 from __future__ import annotations
 
