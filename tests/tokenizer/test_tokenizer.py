@@ -52,6 +52,16 @@ def test_sources_have_transformers_ids(family, pair):
     assert ours.encode([]) == []
 
 
+# Transformers' Blenderbot tokenizer drops the second text.
+@pytest.mark.parametrize("layout", [layout for layout in LAYOUTS if layout != "blenderbot"])
+def test_a_pair_of_texts_has_transformers_ids(tmp_path, layout):
+    folder = checkpoint_folder(tmp_path, layout)
+    ours, theirs = Tokenizer.load(export_folder(folder)), AutoTokenizer.from_pretrained(folder)
+    first, second = ENGLISH[:2]
+    joined = ours.join_pair(ours.encode([first])[0], ours.split(second, target=False))
+    assert joined == theirs(first, second).input_ids
+
+
 def test_targets_and_prefixes_have_transformers_ids(family, pair):
     ours, theirs = pair
     assert ours.encode_targets(TEXTS, TARGETS.get(family)) == theirs(text_target=TEXTS).input_ids

@@ -89,6 +89,7 @@ _MARIAN = TokenizerKind(
     target_piece_file="target.spm",
     id_file="vocab.json",
     has_foreign_pieces=True,
+    separators=0,
 )
 _KINDS = (
     TokenizerKind("PreTrained", tag_pattern=_MADLAD_TAG),
@@ -153,6 +154,7 @@ _KINDS = (
         "sentencepiece",
         {**_BASIC, "mask_token": "<mask_2>", "mask_token_sent": "<mask_1>", "offset": 103},
         numbering="pegasus",
+        separators=0,
         trusts_saved_tokens=True,
         mask_takes_space=False,
     ),
