@@ -176,7 +176,7 @@ def archive(content, method=zipfile.ZIP_DEFLATED, name="word/document.xml"):
         (b"\xd0\xcf\x11\xe0" + bytes(600), "damaged, encrypted or an old .doc"),
         (word_file("")[:-30], "damaged"),
         (archive("<a/>", zipfile.ZIP_STORED).replace(b"<a/>", b"<b/>"), "damaged.*CRC"),
-        (archive("<a/>", zipfile.ZIP_BZIP2), "unknown compression"),
+        (archive("<a/>", zipfile.ZIP_BZIP2), "another method than deflate"),
         (archive("", name="xl/workbook.xml"), "no Word document inside"),
         (archive("<document/>"), "not XML as Word writes it"),
         (word_file("\n<w:p>"), "word/document.xml cannot be read. Line 2: the XML is not well formed"),

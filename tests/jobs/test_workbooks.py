@@ -38,8 +38,8 @@ def parts(data):
         return {name: archive.read(name) for name in archive.namelist()}
 
 
-def with_xml(data, change):
-    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+def with_xml(data, change, method=zipfile.ZIP_STORED):
+    with zipfile.ZipFile(file := io.BytesIO(), "w", method) as archive:
         for name, content in parts(data).items():
             archive.writestr(name, change(content.decode()) if name == SHEET else content)
     return file.getvalue()
@@ -168,6 +168,7 @@ def test_a_stopped_job_resumes(jobs, monkeypatch):
         (b"id,text\n", {}, InputError, "not an .xlsx workbook"),
         (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(600), {}, InputError, "encrypted.*password"),
         (with_xml(workbook(May=TABLE), lambda xml: xml + " " * 10**6), {}, InputError, "unpacks to 1 MB"),
+        (with_xml(workbook(May=TABLE), str, zipfile.ZIP_BZIP2), {}, InputError, "method than deflate"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -26,6 +26,7 @@ from seq2onnx.documents.segments import (
 )
 from seq2onnx.documents.xml import Element
 from seq2onnx.errors import InputError
+from seq2onnx.formats.zip_files import check_compression
 
 MAX_UNPACKED_BYTES = 200_000_000
 
@@ -73,9 +74,8 @@ def _unpack(data: bytes) -> dict[zipfile.ZipInfo, bytes]:
             entries = archive.infolist()
             if sum(entry.file_size for entry in entries) > MAX_UNPACKED_BYTES:
                 raise InputError(f"It unpacks to over {MAX_UNPACKED_BYTES / 1e6:.0f} MB. Split it.")
-            # Only with Word's own methods, and a size to read, does zipfile stop at an entry's stated size.
-            if any(entry.compress_type > zipfile.ZIP_DEFLATED for entry in entries):
-                raise zipfile.BadZipFile("unknown compression")
+            check_compression(entries)
+            # Only with a size to read does zipfile stop unpacking at an entry's stated size.
             return {entry: archive.open(entry).read(entry.file_size + 1) for entry in entries}
     except InputError:
         raise

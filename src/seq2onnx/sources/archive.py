@@ -9,6 +9,7 @@ from pathlib import Path
 
 from seq2onnx.caching import cached_property
 from seq2onnx.errors import CheckpointError
+from seq2onnx.formats.zip_files import check_compression
 from seq2onnx.sources.disks import temporary_folder
 
 METADATA, _WEIGHTS = "metadata.json", "model/model.bin"
@@ -52,9 +53,7 @@ class Archive:
                 most = _MOST_GROWTH * self.path.stat().st_size
                 if entry.file_size > (most if name == _WEIGHTS else min(most, _MOST_BYTES_IN_MEMORY)):
                     raise ValueError(f"{name} would unpack to {entry.file_size:,} bytes, which is too many")
-                # With the other methods, zipfile does not hold its memory to the declared size.
-                if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-                    raise ValueError(f"{name} is compressed with another method than deflate")
+                check_compression([entry])
                 with archive.open(entry) as packed, target.open("wb") as copy:
                     shutil.copyfileobj(packed, copy)
             self._unpacked[name] = target

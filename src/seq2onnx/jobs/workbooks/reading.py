@@ -16,6 +16,7 @@ import openpyxl
 from openpyxl.utils import get_column_letter
 
 from seq2onnx.errors import InputError, OptionError, Seq2OnnxError, notify
+from seq2onnx.formats.zip_files import check_compression
 from seq2onnx.jobs.lines import Line
 from seq2onnx.jobs.rows import Row, Sheet, find_column, fold
 from seq2onnx.jobs.tables.header import SAMPLE_LINES, Header, choose_header, header_candidates
@@ -102,6 +103,7 @@ def _check_archive(path: Path) -> None:
         with zipfile.ZipFile(file) as archive:
             if any(part.flag_bits & 1 for part in archive.infolist()):
                 raise InputError(f"{path} is encrypted. Save it without a password.")
+            check_compression(archive.infolist())
             # zipfile never gives more of a part than its stated size.
             if (size := sum(part.file_size for part in archive.infolist())) > MAX_UNPACKED_BYTES:
                 raise InputError(
