@@ -111,7 +111,7 @@ def test_sheets_as_other_programs_write_them(jobs, change):
 
 @pytest.mark.parametrize("text", ["=1+1", "#N/A", " <b>&\r\n😀 ", "a\0\x0b_x0041_"])
 @pytest.mark.parametrize(
-    "name, content", [("in.xlsx", workbook(Data=TABLE)), ("in.csv", "id,text\n1,a")], ids=len
+    "name, content", [("in.xlsx", workbook(Data=TABLE)), ("in.csv", "id,text\n1,a")], ids=["xlsx", "csv"]
 )
 def test_a_result_is_always_text(jobs, name, content, text):
     path = jobs.run(name, content, "out.xlsx", column="text", model=lambda _: text)
