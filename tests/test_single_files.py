@@ -1,8 +1,10 @@
 """`load`, `generate`, `doctor` and `verify` on model.onnx and text_model.onnx."""
 
+import asyncio
 import json
 import pickle
 import shutil
+import threading
 from pathlib import Path
 
 import onnx
@@ -13,6 +15,7 @@ import seq2onnx
 from seq2onnx.cli.app import app
 from seq2onnx.doctor.api import diagnose
 from seq2onnx.errors import InputError, OptionError, TokenizerError
+from seq2onnx.runtime import calls
 from seq2onnx.verify.run import verify
 from tests.support import tiny
 from tests.support.checkpoints import make_checkpoint
@@ -86,6 +89,40 @@ def test_a_file_from_before_the_record_opens_in_its_folder(folder, tmp_path):
         )
         == 1
     )
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_file_takes_async_and_lazy_calls(folder, name, monkeypatch):
+    monkeypatch.setattr(calls, "WINDOW_INPUTS", 3)
+    model, found = seq2onnx.load(folder / name), []
+    expected = model.generate(TEXTS, max_new_tokens=4)
+    assert asyncio.run(model.agenerate(TEXTS, max_new_tokens=4)) == expected
+    assert asyncio.run(model.agenerate(TEXTS[0], max_new_tokens=4)) == expected[0]
+    with pytest.raises(InputError, match=r"^At index 4: (?!At index).*300 tokens"):
+        found.extend(model.generate_iter([*TEXTS, "~" * 400, *TEXTS], max_new_tokens=4))
+    assert found == expected
+
+
+def test_cancelling_stops_a_file_after_its_batch(folder, monkeypatch):
+    model, started, cancelled = seq2onnx.load(folder / "model.onnx"), threading.Event(), threading.Event()
+    answers, sizes = model.single_file.answers, []
+
+    def held(texts, settings):
+        sizes.append(len(texts))
+        started.set()
+        assert cancelled.wait(60)
+        return answers(texts, settings)
+
+    async def cancel():
+        call = asyncio.create_task(model.agenerate(["Hello"] * 40))
+        await asyncio.to_thread(started.wait, 60)
+        call.cancel()
+        await asyncio.wait([call])
+        cancelled.set()
+
+    monkeypatch.setattr(model.single_file, "answers", held)
+    asyncio.run(cancel())  # which waits for the call's thread
+    assert sizes == [16]
 
 
 def test_what_a_file_cannot_do_is_refused(folder):
