@@ -5,6 +5,7 @@ import pytest
 import sacrebleu
 
 import seq2onnx
+from tests.support import other_exports
 from tests.support.workloads import sentences
 
 pytestmark = pytest.mark.filterwarnings("ignore::seq2onnx.Seq2OnnxWarning")
@@ -92,6 +93,17 @@ def test_a_checkpoint_is_compared_in_fp32_and_int8(cli, checkpoint, pairs):
     exact, rounded = figures(cli, checkpoint, "--input", pairs, *COLUMNS)["precisions"]
     assert (exact["precision"], rounded["precision"]) == ("fp32", "int8")
     assert exact["megabytes"] > 0 < rounded["megabytes"]
+
+
+def test_another_tools_export_is_compared_in_each_of_its_precisions(cli, pairs):
+    folder = other_exports.for_transformers_js("t5")
+    rows = figures(cli, folder, "--input", pairs, *COLUMNS)["precisions"]
+    assert [row["precision"] for row in rows] == ["fp32", "fp16", "int8"]
+    for row, suffix in zip(rows, ("", "_fp16", "_quantized"), strict=True):
+        files = (folder / f"onnx/{name}{suffix}.onnx" for name in ("encoder_model", "decoder_model_merged"))
+        assert row["megabytes"] == sum(path.stat().st_size for path in files) / 1e6
+    outcome = cli("evaluate", folder, "--input", pairs, *COLUMNS, "--precision", "int4")
+    assert "holds fp16, fp32, int8, not int4" in outcome.err
 
 
 def test_references_without_spaces_are_scored_by_character(cli, folder, pairs):

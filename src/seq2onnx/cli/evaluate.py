@@ -56,12 +56,8 @@ def evaluate(
         print("".join(f"{name:>13}" for name in _HEADER))
         for row in rows:
             scores = f"{row.bleu:.1f}", f"{row.chrf:.1f}", f"{row.exact_match:.1f}%", f"{row.agreement:.1f}%"
-            size = f"{row.megabytes:,.1f} MB" if row.megabytes else "unknown"
-            print(
-                "".join(
-                    f"{cell:>13}" for cell in (row.precision, *scores, f"{row.tokens_per_second:,.0f}", size)
-                )
-            )
+            costs = f"{row.tokens_per_second:,.0f}", f"{row.megabytes:,.1f} MB"
+            print("".join(f"{cell:>13}" for cell in (row.precision, *scores, *costs)))
         print(
             f"\nInputs: {len(pairs):,}. Agreement is with {rows[0].precision}. BLEU: {rows[0].bleu_signature}"
         )

@@ -22,6 +22,7 @@ from seq2onnx.loading.cache import cached_export
 from seq2onnx.loading.exported import fetch_export
 from seq2onnx.results import Result
 from seq2onnx.runtime.devices import cuda_precisions, is_cuda
+from seq2onnx.runtime.foreign.plans import held_precisions, scan
 from seq2onnx.runtime.inputs import is_blank
 from seq2onnx.sources.hub import locate
 from seq2onnx.sources.location import find_location
@@ -43,7 +44,7 @@ class Figures:
     exact_match: float
     agreement: float  # the outputs that equal those of the most exact precision
     tokens_per_second: float
-    megabytes: float | None  # unknown for another tool's export
+    megabytes: float
     cut_outputs: int
     bleu_signature: str
 
@@ -107,7 +108,7 @@ def evaluate(
         texts = [result.text.strip() for result in results]
         most_exact = most_exact or texts
         yield Figures(
-            str(choice.precision or "default"),
+            str(choice.precision),
             bleu.corpus_score(texts, None).score,
             chrf.corpus_score(texts, None).score,
             100 * sum(map(eq, texts, references)) / len(texts),
@@ -121,17 +122,22 @@ def evaluate(
 
 def _versions(
     model: ModelChoice, wanted: Sequence[str], progress: Progress
-) -> list[tuple[ModelChoice, float | None]]:
+) -> list[tuple[ModelChoice, float]]:
     """List the model in each precision to compare, with the megabytes of its graphs and weights."""
     location = find_location(model.model, model.revision)
     source, is_export = location.source, location.kind == "export"
     held = list(source.manifest().precisions) if is_export else ["fp32", "int8"]
+    if location.kind == "foreign" and not wanted:
+        held = held_precisions(location) or held  # if it holds none, looking for one says why
     usable = (is_cuda(model.device) and cuda_precisions(held)) or held
     names = sorted(parse_precisions(wanted or usable), key=PRECISIONS.index)
-    if location.kind == "foreign":
-        return [(replace(model, precision=name), None) for name in (names if wanted else [None])]
 
     def megabytes(name: str) -> float:
+        if location.kind == "foreign":
+            found = scan(location, name)
+            if plan := found.best_plan(name):
+                return sum(graph.total_bytes for graph in plan.graphs) / 1e6
+            raise found.why_none(name)
         if is_export:
             manifest = Manifest.read(fetch_export(source, name))
         else:
@@ -156,5 +162,5 @@ def _generate(
     for row, group in zip(rows, groups, strict=True):
         if group.error:
             raise InputError.naming("Row {}: {}", row.line, group.error)
-    results = runner.run(groups, partial(progress, f"Running {model.precision or ''}"))
+    results = runner.run(groups, partial(progress, f"Running {model.precision}"))
     return results, time.perf_counter() - started

@@ -138,6 +138,12 @@ def scan(location: Location, precision: str | None) -> Scan:
     return found
 
 
+def held_precisions(location: Location) -> list[str]:
+    """List the precisions in which a folder can generate, seeking only those that its file names suggest."""
+    guesses = set(map(names.likely_precision, [location.file] if location.file else location.graph_names()))
+    return sorted({plan.precision for guess in guesses for plan in scan(location, guess).plans()})
+
+
 def _plans(graphs: Sequence[Graph], named: str | None) -> Iterator[Plan]:
     for graph in graphs:
         if graph.role is Role.MONOLITH:
