@@ -89,6 +89,15 @@ def test_a_stream_refuses_at_once_and_warns_when_cut(model):
         assert "".join(model.stream("the cat", max_new_tokens=3)) == "the"
 
 
+def test_only_a_call_that_can_split_a_long_text_advises_it(model):
+    long, limit = "cat " * 9, {"max_input_tokens": 6}
+    with pytest.raises(InputError, match="split_sentences, and to summarize one, chunk_tokens"):
+        model.generate(long, **limit)
+    for pair in ((long, "a"), ("a", long)):
+        with pytest.raises(InputError, match=r"cut it with truncation\.$"):
+            model.score(*pair, **limit)
+
+
 def test_score_covers_the_labels(model):
     same, other = model.score(["cat", "cat"], ["cat", "cot"])
     assert same.token_ids == ids_of(model, "cat") and same.score == pytest.approx(0, abs=1e-3)

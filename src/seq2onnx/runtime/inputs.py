@@ -52,7 +52,7 @@ class InputTokenizer:
     ) -> None:
         self._tokenizer, self._options, self._is_target = tokenizer, options, target
         self._noun, self._prefix = ("target", "") if target else ("input", options.prefix)
-        self._chat, self._can_split = chat, can_split
+        self._chat, self._can_split = chat, can_split and not target
         self._chat_frame = tokenizer.chat_frame(chat) if options.chat_template and not target else None
         self._vocabulary = limits.target_vocabulary if target else limits.source_vocabulary
         self._model_limit = limits.target_length if target else limits.source_length

@@ -55,7 +55,7 @@ def tokenize_pairs(
     `given` names the options that the caller chose. The error of a `single` pair has no index.
     """
     settings = runner.prepare(options, given)
-    inputs = runner.sources(settings.options)
+    inputs = InputTokenizer(runner.tokenizer, runner.engine.limits, settings.options, can_split=False)
     labels = InputTokenizer(runner.tokenizer, runner.engine.limits, options, target=True)
     source_ids = all_usable(inputs.tokenize(sources), single)
     target_ids = all_usable(labels.tokenize(targets), single)

@@ -173,7 +173,7 @@ class SingleFileRunner:
 
     def _answer_through_ids(self, texts: Sequence[object], options: GenerationOptions) -> list[Answer]:
         assert self.tokenizer
-        reader = InputTokenizer(self.tokenizer, self.limits, options)
+        reader = InputTokenizer(self.tokenizer, self.limits, options, can_split=False)
         sources = all_usable(reader.tokenize(texts), single=True)
         notices.warn(list(map(reader.notices, texts, sources)))
         outputs = run(self._session, ids_feed(sources), options.max_new_tokens, options.num_beams)
