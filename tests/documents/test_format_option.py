@@ -8,7 +8,9 @@ from typer.testing import CliRunner
 import seq2onnx
 from seq2onnx import Seq2OnnxWarning, documents
 from seq2onnx.cli.app import app
+from seq2onnx.documents.segments import failed
 from seq2onnx.errors import InputError, OptionError
+from seq2onnx.runtime.notices import Notices
 from tests.support import tiny
 from tests.support.documents import html_structure
 
@@ -50,6 +52,21 @@ def random_model():
 )
 def test_tags_follow_their_words(t5, format, text, expected, beams):
     assert t5.generate(text, format=format, num_beams=beams, **GERMAN).text == expected
+
+
+@ignoring_warnings
+def test_a_model_without_language_codes_takes_tgt_lang_for_plurals(random_model):
+    text = "{n, plural, one {a file} other {# files}}"
+    assert "} few {" in random_model.generate(text, format="icu", tgt_lang="ro", **SHORT).text
+    with pytest.raises(OptionError, match="no target language codes"):
+        random_model.generate(text, format="html", tgt_lang="ro")
+
+
+def test_a_parsed_documents_failures_are_among_its_notices(random_model):
+    runner = random_model.runner
+    group = runner.document_group(failed("{", InputError("Line 3: broken")), runner.settings({}))
+    [message] = Notices([runner.output_notices(group)]).messages()
+    assert "Line 3: broken" in message
 
 
 def test_the_words_are_those_of_the_plain_text(t5):

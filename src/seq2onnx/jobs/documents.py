@@ -47,7 +47,7 @@ def run_document_job(
         if job.output.exists() and not (job.overwrite or job.resume):
             raise InputError(f"{job.output} exists. Pass --overwrite to replace it.")
         runner = load_model().runner
-        if not (runner.tokenizer.languages.targets() or runner.tokenizer.config.values.get("target_lang")):
+        if not runner.tokenizer.languages.names_target:
             options.pop("tgt_lang", None)  # the model has no codes, so it was only for the document
         translations, failures = runner.translate(document, runner.settings(options), progress)
         write_whole(job.output, document.write(translations))

@@ -79,6 +79,8 @@ class DocumentBuilder:
         settings.options = replace(
             self._options, format="text", split_sentences=False, protect=False, alignments=aligns
         )
+        if not self._tokenizer.languages.names_target:  # it was only for the plurals
+            settings.options = replace(settings.options, tgt_lang=None)
         build = partial(self._add_sentences, group, self._builder_for(settings), instruction, index)
         refused = build(list({each: None for layout in group.layouts for each in layout.sentences.values()}))
         for layout in group.layouts:
@@ -151,7 +153,7 @@ class DocumentGroup(RequestGroup):
         offset: int,
         result_of: Callable[[RequestGroup], Hypothesis],
     ) -> None:
-        super().__init__([], settings.options)
+        super().__init__([], settings.options, is_document=True)
         self.document, self._offset, self._result_of = document, offset, result_of
         self.layouts: list[Layout] = []
         self.parts: dict[Sentence, RequestGroup] = {}

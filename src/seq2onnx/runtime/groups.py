@@ -40,6 +40,7 @@ class RequestGroup:
     earlier_notices: list[Notice] = field(default_factory=list)  # about the outputs of earlier rounds
     error: InputError | None = None  # why the input has no result
     aligner: InputAligner | None = None  # links the words, with `alignments`
+    is_document: bool = False
 
     @property
     def finished(self) -> bool:

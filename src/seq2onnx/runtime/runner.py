@@ -94,7 +94,8 @@ class Runner:
         """
         if self.is_classifier:
             raise OptionError("This model has a classification head, and generates no text. Use classify.")
-        options = self.tokenizer.apply_target_language(options, given)
+        if options.format != "icu" or self.tokenizer.languages.names_target:  # plurals need no model's code
+            options = self.tokenizer.apply_target_language(options, given)
         prefix = self.tokenizer.encode_prefix(options.target_prefix) if options.target_prefix else []
         if prompt:
             prefix = list(prompt[1:])
@@ -309,7 +310,7 @@ class TextStream:
 
 
 def _as_document(group: RequestGroup) -> DocumentGroup | None:
-    return None if group.options.format == "text" or group.error else cast("DocumentGroup", group)
+    return cast("DocumentGroup", group) if group.is_document and not group.error else None
 
 
 def _token_text(tokenizer: Tokenizer, token: int) -> str:

@@ -79,6 +79,11 @@ class Languages:
         self.check_target(tgt_lang)
         return self._target_frame or self._frame
 
+    @property
+    def names_target(self) -> bool:
+        """Whether the model has a code for any language that it writes."""
+        return bool(self.targets() or self._config.get("target_lang"))
+
     def check_target(self, tgt_lang: str | None) -> None:
         """Refuse a `tgt_lang` that the model does not have."""
         self._refuse("tgt_lang", tgt_lang, self._config.get("target_lang"))

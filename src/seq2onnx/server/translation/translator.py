@@ -72,8 +72,7 @@ class Translator:
 
     async def _segments(self, leg: Leg, segments: Document[object], most: int | None) -> Translations:
         async with self._models.use(leg.model, self._request) as model:
-            options = {**leg.options, "format": "xml"}  # any but "text" marks the group as a document's
-            settings = await run_in_threadpool(model.planner.translation_settings, *options.items())
+            settings = await run_in_threadpool(model.planner.translation_settings, *leg.options.items())
             group = await run_in_threadpool(model.planner.runner.document_group, segments, settings)
             if most:
                 check_sentence_count(len(group.requests), most)
