@@ -83,10 +83,44 @@ def test_a_segmented_source_gives_a_segmented_target():
     assert output == version_1(f"{unit}<target {REVIEW}>{marked.format('GO ON.', 'STOP.')}</target>")
 
 
-def test_an_icu_plural_is_reported_and_gets_no_target():
-    source = version_1("<source>{VAR_PLURAL, plural, =1 {a cat} other {some cats}}</source>")
+COUNT = '<x id="INTERPOLATION" equiv-text="{{ n > 1 }}"/>'
+ICU = '<x id="ICU" equiv-text="{n, plural, other {cats}}"/>'
+
+
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [
+        (
+            f"{{N, plural, one {{a cat}} other {{{COUNT} cats &amp; dogs}}}}",
+            f"{{N, plural, one {{A CAT}} few {{{COUNT} CATS &amp; DOGS}} other {{{COUNT} CATS &amp; DOGS}}}}",
+        ),
+        (
+            '{G, select, a {he&#39;s <g id="1">in</g>} b {{H, select, c {she} d {it}}}}',
+            '{G, select, a {HE’S <g id="1">IN</g>} b {{H, select, c {SHE} d {IT}}}}',
+        ),
+        (f"we saw {ICU} today", f"WE SAW {ICU} TODAY"),
+    ],
+)
+def test_each_case_of_an_icu_message_is_translated(source, target):
+    output = translated("a.xlf", version_1(f"<source>{source}</source>", language=' target-language="ro"'))
+    assert f"<source>{source}</source><target {REVIEW}>{target}</target>" in output
+
+
+def test_any_output_leaves_an_icu_message_intact():
+    source = version_1(f"<source>see {{N, plural, one {{a cat}} other {{{COUNT} cats}}}} now</source>")
+    for seed in range(30):
+        for target in ElementTree.fromstring(translated("a.xlf", source, hostile(seed))).iterfind(
+            ".//{*}target"
+        ):
+            assert [each for each in "".join(target.itertext()) if each in "{}#'"] == [*"{{}{}}"], seed
+            assert len(target) == 1, seed
+
+
+@pytest.mark.parametrize("message", ["{N, plural, other {cats}", '<g id="1">{N, plural, other {cats}}</g>'])
+def test_a_broken_icu_message_is_reported_and_gets_no_target(message):
+    source = version_1(f"<source>{message}</source>")
     assert translated("a.xlf", source) == source
-    assert str(read_file("a.xlf", source.encode()).segments[0].error).startswith("Line 4: an ICU plural")
+    assert str(read_file("a.xlf", source.encode()).segments[0].error).startswith("Line 4: ")
 
 
 def test_an_entity_is_not_expanded():

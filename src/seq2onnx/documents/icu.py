@@ -6,11 +6,11 @@ A sentence around one plural is translated whole for each case, as its other wor
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from math import prod
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import regex
 from babel import Locale, UnknownLocaleError
@@ -53,7 +53,7 @@ _NEEDS_QUOTING = {
 }
 # Text that means the same inside a case and outside it, up to a word's edge.
 _MOVABLE_START = regex.compile(r"(?:(?:[^{}'#<\s]++|\{\w++\})*+\s)*+")
-_MOVABLE_END = regex.compile(r"(?r)(?=[\s.,;:!?])(?:[^{}'#<>]|\{\w+\})*")
+_MOVABLE_END = regex.compile(r"(?r)(?=[\s.,:!?])(?:[^{}'#<>]|\{\w+\})*")
 
 
 @dataclass
@@ -76,15 +76,24 @@ class _Choice:
 
 
 _Node = Item | Tag | _Choice
+_Escape = Callable[[str, bool], str]  # takes a text, and whether it is inside a plural
 
 
-def read(text: str, language: str | None = None, line: int = 1) -> Document[str]:
+class Host(NamedTuple):
+    """Another format, which spells the text and tags between a message's braces in its own way."""
+
+    run: regex.Pattern[str]  # matches them, up to the next piece of ICU syntax
+    read: Callable[[str], Iterable[Item | Tag]]
+    escape: _Escape
+
+
+def read(text: str, language: str | None = None, line: int = 1, host: Host | None = None) -> Document[str]:
     """Read a message. Given the target `language`, each plural gains the cases that it needs."""
-    parser = _Parser(text, language, line)
+    parser = _Parser(text, language, line, host)
     message = parser.message()
     if parser.at < len(text):
         parser.fail("a } closes nothing")
-    document = _document(message, False, line)
+    document = _document(message, False, line, host.escape if host else escape)
     return document if parser.has_added_cases else Quoted(document, text, str)
 
 
@@ -139,8 +148,8 @@ def escape(text: str, in_plural: bool = False) -> str:
 class _Parser:
     """Parses a message by recursive descent."""
 
-    def __init__(self, text: str, language: str | None, line: int) -> None:
-        self._text, self._language, self._line = text, language, line
+    def __init__(self, text: str, language: str | None, line: int, host: Host | None) -> None:
+        self._text, self._language, self._line, self._host = text, language, line, host
         self.at = 0
         self.has_added_cases = False
 
@@ -160,6 +169,8 @@ class _Parser:
                 nodes.append(self._choice(found, depth, count))
             elif found := self._take(_ARGUMENT):
                 nodes.append(Mark(Kind.WORD, found[0], is_ordered=found[1] == ""))
+            elif self._host and (found := self._take(self._host.run)):
+                nodes += self._host.read(found[0])
             elif found := self._take(_TAG):
                 nodes += split_tags(found[0], lambda _: ())
             elif found := self._take(_TEXT[count is not None]):
@@ -189,7 +200,7 @@ class _Parser:
                 self.fail("a case is not closed")
         closing = self._take(_END) or self.fail(f"the {kind} is not closed")
         keys = [case.key for case in cases]
-        if "other" not in keys:
+        if "other" not in keys and not (self._host and kind == "select"):  # Angular needs none
             self.fail(f"the {kind} has no case `other`")
         if kind != "select":
             samples = plural_samples(self._language or "en", kind == "selectordinal")
@@ -215,7 +226,7 @@ def _counting(node: _Node, name: str, sample: str) -> _Node:
     return Mark(Kind.WORD, node.source, sample) if isinstance(node, Mark) and is_count else node
 
 
-def _document(message: Sequence[_Node], in_plural: bool, line: int) -> Document[str]:
+def _document(message: Sequence[_Node], in_plural: bool, line: int, escape: _Escape) -> Document[str]:
     """Make a document of a message. Where it can be done, each case becomes the whole message."""
     choices = [(node.is_plural, at, node) for at, node in enumerate(message) if isinstance(node, _Choice)]
     has_count = any("#" in str(node.source) for node in message if not isinstance(node, _Choice))
@@ -223,12 +234,12 @@ def _document(message: Sequence[_Node], in_plural: bool, line: int) -> Document[
     if choices and not has_count and _variants(message) <= _MOST_VARIANTS:
         is_plural, at, choice = min(choices)
         if not is_plural or len(choices) == 1:
-            return _Cases(choice, message[:at], message[at + 1 :], in_plural, line)
+            return _Cases(choice, message[:at], message[at + 1 :], in_plural, line, escape)
     run = [
-        Mark(Kind.WORD, _Cases(node, [], [], in_plural, line)) if isinstance(node, _Choice) else node
+        Mark(Kind.WORD, _Cases(node, [], [], in_plural, line, escape)) if isinstance(node, _Choice) else node
         for node in message
     ]
-    return Slot(settled(run, line), partial(escape, in_plural=in_plural), line)
+    return Slot(settled(run, line), lambda text: escape(text, in_plural), line)
 
 
 def _common_prefix(texts: Sequence[str]) -> str:
@@ -246,12 +257,18 @@ class _Cases:
     """A plural or a select, with the text `before` and `after` it moved into each of its cases."""
 
     def __init__(
-        self, choice: _Choice, before: Sequence[_Node], after: Sequence[_Node], in_plural: bool, line: int
+        self,
+        choice: _Choice,
+        before: Sequence[_Node],
+        after: Sequence[_Node],
+        in_plural: bool,
+        line: int,
+        escape: _Escape,
     ) -> None:
         self._choice, self._has_before, self._has_after = choice, bool(before), bool(after)
         in_plural |= choice.is_plural
         self._messages = [
-            _document([*before, *case.message, *after], in_plural, line) for case in choice.cases
+            _document([*before, *case.message, *after], in_plural, line, escape) for case in choice.cases
         ]
         self.segments = Template(self._messages).segments
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import regex
 
-from seq2onnx.documents import xml
-from seq2onnx.documents.icu import has_cases, language_tag
+from seq2onnx.documents import icu, xml
+from seq2onnx.documents.inline import Item, Tag
 from seq2onnx.documents.segments import Document, Kind, Template, Text, Translations, failed
 from seq2onnx.documents.xml import Element
 from seq2onnx.errors import InputError, OptionMessage, notify
@@ -18,6 +18,9 @@ _CODES = {
     **dict.fromkeys(("ph", "x", "it", "cp"), Kind.WORD),
 }
 _ANGULAR_TAGS = {"START": Kind.OPEN, "CLOSE": Kind.CLOSE}
+_MARKUP = regex.compile(r"""<(?:[^<>"']++|"[^"<]*+"|'[^'<]*+')*+>""")
+_ICU_RUN = regex.compile(rf"(?:[^{{}}#<&]++|&#?|{_MARKUP.pattern})++")
+_ICU_LOOKALIKES = str.maketrans("{}#'", "()＃’")  # Angular does not read ICU's quoting
 _UNTRANSLATED = ("new", "needs-translation", "initial")
 _REVIEW_1 = {"state": "needs-review-translation", "state-qualifier": "mt-suggestion"}
 _REVIEW_2 = {"state": "translated", "subState": "seq2onnx:needs-review"}
@@ -34,11 +37,12 @@ def read(text: str, language: str | None) -> Document[str]:
         notify(OptionMessage("XLIFF 2 needs a target language, so it is given as und. Set `tgt_lang`."))
         root.opening = _with(root.opening, {"trgLang": "und"})
     key = "trgLang" if is_version_2 else "target-language"
+    units: dict[Element, str | None] = {}  # each with its target language
     for element in [root] if is_version_2 else root.elements:
         if language and element.closing and not element.attributes.get(key):
-            element.opening = _with(element.opening, {key: language_tag(language)})
-    units = dict.fromkeys(_untranslated(root, True))
-    return Template(tree.parts(lambda element: _Unit(element) if element in units else None))
+            element.opening = _with(element.opening, {key: icu.language_tag(language)})
+        units |= dict.fromkeys(_untranslated(element, True), language or element.attributes.get(key))
+    return Template(tree.parts(lambda element: _Unit(element, units[element]) if element in units else None))
 
 
 def _untranslated(element: Element, inherited: bool) -> list[Element]:
@@ -60,15 +64,14 @@ def _untranslated(element: Element, inherited: bool) -> list[Element]:
 class _Unit:
     """A unit or a segment, which gains a target once its source has a translation."""
 
-    def __init__(self, element: Element) -> None:
+    def __init__(self, element: Element, language: str | None) -> None:
         self._element = element
         self._source = source = _child(element, "seg-source") or _child(element, "source") or element
-        self._content: Document[str] = xml.inline(source, _code)
+        self._content = _content(source, language)
         if _name(source) == "seg-source":
-            self._content = Template(replace(source, opening="", closing="").parts(_marked_segment))
-        if has_cases(source.source):  # as Angular writes
-            problem = "an ICU plural or select cannot be translated in XLIFF. Export the messages as JSON."
-            self._content = failed("", InputError(f"Line {source.line}: {problem}"))
+            self._content = Template(
+                replace(source, opening="", closing="").parts(lambda each: _marked_segment(each, language))
+            )
         self.segments = self._content.segments
 
     def write(self, translations: Translations) -> str:
@@ -86,10 +89,28 @@ class _Unit:
         return replace(unit, opening=opening, children=children).source
 
 
-def _marked_segment(element: Element) -> Document[str] | None:
+def _content(source: Element, language: str | None) -> Document[str]:
+    """Make a document of a source's content, which may hold an ICU plural or select, as Angular's do."""
+    if not icu.has_cases(_MARKUP.sub("", source.source)):
+        return xml.inline(source, _code)
+
+    def items(run: str) -> list[Item | Tag]:
+        try:
+            return list(xml.fragment_items(run, _code))
+        except InputError:
+            raise InputError(f"Line {source.line}: an element spans ICU syntax. Close it first.") from None
+
+    host = icu.Host(_ICU_RUN, items, lambda text, _: xml.escape(text.translate(_ICU_LOOKALIKES)))
+    try:
+        return icu.read(_inside(source), language, source.line, host)
+    except InputError as error:
+        return failed("", error)
+
+
+def _marked_segment(element: Element, language: str | None) -> Document[str] | None:
     if element.attributes.get("mtype") != "seg":
         return None
-    return Template([element.opening, xml.inline(element, _code), element.closing])
+    return Template([element.opening, _content(element, language), element.closing])
 
 
 def _code(element: Element) -> Kind | None:

@@ -134,6 +134,11 @@ def inline(element: Element, atoms: Atoms) -> Slot:
     return _slot(element, atoms, True)
 
 
+def fragment_items(source: str, atoms: Atoms) -> Iterator[Item | Tag]:
+    """Read a fragment of XML as a run of text and tags."""
+    return _run(parse(source), atoms, True)
+
+
 def _blocks(element: Element, inherited: bool) -> Iterator[str | Document[str]]:
     opening, is_translated = _opening(element, inherited)
     yield opening
