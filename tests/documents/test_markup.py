@@ -162,3 +162,19 @@ def test_a_byte_order_mark_and_crlf_change_no_sentence(format):
     saved = "\ufeff" + text.replace("\n", "\r\n")
     assert sentences(saved, format) == sentences(text, format) == ["One wrapped sentence.", "Two"]
     assert translated(saved, format, str.upper) == "\ufeff<p>ONE WRAPPED SENTENCE.</p>\r\n\r\n<p>TWO</p>\r\n"
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "::: tip\n{}\n:::\n",
+        ":::note My title\n{0}\n:::\n:::tip\n{0}\n:::\n",
+        "> ::: tip\n> {}\n> :::\n",
+        '!!! note "My title"\n    {}\n',
+        "{0} ./build.sh {0} ../a/b.txt {0} ~/.cache/x.",
+        "{0} $t(shop.title) {0} @:shop.name.",
+    ],
+)
+def test_fences_paths_and_references_to_messages_are_kept(template):
+    document = documents.read(template.format("the words"), "markdown")
+    assert translate_with(document, str.upper) == template.format("THE WORDS")

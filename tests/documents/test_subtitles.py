@@ -68,6 +68,12 @@ def test_webvtt_keeps_its_blocks_voices_and_entities():
     )
 
 
+def test_a_sentence_goes_on_across_the_cues_of_one_voice():
+    source = webvtt("<v Ann>so we", "<v Ann>went home", "<v Bob>and slept")
+    assert sentences_of("a.vtt", source) == ["so we went home", "and slept"]
+    assert translated("a.vtt", source) == webvtt("<v Ann>SO WE", "<v Ann>WENT HOME", "<v Bob>AND SLEPT")
+
+
 def test_a_cue_may_begin_with_a_line_of_one_space():
     assert translated("a.vtt", webvtt(" \nso we", "go")) == webvtt(" \nSO WE", "GO")
 

@@ -40,7 +40,8 @@ _FRONT_MATTER = regex.compile(
 # Syntax that GitHub and the common site generators add: first what stands between words, and then for them.
 _EXTENSION = regex.compile(
     r"""(?P<point> \[\^[^\s\[\]]++\](?::[ ]*+|(?![(\[])) | \A\[(?:[ xX]|![A-Za-z]++)\](?:\s++|\Z)
-        | \{[\#:][^{}]*+\}\Z | (?<=\A|\n)(?::::++|!!!)[ ]?[\w-]*+\s*+ | (?<!\w):[a-z][a-z0-9_+-]*+:(?!\w) )
+        | \{[\#:][^{}]*+\}\Z | (?<!\w):[a-z][a-z0-9_+-]*+:(?!\w)
+        | (?:\A|\n|(?<=\n))(?::::[^\n]*+|!!![ ]?[\w-]*+(?:[ ]"[^\n]*+)?)\s*+ )
     | \$\$[^$]++\$\$ | (?<!\w)\$(?!\s)[^$\n`]++(?<!\s)\$(?!\w) | \{\{[^{}]*+\}\} | \{%[^{}]*+\}""",
     regex.VERBOSE,
 )
@@ -83,7 +84,7 @@ def _keeping_source(rule: _Rule) -> _Rule:
 
 _PARSER = MarkdownIt("commonmark", {"maxNesting": MAX_DEPTH + 3}).enable(["table", "strikethrough"])
 _PARSER.disable(["inline", "text_join"])  # blocks are parsed one by one, and escapes stay apart
-_PARSER.inline.ruler.before("link", "extension", _extension)
+_PARSER.inline.ruler.before("newline", "extension", _extension)
 for _name in ("link", "image", "autolink", "backticks"):
     _PARSER.inline.ruler.at(_name, _keeping_source(getattr(rules_inline, _name.removesuffix("s"))))
 
@@ -247,7 +248,7 @@ def _feed(reader: Reader, tokens: Sequence[Token], line: int) -> None:
         elif token.type == "hardbreak":
             reader.add([Mark(Kind.POINT, "  \n", "\n")])
         elif token.type == "point":
-            reader.add([Mark(Kind.POINT, source, "\n" if source[-1].isspace() else "")])
+            reader.add([Mark(Kind.POINT, source, "\n" if source != source.strip() else "")])
         elif token.type == "image":
             reader.add([Tag(Kind.WORD, "img", _image(token, line, reader.is_translated))])
         elif token.type == "link_open":

@@ -35,9 +35,12 @@ ICU_CHOICE = r"\{\s*+([^\s{},]++)\s*+,\s*+(plural|selectordinal|select)\s*+,"
 _WHOLE_CHOICE = ICU_CHOICE + r"(?:[^{}]++|\{" * 6 + r"[^{}]*+" + r"\})*+" * 6 + r"\}"  # six levels of braces
 _BUILT_IN = regex.compile("|".join((TAG, _URL, _WHOLE_CHOICE, _BRACES, _PRINTF, _ENTITY)))
 _EMAIL = r"(?<![\w.+-])[A-Za-z0-9._+-]++@[A-Za-z0-9-]++(?:\.[A-Za-z0-9-]++)++"
+_PATH = r"(?<![^\s(])(?:\.\.?|~)(?:/\.?[\w-]++(?:\.\w++)*+)++/?"
+# Liquid's and Jinja's tags, and the references to another message in i18next and Vue I18n.
+_TEMPLATE = r"\{%[^{}]*+\}|\$t\([^()\n]*+\)|(?<!\S)@(?:\.\w++)?:[\w-]++(?:\.[\w-]++)*+"
 ADDRESS = regex.compile(f"{_URL}|{_EMAIL}")
 # What every format keeps as it is. Tags and entities are the format's own business.
-VERBATIM = regex.compile("|".join((_URL, _EMAIL, _BRACES, _PRINTF, r"\{%[^{}]*+\}")))
+VERBATIM = regex.compile("|".join((_URL, _EMAIL, _PATH, _BRACES, _PRINTF, _TEMPLATE)))
 # Tags must nest, and these placeholders are filled in the order that they stand in.
 ORDERED = regex.compile(rf"{TAG}|\{{(?:[:!][^{{}}]*+)?\}}|%(?!\(|\d++\$|\{{)")
 ATTACHES = regex.compile(f"[{_ATTACHED}]")

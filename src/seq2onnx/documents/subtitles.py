@@ -26,6 +26,7 @@ _TIMES = regex.compile(rf"\s*+{_TIME}\s*+-->\s*+{_TIME}(?!\S)")
 _WEBVTT_BLOCK = regex.compile(r"(?:WEBVTT|NOTE|STYLE|REGION)(?!\S)")
 _CODES = r"(?:<[^<>]{1,80}>|\{[^{}]{1,80}\}){0,4}"
 _DASH = r"(?:[-–—♪]|>>|&gt;&gt;)"
+_VOICE = regex.compile(r"<v[ .][^<>]*+>")
 _NEW_SPEAKER = regex.compile(rf"{_CODES}(?:{_DASH}|<v[ .]|\[|\p{{Lu}}{{2,20}}:)")
 # A line break, a position such as {\an8}, a word's time in karaoke, and the signs of dialogue and song.
 _POINT = regex.compile(rf"(\r?\n|\{{\\[^{{}}]*+\}}|<\d++:[\d:.]++>|(?<=\A{_CODES}){_DASH} *+| ?♪)")
@@ -45,7 +46,8 @@ class _Turn:
 
     def __init__(self, before: str, text: str, line: int, pause: float, unescape: Escape) -> None:
         self.source, self.line, self._pause = before + text, line, pause
-        self._is_new_speaker = bool(_NEW_SPEAKER.match(text))
+        self.voice = found[0] if (found := _VOICE.match(text)) else ""
+        self._is_new_speaker = bool(_NEW_SPEAKER.match(text.removeprefix(self.voice)))
         run: list[Item | Tag] = []
         for index, part in enumerate(_POINT.split(_REOPENED.sub("\n", text))):
             point = Mark(Kind.POINT, part, " " * part.isspace(), is_ordered=True)
@@ -57,7 +59,11 @@ class _Turn:
 
     def continues(self, turns: Sequence["_Turn"]) -> bool:
         """Tell whether this goes on with the sentence of the turns before it."""
-        if self._is_new_speaker or not (self.words and turns[-1].words):
+        if (
+            self._is_new_speaker
+            or self.voice not in ("", turns[0].voice)
+            or not (self.words and turns[-1].words)
+        ):
             return False
         if sum(len(turn.words) for turn in turns) > _LONGEST_PASSAGE:
             return False
