@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from seq2onnx.doctor.mending import save_from_checkpoint, set_keys
 from seq2onnx.errors import Seq2OnnxError
 from seq2onnx.formats.families import family_of
+from seq2onnx.formats.json_files import read_object
 from seq2onnx.runtime.foreign.sidecars import CONFIG, GENERATION_CONFIG, Sidecars
-from seq2onnx.tokenizer.config import FILE_NAMES, has_vocabulary
+from seq2onnx.tokenizer.config import FILE_NAMES, IMPORTED_KEY, has_vocabulary
 from seq2onnx.verify.report import Effect, Finding, Runtime, in_libraries
 from seq2onnx.verify.subjects import Subject
 
+_TOKENIZER_CONFIG = "tokenizer_config.json"
 _SUPPLY = "seq2onnx can take it from the checkpoint instead, with --tokenizer."
 
 
@@ -35,6 +37,21 @@ def check_settings(subject: Subject) -> Iterator[Finding]:
         yield from _check_keys(subject)
     if fault := _tokenizer_fault(subject):
         yield Finding("no-tokenizer", fault, effects, save_from_checkpoint(subject, "AutoTokenizer"))
+    elif subject.config is not None:
+        yield from _check_vocabularies(subject)
+
+
+def _check_vocabularies(subject: Subject) -> Iterator[Finding]:
+    """Report a separate target vocabulary, which only Transformers' own Marian tokenizer decodes with."""
+    files = subject.sidecars.own([_TOKENIZER_CONFIG])
+    settings = read_object(files[_TOKENIZER_CONFIG]) if files else {}
+    if settings.get("separate_vocabs"):
+        runtimes = [Runtime.TRANSFORMERS_JS, *([Runtime.OPTIMUM] if IMPORTED_KEY in settings else [])]
+        cause = (
+            "The model has a separate target vocabulary, and tokenizer.json holds only the source's. "
+            "The output ids are right, so decode them with target_vocab.json."
+        )
+        yield Finding("two-vocabularies", cause, dict.fromkeys(runtimes, Effect.WRONG_TEXT))
 
 
 def _tokenizer_fault(subject: Subject) -> str | None:
