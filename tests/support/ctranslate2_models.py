@@ -40,9 +40,10 @@ def random_weight(random, name, *shape):
     return (values * (4 if name.endswith("projection/weight") else 1)).astype(np.float32)
 
 
-def opennmt_spec(source, target, seed=9, **architecture):
+def opennmt_spec(source, target, seed=9, decoder=None, **architecture):
     """A random OpenNMT transformer over these tokens, with `TransformerSpec.from_config`'s options."""
     spec, random = TransformerSpec.from_config((2, 2), HEADS, **architecture), np.random.default_rng(seed)
+    spec.decoder = decoder or spec.decoder
 
     def fill(layer, name, value):
         *_, block, part, key = ["", "", *name.split("/")]

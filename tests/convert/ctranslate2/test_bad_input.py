@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from ctranslate2.specs import Activation, TransformerDecoderModelSpec
+from ctranslate2.specs import Activation, TransformerDecoderModelSpec, TransformerDecoderSpec
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -17,7 +17,7 @@ from seq2onnx.convert.ctranslate2 import ImportedModel
 from seq2onnx.convert.spec import named_tensors
 from seq2onnx.errors import CheckpointError, HubError, Seq2OnnxError, TokenizerError
 from seq2onnx.sources.hub import locate
-from tests.support.ctranslate2_models import LETTERS, argos_package, opennmt_spec, save
+from tests.support.ctranslate2_models import HEADS, INNER, LETTERS, WIDTH, argos_package, opennmt_spec, save
 from tests.support.tokenizer_folders import patch_json
 from tests.support.vocabularies import write_tokenizer
 
@@ -61,6 +61,27 @@ def zipped(folder, path, root="en_de/", method=zipfile.ZIP_DEFLATED, **more):
 )
 def test_a_variant_is_refused_by_name(architecture, name, tmp_path):
     refused(save(opennmt_spec(LETTERS, LETTERS, **architecture), tmp_path / "ct2"), f"uses {name}, which")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "name"),
+    [
+        ({"rotary_dim": 4}, "rotary positions"),
+        ({"alibi": True}, "ALiBi"),
+        ({"sliding_window": 8}, "sliding-window attention"),
+    ],
+)
+def test_a_decoders_variant_is_refused_by_name(architecture, name, tmp_path):
+    spec = opennmt_spec(LETTERS, LETTERS, decoder=TransformerDecoderSpec(2, HEADS, **architecture))
+    refused(save(spec, tmp_path / "ct2"), f"uses {name}, which")
+
+
+def test_awq_is_refused_by_name(tmp_path):
+    spec = opennmt_spec(LETTERS, LETTERS)
+    linear = spec.decoder.layer[0].ffn.linear_0
+    linear.weight = np.zeros((WIDTH, INNER // 8), np.int32)  # eight weights in each
+    linear.weight_scale, linear.weight_zero = np.ones((1, INNER), np.float16), linear.weight[:1]
+    refused(save(spec, tmp_path / "ct2"), "uses AWQ quantization, which")
 
 
 def test_an_unknown_variable_is_never_ignored(tmp_path):
