@@ -127,6 +127,20 @@ def test_auto_detects_among_the_served_languages(ask, web):
     assert "may be in a language that this server does not have" in reply.json()["warnings"][0]
 
 
+def test_auto_settles_a_close_call_on_a_language_that_it_can_translate(ask, web):
+    assert ask("OK", source="auto")["detectedLanguage"]["language"] == "en"
+    best, second, _ = web.post("/detect", data={"q": "Water", "api_key": KEY}).json()
+    assert (best["language"], second["language"]) == ("de", "en")
+    assert ask("Water", source="auto", target="en")["detectedLanguage"] == second
+    assert "No model translates de" in ask("Das Haus ist schön.", source="auto", target="en")["error"]
+
+
+def test_a_warning_of_both_legs_is_given_once(web):
+    fields = {"q": FRENCH, "source": "fr", "target": "de", "api_key": KEY}
+    warnings = web.post("/translate", json=fields).json()["warnings"]
+    assert sum("cut at the length limit" in warning for warning in warnings) == 1
+
+
 def test_json_forms_and_the_query_string_give_the_same_reply(ask, web):
     fields = {"q": "The häuser & a+b = 100%", "api_key": KEY, "format": "", "alternatives": "0"} | EN_DE
     replies = [
@@ -164,7 +178,7 @@ def test_warnings_tell_of_what_the_model_missed(web):
             400,
             "21 sent",
         ),
-        ({"q": f"{HOUSE} A" + " cat" * 5000}, 400, "Sentence 2: .* at most"),
+        ({"q": f"{HOUSE} A" + " cat" * 5000}, 400, "Sentence 2: .* at most .* line break.* --truncation.$"),
         ({"q": "a" * (1 << 20)}, 413, "limit of 1,048,576 bytes"),
         ({"source": None}, 400, "source is missing"),
         ({"target": ""}, 400, "target is missing"),
@@ -241,6 +255,14 @@ def test_a_multilingual_model_is_given_its_own_codes(tmp_path):
     reply = asyncio.run(client.post("/translate", json={"q": HOUSE, "source": "fr", "target": "zh"})).json()
     assert reply["translatedText"].startswith("zho_Hans")
     assert model.runner.tokenizer.decode(model.runner.engine.batches[0].added[0][:1], False) == "fra_Latn"
+
+
+@pytest.mark.parametrize("flags", [{"alignments": True}, {"chunk_tokens": 30}])
+def test_flags_for_other_routes_do_not_stop_a_translation(flags, pair_models, translate):
+    loaders = {"first": lambda: seq2onnx.load(pair_models["first"]).runner}
+    client = in_process(loaders, options={"max_new_tokens": 12} | flags)
+    reply = asyncio.run(client.post("/translate", json={"q": HOUSE, "format": "html"} | EN_DE)).json()
+    assert reply["translatedText"] == translate("first", HOUSE, format="html").text
 
 
 def test_argos_packages_are_served_as_argos_translates_them(serving, tmp_path):

@@ -43,7 +43,7 @@ class LimitFlags:
     max_loaded: Annotated[int | None, _limit("Models in memory. The others load on demand.")] = None
     max_queue: Annotated[int, _limit("Requests at once for a model. More get 429.")] = Config.max_queue
     max_body_bytes: Annotated[int, _limit("Bytes in a request.")] = Config.max_body_bytes
-    max_file_bytes: Annotated[int, _limit("Bytes in an uploaded file.")] = Config.max_file_bytes
+    max_file_bytes: Annotated[int, _limit("Bytes in an upload, with its form.")] = Config.max_file_bytes
     max_inputs: Annotated[int, _limit("Prompts or sentences in a request.")] = Config.max_inputs
     max_output_tokens: Annotated[int, _limit("The highest max_tokens.")] = Config.max_output_tokens
     max_width: Annotated[int, _limit("The highest num_beams and n.")] = Config.max_width

@@ -28,6 +28,7 @@ _SAME_CHOICES = Notice(
 # Sampling among one token is greedy search, and unlike greedy search it can give several outputs.
 _ONLY_THE_LIKELIEST = {name: OPTIONS[name].default for name in SAMPLING} | {"do_sample": True, "top_k": 1}
 _LOWEST_TEMPERATURE = 1e-6
+_NOT_FOR_TRANSLATION = {"alignments": False, "chunk_tokens": None}  # flags meant for the other routes
 
 
 class Planner:
@@ -94,7 +95,7 @@ class Planner:
 
     def _prepare_translation(self, *chosen: tuple[str, Any], versions: int = 1) -> DecodingSettings:
         """Prepare the options that choose a language pair. The server's flags win over the pair's preset."""
-        given = {**self._config.options, **dict(chosen)}
+        given = {**self._config.options, **_NOT_FOR_TRANSLATION, **dict(chosen)}
         options = self._within_limit(self.runner.merge(given), given)
         options = options.merge(
             {"num_return_sequences": versions, "num_beams": max(versions, options.num_beams)}

@@ -61,6 +61,7 @@ class ImportedModel:
             notify(f"{label} leaves its decoder's first token to the caller. Set decoder_start_token_id.")
         if self.package:
             notify(
-                f"{label} decodes as in Argos, except that it splits sentences only with --split-sentences, "
-                "leaves out an unknown token where Argos copies a source token, and keeps underscores."
+                f"{label} decodes as in Argos, except that it splits sentences only with --split-sentences "
+                "or on /translate, leaves out an unknown token where Argos copies a source token, and keeps "
+                "underscores."
             )

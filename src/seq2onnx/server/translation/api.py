@@ -136,7 +136,9 @@ class TranslationEndpoint(Endpoint):
             language = pairs.find(body.source)
             return Translator(self._models, pairs.legs(language, target), request), {"language": language}
         worded = await run_in_threadpool(lambda: list(filter(LETTER.search, texts)))
-        source, *_ = await run_in_threadpool(self._detector.rank, worded, pairs.languages)
+        source = pairs.likeliest(
+            await run_in_threadpool(self._detector.rank, worded, pairs.languages), target
+        )
         legs = pairs.legs(source["language"], target) if worded else []
         translator = Translator(self._models, legs, request)
         if worded and source["confidence"] < _DOUBTFUL_PERCENT:
@@ -154,7 +156,7 @@ def _alternatives(versions: list[str]) -> list[str]:
 
 
 def _warnings(messages: list[str]) -> Json:
-    return {"warnings": messages} if messages else {}
+    return {"warnings": list(dict.fromkeys(messages))} if messages else {}  # two legs may say the same
 
 
 def _words(pages: Iterable[Document[object]]) -> Iterable[str]:

@@ -17,7 +17,7 @@ _PARSED_AT_ONCE = 1 << 16  # bytes
 _Text = Annotated[str | None, must_be("a string")]
 _Texts = Annotated[
     Annotated[str, Field(min_length=1)] | Annotated[list[str], Field(min_length=1)],
-    must_be("a text or a list of texts, and not empty"),
+    must_be("a text or a list of texts, non-empty and in valid Unicode"),
 ]
 
 

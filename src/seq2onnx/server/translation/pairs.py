@@ -48,6 +48,11 @@ class Pairs:
         known = ", ".join(self.languages) or "none. Start the server with --languages"
         raise ApiError(f"{reprlib.repr(code)} is not supported. The languages are {known}.")
 
+    def likeliest(self, ranked: list[dict[str, Any]], target: str) -> dict[str, Any]:
+        """Choose among detected languages. Of those nearly as likely, one that can go into `target` wins."""
+        close = (each for each in ranked if 2 * each["confidence"] >= ranked[0]["confidence"])
+        return next((each for each in close if target in self.targets(each["language"])), ranked[0])
+
     def legs(self, source: str, target: str) -> list[Leg]:
         """Plan a translation: the first model that has the pair, or else two that meet in English."""
         if source == target:
@@ -83,7 +88,8 @@ class Detector:
         if not weights:
             raise ApiError("None of the served languages can be detected. Name the source language.")
         total = sum(weights.values()) + likeliest_other
-        ranked = sorted(weights, key=weights.__getitem__, reverse=True)[:3]
+        # A word such as "OK" tells the library nothing, and English wins that tie.
+        ranked = sorted(weights, key=lambda each: (-weights[each], each != _PIVOT))[:3]
         return [{"confidence": round(100 * weights[each] / total, 1), "language": each} for each in ranked]
 
     def _load(self) -> Any:

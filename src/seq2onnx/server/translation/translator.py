@@ -8,7 +8,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
 from seq2onnx.documents.segments import Document, Segment, Translations
-from seq2onnx.errors import collect_warnings
+from seq2onnx.errors import InputError, collect_warnings, options_in
 from seq2onnx.results import Result
 from seq2onnx.runtime.calls import decode_async
 from seq2onnx.runtime.groups import RequestGroup
@@ -86,7 +86,9 @@ class Translator:
             def plan() -> list[RequestGroup]:
                 options = {**leg.options, "split_sentences": False, "format": "text"}
                 settings = model.planner.translation_settings(*options.items(), versions=versions)
-                return all_usable(runner.groups(texts, settings), len(texts) == 1, "Sentence")
+                limit = runner.sources(settings.options).limit
+                groups = (_for_client(group, limit) for group in runner.groups(texts, settings))
+                return all_usable(groups, len(texts) == 1, "Sentence")
 
             groups = await run_in_threadpool(plan)
             await self._decode(leg, model, groups)
@@ -102,6 +104,14 @@ class Translator:
         self.warnings += await run_in_threadpool(lambda: Notices(found).messages())
         if cut := sum(output.finish_reason == "length" for output in best):
             self.warnings.append(f"{cut_outputs(cut, len(best))} The server's --max-new-tokens sets it.")
+
+
+def _for_client(group: RequestGroup | InputError, limit: int) -> RequestGroup | InputError:
+    """Reword the error for an overlong sentence, whose usual remedies are options that this API lacks."""
+    if isinstance(group, InputError) and "truncation" in options_in(group):
+        remedy = "Split it with a line break, or start the server with --truncation."
+        return InputError(f"A sentence may have at most {limit:,} tokens. {remedy}")
+    return group
 
 
 def _split(texts: list[str], language: str | None, most: int) -> list[sentences.Document]:
