@@ -144,6 +144,12 @@ def test_parallel_files_must_be_of_one_length(cli, folder, tmp_path):
     assert "2 inputs and 1 references" in outcome.err
 
 
+def test_a_missing_file_is_named_with_a_remedy_that_evaluate_has(cli, folder, tmp_path):
+    (tmp_path / "a.en").write_text("a\n")
+    outcome = cli("evaluate", folder, "--input", tmp_path / "a.en", "--reference", "de")
+    assert "de does not exist. Name a table, or two text files" in outcome.err
+
+
 def test_the_missing_extra_is_named(cli, folder, pairs, monkeypatch):
     monkeypatch.setattr("seq2onnx.cli.evaluate.find_spec", lambda name: None)
     assert "pip install 'seq2onnx[evaluate]'" in cli("evaluate", folder, "--input", pairs, *COLUMNS).err

@@ -60,6 +60,8 @@ def read_pairs(
     """Read inputs and references from two columns of a table, or from the lines of two text files."""
 
     def read(path: Path, column: str | None) -> list[Row]:
+        if not path.exists():
+            raise InputError(f"{path} does not exist. Name a table, or two text files with parallel lines.")
         file = open_input(path, encoding, format_of(path) not in BINARY_FORMATS)
         rows = list(read_sheet(file, column, quoting, sheet, "text").rows())
         if bad := next((row for row in rows if row.problem), None):
