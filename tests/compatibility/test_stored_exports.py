@@ -1,6 +1,7 @@
 """Folders written by earlier releases. Never regenerate one: add a folder for each new format version.
 
 Each `format_N` is a tiny random T5, and `format_N.json` has Transformers' answers for its checkpoint.
+The folders with longer names are tiny random BARTs, for the optional parts of a format.
 """
 
 import json
@@ -18,7 +19,7 @@ from seq2onnx.runtime.ort.sessions import Device
 from tests.support import tiny
 
 HERE = Path(__file__).parent
-every_version = pytest.mark.parametrize("version", [1, 2])
+every_version = pytest.mark.parametrize("version", [1, 2, 3])
 pytestmark = pytest.mark.filterwarnings("ignore:.*exported before that engine existed")
 
 
@@ -26,11 +27,11 @@ def answers(version):
     return json.loads((HERE / f"format_{version}.json").read_text())
 
 
-@every_version
-def test_the_stored_files_are_unchanged(version):
-    folder = HERE / f"format_{version}"
+@pytest.mark.parametrize("variant", ["1", "2", "3", "3_classifier", "3_shortlist"])
+def test_the_stored_files_are_unchanged(variant):
+    folder = HERE / f"format_{variant}"
     manifest = Manifest.read(folder)
-    assert manifest.format_version == version
+    assert manifest.format_version == int(variant[0])
     assert {name: FileRecord.of(folder / name) for name in manifest.files} == manifest.files
 
 
@@ -55,6 +56,22 @@ def test_every_precision_gives_transformers_log_probabilities(version, precision
     )
     found = np.concatenate([score.token_logprobs for score in scores])
     assert np.abs(found - np.concatenate(expected["logprobs"])).mean() < limit
+
+
+@pytest.mark.parametrize(("precision", "limit"), [("fp32", 1e-4), ("int8", 0.05)])
+@pytest.mark.parametrize("engine", ["native", "onnxruntime"])
+def test_a_classifier_gives_transformers_probabilities(precision, limit, engine):
+    expected = answers("3_classifier")
+    found = seq2onnx.load(HERE / "format_3_classifier", precision, engine=engine).classify(expected["texts"])
+    assert found == [pytest.approx(each, abs=limit) for each in expected["probabilities"]]
+
+
+@pytest.mark.filterwarnings("ignore:.*ids that the tokenizer lacks")
+def test_a_shortlist_gives_transformers_ids():
+    expected, model = answers("3_shortlist"), seq2onnx.load(HERE / "format_3_shortlist")
+    assert model.runner.engine.programs.shortlisted
+    results = model.generate(expected["texts"], num_beams=1, max_new_tokens=5)
+    assert [result.token_ids for result in results] == expected["ids"]
 
 
 def test_format_1_runs_on_onnx_runtime_and_says_how_to_run_faster():
