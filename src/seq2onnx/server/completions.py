@@ -6,7 +6,6 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import ExitStack, suppress
 
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Send
 
@@ -27,6 +26,7 @@ from seq2onnx.server.responses import (
     wait_for_disconnect,
 )
 from seq2onnx.server.tasks import Task, Update
+from seq2onnx.server.threads import run_in_threadpool
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),

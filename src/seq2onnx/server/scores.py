@@ -9,7 +9,6 @@ from functools import partial
 from itertools import cycle
 from typing import Annotated, ClassVar, TypeVar
 
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Send
 
@@ -26,6 +25,7 @@ from seq2onnx.server.metrics import Metrics
 from seq2onnx.server.planning import Planner
 from seq2onnx.server.replies import Json, finite, usage
 from seq2onnx.server.responses import long_json_response
+from seq2onnx.server.threads import run_in_threadpool
 from seq2onnx.server.validation import Body, Flag, Inputs, must_be, refuse_many_marks
 
 _Item = TypeVar("_Item", Pair, Text)

@@ -5,7 +5,6 @@ from collections.abc import Coroutine, Iterable
 from pathlib import PureWindowsPath
 from typing import Any
 
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Send
@@ -20,6 +19,7 @@ from seq2onnx.server.languages import language_name
 from seq2onnx.server.models import Models
 from seq2onnx.server.replies import Json
 from seq2onnx.server.responses import json_response, plain_error_response, wait_for_disconnect
+from seq2onnx.server.threads import run_in_threadpool
 from seq2onnx.server.translation import bodies
 from seq2onnx.server.translation.downloads import Downloads
 from seq2onnx.server.translation.pairs import LETTER, Detector, Leg, Pairs

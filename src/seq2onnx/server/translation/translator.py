@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 import regex
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
 from seq2onnx.documents.segments import Document, Segment, Translations
@@ -17,6 +16,7 @@ from seq2onnx.runtime.notices import Notices, cut_outputs
 from seq2onnx.server.loaded import LoadedModel
 from seq2onnx.server.models import Models
 from seq2onnx.server.planning import check_sentence_count
+from seq2onnx.server.threads import run_in_threadpool
 from seq2onnx.server.translation.pairs import Leg
 from seq2onnx.tokenizer import sentences
 
